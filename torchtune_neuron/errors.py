@@ -21,6 +21,10 @@ class UserError(TuneError, ValueError):
     exit_status = 2
 
 
+class HubError(UserError):
+    """The Hub did not serve a model or a dataset."""
+
+
 class Stopped(TuneError):
     """A signal ended the run, in good order."""
 

@@ -11,7 +11,7 @@ from huggingface_hub import errors as hub_errors
 from tqdm import tqdm
 
 from torchtune_neuron.console import log
-from torchtune_neuron.errors import TuneError, UserError
+from torchtune_neuron.errors import HubError, TuneError, UserError
 from torchtune_neuron.files import cache_dir, read_json, read_text
 
 # In order of preference: a repository often holds the same weights in several formats.
@@ -23,7 +23,7 @@ TOKENIZER_FILES = (
 LICENCE_FILES = ("LICENSE*", "LICENCE*", "NOTICE*", "USE_POLICY*")
 PROCESSOR_FILES = ("*processor_config.json",)  # of a multimodal model
 _SMALL_FILES = (
-    "config.json", "generation_config.json", "adapter_config.json", "params.json", "README.md",
+    "config.json", "generation_config.json", "adapter_config.json", "params.json", "README.md", "prompting.json",
     "original/tokenizer.model", *(f"{name}.index.json" for name in WEIGHT_FILES), *TOKENIZER_FILES, *LICENCE_FILES,
     *PROCESSOR_FILES,
 )  # fmt: skip
@@ -155,7 +155,7 @@ def _fetch(name: str, patterns: Sequence[str], **options: object) -> Path:
     except hub_errors.HFValidationError:
         raise UserError(f"'{name}' is neither a folder nor a Hub id such as Qwen/Qwen3-4B.") from None
     except OSError as error:
-        raise UserError(hub_remedy(name, error, revision=options.get("revision"))) from None
+        raise HubError(hub_remedy(name, error, revision=options.get("revision"))) from None
 
 
 def hub_remedy(name: str, error: BaseException, kind: str = "model", revision: object = None) -> str:

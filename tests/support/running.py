@@ -28,7 +28,10 @@ def overrides(settings):
     given = {key.replace("__", "."): value for key, value in settings.items()}
     usual = {key: value for key, value in USUAL.items() if key.partition(".")[0] not in given.keys() - USUAL.keys()}
     values = {key: value for key, value in (usual | given).items() if value is not ...}
-    return [f"{key}={value if isinstance(value, str | Path) else json.dumps(value)}" for key, value in values.items()]
+    return [
+        f"{key}={value if isinstance(value, str | Path) else json.dumps(value, ensure_ascii=False)}"
+        for key, value in values.items()
+    ]
 
 
 def train(output, recipe=SINGLE, **settings):

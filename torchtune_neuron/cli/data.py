@@ -6,6 +6,7 @@ import os
 import sys
 
 from torchtune_neuron.cli.arguments import add_config, config_of, number
+from torchtune_neuron.console import log
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -16,6 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     from torchtune_neuron.data import preview
+    from torchtune_neuron.data.quality import quality_warnings
     from torchtune_neuron.planning.job import prepare
 
     config = config_of(arguments)
@@ -23,7 +25,9 @@ def run(arguments: argparse.Namespace) -> None:
     job, data, batches = prepare(config, pairs="kept" if is_plain else None)
     if arguments.json:
         sys.stdout.writelines(json.dumps(record) + "\n" for record in preview.records(data.train))
-        return
-    in_colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
-    for line in preview.describe(data, batches, job.chat_format.tokenizer, arguments.samples, in_colour):
-        print(line)
+    else:
+        in_colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
+        print(*preview.describe(data, batches, job.chat_format.tokenizer, arguments.samples, in_colour), sep="\n")
+    sys.stdout.flush()
+    for warning in quality_warnings(data.train, job.chat_format.tokenizer):
+        log.warning(warning)

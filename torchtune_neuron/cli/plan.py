@@ -4,6 +4,8 @@ import argparse
 import json
 
 from torchtune_neuron.cli.arguments import add_config, config_of
+from torchtune_neuron.console import log
+from torchtune_neuron.errors import HubError
 
 _STEPS_SAMPLED = 32
 
@@ -18,14 +20,28 @@ def run(arguments: argparse.Namespace) -> None:
     from torchtune_neuron.config import DistributedConfig
     from torchtune_neuron.config.hardware import with_profiles
     from torchtune_neuron.optim.optimizers import check_optimizer
-    from torchtune_neuron.planning.job import prepare
-    from torchtune_neuron.planning.planner import found_dtype, plan_ahead
+    from torchtune_neuron.planning.job import job_from_sizes, prepare
+    from torchtune_neuron.planning.planner import Planner, found_dtype, measured_workload
+    from torchtune_neuron.planning.workload import Workload
 
     asked = config_of(arguments)
     backend = backend_for(with_profiles(asked).device)
-    prepared = prepare(asked, found_dtype(with_profiles(asked), backend))
-    config = prepared.job.config
+    dtype = found_dtype(with_profiles(asked), backend)
+    try:
+        prepared = prepare(asked, dtype)
+        job, workload = prepared.job, measured_workload(prepared, backend, _STEPS_SAMPLED)
+    except HubError as error:
+        if not arguments.config and str(error).startswith("dataset"):
+            raise
+        job = job_from_sizes(asked, dtype)
+        workload = Workload(job.config)
+        log.warning(
+            f"{error}\nSo this plan rests on the model's sizes alone. It is of one step, whose samples have "
+            f"{job.config.max_seq_len:,} tokens each and share nothing."
+        )
+    config = job.config
     check_optimizer(config)
     devices = (config.hardware.devices or backend.local_devices() or 1) * config.hardware.nodes
-    plan = plan_ahead(prepared, backend, devices if isinstance(config, DistributedConfig) else 1, _STEPS_SAMPLED)
+    devices = devices if isinstance(config, DistributedConfig) else 1
+    plan = Planner(job, workload, backend, devices, backend.planned_strategy(config.hardware, devices)).resolve()
     print(json.dumps(plan.to_json(config), indent=2) if arguments.json else "\n".join(plan.summary(config)))

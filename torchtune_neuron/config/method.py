@@ -23,6 +23,7 @@ class Generation(NamedTuple):
 class Method:
     rows: Literal["chats", "pairs", "pairs with prompts", "scored pairs", "labelled", "prompts"]
     default_lr: Mapping[str, float]  # for "full", "lora" and "scratch"
+    lr_follows_width: bool = False  # `default_lr` is then that of a model as wide as Llama 3 8B
     frozen_models: Mapping[str, FrozenModel] = field(default_factory=dict)
     reference: str | None = None  # other weights that pass through the trained model
     reference_forwards: int = 0  # over each sample: once in the run, or at every step if it samples or keeps weights

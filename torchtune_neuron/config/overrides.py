@@ -11,6 +11,8 @@ from torchtune_neuron.config.component import COMPONENT_KEY
 from torchtune_neuron.config.typed import field_types, options
 from torchtune_neuron.errors import UserError
 
+_ESCAPES = {"n": "\n", "t": "\t", "\\": "\\"}
+
 
 def apply_override(values: dict[str, Any], override: str, schema: type | None) -> None:
     """Applies one override to `values`. The schema only tells text from other values, and expands a bare value."""
@@ -26,6 +28,8 @@ def apply_override(values: dict[str, Any], override: str, schema: type | None) -
         del node[slot]
     elif last == "optimizer" and not parents and re.fullmatch(r"\w+(\.\w+)+", text):
         node[slot] = {**(node[slot] if isinstance(node.get(slot), dict) else {}), COMPONENT_KEY: text}
+    elif parents[-1:] == ["format"] and parents[0].startswith("dataset"):  # a shell makes a line break hard to type
+        node[slot] = _parse_value(key, re.sub(r"\\([nt\\])", lambda found: _ESCAPES[found[1]], text), [str])
     else:
         node[slot] = _parse_value(key, text, _child_types(expected, last))
 

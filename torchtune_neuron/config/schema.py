@@ -28,6 +28,9 @@ class DatasetSection:
     weight: Positive = 1.0
     on_bad_row: Literal["error", "skip"] | None = None
     max_lost_share: Share | None = None
+    format: dict[str, str] | None = None
+    sheet: str | int | None = None  # its name
+    encoding: str | None = None  # UTF-8
 
 
 @dataclass(kw_only=True)
@@ -160,7 +163,7 @@ class Config:
     max_seq_len: Count | None = None
     packing: Literal["auto", "tree", "none", "concat"] = "auto"
 
-    global_batch_size: Count | None = None  # 32, unless global_batch_tokens is set
+    global_batch_size: Count | None = None  # by the size of the data, unless global_batch_tokens is set
     global_batch_tokens: Count | None = None
     epochs: Count | None = None  # 1, or as many as max_steps needs
     max_steps: Count | None = None
@@ -197,6 +200,7 @@ class Config:
     resume_from_checkpoint: bool | str = False
 
     run_val_every_n_steps: Count | None = None
+    val_answers: Natural = 3  # prompts that are answered at each validation
     load_best_model_at_end: bool = False
     early_stopping_patience: Count | None = None
     log_every_n_steps: Count = 1
@@ -233,6 +237,7 @@ class Config:
         return Method(
             rows="pairs" if self.trains_on_pairs else "chats",
             default_lr=self.default_lr,
+            lr_follows_width=self.default_lr is Config.default_lr,
             allows_dropout=not self.trains_on_pairs,
         )
 

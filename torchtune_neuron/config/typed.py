@@ -41,6 +41,8 @@ def structure(value: Any, expected: Any, key: str = "") -> Any:
     words = [word for choice in choices for word in _literals(choice) if isinstance(word, str)]
     hint = suggest(value, words) if isinstance(value, str) and words else ""
     message = f"{key} must be {' or '.join(map(_describe, choices))}, not {value!r}."
+    if str in choices and isinstance(value, dict) and list(value.values()) == [None]:
+        raise UserError(f"{message} YAML takes text that starts with a brace for a map: put it in quotes.")
     raise UserError(f"{message} {hint}" if hint.startswith("Did") else message)
 
 

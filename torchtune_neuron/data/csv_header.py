@@ -2,12 +2,14 @@
 
 import csv
 import re
+import shlex
 from collections.abc import Callable
 from typing import NamedTuple
 
 from torchtune_neuron.data.rows import BadRow
 
 _SEPARATORS = ",\t;|"
+ROWS_SEARCHED = 30
 _NAME = re.compile(r"\s*(\S+ ?){0,3}")  # what a column may be called, where there is doubt
 
 HeaderTest = Callable[[list[str]], bool]
@@ -34,7 +36,16 @@ class Record(NamedTuple):
 
 def find_header(lines: list[str], is_header: HeaderTest) -> Record:
     """The first line that names usable columns. Without one, the first that has several cells."""
-    tables = {separator: _records(lines, separator) for separator in _SEPARATORS}
+    return _header_among({separator: _records(lines, separator) for separator in _SEPARATORS}, is_header)
+
+
+def find_header_row(rows: list[list[str]], is_header: HeaderTest) -> Record:
+    """The same for rows whose cells are apart already."""
+    records = (Record(line, ",", cells) for line, cells in enumerate(rows))
+    return _header_among({",": {each.line: each for each in records if each.filled}}, is_header)
+
+
+def _header_among(tables: dict[str, dict[int, Record]], is_header: HeaderTest) -> Record:
     records = sorted((each for table in tables.values() for each in table.values()), key=lambda r: (r.line, -r.filled))
     header, doubtful = None, None
     for record in records:
@@ -56,10 +67,10 @@ def find_header(lines: list[str], is_header: HeaderTest) -> Record:
             header = record
     if header is None and doubtful:
         rival, record = doubtful
-        asked, answered = [cell.strip() for cell in rival.cells if cell.strip()][:2]
+        asked, answered = [shlex.quote(cell.strip()) for cell in rival.cells if cell.strip()][:2]
         raise BadRow(
             f"line {rival.line + 1} and line {record.line + 1} could each be the header. For the first, say which "
-            f"column is which, for example dataset.columns.prompt='{asked}' dataset.columns.completion='{answered}'. "
+            f"column is which, for example dataset.columns.prompt={asked} dataset.columns.completion={answered}. "
             "For the second, delete the lines above it"
         )
     several = [each for each in records if each.filled > 1]

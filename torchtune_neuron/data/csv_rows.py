@@ -6,21 +6,19 @@ from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 
-from torchtune_neuron.data.csv_header import HeaderTest, find_header
+from torchtune_neuron.data.csv_header import ROWS_SEARCHED, HeaderTest, find_header
 from torchtune_neuron.data.rows import MAX_ROW_CHARACTERS, TOO_LARGE, BadRow, Row, Skip, open_text
 from torchtune_neuron.errors import UserError
 
-_LINES_SEARCHED_FOR_HEADER = 30
 
-
-def csv_rows(path: Path, is_header: HeaderTest, skip: Skip) -> Iterator[Row]:
+def csv_rows(path: Path, is_header: HeaderTest, skip: Skip, encoding: str | None = None) -> Iterator[Row]:
     csv.field_size_limit(MAX_ROW_CHARACTERS)
-    with open_text(path) as file:
+    with open_text(path, encoding) as file:
 
         def lines() -> Iterator[str]:
             return iter(lambda: file.readline(MAX_ROW_CHARACTERS + 1), "")
 
-        first_lines = list(islice(lines(), _LINES_SEARCHED_FOR_HEADER))
+        first_lines = list(islice(lines(), ROWS_SEARCHED))
         try:
             above, separator, _ = find_header(first_lines, is_header)
         except BadRow as problem:
@@ -43,14 +41,17 @@ def csv_rows(path: Path, is_header: HeaderTest, skip: Skip) -> Iterator[Row]:
                 quoting = f'a quote is out of place ({error}). Inside a quoted cell, write each quote twice: ""'
                 raise UserError(f"{place}: {TOO_LARGE if 'limit' in str(error) else quoting}.") from None
             if not header:
-                header = cells
-                names = Counter(name.strip().lower() for name in header if name.strip())
-                if repeated := [name for name, count in names.items() if count > 1]:
-                    raise UserError(f"{place}: two columns are named '{repeated[0]}'. Rename one.")
+                require_distinct_names(header := cells, place)
             elif cells == header:
                 skip("it repeats the header", place)
             elif "".join(cells).strip():
                 yield Row(place, _named(header, cells, separator))
+
+
+def require_distinct_names(header: list[str], place: str) -> None:
+    names = Counter(name.strip().lower() for name in header if name.strip())
+    if repeated := [name for name, count in names.items() if count > 1]:
+        raise UserError(f"{place}: two columns are named '{repeated[0]}'. Rename one.")
 
 
 def _named(header: list[str], cells: list[str], separator: str) -> dict[str, str] | BadRow:

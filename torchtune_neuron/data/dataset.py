@@ -108,11 +108,11 @@ class Data:
 def prepare_data(config: Config, chat_format: ChatFormat, max_seq_len: int, pairs: Pairs) -> Data:
     """Tokenizes the config's datasets, or finds them in the cache."""
 
-    def parts_of(sections: object) -> list[Part]:
-        return [_prepare(section, config, chat_format, max_seq_len, pairs) for section in as_list(sections)]
+    def parts_of(key: str) -> list[Part]:
+        return [_prepare(*each, config, chat_format, max_seq_len, pairs) for each in sections_of(config, key)]
 
-    train = parts_of(config.dataset)
-    held_out = [] if isinstance(config.dataset_val, float) else parts_of(config.dataset_val)
+    train = parts_of("dataset")
+    held_out = [] if isinstance(config.dataset_val, float) else parts_of("dataset_val")
     revisions = {
         key: [part.revision for part in parts] for key, parts in (("dataset", train), ("dataset_val", held_out))
     }
@@ -126,12 +126,29 @@ def prepare_data(config: Config, chat_format: ChatFormat, max_seq_len: int, pair
     return data
 
 
-def _prepare(section: DatasetSection, config: Config, chat_format: ChatFormat, max_seq_len: int, pairs: Pairs) -> Part:
+def sections_of(config: Config, key: str) -> list[tuple[DatasetSection, str]]:
+    """The datasets under a key, each with its own dotted key. Validation's take the format of training's."""
+    sections, model = as_list(getattr(config, key)), config.dataset
+    if isinstance(model, DatasetSection) and model.format:
+        inherited: dict[str, Any] = {"format": model.format, "system_prompt": model.system_prompt}
+        sections = [
+            each if each.columns else replace(each, **{k: v for k, v in inherited.items() if getattr(each, k) is None})
+            for each in sections
+        ]
+    is_list = isinstance(getattr(config, key), list)
+    return [(each, f"{key}.{index}" if is_list else key) for index, each in enumerate(sections)]
+
+
+def _prepare(
+    section: DatasetSection, name: str, config: Config, chat_format: ChatFormat, max_seq_len: int, pairs: Pairs
+) -> Part:
     skip = (section.on_bad_row or config.on_bad_row) == "skip"
     options = EncodingOptions(max_seq_len, "last" if pairs == "labelled" else section.train_on, skip, pairs)
-    shapes, source = ShapeReader(section, only_prompts=pairs == "prompts"), open_source(section, chat_format.tokenizer)
+    shapes = ShapeReader(section, only_prompts=pairs == "prompts", key=name)
+    source = open_source(section, chat_format.tokenizer)
     content = source.fingerprint()
     settings = (options, section.split, section.columns, section.system_prompt, section.prompt_style)
+    settings += (section.format, section.sheet, section.encoding)  # type: ignore[assignment]
     key = hashlib.sha256(repr((_code_fingerprint(), content, chat_format.fingerprint(), settings)).encode())
     folder = cache_dir() / "data" / key.hexdigest()[:32]
     partial = folder.with_suffix(".partial")

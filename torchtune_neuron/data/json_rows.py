@@ -26,8 +26,8 @@ _KEYS_OF_A_CELL = {"role", "from", "text", "parts", "messages"}
 _SAVE_AS_RECORDS = "Save it with to_json(orient='records', lines=True)"
 
 
-def json_rows(path: Path) -> Iterator[Row]:
-    rows = _values(path)
+def json_rows(path: Path, encoding: str | None = None) -> Iterator[Row]:
+    rows = _values(path, encoding)
     first = list(islice(rows, 2))
     for row in chain(first, rows):
         if _is_a_table(row.values, is_alone=len(first) == 1):
@@ -52,9 +52,9 @@ def _is_a_table(value: Any, *, is_alone: bool) -> bool:
     return is_listed or ("data" in value and bool(value.keys() & {"columns", "schema"}))
 
 
-def _values(path: Path) -> Iterator[Row]:
+def _values(path: Path, encoding: str | None) -> Iterator[Row]:
     """Yields a file's values. The content decides the layout, since both suffixes are used for both."""
-    with open_text(path) as file:
+    with open_text(path, encoding) as file:
         start = file.read(_BLOCK).lstrip()
         file.seek(0)
         first_line, _, rest = start.partition("\n")

@@ -38,7 +38,7 @@ class PromptEncoder(Encoder):
                 answer = said if answer is None else answer
             if not any(message["content"].strip() for message in example.messages if message["role"] != "system"):
                 raise Lost("the prompt is empty")
-            given = values.get(layout.columns.get("prompt")) if isinstance(values, dict) else None
+            given = self._shapes.cell(values, layout, "prompt")
             prompt = given if isinstance(given, str) else example.messages
             text = self._prompt_text(example)
         require_utf8(text or "")
@@ -73,7 +73,7 @@ class LabelledEncoder(Encoder):
         if isinstance(example, Pair):
             chats = list(zip(example, (True, False), strict=True))
         elif isinstance(example, Chat) and "label" in layout.columns:
-            label = values[layout.columns["label"]]
+            label = self._shapes.cell(values, layout, "label")
             if (is_good := _NUMBERED_TRUTHS.get(str(label).strip(), as_truth(label))) is None:
                 raise BadRow(f"'{layout.columns['label']}' must be true or false, not {str(label)[:40]!r}")
             chats = [(example, is_good)]

@@ -10,7 +10,10 @@ MAX_ROW_CHARACTERS = 16 << 20
 MAX_NESTING = 64
 TOO_LARGE = f"the row is longer than the limit of {MAX_ROW_CHARACTERS >> 20} million characters"
 TOO_DEEP = f"the row is nested deeper than the limit of {MAX_NESTING} levels"
-
+NAME_THE_ENCODING = (
+    "Save the file as UTF-8, or name its encoding with dataset.encoding: cp1252 for Excel's CSV in western Europe "
+    "and the Americas, utf-16 for its Unicode text"
+)
 
 Skip = Callable[[str, str], None]  # is told why a line of a file is no row, and its place
 
@@ -19,18 +22,28 @@ class BadRow(Exception):
     """Why one row cannot be used. Whoever catches it adds the place."""
 
 
+class Unreadable(str):
+    """What a cell holds in place of a value, such as an error. It spoils a row only if its column is used."""
+
+
 class Row(NamedTuple):
     place: str  # such as "chats.jsonl, line 7"
     values: Any  # a BadRow, when the row could not be read
 
 
-def open_text(path: Path, newline: str | None = None) -> IO[str]:
+def open_text(path: Path, encoding: str | None = None) -> IO[str]:
     """Opens a text file, which may be gzipped.
 
-    Bytes that are not UTF-8 become lone surrogates, so that `require_utf8` can blame the row that holds them.
+    Bytes that do not decode become lone surrogates, so that `require_utf8` can blame the row that holds them.
     """
     opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
-    return opener(path, "rt", encoding="utf-8-sig", errors="surrogateescape", newline=newline)
+    return opener(path, "rt", encoding=encoding or "utf-8-sig", errors="surrogateescape")
+
+
+def require_value(column: str, cell: Any) -> Any:
+    if isinstance(cell, Unreadable):
+        raise BadRow(f"'{column}' holds {cell}")
+    return cell
 
 
 def require_utf8(text: str) -> None:
@@ -38,7 +51,7 @@ def require_utf8(text: str) -> None:
         text.encode()
     except UnicodeEncodeError as error:
         near = ascii(text[max(0, error.start - 20) : error.start + 5])
-        raise BadRow(f"the text near {near} is not valid UTF-8. Save the file as UTF-8") from None
+        raise BadRow(f"the text near {near} is not valid UTF-8. {NAME_THE_ENCODING}") from None
 
 
 def parse_json(text: str) -> Any:

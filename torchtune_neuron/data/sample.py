@@ -32,6 +32,15 @@ class Sample:
     index: int = 0  # in its dataset
     values: Mapping[str, float] = field(default_factory=dict)
 
+    def last_exchange(self) -> tuple[np.ndarray, np.ndarray] | None:
+        """The tokens before the last answer that is not rejected, and that answer's. Plain text has neither."""
+        for sequence in reversed(self.sequences):
+            if not sequence.rejected:
+                gaps = np.flatnonzero(np.diff(sequence.targets) > 1)
+                start, end = sequence.targets[gaps[-1] + 1 if len(gaps) else 0], sequence.targets[-1] + 1
+                return (sequence.tokens[:start], sequence.tokens[start:end]) if start > 1 else None
+        return None
+
 
 def shared_length(first: np.ndarray, second: np.ndarray) -> int:
     length = min(len(first), len(second))

@@ -9,7 +9,9 @@ from typing import Any, NamedTuple
 from torchtune_neuron.config.schema import DatasetSection
 from torchtune_neuron.data.cells import as_reasoning_switch, as_structure, as_text, as_truth, is_missing
 from torchtune_neuron.data.messages import holds_messages, read_messages, with_reasoning
-from torchtune_neuron.data.rows import BadRow
+from torchtune_neuron.data.row_format import RowFormat
+from torchtune_neuron.data.rows import BadRow, require_utf8, require_value
+from torchtune_neuron.data.suggestions import suggest_mapping
 from torchtune_neuron.data.tools import read_tools
 from torchtune_neuron.errors import UserError, suggest
 from torchtune_neuron.tokenizers.template import Message
@@ -228,7 +230,12 @@ class ColumnMap(NamedTuple):
 
 
 class ShapeReader:
-    def __init__(self, section: DatasetSection, *, only_prompts: bool = False) -> None:
+    def __init__(self, section: DatasetSection, *, only_prompts: bool = False, key: str = "dataset") -> None:
+        """`key` is the section's place in the config."""
+        if section.format and (any(section.columns.values()) or section.prompt_style != "plain"):
+            raise UserError(f"{key}.format says all that a row is made of. Remove {key}.columns and .prompt_style.")
+        self._key = key
+        self._format = RowFormat(section.format, f"{key}.format", only_prompts=only_prompts) if section.format else None
         self._section, self._shapes = section, _PROMPT_SHAPES if only_prompts else _SHAPES
         self._unmet = {role: name for role, name in section.columns.items() if name}  # by any row so far
         self._seen: list[str] = []
@@ -237,10 +244,10 @@ class ShapeReader:
             if name not in _KNOWN_NAMES:
                 backwards = section.columns[name] in _KNOWN_NAMES
                 remedy = f"Write it as {section.columns[name]}: {name}." if backwards else suggest(name, _KNOWN_NAMES)
-                raise UserError(f"Unknown key 'dataset.columns.{name}'. {remedy}")
+                raise UserError(f"Unknown key '{key}.columns.{name}'. {remedy}")
 
     def is_header(self, names: list[str]) -> bool:
-        return self.layout_of(tuple(names)) is not None
+        return self._format.is_header(names) if self._format else self.layout_of(tuple(names)) is not None
 
     def read(self, values: Any) -> tuple[Example, ColumnMap]:
         if isinstance(values, BadRow):
@@ -249,6 +256,8 @@ class ShapeReader:
             values = {"messages": values}
         if not isinstance(values, dict):
             raise BadRow(f"a row must be an object with named columns, not {repr(values)[:80]}")
+        if self._format:
+            return self._formatted(self._format.apply(values), self._format.describe(list(values)))
         present = tuple(name for name, value in values.items() if not is_missing(value))
         layout = self.layout_of(present)
         if layout is None or (layout.shape.name == "plain text" and self._lacks_a_value(values)):
@@ -261,7 +270,7 @@ class ShapeReader:
             self._seen = list(values)
             if self._shapes is _PROMPT_SHAPES:  # the rewards read an answer
                 self._unmet = {role: name for role, name in self._unmet.items() if role not in _ANSWER.split()}
-        cells = {role: values[name] for role, name in layout.columns.items()}
+        cells = {role: require_value(name, values[name]) for role, name in layout.columns.items()}
         if self._section.prompt_style == "alpaca":
             if not isinstance(cells.get("prompt"), str):
                 raise BadRow(f"prompt_style=alpaca needs an instruction as text, but this is {layout.description}")
@@ -272,6 +281,12 @@ class ShapeReader:
             chat.variables, chat.label = _variables(cells), _label(cells, chat)
             self._set_system_prompt(chat, _system_prompt(cells.get("system", "")))
         return example, layout
+
+    def cell(self, values: Any, layout: ColumnMap, role: str) -> Any:
+        """What a row that was read gives for a role such as "prompt", or None."""
+        if self._format:
+            return self._format.apply(values).get(role)
+        return values.get(layout.columns.get(role)) if isinstance(values, dict) else None
 
     def answer_in(self, values: dict[str, Any]) -> Any:
         """A row's own answer: in the column that is mapped to one, or else in one that is named so."""
@@ -284,7 +299,19 @@ class ShapeReader:
         """Refuses, once all rows are read, a mapped column that none of them had."""
         for role, name in self._unmet.items() if self._seen else ():
             remedy = "Rows of this shape have no use for it." if name in self._seen else suggest(name, self._seen)
-            raise UserError(f"dataset.columns.{role} is '{name}', but no row gives that column. {remedy}")
+            raise UserError(f"{self._key}.columns.{role} is '{name}', but no row gives that column. {remedy}")
+
+    def _formatted(self, texts: dict[str, str], description: str) -> tuple[Example, ColumnMap]:
+        layout = ColumnMap(_MESSAGES, {role: role for role in texts}, description)
+        if "text" in texts:
+            return texts["text"], layout
+        chats = []
+        for role in ("chosen", "rejected") if {"chosen", "rejected"} <= texts.keys() else ("completion",):
+            turns = {"user": texts["prompt"]} | ({"assistant": texts[role]} if role in texts else {})
+            chats.append(chat := Chat([{"role": who, "content": text} for who, text in turns.items()], context=1))
+            chat.label = _label(texts, chat)
+            self._set_system_prompt(chat, texts.get("system", ""))
+        return Pair(*chats) if len(chats) == 2 else chats[0], layout
 
     def _lacks_a_value(self, values: dict[str, Any]) -> bool:
         whole = self.layout_of(tuple(values))
@@ -325,11 +352,10 @@ class ShapeReader:
     def _unrecognised(self, values: dict[str, Any], present: tuple[str, ...]) -> str:
         if self.layout_of(tuple(values)):
             return f"{', '.join(repr(name) for name in values if name not in present)} is null"
-        names = list(values)[:30]
-        asked, answered = [*names, "QUESTION", "ANSWER"][:2]
-        mapping = f" with dataset.columns={self._section.columns}" if self._section.columns else ""
+        require_utf8(" ".join(values))
+        mapping = f" with {self._key}.columns={self._section.columns}" if self._section.columns else ""
         return (
-            f"its columns {names} form no known shape{mapping}. Say which is which, for example "
-            f"dataset.columns.prompt='{asked}' dataset.columns.completion='{answered}'. "
-            "Other names to map: messages, text, chosen, rejected, system, tools"
+            f"its columns {list(values)[:30]} form no known shape{mapping}. Say which is which, for example"
+            f"{' in place of that' * bool(mapping)}:\n  {suggest_mapping(values, self._key)}\n"
+            "The names to map are prompt, completion, messages, text, chosen, rejected, system and tools"
         )

@@ -1,5 +1,6 @@
 """Where rows come from: files, folders and globs, saved datasets, and the Hub."""
 
+import codecs
 import glob
 import gzip
 import hashlib
@@ -18,23 +19,34 @@ from torchtune_neuron.console import log
 from torchtune_neuron.data.csv_header import HeaderTest
 from torchtune_neuron.data.csv_rows import csv_rows
 from torchtune_neuron.data.json_rows import json_rows
-from torchtune_neuron.data.rows import MAX_ROW_CHARACTERS, Row, Skip, open_text
-from torchtune_neuron.errors import UserError
+from torchtune_neuron.data.rows import MAX_ROW_CHARACTERS, NAME_THE_ENCODING, Row, Skip, open_text
+from torchtune_neuron.errors import HubError, UserError
 from torchtune_neuron.hub import hub_remedy
 from torchtune_neuron.tokenizers import Tokenizer
 
 _FORMATS = {
     ".jsonl": "json", ".json": "json", ".ndjson": "json", ".csv": "csv", ".tsv": "csv", ".txt": "text",
-    ".text": "text", ".md": "text", ".parquet": "parquet",
+    ".text": "text", ".md": "text", ".parquet": "parquet", ".xlsx": "xlsx", ".xlsm": "xlsx",
 }  # fmt: skip
 # README.md, LICENSE-MIT.txt and readme.zh.md, but not license_questions.txt.
 _NOT_DATA = re.compile(r"((README|LICEN[CS]E).*|(?i:readme|licen[cs]e)(\.\w+)?)\.(?i:md|txt|text)|dataset_infos?\.json")
 _SPLIT_NAME = re.compile(r"(?<![a-z])(train|test|validation|valid|val|dev|eval)(?![a-z])")
 _SLICE = re.compile(r"(\w*)(?:\[(-?\d+%?)?:(-?\d+%?)?\])?")
 _DOCUMENT_CHARACTERS = 1 << 20
+_OFFICE_LOCK = "~$"  # starts the name of the file that marks a workbook as open
 
 
 def open_source(section: DatasetSection, tokenizer: Tokenizer) -> "FileSource | ArrowSource | CodeSource":
+    source = _opened(section, tokenizer)
+    formats = {_format(file) for file in source.files}
+    if section.sheet is not None and "xlsx" not in formats:
+        raise UserError(f"dataset.sheet is for an Excel workbook, and {section.source} is none.")
+    if section.encoding and not formats & {"csv", "json", "text"}:
+        raise UserError(f"dataset.encoding is for text files, and {section.source} is none.")
+    return source
+
+
+def _opened(section: DatasetSection, tokenizer: Tokenizer) -> "FileSource | ArrowSource | CodeSource":
     if isinstance(section.source, Component):
         return CodeSource(section.source, tokenizer)
     path = Path(section.source).expanduser()
@@ -57,11 +69,12 @@ class FileSource:
         if not sliced:
             raise UserError(f"Cannot read split '{section.split}'. Write it like train, train[:1000] or train[90%:].")
         split, *self._bounds = sliced.groups()
+        self._sheet, self._encoding = None if section.sheet is None else str(section.sheet), _codec(section.encoding)
         if path.is_dir():
             self.files = _files_of_split(path, split or "train")
         else:
             found = [path] if path.exists() else map(Path, sorted(glob.glob(str(path), recursive=True)))
-            self.files = [file for file in found if file.is_file()]
+            self.files = [file for file in found if file.is_file() and not file.name.startswith(_OFFICE_LOCK)]
             if split not in ("", "train"):
                 raise UserError(f"{path} has no split '{split}': a file is one split. Slice it, as in train[90%:].")
         if not self.files:
@@ -93,9 +106,28 @@ class FileSource:
     def _all_rows(self, is_header: HeaderTest, skip: Skip) -> Iterator[Row]:
         for path in self.files:
             try:
-                yield from _file_rows(path, is_header, skip)
+                yield from self._file_rows(path, is_header, skip)
+            except UnicodeError as error:
+                raise UserError(f"{path} is not in dataset.encoding={self._encoding}: {error}.") from None
             except (gzip.BadGzipFile, EOFError, zlib.error) as error:
                 raise UserError(f"{path} is not a whole gzip file: {error}.") from None
+
+    def _file_rows(self, path: Path, is_header: HeaderTest, skip: Skip) -> Iterator[Row]:
+        kind, encoding = _format(path), self._encoding
+        if kind == "parquet":
+            return _parquet_rows(path)
+        if kind == "xlsx":
+            from torchtune_neuron.data.xlsx_rows import xlsx_rows
+
+            return xlsx_rows(path, is_header, skip, self._sheet)
+        with open_text(path, encoding) as file:
+            if "\0" in (start := file.read(200)):
+                raise UserError(f"{path} is not {encoding or 'UTF-8'} text; it may be UTF-16. {NAME_THE_ENCODING}.")
+        if encoding and start.encode(encoding, "replace").startswith(codecs.BOM_UTF8):
+            raise UserError(f"{path} is marked as UTF-8. Remove dataset.encoding.")
+        if kind == "csv":
+            return csv_rows(path, is_header, skip, encoding)
+        return json_rows(path, encoding) if kind == "json" else _text_rows(path, encoding)
 
 
 class ArrowSource:
@@ -117,7 +149,7 @@ class ArrowSource:
                     self._name, section.name, split=split, revision=self.revision, **section.load_options
                 )
         except OSError as error:
-            raise UserError(
+            raise (UserError if folder else HubError)(
                 f"dataset: {error if folder else hub_remedy(self._name, error, 'dataset', self.revision)}"
             ) from None
         except (ValueError, KeyError, RuntimeError, datasets.exceptions.DatasetsError) as error:
@@ -183,9 +215,11 @@ def _files_of_split(folder: Path, split: str) -> list[Path]:
     files = [
         file
         for file in sorted(folder.rglob("*"))
-        if file.is_file() and not any(part.startswith(".") for part in file.relative_to(folder).parts)
+        if file.is_file() and not any(part.startswith((".", _OFFICE_LOCK)) for part in file.relative_to(folder).parts)
     ]
     data = [file for file in files if _format(file) and not _NOT_DATA.fullmatch(file.name)]
+    # Beside other data, a workbook is most often what that was exported from.
+    data = [file for file in data if _format(file) != "xlsx"] or data
     if others := sorted({file.name for file in set(files).difference(data)}):
         log.info(f"{folder}: these are not taken for data: {', '.join(others[:8])}{', ...' * (len(others) > 8)}")
     named = {file: _SPLIT_NAME.findall(str(file.relative_to(folder)).lower()) for file in data}
@@ -195,20 +229,18 @@ def _files_of_split(folder: Path, split: str) -> list[Path]:
     return chosen
 
 
-def _file_rows(path: Path, is_header: HeaderTest, skip: Skip) -> Iterator[Row]:
-    if _format(path) == "parquet":
-        return _parquet_rows(path)
-    with open_text(path) as file:
-        if "\0" in file.read(200):
-            raise UserError(f"{path} is not UTF-8 text; it may be UTF-16 or a binary file. Save it as UTF-8.")
-    if _format(path) == "csv":
-        return csv_rows(path, is_header, skip)
-    return json_rows(path) if _format(path) == "json" else _text_rows(path)
+def _codec(name: str | None) -> str | None:
+    """Python's name for an encoding; None for UTF-8."""
+    try:
+        "a".encode(name or "utf-8")
+    except (LookupError, ValueError):
+        raise UserError(f"dataset.encoding: there is no encoding '{name}'. Examples: cp1252, utf-16, gbk.") from None
+    return None if (known := codecs.lookup(name or "utf-8").name).startswith("utf-8") else known
 
 
-def _text_rows(path: Path) -> Iterator[Row]:
+def _text_rows(path: Path, encoding: str | None) -> Iterator[Row]:
     """Yields a file as one document, cut at the end of a line every million characters."""
-    with open_text(path) as file:
+    with open_text(path, encoding) as file:
         line = 1
         while text := file.read(_DOCUMENT_CHARACTERS) + file.readline(MAX_ROW_CHARACTERS - _DOCUMENT_CHARACTERS):
             yield Row(f"{path}, line {line}", {"text": text})

@@ -13,7 +13,7 @@ from torchtune_neuron.data.dataset import Dataset
 from torchtune_neuron.errors import UserError
 from torchtune_neuron.seeds import derive_seed
 
-DEFAULT_BATCH_SIZE = 32
+LARGEST_DEFAULT_BATCH = 64
 MAX_STEPS = 10_000_000
 MAX_REPEATS = 50_000_000  # samples that weights add to an epoch
 
@@ -88,7 +88,7 @@ def cut_into_batches(dataset: Dataset, order: np.ndarray, config: Config) -> lis
     The last batch may be short. Counted in tokens, a batch holds as many samples as fit, and at least one.
     """
     if not config.global_batch_tokens:
-        size = config.global_batch_size or DEFAULT_BATCH_SIZE
+        size = config.global_batch_size or LARGEST_DEFAULT_BATCH
         return [order[start : start + size] for start in range(0, len(order), size)]
     before = np.concatenate([[0], np.cumsum(dataset.tokens[order], dtype=np.int64)])
     batches, start = [], 0

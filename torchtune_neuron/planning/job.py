@@ -17,15 +17,18 @@ from torchtune_neuron.config.typed import set_key
 from torchtune_neuron.console import log
 from torchtune_neuron.data.dataset import Data, prepare_data
 from torchtune_neuron.data.encoding import Pairs
-from torchtune_neuron.data.steps import DEFAULT_BATCH_SIZE, StoredBatches
-from torchtune_neuron.errors import UserError
+from torchtune_neuron.data.steps import StoredBatches
+from torchtune_neuron.errors import HubError, UserError
 from torchtune_neuron.hub import ModelFiles
+from torchtune_neuron.models.published import builder_of
 from torchtune_neuron.modules.lora import LoRASpec
+from torchtune_neuron.planning.defaults import SAMPLES_OF_THE_LARGEST_BATCH, default_batch_size, default_lr
 from torchtune_neuron.planning.lora import asked_lora_spec
 from torchtune_neuron.planning.selection import Selection
 from torchtune_neuron.tokenizers import ChatFormat, load_tokenizer
 
 _LONGEST_UNSEEN_SAMPLE = 2048  # the default `max_seq_len` where there is no data to plan by
+_UNSEEN_BATCH = 32
 _ENCODINGS: dict[str, Pairs] = {
     "chats": "chosen only", "pairs": "required", "pairs with prompts": "with prompts", "scored pairs": "scored",
     "labelled": "labelled", "prompts": "prompts",
@@ -68,6 +71,7 @@ def prepare(
             section.revision = revision
     if data.has_chats:
         log.info(f"Chat template: {chat_format.description}")
+    draft.choose_batch_size(sum(part.weight * len(part.positions) for part in data.train.parts))
     largest = max(each.largest_token for each in (data.train, data.validation) if each)
     job = draft.finish(
         data.tokens_in_reports("whole_tokens"), data.tokens_in_reports("end_tokens"), largest, checkpoint
@@ -80,41 +84,66 @@ def job_without_data(config: Config, auto_dtype: str) -> Job:
     draft = _Draft(config, auto_dtype)
     asked, tokenizer = draft.config.max_seq_len, draft.chat_format.tokenizer
     draft.config.max_seq_len = min(_max_seq_len(draft.config, draft.base), asked or _LONGEST_UNSEEN_SAMPLE)
+    draft.config.global_batch_size = None if config.global_batch_tokens else config.global_batch_size or _UNSEEN_BATCH
     chat = draft.chat_format.render([{"role": role, "content": "Hello"} for role in ("user", "assistant")])
     used = sorted(set(tokenizer.encode(chat)) & set(tokenizer.whole_tokens.values()))
     end = tokenizer.whole_tokens.get(draft.chat_format.turn_ending[0] or "")
     return draft.finish(used, [] if end is None else [end], max(used, default=0), None)
 
 
+def job_from_sizes(config: Config, auto_dtype: str) -> Job:
+    """A job that can only be planned: it has no tokenizer or data, and a builder may stand for its model."""
+    draft = _Draft(config, auto_dtype, only_sizes=True)
+    draft.config.max_seq_len = config.max_seq_len or min(draft.base.architecture.max_seq_len, _LONGEST_UNSEEN_SAMPLE)
+    draft.choose_batch_size(None)
+    return draft.finish([], [], 0, None)
+
+
+def _sized_model(name: str, revision: str | None) -> ModelSource:
+    try:
+        return ModelSource(ModelFiles.find(name, revision))
+    except HubError:
+        if not (builder := builder_of(name)):
+            raise
+        return ModelSource(None, builder)
+
+
 class _Draft:
     """A job before its data is known. Only this file writes into the job's copy of the config."""
 
-    def __init__(self, asked: Config, auto_dtype: str) -> None:
-        self.base = base = ModelSource.of(asked)
+    def __init__(self, asked: Config, auto_dtype: str, *, only_sizes: bool = False) -> None:
+        self._only_sizes, name = only_sizes, asked.model if isinstance(asked.model, str) else None
+        self.base = base = _sized_model(name, asked.model_revision) if only_sizes and name else ModelSource.of(asked)
         self.config = config = with_profiles(asked, base.architecture.parameters)
         self.method = config.training_method()
-        self.regime: Any = "lora" if config.lora else "full" if base.files else "scratch"
-        log.info(f"Model: {base.name}, {base.architecture.parameters / 1e6:,.1f} million parameters")
+        self.regime: Any = "lora" if config.lora else "full" if base.files or name else "scratch"
+        shown = name if name and not base.files else base.name
+        log.info(f"Model: {shown}, {base.architecture.parameters / 1e6:,.1f} million parameters")
         for key in _NOISE:
             if amount := base.architecture.hf_config.get(key):
                 log.warning(f"The model's {key} of {amount} is not applied.")
         init_from = config.lora and config.lora.init_from
         self.first_adapter = StoredAdapter(ModelFiles.find(init_from)) if init_from else None
-        self.chat_format = self._chat_format()
+        self.chat_format: Any = None if only_sizes else self._chat_format()
 
         config.model_revision = base.files.revision if base.files else None
-        config.chat_template_date = self.chat_format.date.date().isoformat()
+        config.chat_template_date = self.chat_format and self.chat_format.date.date().isoformat()
         if config.dtype == "auto":
             rounds_to_nearest = isinstance(config.optimizer, Component) and not (config.lora or uses_muon(config))
             config.dtype = "mixed" if auto_dtype == "bf16" and rounds_to_nearest else auto_dtype  # type: ignore[assignment]
-        if isinstance(config.optimizer, OptimizerSection) and config.optimizer.lr == "auto":
-            config.optimizer.lr = self.method.default_lr[self.regime]
-        if not config.global_batch_tokens:
-            config.global_batch_size = config.global_batch_size or DEFAULT_BATCH_SIZE
+
+    def choose_batch_size(self, samples: float | None) -> None:
+        """`samples` is the size of an epoch, if it is known."""
+        config = self.config
+        if not (config.global_batch_size or config.global_batch_tokens):
+            config.global_batch_size = default_batch_size(samples or SAMPLES_OF_THE_LARGEST_BATCH)
+            size = f"{samples:,.0f} samples" if samples else "a large dataset"
+            log.info(f"Default global_batch_size={config.global_batch_size}, for {size}")
 
     def finish(self, special_tokens: list[int], end_tokens: list[int], largest: int, checkpoint: Path | None) -> Job:
         config, base = self.config, self.base
-        self._cover_vocabulary(largest, checkpoint)
+        if not self._only_sizes:
+            self._cover_vocabulary(largest, checkpoint)
         if self.first_adapter:
             self.first_adapter.prepare(base)
         if self.method.rows == "scored pairs":
@@ -127,6 +156,11 @@ class _Draft:
             lora_spec = asked_lora_spec(config, base.architecture, self.first_adapter, self.method)
             config.lora.rank, config.lora.alpha = lora_spec.rank, lora_spec.alpha
             config.lora.targets, config.lora.dora = list(lora_spec.targets), lora_spec.dora
+        if isinstance(config.optimizer, OptimizerSection) and config.optimizer.lr == "auto":
+            config.optimizer.lr = default_lr(self.method, self.regime, base.architecture, lora_spec)
+            how = {"full": "all weights", "lora": "LoRA", "scratch": "training from scratch"}[self.regime]
+            width = f" at a width of {base.architecture.hidden_size:,}" * self.method.lr_follows_width
+            log.info(f"Default optimizer.lr={config.optimizer.lr:g}, for {how}{width}")
         return Job(
             config=config,
             method=self.method,
@@ -173,6 +207,8 @@ class _Draft:
             self.base.cover_vocabulary(size)
 
     def _frozen_model(self, role: str, keys: FrozenModel) -> ModelSource:
+        if self._only_sizes:
+            return _sized_model(*attrgetter(*keys)(self.config))
         files = ModelFiles.find(*attrgetter(*keys)(self.config))
         set_key(self.config, keys.revision_key, files.revision)
         model, ours, theirs = ModelSource(files), self.chat_format.tokenizer, load_tokenizer(files.folder)

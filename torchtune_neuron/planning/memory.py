@@ -1,5 +1,6 @@
 """The peak of allocated tensors on one device, from sizes alone."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 from torchtune_neuron.modules import Architecture, nf4
@@ -94,6 +95,11 @@ def estimate(setup: MemoryInputs) -> Memory:
     in_sampling = (0, sampled_copy + setup.cache_bytes + in_backward if setup.cache_bytes else 0)
     at_the_peak, activations = max(in_head, in_block, in_reduction, at_the_end, in_update, in_sampling, key=sum)
     return Memory(*map(round, (weights, at_the_peak, state, activations, all_gradients, on_host, setup.cache_bytes)))
+
+
+def with_sampling(setup: MemoryInputs) -> Memory:
+    """The estimate for a job that also answers a few prompts between steps."""
+    return estimate(replace(setup, cache_bytes=1))
 
 
 def adapter_parameters(model: Architecture, lora_spec: LoRASpec) -> int:

@@ -62,6 +62,9 @@ class Plan:
         config, memory = self.render(config), self.memory
         settings = {key: getattr(config, key) for key in _SETTINGS}
         settings |= {"optimizer.lr": lr} if (lr := getattr(config.optimizer, "lr", None)) is not None else {}
+        settings |= {
+            key: size for key in ("global_batch_size", "global_batch_tokens") if (size := getattr(config, key))
+        }
         settings |= {"fp8": True} if built_in_value(config, "fp8") else {}
         if self.mesh.shard > 1:
             settings["parallel.reshard_after_forward"] = self.reshard
@@ -105,6 +108,8 @@ class Plan:
             "memory_available": self.budget,
             "layout": self.mesh._asdict() | {"reshard_after_forward": self.reshard},
             **{key: getattr(config, key) for key in _SETTINGS},
+            "lr": getattr(config.optimizer, "lr", None),
+            "global_batch_size": config.global_batch_size,
             "shape": self.packer.shape and self.packer.shape._asdict(),
             "trained_parameters": self.trained_parameters,
             **{key: getattr(self, key) for key in _COUNTS},

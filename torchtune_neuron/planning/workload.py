@@ -12,7 +12,7 @@ from torchtune_neuron.data import Sample, TokenSequence
 from torchtune_neuron.data.dataset import Data
 from torchtune_neuron.data.passes import slots_needed, trained_tokens, widest
 from torchtune_neuron.data.sample import shared_length
-from torchtune_neuron.data.steps import DEFAULT_BATCH_SIZE, StoredBatches
+from torchtune_neuron.data.steps import StoredBatches
 
 _MOST_SAMPLES = 4096
 
@@ -106,7 +106,7 @@ class MeasuredWorkload(Workload):
         if config.global_batch_tokens:
             return max(config.global_batch_tokens, int(tokens.max()))
         repeats = int(np.ceil(max(part.weight for part in self._datasets[0].parts)))
-        size = config.global_batch_size or DEFAULT_BATCH_SIZE
+        size = config.global_batch_size or 1
         return int(np.repeat(np.sort(tokens)[::-1][:size], min(repeats, size))[:size].sum())
 
 

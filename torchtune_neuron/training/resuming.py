@@ -7,7 +7,7 @@ from operator import attrgetter
 from typing import Any
 
 from torchtune_neuron.config.component import COMPONENT_KEY
-from torchtune_neuron.config.schema import Config, as_list
+from torchtune_neuron.config.schema import Config, OptimizerSection, as_list
 from torchtune_neuron.config.typed import field_types, set_key, unstructure
 from torchtune_neuron.console import log
 from torchtune_neuron.data.steps import StoredBatches
@@ -19,18 +19,23 @@ _LEAVE_THE_RESULT = (
     "device", "hardware", "parallel", "compile", "activation_checkpointing", "activation_offloading", "ray",
     "output_dir", "save_every_n_steps", "save_every_n_epochs", "save_every_n_minutes", "keep_last_n", "save_only_model",
     "export_every_epoch", "resume_from_checkpoint", "log_every_n_steps", "metric_logger", "on_bad_row",
-    "max_lost_share",
+    "max_lost_share", "val_answers",
 )  # fmt: skip
 
 
 def with_pins(config: Config, saved: dict[str, Any]) -> Config:
-    """A copy of the config with the revisions, date and dtype that the saved run found, which could differ today."""
+    """A copy of the config with the revisions, date, dtype and defaults of the saved run, which may differ now."""
     config = copy.deepcopy(config)
     if saved["model"] == unstructure(config.model):
         config.model_revision = config.model_revision or saved["model_revision"]
     config.chat_template_date = config.chat_template_date or saved["chat_template_date"]
     if config.dtype == "auto":
         config.dtype = saved["dtype"]
+    if not (config.global_batch_size or config.global_batch_tokens or saved["global_batch_tokens"]):
+        config.global_batch_size = saved["global_batch_size"]
+    is_auto = isinstance(config.optimizer, OptimizerSection) and config.optimizer.lr == "auto"
+    if is_auto and COMPONENT_KEY not in saved["optimizer"]:
+        set_key(config, "optimizer.lr", saved["optimizer"]["lr"])
     for key in ("dataset", "dataset_val"):
         revisions = {str(each["source"]): each["revision"] for each in as_list(saved[key]) if isinstance(each, dict)}
         for section in as_list(getattr(config, key)):
@@ -89,7 +94,7 @@ def _deciding(settings: dict[str, Any]) -> dict[str, Any]:
         settings |= {"packing": "auto", "tokens_per_pass": "auto"}
     for section in (each for key in ("dataset", "dataset_val") for each in as_list(settings[key])):
         if isinstance(section, dict):  # a file may move; the fingerprint covers its rows
-            for key in ("source", "on_bad_row", "max_lost_share"):
+            for key in ("source", "on_bad_row", "max_lost_share", "format", "sheet", "encoding"):
                 section.pop(key, None)
     return {key: value for key, value in settings.items() if key not in _LEAVE_THE_RESULT}
 
