@@ -20,6 +20,19 @@ make_environment() {
     echo "$wanted" > "$folder/.installed"
 }
 
+# use_programs FOLDER PACKAGE...: installs programs from conda-forge if micromamba is here, and puts them on the PATH.
+use_programs() {
+    local folder=$1
+    shift
+    command -v micromamba > /dev/null || { echo "No micromamba, so the tests that need $* will skip." >&2; return; }
+    if [ "$(cat "$folder/.installed" 2>/dev/null)" != "$*" ]; then
+        rm -rf "$folder"
+        micromamba create --yes --quiet --prefix "$folder" --channel conda-forge "$@"
+        echo "$*" > "$folder/.installed"
+    fi
+    PATH="$PATH:$folder/bin"
+}
+
 # use_environment REQUIREMENT...
 use_environment() {
     make_environment .venv 2.13.0 "$@"

@@ -7,14 +7,17 @@ from torchtune_neuron.errors import TuneError, UserError
 
 if TYPE_CHECKING:
     from torchtune_neuron.api.finetuning import Result, finetune
+    from torchtune_neuron.api.results import evaluate, export
     from torchtune_neuron.api.text_model import TextModel, load
     from torchtune_neuron.engine import Engine
 
-__all__ = ["Engine", "Result", "TextModel", "TuneError", "UserError", "finetune", "load"]
+__all__ = ["Engine", "Result", "TextModel", "TuneError", "UserError", "evaluate", "export", "finetune", "load"]
 
 # Imported on first use, since they import torch.
 _MODULES = {"Engine": "engine"} | dict.fromkeys(("finetune", "Result"), "api.finetuning")
-_MODULES |= dict.fromkeys(("load", "TextModel"), "api.text_model")
+_MODULES |= dict.fromkeys(("load", "TextModel"), "api.text_model") | dict.fromkeys(
+    ("evaluate", "export"), "api.results"
+)
 
 
 def __getattr__(name: str) -> Any:

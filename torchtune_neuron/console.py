@@ -62,9 +62,9 @@ def showing_log() -> Iterator[None]:
 
 
 @contextmanager
-def quiet() -> Iterator[None]:
+def quiet(*, when: bool = True) -> Iterator[None]:
     level = log.level
-    log.setLevel(logging.ERROR)
+    log.setLevel(logging.ERROR if when else level)
     try:
         yield
     finally:

@@ -174,8 +174,8 @@ def test_lm_eval_scores_equal_those_of_its_own_transformers_model(overfitted, tm
         (["{rows}", "--answers", "{link}"], "is a file that this command reads"),
         (["{folder}", "--answers", "{rows}"], "is a file that this command reads"),
         (["{rows}", "--answers", "{rows}", "--no-generate"], "cannot go with --no-generate"),
-        (["{rows}", "{link}"], "one model and one file"),
-        (["{model}", "{rows}"], "add --base MODEL"),
+        (["{rows}", "{link}"], "folders of models and one file"),
+        (["some/model", "{rows}"], "add --base MODEL"),
     ],
 )
 def test_eval_overwrites_no_input_and_ignores_none(model_of, rows, tmp_path, capsys, arguments, message):

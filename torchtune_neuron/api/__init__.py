@@ -1,1 +1,1 @@
-"""The Python calls `finetune` and `load`. They leave the process as they found it."""
+"""The Python calls `finetune`, `load`, `evaluate` and `export`. They leave the process as they found it."""

@@ -1,5 +1,6 @@
 """The files beside the weights that make a folder load alone: config, tokenizer, stop tokens, licence and card."""
 
+import re
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -11,6 +12,7 @@ import yaml
 
 from torchtune_neuron.checkpoint.adapter import AdaptedWeights
 from torchtune_neuron.checkpoint.model_files import write_model
+from torchtune_neuron.checkpoint.prompting import write_prompting
 from torchtune_neuron.checkpoint.source import ModelSource
 from torchtune_neuron.checkpoint.writing import Part
 from torchtune_neuron.config.schema import as_list
@@ -27,12 +29,16 @@ _LICENCE_KEYS = ("license", "license_name", "license_link")
 class SidecarFiles:
     """The files beside the weights. All are read and checked before training, so that none can fail a save."""
 
-    def __init__(self, base: ModelSource, chat_format: ChatFormat, end_tokens: list[int]) -> None:
+    def __init__(
+        self, base: ModelSource, chat_format: ChatFormat, end_tokens: list[int], prompting: dict[str, Any]
+    ) -> None:
         """`end_tokens` are those that the data ends its answers with."""
         self.base, self.chat_format, self.end_tokens = base, chat_format, end_tokens
+        self._system_prompt = prompting.get("system_prompt")
         self._inherited = card_metadata(base.files.folder) if base.files else {}
         with tempfile.TemporaryDirectory() as name:
-            chat_format.save(folder := Path(name))
+            chat_format.save(folder := Path(name), self._system_prompt)
+            write_prompting(folder, prompting)
             self._write_generation_config(folder)
             self._files = {file.relative_to(folder): file.read_bytes() for file in folder.rglob("*") if file.is_file()}
         copied = LICENCE_FILES + (PROCESSOR_FILES if base.wrapper else ())
@@ -93,7 +99,12 @@ class SidecarFiles:
             lines.append(f"Load {'its base' if is_adapter else 'it'} as `{classes[0]}`, not as a text model.")
         title = "A LoRA adapter" if is_adapter else "A finetuned model"
         front = yaml.safe_dump(metadata | {"tags": ["torchtune-neuron"]}, sort_keys=False, allow_unicode=True)
-        return f"---\n{front}---\n\n# {title}\n\n{' '.join(lines)}\n"
+        card = f"---\n{front}---\n\n# {title}\n\n{' '.join(lines)}\n"
+        if prompt := self._system_prompt:
+            fence = "`" * max(3, *(len(run) + 1 for run in re.findall("`*", prompt)))
+            card += "\nIt was trained with this system prompt, which its template gives to a chat that has none:\n\n"
+            card += f"{fence}text\n{prompt}\n{fence}\n"
+        return card
 
 
 def card_metadata(folder: Path) -> dict[str, Any]:

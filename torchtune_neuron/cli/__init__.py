@@ -11,7 +11,8 @@ from torchtune_neuron.allocator import keep_freed_memory
 from torchtune_neuron.console import command_line, log
 
 _COMMANDS = (
-    "run", "data", "plan", "generate", "eval", "download", "upload", "ls", "cp", "cat", "validate", "migrate", "doctor",
+    "run", "sweep", "data", "plan", "generate", "eval", "compare", "export", "download", "upload", "ls", "cp", "cat",
+    "validate", "migrate", "doctor",
 )  # fmt: skip
 _COMPUTING = ("run", "generate", "eval")
 
@@ -36,7 +37,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
                 "torchtune is installed too, and also owns `tune`. `python -m torchtune_neuron` is always ours."
             )
         try:
-            is_raw = name == "run" and rest and not {"-h", "--help"} & set(rest)
+            is_raw = name in ("run", "sweep") and rest and not {"-h", "--help"} & set(rest)
             commands[name].run(rest if is_raw else subparsers.choices[name].parse_intermixed_args(rest))
             sys.stdout.flush()
         except BrokenPipeError:  # as under `| head`

@@ -1,4 +1,4 @@
-"""Score a model on held-out data or standard tasks, beside the model that it came from."""
+"""Score models on held-out data or standard tasks, beside the model that they came from."""
 
 import argparse
 import json
@@ -8,17 +8,22 @@ from typing import TYPE_CHECKING, Any
 
 from torchtune_neuron.cli.arguments import add_model, number
 from torchtune_neuron.cli.data_files import as_override, read_dataset, require_free
+from torchtune_neuron.console import quiet
 from torchtune_neuron.errors import UserError
 from torchtune_neuron.files import json_line
 
 if TYPE_CHECKING:
-    pass
+    from torchtune_neuron.generation.loading import SavedModel
+
+_MARKS_OF_A_MODEL = ("resolved.yaml", "config.json", "adapter_config.json")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model(parser)
-    parser.add_argument("data", nargs="*", metavar="FILE | key=value", help="the data, and any keys that describe it")
-    parser.add_argument("--base", help="the model to compare with; by default, the one that the run started from")
+    parser.add_argument(
+        "data", nargs="*", metavar="RUN | FILE | key=value", help="more runs, the data, and any keys that describe it"
+    )
+    parser.add_argument("--base", help="the model to compare with; by default, the one that the runs started from")
     parser.add_argument("--no-base", action="store_true")
     parser.add_argument("--no-generate", action="store_true", help="only loss and perplexity")
     parser.add_argument("--limit", type=number(int, 1), help="score only the first samples")
@@ -29,34 +34,28 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    from torchtune_neuron.evaluation.comparison import record_scores
     from torchtune_neuron.evaluation.scoring import evaluate
-    from torchtune_neuron.generation.loading import SavedModel
+    from torchtune_neuron.evaluation.tables import score_report
 
-    if not (arguments.data or arguments.tasks):
-        raise UserError("Name a file of held-out data, or lm-eval's tasks with --tasks.")
-    if len(sources := [word for word in arguments.data if as_override(word).startswith("dataset=")]) > 1:
-        raise UserError(
-            f"tune eval takes one model and one file, and got {sources[0]} and {sources[1]} after {arguments.model}. "
-            "To compare two models, add --base MODEL. To score files together, write dataset=[A,B]."
-        )
-    if arguments.answers and (arguments.no_generate or not arguments.data):
-        raise UserError("--answers needs a file of data to answer, and cannot go with --no-generate.")
+    others = [x for x in arguments.data if any(Path(x, mark).expanduser().is_file() for mark in _MARKS_OF_A_MODEL)]
+    words = [word for word in arguments.data if word not in others]
+    sources = [each.removeprefix("dataset=") for each in map(as_override, words) if each.startswith("dataset=")]
+    _check(arguments, words, sources)
     if arguments.tasks:
-        if not find_spec("lm_eval"):
-            raise UserError("--tasks needs lm-eval: pip install lm-eval")
         from torchtune_neuron.evaluation import harness
 
         tasks = arguments.tasks.split(",")
         manager = harness.task_manager(tasks, arguments.include_path)
-    saved = SavedModel(arguments.model)
-    base = None if arguments.no_base else SavedModel(arguments.base) if arguments.base else saved.origin()
-    models = {"base": base, "finetuned": saved} if base else {"model": saved}
-    datasets = {
-        name: read_dataset("eval", each, saved, arguments.data) for name, each in models.items() if arguments.data
-    }
-    results: dict[str, dict[str, Any]] = {name: {} for name in models}
+    finetuned, base = _models([arguments.model, *others], arguments)
+    models = ({"base": base} if base else {}) | finetuned
+    first, datasets = next(iter(finetuned.values())), {}
+    for name, each in models.items() if words else ():
+        with quiet(when=bool(datasets)):  # what there is to say of the data is said once
+            datasets[name] = read_dataset("eval", each, finetuned.get(name, first), words)
     if arguments.answers not in (None, "-"):
         require_free("--answers", Path(arguments.answers), datasets.values(), models.values())
+    results: dict[str, dict[str, Any]] = {name: {} for name in models}
     answers: list[str] = []
     for name, each in models.items():
         each.cover(datasets[name].largest_token if datasets else 0)
@@ -67,19 +66,39 @@ def run(arguments: argparse.Namespace) -> None:
             answers += [json_line({"model": name, **answer}) for answer in scores.answers]
         if arguments.tasks:
             results[name] |= harness.run_tasks(loaded, tasks, manager, arguments.limit)
+        if name in finetuned and each.run and each.files.folder.name in ("final", "adapter"):
+            record_scores(each.files.folder.parent, Path(sources[0]).name if sources else "tasks", results[name])
         del loaded
     if arguments.answers == "-":
         print(*answers, sep="", end="")
     elif arguments.answers:
         Path(arguments.answers).write_text("".join(answers), encoding="utf-8")
-    print(json.dumps(results, indent=2) if arguments.json else _table(results))
+    print(json.dumps(results, indent=2) if arguments.json else "\n".join(score_report(results)))
 
 
-def _table(results: dict[str, dict[str, Any]]) -> str:
-    rows = [["", *results]]
-    for metric, first in next(iter(results.values())).items():
-        style = {"samples": ",", "exact_match": ".1%"}.get(metric, ".4f")
-        if first is not None:
-            rows.append([metric.replace("_", " "), *(format(each[metric], style) for each in results.values())])
-    width = max(len(row[0]) for row in rows)
-    return "\n".join(row[0].ljust(width) + "".join(cell.rjust(14) for cell in row[1:]) for row in rows)
+def _check(arguments: argparse.Namespace, words: list[str], sources: list[str]) -> None:
+    if not (words or arguments.tasks):
+        raise UserError("Name a file of held-out data, or lm-eval's tasks with --tasks.")
+    if len(sources) > 1:
+        raise UserError(
+            f"tune eval takes folders of models and one file, and got {sources[0]} and {sources[1]}. To compare with "
+            "a model on the Hub, add --base MODEL. To score files together, write dataset=[A,B]."
+        )
+    if arguments.answers and (arguments.no_generate or not words):
+        raise UserError("--answers needs a file of data to answer, and cannot go with --no-generate.")
+    if arguments.tasks and not find_spec("lm_eval"):
+        raise UserError("--tasks needs lm-eval: pip install lm-eval")
+
+
+def _models(names: list[str], arguments: argparse.Namespace) -> "tuple[dict[str, SavedModel], SavedModel | None]":
+    """The models by the names of their columns, and the base to compare with."""
+    from torchtune_neuron.evaluation.comparison import short_names
+    from torchtune_neuron.generation.loading import SavedModel
+
+    models = [SavedModel(name) for name in names]
+    base = SavedModel(arguments.base) if arguments.base and not arguments.no_base else None
+    if not (base or arguments.no_base):
+        origins = [each.origin() for each in models]
+        base = origins[0] if len({each and each.files.folder for each in origins}) == 1 else None
+    columns = short_names(names) if len(names) > 1 else ["finetuned" if base else "model"]
+    return {"./base" if name == "base" else name: each for name, each in zip(columns, models, strict=True)}, base

@@ -33,6 +33,7 @@ from torchtune_neuron.modules import TransformerDecoder
 from torchtune_neuron.optim.optimizers import Optimizer, build_optimizer
 from torchtune_neuron.parallel.processes import guest_process_group, joined
 from torchtune_neuron.planning.job import job_without_data
+from torchtune_neuron.planning.memory import with_sampling
 from torchtune_neuron.planning.workload import Workload
 
 _KEYS_OF_A_RUN = ("dataset", "output_dir", "epochs", "max_steps", "lr_scheduler", "save_", "resume_", "metric_", "ray")
@@ -82,6 +83,17 @@ class Engine:
     @cached_property
     def sampler(self) -> TrainedSampler:
         return TrainedSampler(self.runtime, self.model)
+
+    def sampling_obstacle(self) -> str | None:
+        """Why `sampler` cannot serve a job that was not planned to generate, if it cannot."""
+        runtime, plan = self.runtime, self.runtime.plan
+        if runtime.backend.is_static:
+            return "this device would compile a program for each token"
+        if plan.mesh.data_ranks < plan.mesh.devices:
+            return "no device computes the whole model"
+        if not with_sampling(plan.memory_inputs).fits(plan.budget):
+            return "a device has no room for the whole model"
+        return None if self.sampler.is_twin and not runtime.config.modules else "the model has modules of its own"
 
     def tokenize(self, rows: Iterable[Any]) -> list[Sample]:
         """Turns rows of any shape that `dataset` takes into samples. Each one's `index` is its row's."""

@@ -15,6 +15,8 @@ from torchtune_neuron.generation.sampler import Completion, Sampler
 from torchtune_neuron.generation.sampling import Sampling
 from torchtune_neuron.modules import TransformerDecoder
 
+_SPARE_BYTES = 1 << 27  # for the caches, where the plan has none: less than a pass frees
+
 
 class TrainedSampler:
     """Runs a twin of the model that is neither sharded nor compiled, and that borrows its weights for a while."""
@@ -24,14 +26,21 @@ class TrainedSampler:
         self._runtime, self._model = runtime, model
         self._twin = assemble(job.base, runtime.config, runtime.plan, runtime.lora_spec, job.selection).eval()
         backend.tune(self._twin, backend.tuned_classes(is_compiled=False))
-        self._stop_tokens = stop_tokens(job.base.files.folder if job.base.files else None, job.chat_format)
+        self.stop_tokens = stop_tokens(job.base.files.folder if job.base.files else None, job.chat_format)
+
+    @property
+    def is_twin(self) -> bool:
+        """Whether the model is still as it was assembled. A recipe may have changed it since."""
+        self._runtime.placement.reshard(self._model)
+        twin, model = ({name: each.shape for name, each in x.named_parameters()} for x in (self._twin, self._model))
+        return twin == model
 
     def complete(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Completion]]:
         """Every process gives all requests and gets all completions. Each decodes its share without the others."""
         runtime, group = self._runtime, self._runtime.group
         usable = runtime.job.chat_format.tokenizer.vocab_size
-        decoder = Decoder(self._twin, runtime.backend, sampling, self._stop_tokens, usable)
-        sampler = Sampler(decoder, runtime.plan.memory.cache, runtime.plan.packer.tokens_per_pass)
+        decoder = Decoder(self._twin, runtime.backend, sampling, self.stop_tokens, usable)
+        sampler = Sampler(decoder, runtime.plan.memory.cache or _SPARE_BYTES, runtime.plan.packer.tokens_per_pass)
         with self._borrowed_weights():
             shares = group.gather(sampler.complete(requests[group.rank :: group.size]))
         return [shares[index % group.size][index // group.size] for index in range(len(requests))]

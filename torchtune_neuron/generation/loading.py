@@ -9,6 +9,7 @@ import torch
 from torchtune_neuron.backends import Backend, backend_for, host_backend
 from torchtune_neuron.checkpoint.adapter import ADAPTER_CONFIG, AdaptedWeights, StoredAdapter
 from torchtune_neuron.checkpoint.export import GENERATION_CONFIG
+from torchtune_neuron.checkpoint.prompting import ROW_OPTIONS, read_prompting
 from torchtune_neuron.checkpoint.reading import Read
 from torchtune_neuron.checkpoint.source import ModelSource
 from torchtune_neuron.checkpoint.weight_map import Shard, WeightMap
@@ -50,12 +51,14 @@ class SavedModel:
         )
         record = files.folder.parent / "resolved.yaml"
         self.run: dict[str, Any] = read_record(record) if record.is_file() else {}
+        section = self.run.get("dataset")  # a release before prompting.json kept these options only with the run
+        self._prompting = read_prompting(files.folder) or self.run | (section if isinstance(section, dict) else {})
         self._own = files if not self._adapter or self._adapter.has_tokenizer else self.base.files or files
         self.chat_format = chat_format or ChatFormat(
             load_tokenizer(self._own.folder),
             None,
-            self.run.get("chat_template_kwargs"),
-            self.run.get("chat_template_date"),
+            self._prompting.get("chat_template_kwargs"),
+            self._prompting.get("chat_template_date"),
         )
         if self._adapter:
             self._adapter.prepare(self.base)
@@ -67,10 +70,19 @@ class SavedModel:
 
     @property
     def dataset_options(self) -> dict[str, Any]:
-        """The run's dataset options that shape a prompt."""
-        section = self.run.get("dataset")
-        names = ("system_prompt", "prompt_style", "columns") if isinstance(section, dict) else ()
-        return {name: section[name] for name in names if section.get(name) is not None}  # type: ignore[index,union-attr]
+        """The dataset options that shaped its prompts in training."""
+        return {name: self._prompting[name] for name in ROW_OPTIONS if self._prompting.get(name) is not None}
+
+    @property
+    def stop_tokens(self) -> frozenset[int]:
+        return stop_tokens(self._own.folder, self.chat_format)
+
+    def weights(self) -> Read:
+        """Reads its weights, with an adapter merged in."""
+        if not self._adapter:
+            return self.base.read
+        self._adapter.require_base(self.base)
+        return AdaptedWeights(self.base, self._adapter.lora_spec, self._adapter).merged
 
     def origin(self) -> "SavedModel | None":
         """The model that this one was finetuned from, if that is on record, reading text as this one does."""
@@ -98,10 +110,7 @@ class SavedModel:
             backend = host_backend()
         backend.require()
         backend.start(with_process_group=False)
-        read: Read = self.base.read
-        if self._adapter:
-            self._adapter.require_base(self.base)
-            read = AdaptedWeights(self.base, self._adapter.lora_spec, self._adapter).merged
+        read = self.weights()
         stored = _DTYPES[backend.auto_dtype() if dtype == "auto" else dtype]
         model = self.base.build()
         for module in list(model.modules()):  # for a few rows, one wide product is faster than several
@@ -116,7 +125,7 @@ class SavedModel:
             layout.load(name, Shard.whole(parameter), read)
         model.tie_weights()
         backend.tune(model, backend.tuned_classes(is_compiled=False))
-        return LoadedModel(model, backend, self.chat_format, stop_tokens(self._own.folder, self.chat_format))
+        return LoadedModel(model, backend, self.chat_format, self.stop_tokens)
 
 
 def stop_tokens(folder: Path | None, chat_format: ChatFormat) -> frozenset[int]:

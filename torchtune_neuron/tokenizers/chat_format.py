@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 import shutil
 from collections.abc import Sequence
 from datetime import datetime
@@ -29,6 +30,10 @@ BUILT_IN_TEMPLATES = {
     "tekken_v3": ("[INST]", "[/INST]"),
 }
 _MARK = "Zq7markZq7"
+# An exported template starts with this line, so that every program that reads it gives the system prompt of training.
+_SYSTEM_OPENING = "{%- if messages[0]['role'] != 'system' %}{%- set messages = [{'role': 'system', 'content': "
+_SYSTEM_CLOSING = "}] + messages %}{%- endif %}{{- '' }}"
+_SYSTEM_LINE = re.compile(rf'\A{re.escape(_SYSTEM_OPENING)}"(?:[^"\\]|\\.)*"{re.escape(_SYSTEM_CLOSING)}')
 
 
 class ChatFormat:
@@ -49,6 +54,8 @@ class ChatFormat:
             raise UserError(f"chat_template_date must be a date such as 2026-01-31, not '{date}'.") from None
         self.date = self.date.replace(hour=0, minute=0, second=0, microsecond=0)
         sources = {} if template else self._stock_templates()
+        self._had_system_line = any(map(_SYSTEM_LINE.match, sources.values()))
+        sources = {name: _SYSTEM_LINE.sub("", source) for name, source in sources.items()}
         self.is_stock = bool(sources)
         self.description = "the model's own"
         if not sources:
@@ -90,25 +97,35 @@ class ChatFormat:
         parts = [sources, date, self.variables, tokenizer.settings, tokenizer.named_tokens, tokenizer.new_tokens]
         return hashlib.sha256(tokenizer.file.read_bytes() + json.dumps(parts, default=str).encode()).hexdigest()
 
-    def save(self, folder: Path) -> None:
+    def sources(self, system_prompt: str | None = None) -> dict[str, str]:
+        """The templates by name, changed to give `system_prompt` to a chat that has none."""
+        line = _SYSTEM_OPENING + json.dumps(system_prompt, ensure_ascii=False) + _SYSTEM_CLOSING
+        return {name: line * bool(system_prompt) + each.source for name, each in self._templates.items()}
+
+    def save(self, folder: Path, system_prompt: str | None = None) -> None:
         """Writes the tokenizer and the template.
 
-        Files are copied byte for byte, except those that a chosen template or new tokens must change.
+        Files are copied byte for byte, except those that a chosen template, a system prompt or new tokens must change.
         """
+        is_stock = self.is_stock and not (system_prompt or self._had_system_line)
         for pattern in TOKENIZER_FILES:
             for file in own_files(self.folder, pattern, namesakes=True):
-                if file.suffix != ".py" and (self.is_stock or "chat_template" not in pattern):
+                if file.suffix != ".py" and (is_stock or "chat_template" not in pattern):
                     target = folder / file.relative_to(self.folder)
                     target.parent.mkdir(exist_ok=True)
                     shutil.copyfile(file, target)
         shutil.copyfile(self.tokenizer.file, folder / self.tokenizer.file_name)
         settings_file = folder / "tokenizer_config.json"
-        if self.is_stock and not self.tokenizer.new_tokens and settings_file.is_file():
+        if is_stock and not self.tokenizer.new_tokens and settings_file.is_file():
             return
         settings = self.tokenizer.named_tokens | read_json_if_present(settings_file)
-        if not self.is_stock:
-            settings["chat_template"] = self._templates["default"].source
+        if not is_stock:
+            sources = self.sources(system_prompt)
+            settings["chat_template"] = sources.pop("default")
             (folder / "chat_template.jinja").write_text(settings["chat_template"], encoding="utf-8")
+            for name, source in sources.items():
+                (folder / "additional_chat_templates").mkdir(exist_ok=True)
+                (folder / "additional_chat_templates" / f"{Path(name).name}.jinja").write_text(source, encoding="utf-8")
         if self.tokenizer.new_tokens:
             self.tokenizer.save_changes(folder)
             settings["added_tokens_decoder"] = self._all_added_tokens()

@@ -20,6 +20,7 @@ from torchtune_neuron.training.output import RESUME_FOLDER, TrainerState
 from torchtune_neuron.training.resuming import recorded
 from torchtune_neuron.training.run import Run
 from torchtune_neuron.training.saving import Saver
+from torchtune_neuron.training.val_answers import ValidationAnswers
 
 
 class Trainer:
@@ -46,6 +47,7 @@ class Trainer:
         state.settings, state.data = recorded(run.config), run.data.train.fingerprint
         state.is_finished &= state.total_steps in (0, run.batches.total_steps)
         state.total_steps = run.batches.total_steps
+        self._answers = None if validate else ValidationAnswers(run, engine)
         self._newest = run.checkpoint
         self._loop: Callable[[], Generator[Step, None, None] | None] = lambda: None
         self._failure: Exception | None = None  # that a loop met after the recipe had left it
@@ -197,6 +199,8 @@ class Trainer:
             return
         values = {f"val_{name}": mean for name, mean in means.items()}
         self._metrics.add_validation(state.step, values)
+        if self._answers:
+            self._answers.answer(state.step)
         state.owes_validation = False
         state.validations_since_best += 1
         if values["val_loss"] < (float("inf") if state.best_loss is None else state.best_loss):

@@ -1,0 +1,56 @@
+"""Other people's programs, from conda-forge, and servers that a test starts on loopback."""
+
+import json
+import shutil
+import socket
+import subprocess
+import time
+import urllib.request
+from contextlib import contextmanager
+
+import pytest
+
+
+def needs(program):
+    return pytest.mark.skipif(not shutil.which(program), reason=f"{program} is not on the PATH")
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def call(url, body=None):
+    request = urllib.request.Request(url, body and json.dumps(body).encode(), {"Content-Type": "application/json"})
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=120) as response:
+        return json.loads(response.read() or "null")
+
+
+@contextmanager
+def serving(command, is_ready, log, **options):
+    with (
+        open(log, "ab") as output,
+        subprocess.Popen(map(str, command), stdout=output, stderr=output, **options) as server,
+    ):
+        try:
+            for _ in range(1200):
+                assert server.poll() is None, log.read_text(errors="replace")[-1500:]
+                try:
+                    is_ready()
+                    break
+                except OSError:
+                    time.sleep(0.05)
+            yield server
+        finally:
+            server.kill()
+
+
+@contextmanager
+def llama_server(file):
+    """Yields a function that posts to it. The cache is in fp32, so that only the file decides the answers."""
+    port = free_port()
+    command = ["llama-server", "-m", file, "--host", "127.0.0.1", "--port", port, "--jinja", "-c", 1024, "-np", 1]
+    command += ["-t", 1, "-ctk", "f32", "-ctv", "f32", "-fa", "off", "--no-warmup", "--fit", "off"]
+    with serving(command, lambda: call(f"http://127.0.0.1:{port}/health"), file.with_suffix(".log")):
+        yield lambda path, **body: call(f"http://127.0.0.1:{port}/{path}", body)

@@ -1,0 +1,23 @@
+"""Show runs side by side: the settings that differ, the scores, and the curves in one picture."""
+
+import argparse
+from pathlib import Path
+
+from torchtune_neuron.console import log
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("runs", nargs="+", type=Path, metavar="RUN", help="a run's output_dir, or a sweep's")
+    parser.add_argument("--output", type=Path, default=Path("compare.png"), help="the picture; compare.png by default")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from torchtune_neuron.evaluation.comparison import RunRecord, comparison, draw_comparison
+
+    runs = []
+    for folder in map(Path.expanduser, arguments.runs):
+        inside = sorted(folder.glob("*/resolved.yaml")) if (folder / "sweep.json").is_file() else []
+        runs += map(RunRecord, [each.parent for each in inside] or [folder])
+    print(comparison(runs))
+    draw_comparison(runs, arguments.output)
+    log.info(f"Saved {arguments.output}")

@@ -1,0 +1,18 @@
+"""Write a model as one GGUF file for llama.cpp, with a Modelfile for Ollama."""
+
+import argparse
+from pathlib import Path
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", help="a Hub id, or the folder of a model, an adapter or a run")
+    parser.add_argument("--format", choices=("gguf",), default="gguf")
+    parser.add_argument("--quantize", type=str.lower, choices=("q8_0", "f16", "bf16", "f32"), default="q8_0")
+    parser.add_argument("--output", type=Path, default=Path("model.gguf"), help="model.gguf by default")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from torchtune_neuron.exporting.gguf_file import export_gguf
+    from torchtune_neuron.generation.loading import SavedModel
+
+    export_gguf(SavedModel(arguments.model), arguments.output.expanduser(), arguments.quantize)

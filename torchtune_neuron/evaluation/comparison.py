@@ -1,0 +1,127 @@
+"""Runs side by side: the settings that differ, the scores and the curves."""
+
+import json
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from torchtune_neuron.config.yaml_files import read_record
+from torchtune_neuron.console import log
+from torchtune_neuron.errors import UserError
+from torchtune_neuron.evaluation.tables import score_cell, score_names, table
+from torchtune_neuron.files import read_json_if_present, read_text, replace_text, require_format
+
+_SCORES_FILE, _FORMAT = "scores.json", 1
+_BOOKKEEPING = ("output_dir", "resume_from_checkpoint")
+_WIDEST_VALUE = 40
+
+
+class RunRecord:
+    """What a run has written, whether or not it has finished."""
+
+    def __init__(self, folder: Path) -> None:
+        if not (folder / "resolved.yaml").is_file():
+            raise UserError(f"{folder} is not a run: it has no resolved.yaml. Name a run's output_dir.")
+        self.folder, self.settings = folder, dict(_flattened(read_record(folder / "resolved.yaml")))
+        file = folder / "metrics.jsonl"
+        try:  # a live run may have written half its last line
+            self.metrics = [json.loads(line) for line in read_text(file).split("\n")[:-1]] if file.is_file() else []
+        except ValueError as error:
+            raise UserError(f"{file} is damaged: {error}.") from None
+        self.scores = _stored_scores(folder)["scores"]
+
+    def curve(self, name: str) -> dict[int, float]:
+        return {line["step"]: line[name] for line in self.metrics if line.get(name) is not None}
+
+    def final_val_loss(self) -> float | None:
+        """That of the weights in `final/`."""
+        if not (losses := list(self.curve("val_loss").values())):
+            return None
+        return min(losses) if self.settings.get("load_best_model_at_end") else losses[-1]
+
+    def outcome(self) -> dict[str, str]:
+        losses, validated = list(self.curve("loss").values()), self.curve("val_loss")
+        last = losses[-max(1, len(losses) // 10) :]
+        is_finished = any((self.folder / name).is_dir() for name in ("final", "adapter"))
+        found = {"steps": f"{len(losses):,}" + " (unfinished)" * (not is_finished)}
+        found["minutes in steps"] = f"{sum(self.curve('seconds').values()) / 60:,.1f}"
+        if losses:
+            found["loss, last tenth"] = f"{sum(last) / len(last):.4f}"
+        if validated:
+            best = min(validated, key=validated.__getitem__)
+            found |= {"val_loss": f"{self.final_val_loss():.4f}", "lowest val_loss": f"{validated[best]:.4f} at {best}"}
+        for data, scores in self.scores.items():
+            names = (name for name in score_names([scores]) if name != "perplexity")
+            found |= {f"{name.replace('_', ' ')} on {data}": score_cell(scores, name) for name in names}
+        return found
+
+
+def record_scores(folder: Path, data: str, scores: dict[str, Any]) -> None:
+    """Keeps `tune eval`'s scores of a run's final model in its folder."""
+    stored = _stored_scores(folder)
+    stored["scores"][data] = scores
+    try:
+        replace_text(folder / _SCORES_FILE, json.dumps(stored, indent=2) + "\n")
+    except OSError as error:
+        log.warning(f"Cannot write to {folder} ({error.strerror}), so `tune compare` will not show these scores.")
+
+
+def short_names(folders: Sequence[str | Path]) -> list[str]:
+    """Each path without the folders that all lie in."""
+    paths = [os.path.abspath(each) for each in folders]
+    if len(set(paths)) < len(paths):
+        raise UserError("A run is named twice.")
+    return [os.path.relpath(path, os.path.commonpath([os.path.dirname(each) for each in paths])) for path in paths]
+
+
+def comparison(runs: list[RunRecord]) -> str:
+    keys = dict.fromkeys(key for run in runs for key in run.settings if key not in _BOOKKEEPING)
+    values = {key: [run.settings.get(key) for run in runs] for key in keys}
+    rows = [[key, *_shown(each)] for key, each in values.items() if any(value != each[0] for value in each)]
+    outcomes = [run.outcome() for run in runs]
+    names = dict.fromkeys(name for each in outcomes for name in each)
+    scores = [[name, *(each.get(name, "-") for each in outcomes)] for name in names]
+    return table([["", *short_names([run.folder for run in runs])], *rows, [""] * (len(runs) + 1), *scores])
+
+
+def draw_comparison(runs: list[RunRecord], picture: Path) -> None:
+    from matplotlib.figure import Figure
+
+    lead = "reward" if all(run.curve("reward") for run in runs) else "loss"
+    panels = [name for name in (lead, f"val_{lead}", "lr") if any(run.curve(name) for run in runs)] or [lead]
+    figure = Figure(figsize=(4.2 * len(panels), 3.6), layout="constrained")
+    for axes, panel in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels, strict=True):
+        curves = [run.curve(panel) for run in runs]
+        lines = [axes.plot(list(x), list(x.values()), "o-" if len(x) < 30 else "-", markersize=3)[0] for x in curves]
+        axes.set(title=panel, xlabel="step")
+    names = [name.replace("$", r"\$") for name in short_names([run.folder for run in runs])]  # or it starts a formula
+    figure.legend(lines, names, loc="outside lower center", ncols=min(4, len(runs)), frameon=False)
+    try:
+        figure.savefig(picture, dpi=110)
+    except (OSError, ValueError) as error:
+        raise UserError(f"Cannot draw {picture}: {error}.") from None
+
+
+def _stored_scores(folder: Path) -> dict[str, Any]:
+    stored = read_json_if_present(folder / _SCORES_FILE)
+    require_format(stored, _FORMAT, folder / _SCORES_FILE)
+    return {"format_version": _FORMAT, "scores": {}} | stored
+
+
+def _flattened(values: dict[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in values.items():
+        if isinstance(value, list) and any(isinstance(each, dict) for each in value):
+            value = dict(enumerate(value))
+        yield from _flattened(value, f"{prefix}{name}.") if isinstance(value, dict) else [(f"{prefix}{name}", value)]
+
+
+def _shown(values: list[Any]) -> list[str]:
+    """Values as cells. Long ones are shown from near the place where they first differ."""
+    texts = ["-" if x is None else x if isinstance(x, str) and x.isprintable() else json.dumps(x) for x in values]
+    if max(map(len, texts)) <= _WIDEST_VALUE:
+        return texts
+    start = max(0, len(os.path.commonprefix(texts)) - 10)
+    return [
+        "..." * bool(start) + x[start : start + _WIDEST_VALUE] + "..." * (len(x) > start + _WIDEST_VALUE) for x in texts
+    ]

@@ -1,0 +1,47 @@
+"""Scores for answers that are labels: macro F1, the worst classes and the commonest confusions."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+_LONGEST_LABEL, _FEWEST_REPEATS, _LISTED = 80, 1.5, 5
+
+
+def are_labels(answers: Sequence[str]) -> bool:
+    """Whether answers are short lines that recur."""
+    classes = set(answers)
+    is_short = all(len(each) <= _LONGEST_LABEL and "\n" not in each for each in classes)
+    return is_short and 1 < len(classes) <= len(answers) / _FEWEST_REPEATS
+
+
+class Labels:
+    """The classes are the expected answers. Any other answer misses its row's class, and counts for none."""
+
+    def __init__(self, expected: Sequence[str], generated: Sequence[str]) -> None:
+        self._pairs, self._names = list(zip(expected, generated, strict=True)), sorted(set(expected))
+        numbers = {name: number for number, name in enumerate(self._names)}
+        self._expected, self._generated = np.array([[numbers.get(x, len(numbers)) for x in xs] for xs in self._pairs]).T
+
+    def macro_f1(self, rows: np.ndarray) -> float:
+        right, expected, generated = self._counts(rows)
+        return float(np.mean(2 * right[expected > 0] / (expected + generated)[expected > 0]))
+
+    def worst_classes(self) -> list[dict[str, Any]]:
+        counts = zip(self._names, *self._counts(np.arange(len(self._pairs))).tolist(), strict=True)
+        classes: list[dict[str, Any]] = [
+            {"label": name, "f1": 2 * right / (expected + generated), "right": right, "rows": expected}
+            for name, right, expected, generated in counts
+        ]
+        return sorted((each for each in classes if each["f1"] < 1), key=lambda x: (x["f1"], -x["rows"]))[:_LISTED]
+
+    def confusions(self) -> list[dict[str, Any]]:
+        wrong = Counter(pair for pair in self._pairs if pair[0] != pair[1])
+        return [{"expected": a, "generated": b, "rows": count} for (a, b), count in wrong.most_common(_LISTED)]
+
+    def _counts(self, rows: np.ndarray) -> np.ndarray:
+        """For each class, how often it was right, expected and generated."""
+        expected, generated, size = self._expected[rows], self._generated[rows], len(self._names)
+        found = (expected[expected == generated], expected, generated)
+        return np.stack([np.bincount(each, minlength=size)[:size] for each in found])

@@ -1,0 +1,338 @@
+"""What llama.cpp needs of each family: the keys that describe it, and its tensors' names and layouts."""
+
+import math
+import re
+from collections.abc import Iterator
+from typing import ClassVar
+
+import gguf
+import torch
+from gguf import MODEL_ARCH, GGUFWriter
+from torch import Tensor
+
+from torchtune_neuron.console import log
+from torchtune_neuron.errors import UserError
+from torchtune_neuron.modules import Architecture, RoPE
+from torchtune_neuron.modules.layer_specs import AttentionSpec, ConvSpec, DeltaSpec
+from torchtune_neuron.modules.rope import YarnRoPE
+
+Tensors = Iterator[tuple[str, Tensor]]
+
+
+class Conversion:
+    """A decoder of Llama's shape. Subclasses add what their family has besides."""
+
+    interleaves_rope = False  # llama.cpp turns neighbouring values of a head, and not its halves
+    reads_rope_factors = False  # a tensor that stretches each wave
+    has_windows = False
+    names: ClassVar[dict[str, str]] = {}  # llama.cpp's for some of ours within a layer, where gguf's table has none
+
+    def __init__(self, arch: MODEL_ARCH, model: Architecture) -> None:
+        self.arch, self.model = arch, model
+        self.attention = next((each for each in model.attentions if not each.window), model.attentions[0])
+        self.rope = next((each.rope for each in (self.attention, *model.attentions) if each.rope.dim), model.rope)
+        self.experts = next((layer.experts for layer in model.layers if layer.experts), None)
+        self.window = next(filter(None, model.windows), None)
+        self._table = gguf.get_tensor_name_map(arch, model.num_layers)
+
+    def describe(self, writer: GGUFWriter) -> None:
+        model, context = self.model, self.model.max_seq_len
+        if self.window and self.has_windows:
+            writer.add_sliding_window(self.window)
+        elif self.window and self.window < context:
+            log.warning(f"llama.cpp has no sliding window for this family, so the context is {self.window:,} tokens.")
+            context = self.window
+        writer.add_context_length(context)
+        writer.add_block_count(model.num_layers)
+        writer.add_vocab_size(model.vocab_size)
+        writer.add_embedding_length(model.hidden_size)
+        writer.add_head_count(model.num_heads)
+        writer.add_key_length(self.attention.head_dim)
+        writer.add_value_length(self.attention.head_dim)
+        writer.add_layer_norm_rms_eps(model.norm_eps)
+        self.describe_layers(writer)
+        self.describe_rope(writer)
+        if experts := self.experts:
+            self.require(all(layer.experts for layer in model.layers), "layers without experts among those with")
+            self.require(experts.renormalises, "experts whose weights are not normalised")
+            writer.add_expert_count(experts.count)
+            writer.add_expert_used_count(experts.top_k)
+            writer.add_expert_feed_forward_length(experts.width)
+
+    def describe_layers(self, writer: GGUFWriter) -> None:
+        writer.add_feed_forward_length(self.model.intermediate_size)
+        writer.add_head_count_kv(self.model.num_kv_heads)
+
+    def describe_rope(self, writer: GGUFWriter) -> None:
+        rope = self.rope
+        writer.add_rope_dimension_count(rope.dim)
+        writer.add_rope_freq_base(rope.base)
+        amplitude = rope.amplitude
+        if isinstance(rope, YarnRoPE):
+            self.require((rope.high_turns, rope.low_turns) == (32, 1), "YaRN with its own beta_fast or beta_slow")
+            writer.add_rope_scaling_type(gguf.RopeScalingType.YARN)
+            writer.add_rope_scaling_orig_ctx_len(rope.original_length)
+            amplitude /= 1 + 0.1 * math.log(rope.factor)  # which llama.cpp applies itself
+        elif type(rope) is not RoPE:
+            self.require(self.reads_rope_factors, "this scaling of RoPE")
+        elif rope.factor != 1:
+            writer.add_rope_scaling_type(gguf.RopeScalingType.LINEAR)
+        if type(rope) in (RoPE, YarnRoPE) and rope.factor != 1:
+            writer.add_rope_scaling_factor(rope.factor)
+        if not math.isclose(amplitude, 1):
+            writer.add_rope_scaling_attn_factors(amplitude)
+
+    def constants(self) -> Tensors:
+        if type(self.rope) not in (RoPE, YarnRoPE):
+            plain = RoPE(dim=self.rope.dim, base=self.rope.base).frequencies()
+            yield "rope_freqs.weight", (plain / self.rope.frequencies()).clamp(max=1e30)
+
+    def tensors(self, name: str, values: Tensor) -> Tensors:
+        """What one of our canonical tensors becomes."""
+        if name.endswith("norm.weight") and ".linear_attn." not in name:
+            values = values + self.model.norm_offset
+        if self.interleaves_rope and re.search(r"\.[qk]_proj\.", name):
+            values = values.unflatten(0, (-1, 2, self.attention.head_dim // 2)).transpose(1, 2).flatten(0, 2)
+        if not (stack := re.fullmatch(r"model\.layers\.(\d+)\..*experts\.(gate_up|down)_proj\.(\w+)", name)):
+            yield self.name_of(name), values
+            return
+        assert self.experts is not None
+        layer, projection, kind = stack.groups()
+        if kind == "weight":  # [experts, outputs, inputs]
+            values = values.unflatten(0, (self.experts.count, -1))
+            values = values.mT if self.experts.is_transposed else values
+        halves = values.unflatten(1, (-1, 2)).unbind(2) if self.experts.clamp else values.chunk(2, 1)
+        parts = {"down": values} if projection == "down" else dict(zip(("gate", "up"), halves, strict=True))
+        yield from ((f"blk.{layer}.ffn_{part}_exps.{kind}", each) for part, each in parts.items())
+
+    def name_of(self, name: str) -> str:
+        if (inner := re.fullmatch(r"model\.layers\.(\d+)\.(.+)", name)) and inner[2] in self.names:
+            return f"blk.{inner[1]}.{self.names[inner[2]]}"
+        found = self._table.get_name(name, try_suffixes=(".weight", ".bias"))
+        self.require(found is not None, f"the tensor {name}")
+        return str(found)
+
+    def require(self, holds: bool, what: str) -> None:
+        if not holds:
+            kind = self.model.hf_config.get("model_type")
+            raise UserError(f"This {kind} model has {what}, which llama.cpp cannot run, so it has no GGUF form.")
+
+    def period(self, marked: list[bool], what: str) -> int:
+        """The n for which all layers but every n-th are `marked`. llama.cpp knows no other pattern."""
+        period = [*marked, False].index(False) + 1
+        self.require(
+            marked == [(index + 1) % period > 0 for index in range(len(marked))], f"{what} in no regular order"
+        )
+        return period
+
+
+class _Llama(Conversion):
+    interleaves_rope = reads_rope_factors = True
+
+
+class _Granite(_Llama):
+    names: ClassVar = {"block_sparse_moe.router.weight": "ffn_gate_inp.weight"}
+
+    def describe(self, writer: GGUFWriter) -> None:
+        super().describe(writer)
+        writer.add_attention_scale(self.attention.scale or self.attention.head_dim**-0.5)
+        writer.add_embedding_scale(self.model.embedding_scale)
+        writer.add_residual_scale(self.model.residual_scale)
+        writer.add_logit_scale(1 / self.model.logit_scale)
+
+
+class _Ministral3(_Llama):
+    def describe(self, writer: GGUFWriter) -> None:
+        super().describe(writer)
+        if growth := self.rope.query_growth:
+            writer.add_attn_temperature_scale(growth[0])
+
+
+class _SmolLM3(Conversion):
+    interleaves_rope = True
+
+    def describe(self, writer: GGUFWriter) -> None:
+        super().describe(writer)
+        rotates = [bool(each.rope.dim) for each in self.model.attentions]
+        self.require(rotates == [index % 4 < 3 for index in range(len(rotates))], "RoPE in other than 3 of 4 layers")
+
+
+class _Windowed(Conversion):
+    has_windows = True
+
+    def describe(self, writer: GGUFWriter) -> None:
+        super().describe(writer)
+        if self.window:
+            writer.add_sliding_window_pattern(self.period(list(map(bool, self.model.windows)), "sliding windows"))
+            writer.add_rope_freq_base_swa((self.model.window_rope or self.rope).base)
+
+
+class _Gemma2(_Windowed):
+    _LAYERS_OF_27B: ClassVar = {MODEL_ARCH.GEMMA2: 46, MODEL_ARCH.GEMMA3: 62}
+
+    def describe(self, writer: GGUFWriter) -> None:
+        super().describe(writer)
+        model = self.model
+        self.require(bool(model.attention_cap) == (self.arch == MODEL_ARCH.GEMMA2), "this cap on attention")
+        if model.attention_cap:
+            writer.add_attn_logit_softcapping(model.attention_cap)
+        if model.logit_cap:
+            writer.add_final_logit_softcapping(model.logit_cap)
+
+    def tensors(self, name: str, values: Tensor) -> Tensors:
+        """llama.cpp derives attention's scale from the sizes, so what ours differs by goes into the queries."""
+        model = self.model
+        is_27b = model.num_layers == self._LAYERS_OF_27B[self.arch]
+        factor = (model.attention_scale or 1) * (
+            model.hidden_size // model.num_heads if is_27b else model.head_dim
+        ) ** 0.5
+        scales = (".q_norm." if model.qk_norm else ".q_proj.") in name
+        return ((new, each * factor if scales else each) for new, each in super().tensors(name, values))
+
+
+class _Gemma4(Conversion):
+    has_windows = reads_rope_factors = True
+    names: ClassVar = {
+        "layer_scalar": "layer_output_scale.weight",
+        "router.scale": "ffn_gate_inp.scale",
+        "router.per_expert_scale": "ffn_down_exps.scale",
+    }
+
+    def describe(self, writer: GGUFWriter) -> None:
+        super().describe(writer)
+        model = self.model
+        sliding = next((each for each in model.attentions if each.window), self.attention)
+        writer.add_sliding_window_pattern(list(map(bool, model.windows)))
+        writer.add_key_length_swa(sliding.head_dim)
+        writer.add_value_length_swa(sliding.head_dim)
+        writer.add_rope_dimension_count_swa(sliding.rope.dim)
+        writer.add_rope_freq_base_swa(sliding.rope.base)
+        writer.add_shared_kv_layers(sum(each.lender is not None for each in model.attentions))
+        writer.add_embedding_length_per_layer_input(model.layers[0].input_width)
+        writer.add_final_logit_softcapping(model.logit_cap or 0.0)
+
+    def describe_layers(self, writer: GGUFWriter) -> None:
+        writer.add_feed_forward_length([layer.mlp.width if layer.mlp else 0 for layer in self.model.layers])
+        writer.add_head_count_kv([each.num_kv_heads for each in self.model.attentions])
+
+
+class _Phi3(Conversion):
+    reads_rope_factors = True
+
+    def describe_rope(self, writer: GGUFWriter) -> None:
+        super().describe_rope(writer)
+        writer.add_rope_scaling_orig_ctx_len(self.model.max_seq_len)
+        writer.add_sliding_window(0)
+
+    def constants(self) -> Tensors:
+        """The context ends where the long factors would start, so the short ones serve as both."""
+        for _, factors in super().constants():
+            yield from ((f"rope_factors_{kind}.weight", factors) for kind in ("long", "short"))
+
+
+class _GptOss(_Windowed):
+    names: ClassVar = {
+        "self_attn.sinks": "attn_sinks.weight",
+        "post_attention_layernorm.weight": "post_attention_norm.weight",
+    }
+
+    def describe(self, writer: GGUFWriter) -> None:
+        super().describe(writer)
+        self.require(self.experts is not None and self.experts.clamp == (7, 1.702), "its own swiglu_limit")
+
+
+class _LFM2(Conversion):
+    def describe_layers(self, writer: GGUFWriter) -> None:
+        mixers = [layer.mixer for layer in self.model.layers]
+        convolutions = [each for each in mixers if isinstance(each, ConvSpec)]
+        self.require(not any(each.bias for each in convolutions), "biases in its convolutions")
+        writer.add_feed_forward_length(self.model.intermediate_size)
+        writer.add_head_count_kv([each.num_kv_heads if isinstance(each, AttentionSpec) else 0 for each in mixers])
+        writer.add_shortconv_l_cache(convolutions[0].taps if convolutions else 3)
+
+    def tensors(self, name: str, values: Tensor) -> Tensors:
+        return super().tensors(name, values.squeeze(1) if values.dim() == 3 else values)
+
+
+class _Qwen35(Conversion):
+    names: ClassVar = {
+        "post_attention_layernorm.weight": "post_attention_norm.weight",
+        "linear_attn.dt_bias": "ssm_dt.bias",
+        "linear_attn.A_log": "ssm_a",
+    }
+
+    @property
+    def delta(self) -> DeltaSpec:
+        found = [layer.mixer for layer in self.model.layers if isinstance(layer.mixer, DeltaSpec)]
+        self.require(bool(found), "no delta layer")
+        return found[0]
+
+    def describe(self, writer: GGUFWriter) -> None:
+        super().describe(writer)
+        delta, layers, waves = self.delta, self.model.layers, self.rope.dim // 2
+        self.require(delta.key_dim == delta.value_dim, "linear keys and values of two sizes")
+        writer.add_full_attention_interval(self.period([x.mixer == delta for x in layers], "delta layers"))
+        writer.add_ssm_conv_kernel(delta.taps)
+        writer.add_ssm_state_size(delta.key_dim)
+        writer.add_ssm_group_count(delta.key_heads)
+        writer.add_ssm_time_step_rank(delta.value_heads)
+        writer.add_ssm_inner_size(delta.value_heads * delta.value_dim)
+        writer.add_rope_dimension_sections([(waves + 2) // 3, (waves + 1) // 3, waves // 3, 0])  # alike for text
+        if self.experts and layers[0].mlp:
+            writer.add_expert_shared_feed_forward_length(layers[0].mlp.width)
+
+    def tensors(self, name: str, values: Tensor) -> Tensors:
+        delta, part = self.delta, name.partition(".linear_attn.")[2].removesuffix(".weight")
+        values = -values.exp() if part == "A_log" else values.squeeze(1) if part == "conv1d" else values
+        if part in ("in_proj_qkv", "conv1d"):
+            keys, rest = values.tensor_split([2 * delta.key_heads * delta.key_dim])
+            values = torch.cat([keys, self._by_turns(rest, 0)])
+        elif part not in ("", "norm"):
+            values = self._by_turns(values, 1 if part == "out_proj" else 0)
+        return super().tensors(name, values[0] if "shared_expert_gate" in name else values)
+
+    def _by_turns(self, values: Tensor, dim: int) -> Tensor:
+        """Reorders value heads, which are stored by key head, so that the key heads take turns."""
+        delta = self.delta
+        if self.arch == MODEL_ARCH.QWEN3NEXT:
+            return values
+        heads = values.unflatten(dim, (delta.key_heads, delta.value_heads // delta.key_heads, -1))
+        return heads.transpose(dim, dim + 1).flatten(dim, dim + 2)
+
+
+_CONVERSIONS: dict[str, tuple[type[Conversion], MODEL_ARCH]] = {
+    "llama": (_Llama, MODEL_ARCH.LLAMA),
+    "mistral": (_Llama, MODEL_ARCH.LLAMA),
+    "ministral": (_Llama, MODEL_ARCH.LLAMA),
+    "mixtral": (_Llama, MODEL_ARCH.LLAMA),
+    "ministral3": (_Ministral3, MODEL_ARCH.MISTRAL3),
+    "gemma": (Conversion, MODEL_ARCH.GEMMA),
+    "gemma2": (_Gemma2, MODEL_ARCH.GEMMA2),
+    "gemma3_text": (_Gemma2, MODEL_ARCH.GEMMA3),
+    "gemma4_text": (_Gemma4, MODEL_ARCH.GEMMA4),
+    "gemma4_unified_text": (_Gemma4, MODEL_ARCH.GEMMA4),
+    "qwen2": (Conversion, MODEL_ARCH.QWEN2),
+    "qwen3": (Conversion, MODEL_ARCH.QWEN3),
+    "qwen3_moe": (Conversion, MODEL_ARCH.QWEN3MOE),
+    "qwen3_5_text": (_Qwen35, MODEL_ARCH.QWEN35),
+    "qwen3_5_moe_text": (_Qwen35, MODEL_ARCH.QWEN35MOE),
+    "qwen3_next": (_Qwen35, MODEL_ARCH.QWEN3NEXT),
+    "granite": (_Granite, MODEL_ARCH.GRANITE),
+    "granitemoe": (_Granite, MODEL_ARCH.GRANITE_MOE),
+    "gpt_oss": (_GptOss, MODEL_ARCH.GPT_OSS),
+    "smollm3": (_SmolLM3, MODEL_ARCH.SMOLLM3),
+    "olmo3": (_Windowed, MODEL_ARCH.OLMO2),
+    "phi3": (_Phi3, MODEL_ARCH.PHI3),
+    "lfm2": (_LFM2, MODEL_ARCH.LFM2),
+}
+
+
+def conversion_for(model: Architecture) -> Conversion:
+    kind = str(model.hf_config.get("model_type"))
+    if model.has_score:
+        raise UserError("A reward model writes no text, and has no GGUF form.")
+    if kind not in _CONVERSIONS:
+        known = ", ".join(each.removesuffix("_text") for each in _CONVERSIONS)
+        raise UserError(f"{kind.removesuffix('_text')} models cannot be exported as GGUF. These can: {known}.")
+    conversion, arch = _CONVERSIONS[kind]
+    return conversion(arch, model)

@@ -1,0 +1,90 @@
+"""Writes a saved model as one GGUF file, a tensor at a time."""
+
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+import gguf
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchtune_neuron.checkpoint.reading import Read
+from torchtune_neuron.console import log, progress
+from torchtune_neuron.errors import UserError, suggest
+from torchtune_neuron.exporting.gguf_families import Conversion, conversion_for
+from torchtune_neuron.exporting.gguf_vocabulary import add_vocabulary
+from torchtune_neuron.exporting.modelfile import modelfile_text, require_replaceable
+from torchtune_neuron.files import replace_text
+from torchtune_neuron.generation.loading import SavedModel
+from torchtune_neuron.planning.plan import gib
+
+Kind = gguf.GGMLQuantizationType
+_KINDS = {"q8_0": Kind.Q8_0, "f16": Kind.F16, "bf16": Kind.BF16, "f32": Kind.F32}
+_KEPT_WIDE = ("ffn_gate_inp", "conv", ".bias", "per_layer_model_proj")  # llama.cpp reads these in fp32 only
+_ELEMENTS_AT_ONCE = 1 << 22
+
+
+def export_gguf(saved: SavedModel, file: Path, quantize: str) -> None:
+    """Writes `file`, and a Modelfile beside it. All that can be refused is, before a weight is read."""
+    if quantize not in _KINDS:
+        raise UserError(f"quantize cannot be {quantize!r}. {suggest(str(quantize), _KINDS)}")
+    if file.suffix.lower() != ".gguf" or file.is_dir() or not file.name.isprintable():
+        raise UserError(f"The output must be a file that ends in .gguf, not {file}.")
+    require_replaceable(modelfile := file.with_name("Modelfile"))
+    conversion, system = conversion_for(saved.base.architecture), saved.dataset_options.get("system_prompt")
+    writer = gguf.GGUFWriter(None, gguf.MODEL_ARCH_NAMES[conversion.arch])
+    writer.add_name(file.stem)
+    writer.add_file_type(gguf.LlamaFileType["ALL_F32" if quantize == "f32" else f"MOSTLY_{quantize.upper()}"])
+    writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
+    conversion.describe(writer)
+    add_vocabulary(writer, saved, system)
+    ollama = modelfile_text(file.name, saved, system)
+
+    # The header lists every tensor, so the conversion runs first on shapes alone.
+    shapes, kinds, size = saved.base.shapes, {}, 0
+    for name, tensor in _converted(conversion, shapes, lambda name, region: torch.empty(shapes[name], device="meta")):
+        kinds[name] = _kind_of(name, tensor, _KINDS[quantize])
+        in_bytes = gguf.quant_shape_to_byte_shape(tuple(tensor.shape), kinds[name])
+        writer.add_tensor_info(name, in_bytes, np.dtype("u1"), int(np.prod(in_bytes)), kinds[name])
+        size += int(np.prod(in_bytes))
+    partial = file.with_name(f".{file.name}.partial")
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        if (free := shutil.disk_usage(file.parent).free) < size:
+            raise UserError(f"{file} will take {gib(size)}, and its disk has {gib(free)} free.")
+        writer.write_header_to_file(partial)
+        writer.write_kv_data_to_file()
+        writer.write_ti_data_to_file()
+        tensors = _converted(conversion, shapes, saved.weights())
+        for name, tensor in progress(tensors, total=len(kinds), desc="Exporting", unit=" tensors", leave=False):
+            writer.write_tensor_data(_encoded(name, tensor, kinds[name]))
+        writer.close()
+        partial.replace(file)
+        replace_text(modelfile, ollama)
+    except OSError as error:
+        raise UserError(f"Cannot write {file}: {error.strerror or error}.") from None
+    finally:
+        if partial.is_file():
+            partial.unlink()
+    log.info(f"Saved {file} ({gib(size)}). To use it in Ollama: ollama create {file.stem} -f {modelfile}")
+
+
+def _converted(conversion: Conversion, shapes: dict[str, tuple[int, ...]], read: Read) -> Iterator[tuple[str, Tensor]]:
+    yield from conversion.constants()
+    for name in shapes:
+        yield from conversion.tensors(name, read(name, ()).float())
+
+
+def _kind_of(name: str, tensor: Tensor, asked: Kind) -> Kind:
+    if tensor.dim() < 2 or any(part in name for part in _KEPT_WIDE):
+        return Kind.F32
+    return Kind.F16 if tensor.shape[-1] % gguf.GGML_QUANT_SIZES[asked][0] else asked
+
+
+def _encoded(name: str, tensor: Tensor, kind: Kind) -> np.ndarray:
+    if kind == Kind.F16 and tensor.abs().max() > torch.finfo(torch.float16).max:
+        raise UserError(f"{name} has values that f16 cannot hold. Export it as bf16.")
+    rows = tensor.reshape(-1, tensor.shape[-1])
+    slices = rows.split(max(1, _ELEMENTS_AT_ONCE // rows.shape[1]))
+    return np.concatenate([gguf.quantize(each.contiguous().numpy(), kind).view("u1") for each in slices])

@@ -1,0 +1,138 @@
+"""A tokenizer, its chat template and its stop tokens, as llama.cpp reads them."""
+
+import json
+import re
+from typing import Any
+
+from gguf import GGUFWriter, TokenType
+
+from torchtune_neuron.console import log
+from torchtune_neuron.errors import UserError
+from torchtune_neuron.files import read_json
+from torchtune_neuron.generation.loading import SavedModel
+from torchtune_neuron.tokenizers import ChatFormat, Tokenizer
+from torchtune_neuron.tokenizers.json_tokenizer import JsonTokenizer
+from torchtune_neuron.tokenizers.piecewise import LLAMA3_PATTERN, SentencePieceTokenizer
+
+_ONE_DIGIT = LLAMA3_PATTERN.replace(r"\p{N}{1,3}", r"\p{N}")
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+
+
+def _by_case(endings: str, digits: str) -> str:
+    words = (rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}{upper}{_LOWER}{lower}{endings}" for upper, lower in ("*+", "+*"))
+    return "|".join([*words, digits, r" ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"])
+
+
+# llama.cpp has each way to split text built in, under a name.
+_SPLITTERS = {
+    ("words",): "gpt-2",
+    ("digits", "words"): "smollm",
+    (LLAMA3_PATTERN,): "dbrx",
+    (_ONE_DIGIT,): "qwen2",
+    (_ONE_DIGIT.replace(r"?\p{L}+", r"?[\p{L}\p{M}]+").replace(r"\s\p{L}", r"\s\p{L}\p{M}"),): "qwen35",
+    (_by_case("", r"\p{N}"),): "tekken",
+    (_by_case("(?i:'s|'t|'re|'ve|'m|'ll|'d)?", r"\p{N}{1,3}"),): "gpt-4o",
+}
+_SPACE = "▁"
+Pieces = dict[int, tuple[str, float, TokenType]]
+
+
+def add_vocabulary(writer: GGUFWriter, saved: SavedModel, system_prompt: str | None) -> None:
+    chat_format, rows = saved.chat_format, saved.base.architecture.vocab_size
+    tokenizer = chat_format.tokenizer
+    content = read_json(tokenizer.file) if isinstance(tokenizer, JsonTokenizer) else {}
+    if isinstance(tokenizer, SentencePieceTokenizer):
+        pieces = _scored_pieces(tokenizer)
+    elif content.get("model", {}).get("type") == "BPE":
+        pieces = _merged_pieces(content["model"])
+    else:
+        raise UserError(f"{tokenizer.file} has no GGUF form. It takes a BPE tokenizer.json, or SentencePiece's file.")
+    for text, token in tokenizer.whole_tokens.items():
+        if token not in pieces or pieces[token][2] != TokenType.UNKNOWN:
+            pieces[token] = text, 0.0, TokenType.CONTROL if text in tokenizer.special_tokens else TokenType.USER_DEFINED
+    texts, scores, kinds = zip(*(pieces.get(n, (f"[PAD{n}]", 0.0, TokenType.UNUSED)) for n in range(rows)), strict=True)
+    writer.add_token_list(texts)
+    writer.add_token_types(kinds)
+    if content and not content["model"].get("byte_fallback"):
+        writer.add_tokenizer_model("gpt2")
+        writer.add_tokenizer_pre(_splitter(content, tokenizer))
+        writer.add_token_merges([" ".join(pair) for pair in _merges(content["model"])])
+    else:
+        writer.add_tokenizer_model("llama")
+        writer.add_token_scores(scores)
+        # llama.cpp puts a space before all text or none. In a chat, text follows a special token.
+        after_bos = tokenizer.encode(tokenizer.named_tokens.get("bos_token", "") + "a")
+        writer.add_add_space_prefix(any(texts[token].startswith(_SPACE) for token in after_bos))
+    _add_named_tokens(writer, saved)
+    sources = chat_format.sources(system_prompt).items()
+    writer.add_chat_template([{"name": name, "template": source} for name, source in sources])
+
+
+def opening_token(chat_format: ChatFormat) -> str:
+    """The BOS token if the template starts with it, since llama.cpp is then told to add it."""
+    bos = chat_format.tokenizer.named_tokens.get("bos_token", "")
+    text = chat_format.render([{"role": "user", "content": "Hello"}], prompt=True)
+    return bos if chat_format.tokenizer.adds_bos and text.startswith(bos) else ""
+
+
+def _add_named_tokens(writer: GGUFWriter, saved: SavedModel) -> None:
+    tokenizer = saved.chat_format.tokenizer
+    writer.add_add_bos_token(bool(opening_token(saved.chat_format)))
+    writer.add_add_eos_token(False)
+    named = {"bos_token": writer.add_bos_token_id, "pad_token": writer.add_pad_token_id}
+    for name, add in (named | {"unk_token": writer.add_unk_token_id}).items():
+        if (token := tokenizer.named_id(name)) is not None:
+            add(token)
+    ending = tokenizer.whole_tokens.get(saved.chat_format.turn_ending[0] or "")
+    stops = sorted(saved.stop_tokens, key=lambda token: (token != ending, token))
+    places = (writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id)
+    for add, token in zip(places, stops, strict=False):
+        add(token)
+    if others := stops[len(places) :]:
+        log.warning(f"GGUF holds three stop tokens, so only the Modelfile has {tokenizer.decode(others)}.")
+
+
+def _scored_pieces(tokenizer: Tokenizer) -> Pieces:
+    from sentencepiece import SentencePieceProcessor
+
+    model = SentencePieceProcessor(model_file=str(tokenizer.file))
+    tests = {TokenType.UNKNOWN: model.is_unknown, TokenType.BYTE: model.is_byte, TokenType.UNUSED: model.is_unused}
+
+    def kind(token: int) -> TokenType:
+        return next((kind for kind, holds in tests.items() if holds(token)), TokenType.NORMAL)
+
+    return {n: (model.id_to_piece(n), model.get_score(n), kind(n)) for n in range(model.get_piece_size())}
+
+
+def _merged_pieces(model: dict[str, Any]) -> Pieces:
+    """A piece scores higher the earlier the first merge that makes it."""
+    ranks: dict[str, int] = {}
+    for rank, pair in enumerate(_merges(model)):
+        ranks.setdefault("".join(pair), rank)
+
+    def kind(text: str) -> TokenType:
+        is_byte = model.get("byte_fallback") and re.fullmatch(r"<0x[0-9A-F]{2}>", text)
+        return TokenType.BYTE if is_byte else TokenType.UNKNOWN if text == model.get("unk_token") else TokenType.NORMAL
+
+    return {token: (text, -float(ranks.get(text, 1e9)), kind(text)) for text, token in model["vocab"].items()}
+
+
+def _merges(model: dict[str, Any]) -> list[list[str]]:
+    return [each.split(" ") if isinstance(each, str) else each for each in model["merges"]]
+
+
+def _splitter(content: dict[str, Any], tokenizer: Tokenizer) -> str:
+    stages, found = content.get("pre_tokenizer") or {}, []
+    for stage in stages.get("pretokenizers", [stages]):
+        match stage:
+            case {"type": "Digits", "individual_digits": True}:
+                found.append("digits")
+            case {"type": "ByteLevel", "add_prefix_space": False}:
+                found += ["words"] * stage.get("use_regex", True)
+            case {"type": "Split", "pattern": {"Regex": pattern}}:
+                found.append(pattern)
+            case _:
+                found.append(json.dumps(stage))
+    if (name := _SPLITTERS.get(tuple(found))) is None or (content.get("normalizer") or {}).get("type", "NFC") != "NFC":
+        raise UserError(f"{tokenizer.file} splits text in a way that llama.cpp does not know, so it has no GGUF form.")
+    return "llama-bpe" if name == "dbrx" and content["model"].get("ignore_merges") else name
