@@ -4,6 +4,7 @@ set:
   hardware.memory_gib: 24
   hardware.peak_tflops: 166.75
   hardware.utilisation: 0.25
+  hardware.topology: trn2
   parallel.fuse: true
 rules:
   - from_billions: 1

@@ -33,7 +33,7 @@ def test_each_model_resolves_as_the_golden_file_says(profile):
         asked = load_config(DistributedConfig, name, [f"hardware={profile}"])
         config = with_profiles(asked, architecture.parameters)
         before, after = flat(unstructure(asked)), flat(unstructure(config))
-        layout = mesh_shapes(config, architecture, config.hardware.devices or 1)[0]
+        layout = mesh_shapes(config, [architecture], config.hardware.devices or 1)[0]
         result = "".join(f"  {key}: {value}\n" for key, value in after.items() if before.get(key) != value)
         names_by_result.setdefault(f"{result}  layout: {layout}\n", []).append(name)
     text = "".join(f"{' '.join(names)}\n{result}" for result, names in names_by_result.items())

@@ -47,7 +47,7 @@ def test_llama_3_70b_takes_a_step_at_tensor_4_by_shard_16(tmp_path):
         "parallel.tensor": 4,
     }
     with first_rank(tmp_path / "run", 64, **job) as rank:
-        assert tuple(rank.run.plan.mesh) == (1, 16, 4)
+        assert rank.run.plan.mesh == (1, 16, 4, 1, 1, 1)
         assert rank.step().results.shape == (2,)
         held = sum(each.to_local().numel() for each in rank.model.parameters())
     assert held == pytest.approx(70_553_706_496 / 64, rel=1e-3)
@@ -60,7 +60,7 @@ def test_the_dolly_config_takes_a_step_on_32_cores(tmp_path):
         "dataset": tiny.write_rows(tmp_path / "rows.jsonl", [row | {"context": str(n)} for n in range(40)]),
     }
     with first_rank(tmp_path / "run", 32, file="llama3_2_3b_dolly_trn2", **UNUSUAL, **job) as rank:
-        assert (tuple(rank.run.plan.mesh), rank.run.config.device) == ((1, 4, 8), "neuron")
+        assert (rank.run.plan.mesh[:3], rank.run.config.device) == ((1, 4, 8), "neuron")
         assert rank.run.plan.packer.shape.slots % 512 == 0
         assert rank.step().results.shape == (2,)
 

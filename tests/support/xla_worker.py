@@ -21,9 +21,9 @@ import torch_xla  # noqa: E402
 from torch_xla.core import xla_model  # noqa: E402
 from torch_xla.debug import metrics  # noqa: E402
 
-from torchtune_neuron.parallel.xla import ProcessPlacement  # noqa: E402
+from torchtune_neuron.parallel.zero1 import Zero1Placement  # noqa: E402
 
-steps, after_update = Trainer.steps, ProcessPlacement.after_update
+steps, after_update = Trainer.steps, Zero1Placement.after_update
 
 
 def counters():
@@ -48,7 +48,7 @@ def tracing_update(placement, model):
         seen["collectives"] = sorted(set(re.findall(r"(all-gather|reduce-scatter|all-reduce)\(", graph)))
 
 
-Trainer.steps, ProcessPlacement.after_update = counting_steps, tracing_update
+Trainer.steps, Zero1Placement.after_update = counting_steps, tracing_update
 jobs, observed = Path(sys.argv[1]), {}
 for name, (recipe, overrides) in json.loads(jobs.read_text()).items():
     print("job", name, file=sys.stderr)

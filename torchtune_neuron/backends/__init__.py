@@ -1,15 +1,20 @@
 """The only code that names a device."""
 
+import os
+
 import torch
 
 from torchtune_neuron.backends.backend import Backend
 from torchtune_neuron.backends.cpu import CPU
 from torchtune_neuron.backends.cuda import CUDA
+from torchtune_neuron.backends.hpu import HPU
+from torchtune_neuron.backends.mps import MPS
 from torchtune_neuron.backends.neuron import Neuron
 from torchtune_neuron.backends.xla import XLA
+from torchtune_neuron.backends.xpu import XPU
 from torchtune_neuron.errors import UserError, suggest
 
-BACKENDS: dict[str, type[Backend]] = {"cpu": CPU, "cuda": CUDA, "neuron": Neuron, "xla": XLA}
+BACKENDS: dict[str, type[Backend]] = {kind.name: kind for kind in (CPU, CUDA, Neuron, XLA, MPS, XPU, HPU)}
 
 
 def backend_for(device: str) -> Backend:
@@ -17,7 +22,9 @@ def backend_for(device: str) -> Backend:
     if device not in ("auto", *BACKENDS):
         raise UserError(f"There is no device '{device}'. {suggest(str(device), ['auto', *BACKENDS])}")
     if device == "auto":
-        device = "cuda" if torch.cuda.is_available() else "neuron" if Neuron().local_devices() else "cpu"
+        # Several processes on a Mac share its CPU.
+        others = (Neuron, HPU, XPU, *[MPS] * ("RANK" not in os.environ))
+        device = "cuda" if torch.cuda.is_available() else next((x.name for x in others if x().local_devices()), "cpu")
     return BACKENDS[device]()
 
 
@@ -31,6 +38,7 @@ def likeliest_backend() -> Backend:
     return XLA() if isinstance(found, CPU) and XLA().local_devices() else found
 
 
-def backend_of_ray(resources: dict[str, float]) -> Backend:
-    """The backend of Ray workers that have these resources each."""
-    return next((kind for kind in (Neuron, CUDA) if resources.get(kind.ray_resource)), CPU)()
+def backend_of_ray(resources: dict[str, float], asked: Backend) -> Backend:
+    """The backend of Ray workers that have these resources each. Ray calls every maker's GPU the same."""
+    kinds = (Neuron, HPU, XPU if isinstance(asked, XPU) else CUDA)
+    return next((kind for kind in kinds if resources.get(kind.ray_resource)), CPU)()

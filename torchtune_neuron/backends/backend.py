@@ -4,7 +4,7 @@ import os
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any, ClassVar, Literal
+from typing import Any, Literal
 
 import torch
 import torch.distributed as dist
@@ -31,12 +31,14 @@ class Backend(ABC):
     if_absent: str = ""
     ray_resource: str
     runs_on_ray = True
-    fabric_settings: ClassVar[dict[str, str]] = {}  # that must be in the environment before the process group is made
     has_own_memory = True
     offloads_well = False  # it copies to and from pinned memory while it computes
     keeps_gradients = False  # as zeros between steps
     has_static_flash = False  # a flash kernel for plain rows, within the limits of planning/static.py
     compiles_final_norm = False
+    has_fused_adamw = True  # that honours `grad_scale`
+    averages_in_collectives = True
+    trains_in_fp16 = True
     is_static = False  # every new shape costs a compilation, so a run keeps to one
     compiles_by_default = False
     fuses_by_default = False  # the projections of one input
@@ -96,6 +98,10 @@ class Backend(ABC):
     def configure_environment(self, processes: int) -> None:  # noqa: B027
         """Sets defaults for this process and its children. What the user has set stays."""
 
+    def early_environment(self) -> dict[str, str]:
+        """The defaults that a worker needs before its process group is made, which Ray does before we run."""
+        return {}
+
     def start(self, *, with_process_group: bool, **rendezvous: Any) -> None:
         self.device = torch.device(self.name)
         if with_process_group:
@@ -111,6 +117,10 @@ class Backend(ABC):
         if forest.is_causal:
             return CausalAttention(forest.positions)
         return DenseAttention(forest.positions, forest.subtree_end)
+
+    def flash_attention(self, forest: Forest, calls: int, *models: Architecture) -> Attend:
+        """Attention by `calls` calls of a flash kernel, where `has_static_flash`. `forest` is on the host."""
+        raise NotImplementedError
 
     def kept_scores(
         self, model: Architecture, dtype: torch.dtype, width: int, context: float, *, is_tree: bool
@@ -173,6 +183,10 @@ class Backend(ABC):
     def only_traces(self) -> bool:
         """Whether the run is only collecting programs to compile, so that its numbers mean nothing."""
         return False
+
+    def program_cache(self) -> str | None:
+        """Where compiled programs are kept between runs, on a device that takes long to compile."""
+        return None
 
     def compilations(self) -> int:
         dynamo = sys.modules.get("torch._dynamo.utils")

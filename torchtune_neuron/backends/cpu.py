@@ -68,14 +68,14 @@ class CPU(Backend):
         super().start(with_process_group=with_process_group, **rendezvous)
 
     def attention(self, forest: Forest, dtype: torch.dtype, *models: Architecture) -> Attend:
-        if forest.is_causal:
+        if forest.is_causal and not _needs_a_large_mask(forest.tokens.shape[1], *models):
             return super().attention(forest, dtype, *models)
         return BlockAttention(forest.positions, forest.subtree_end)
 
     def kept_scores(
         self, model: Architecture, dtype: torch.dtype, width: int, context: float, *, is_tree: bool
     ) -> float:
-        if not is_tree:
+        if not (is_tree or _needs_a_large_mask(width, model)):
             return super().kept_scores(model, dtype, width, context, is_tree=False)
         return min(self.computed_keys(model, dtype, width, context), MOST_KEYS_KEPT)
 
@@ -91,6 +91,12 @@ class CPU(Backend):
 
     def vocabulary(self, *, is_compiled: bool) -> Vocabulary:
         return InPlaceVocabulary()
+
+
+def _needs_a_large_mask(width: int, *models: Architecture) -> bool:
+    """Whether plain rows would take memory for every query and key."""
+    layers = (each for model in models for each in model.attentions)
+    return width > MOST_KEYS_KEPT and any(x.cap or x.has_sinks or (x.window or width) < width for x in layers)
 
 
 def _matmul_seconds(dtype: torch.dtype) -> float:

@@ -1,42 +1,23 @@
-"""NVIDIA GPUs."""
+"""NVIDIA's GPUs, and AMD's, which torch's ROCm build also calls `cuda`."""
 
 import os
-from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
 
-from torchtune_neuron.backends.backend import Backend, Kernels, set_defaults
-from torchtune_neuron.compiling import compiled, vary
+from torchtune_neuron.backends.backend import set_defaults
+from torchtune_neuron.backends.gpu import GPU
 from torchtune_neuron.config.schema import HardwareSection
-from torchtune_neuron.data import Forest
-from torchtune_neuron.errors import UserError
-from torchtune_neuron.modules import Architecture, Attention, Linear
-from torchtune_neuron.modules.attention.flex import FEWEST_SLOTS, TILE, FlexAttention
-from torchtune_neuron.modules.attention.layer import Attend
-from torchtune_neuron.modules.attention.tiles import kernel_options
-from torchtune_neuron.modules.recurrent.paths import Paths
-from torchtune_neuron.modules.target_logits import Vocabulary
-from torchtune_neuron.modules.tuned.compiled_head import CompiledVocabulary
-from torchtune_neuron.modules.tuned.lora import FusedLoRALinear
 
 _AMPERE, _HOPPER = 8.0, 9.0
 
 
-class CUDA(Backend):
+class CUDA(GPU):
     name = "cuda"
     process_group = "cpu:gloo,cuda:nccl"
-    ray_resource = "GPU"
-    compiles_by_default = fuses_by_default = compiles_final_norm = offloads_well = True
-    slot_multiple, fewest_slots = TILE, FEWEST_SLOTS
-    logits_per_chunk = 1 << 27
-    tokens_between_waits, most_sequences = 16, 1024
     if_absent = (
         "torch finds no GPU. Check `nvidia-smi`, and install a CUDA build: pip install --force-reinstall torch. "
-        "Or set device=cpu."
+        "For an AMD GPU, install the ROCm build that pytorch.org lists. Or set device=cpu."
     )
     _planned_capability: float | None = None
 
@@ -47,8 +28,12 @@ class CUDA(Backend):
             return self._planned_capability
         return float("{}.{}".format(*torch.cuda.get_device_capability())) if torch.cuda.is_available() else _AMPERE
 
+    @property
+    def tile_capability(self) -> float | None:
+        return None if torch.version.hip else self.capability  # under ROCm that is the gfx generation, 9 or more
+
     def has_fp8(self) -> bool:
-        return self.capability >= _HOPPER
+        return (self.tile_capability or 0) >= _HOPPER
 
     def plan_for(self, hardware: HardwareSection) -> None:
         self._planned_capability = hardware.capability
@@ -66,100 +51,9 @@ class CUDA(Backend):
         return torch.cuda.max_memory_allocated()
 
     def configure_environment(self, processes: int) -> None:
-        if "PYTORCH_ALLOC_CONF" not in os.environ:
+        if "PYTORCH_ALLOC_CONF" not in os.environ and not torch.version.hip:  # which has crashed with it
             set_defaults(PYTORCH_CUDA_ALLOC_CONF="expandable_segments:True")  # passes differ in size
 
     def start(self, *, with_process_group: bool, **rendezvous: Any) -> None:
-        index = int(os.environ.get("LOCAL_RANK", 0)) if with_process_group else torch.cuda.current_device()
-        if index >= self.local_devices():
-            raise UserError(f"More processes were started than this machine's {self.local_devices()} GPUs.")
-        torch.cuda.set_device(index)
         torch.backends.cuda.enable_cudnn_sdp(False)  # it builds a plan for each new length
         super().start(with_process_group=with_process_group, **rendezvous)
-        self.device = torch.device("cuda", index)
-
-    def adapt(self, model: nn.Module) -> None:
-        # SDPA's kernel for masks, fp32 and older cards takes no grouped heads, and it would build every score.
-        for module in model.modules():
-            if isinstance(module, Attention):
-                module.repeats_kv_heads = True
-
-    def attention(self, forest: Forest, dtype: torch.dtype, *models: Architecture) -> Attend:
-        width = forest.tokens.shape[1]
-        if self._takes_flex(dtype, *models, width=width, is_tree=not forest.is_causal):
-            windows = [window for model in models for window in model.windows]
-            return FlexAttention(forest.positions, forest.subtree_end, windows, self.capability)
-        return super().attention(forest, dtype, *models)
-
-    def kept_scores(
-        self, model: Architecture, dtype: torch.dtype, width: int, context: float, *, is_tree: bool
-    ) -> float:
-        if self._takes_flex(dtype, model, width=width, is_tree=is_tree):
-            return 0
-        return super().kept_scores(model, dtype, width, context, is_tree=is_tree)
-
-    def computed_keys(self, model: Architecture, dtype: torch.dtype, width: int, context: float) -> float:
-        return context + TILE / 2 if self._takes_flex(dtype, model, width=width, is_tree=True) else width
-
-    def kernels(self, *, is_compiled: bool) -> Kernels:
-        return "compiled" if is_compiled else "plain"
-
-    def tuned_classes(self, *, is_compiled: bool) -> dict[type[nn.Module], type[nn.Module]]:
-        return {Linear: FusedLoRALinear}
-
-    def vocabulary(self, *, is_compiled: bool) -> Vocabulary:
-        return CompiledVocabulary(self.compile) if is_compiled else Vocabulary()
-
-    def compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """Compiles a function for fixed shapes, except in the dimensions that are marked to vary."""
-        options = {
-            "triton.mix_order_reduction": False,  # its thresholds of size would become guards
-            "keep_addmm_fused_for_half_dtypes": False,  # cuBLAS first copies an addend; the next kernel adds it free
-        }
-        known = torch._inductor.list_options()
-        return compiled(function, dynamic=False, options={name: options[name] for name in options if name in known})
-
-    def compile_half(self, function: Callable[..., Tensor], *, trains: bool) -> Callable[..., Tensor]:
-        return partial(_for_any_pass, self.compile(function), trains)
-
-    def compile_by_rows(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        return partial(_for_any_rows, self.compile(function))
-
-    def norms(self, tensors: list[Tensor]) -> Tensor:
-        if not tensors[0].is_cuda:  # offloaded
-            return super().norms(tensors)
-        return torch.stack(torch._foreach_norm(tensors, 2, torch.float32))
-
-    def _takes_flex(self, dtype: torch.dtype, *models: Architecture, width: int, is_tree: bool) -> bool:
-        """Whether FlexAttention serves these models.
-
-        Plain rows go to SDPA's flash kernel, and heads that no tile fits to a dense mask.
-        """
-        layers = [each for model in models for each in model.attentions]
-        needs_mask = is_tree or any(each.cap or each.window or each.has_sinks for each in layers)
-        return needs_mask and all(
-            kernel_options(self.capability, size, dtype.itemsize) for size in {x.head_dim for x in layers}
-        )
-
-
-def _for_any_pass(program: Callable[..., Any], trains: bool, block: nn.Module, x: Tensor, *rest: Any) -> Any:
-    """Calls half a block so that one program serves every length, the first block, and validation too."""
-    for tensor in (x, *(each for each in tree_leaves(rest) if isinstance(each, Tensor))):
-        vary(tensor, 0, 1)
-    _vary_paths(rest)
-    if not trains or (x.requires_grad and torch.is_grad_enabled()):
-        return program(block, x, *rest)
-    with torch.enable_grad():
-        y = program(block, vary(x.detach().requires_grad_(), 0, 1), *rest)
-    return y if torch.is_grad_enabled() else tree_map_only(Tensor, Tensor.detach, y)
-
-
-def _for_any_rows(program: Callable[..., Any], *arguments: Any) -> Any:
-    _vary_paths(arguments)
-    return program(*tree_map_only(Tensor, lambda each: vary(each, 0), arguments))
-
-
-def _vary_paths(arguments: tuple[Any, ...]) -> None:
-    for each in arguments:
-        if isinstance(each, Paths):
-            vary(each.parents, 0)

@@ -8,7 +8,12 @@ import torch
 
 from torchtune_neuron.backends.backend import Backend, set_defaults
 from torchtune_neuron.compiling import compiled
+from torchtune_neuron.data import Forest
+from torchtune_neuron.errors import UserError
 from torchtune_neuron.files import cache_dir
+from torchtune_neuron.modules import Architecture
+from torchtune_neuron.modules.attention.layer import Attend
+from torchtune_neuron.modules.attention.runs import RunAttention
 
 NEURON_INDEX = "https://pip.repos.neuron.amazonaws.com"
 EFA_SETTINGS = {"FI_PROVIDER": "efa", "FI_EFA_USE_DEVICE_RDMA": "1", "FI_EFA_FORK_SAFE": "1"}
@@ -20,11 +25,20 @@ def configure_efa(processes: int) -> None:
         set_defaults(**EFA_SETTINGS)
 
 
+def visible_cores(present: int) -> int:
+    """How many of the cores this process may use, as the runtime's variables say. The list overrules the number."""
+    listed, number = (os.environ.get(f"NEURON_RT_{name}_CORES", "").strip() for name in ("VISIBLE", "NUM"))
+    try:
+        spans = [[int(end) for end in span.split("-")] for span in listed.split(",") if span]
+        return min(present, sum(span[-1] - span[0] + 1 for span in spans) or int(number or present))
+    except ValueError:
+        raise UserError("NEURON_RT_VISIBLE_CORES must be like 0-3,8 and NEURON_RT_NUM_CORES a number.") from None
+
+
 class Neuron(Backend):
     name = "neuron"
     process_group = "neuron"
     ray_resource = "neuron_cores"
-    fabric_settings = EFA_SETTINGS
     is_static = has_static_flash = True
     compiles_by_default = True
     replays_dropout = False
@@ -37,7 +51,8 @@ class Neuron(Backend):
 
     def local_devices(self) -> int:
         # torch loads torch-neuronx itself. Counting does not start the runtime.
-        return _runtime().device_count() if hasattr(torch, "neuron") and _runtime().is_available() else 0
+        is_here = hasattr(torch, "neuron") and _runtime().is_available()
+        return visible_cores(_runtime().device_count()) if is_here else 0
 
     def auto_dtype(self) -> str:
         return "mixed"  # fp32 master weights, as AWS's own recipes have
@@ -49,12 +64,20 @@ class Neuron(Backend):
         return _runtime().max_memory_allocated()
 
     def configure_environment(self, processes: int) -> None:
-        # These default to the temporary folder. The cache of locks must stay local, and is left there.
-        set_defaults(
-            TORCH_NEURONX_NEFF_CACHE_DIR=str(cache_dir() / "neuron" / "neff"),
-            TORCH_NEURONX_HLO_CACHE_DIR=str(cache_dir() / "neuron" / "hlo"),
-        )
+        set_defaults(**_caches())
         configure_efa(processes)
+
+    def early_environment(self) -> dict[str, str]:
+        return EFA_SETTINGS | _caches()
+
+    def program_cache(self) -> str | None:
+        return os.environ.get("TORCH_NEURONX_NEFF_CACHE_DIR")
+
+    def flash_attention(self, forest: Forest, calls: int, *models: Architecture) -> Attend:
+        from torchtune_neuron.backends.nki_kernels import KERNELS
+
+        windows = [window for model in models for window in model.windows]
+        return RunAttention(forest.positions, calls, windows, KERNELS, self.device)
 
     def start(self, *, with_process_group: bool, **rendezvous: Any) -> None:
         # The process group picks this process's core and starts the runtime, so it must come first.
@@ -69,6 +92,11 @@ class Neuron(Backend):
         import torch_neuronx
 
         return sorted(set(torch_neuronx.get_fallback_ops()))
+
+
+def _caches() -> dict[str, str]:
+    """These default to the temporary folder. The cache of locks must stay local, and is left there."""
+    return {f"TORCH_NEURONX_{kind.upper()}_CACHE_DIR": str(cache_dir() / "neuron" / kind) for kind in ("neff", "hlo")}
 
 
 def _runtime() -> Any:

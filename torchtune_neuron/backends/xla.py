@@ -1,6 +1,7 @@
 """torch_xla 2.9: TPUs, and Trainium 1."""
 
 import os
+import re
 from collections.abc import Callable
 from importlib.util import find_spec
 from pathlib import Path
@@ -10,13 +11,14 @@ import torch
 from torch import Tensor, nn
 
 from torchtune_neuron.backends.backend import Backend, Strategy, set_defaults
-from torchtune_neuron.backends.neuron import NEURON_INDEX, configure_efa
+from torchtune_neuron.backends.neuron import NEURON_INDEX, configure_efa, visible_cores
 from torchtune_neuron.config.schema import HardwareSection
-from torchtune_neuron.errors import UserError
 from torchtune_neuron.files import cache_dir
 from torchtune_neuron.modules import Linear
 
 _CORES_ON_A_CHIP = 2  # of Trainium 1
+# Without the last, the -inf in attention's scores becomes NaN in a transpose.
+_COMPILER_FLAGS = ("--model-type=transformer", "--distribution-strategy=llm-training", "--enable-saturate-infinity")
 
 
 class XLA(Backend):
@@ -38,7 +40,7 @@ class XLA(Backend):
 
     def default_processes(self) -> int:
         """The number of Trainium cores, or else 1, since one process then drives every device by SPMD."""
-        return _CORES_ON_A_CHIP * _trainium_chips() or 1
+        return visible_cores(_CORES_ON_A_CHIP * _trainium_chips()) or 1
 
     def auto_dtype(self) -> str:
         return "mixed"
@@ -53,12 +55,15 @@ class XLA(Backend):
         # torch_xla would otherwise build 0 and 1 into a program, and compile another when a rate touches them.
         set_defaults(XLA_NO_SPECIAL_SCALARS="1", XLA_DISABLE_FUNCTIONALIZATION="1")
         if _trainium_chips():
-            set_defaults(
-                NEURON_COMPILE_CACHE_URL=str(cache_dir() / "neuron" / "xla"),
-                NEURON_CC_FLAGS="--model-type transformer --distribution-strategy llm-training",
-                MALLOC_ARENA_MAX="64",
-            )
+            set_defaults(NEURON_COMPILE_CACHE_URL=str(cache_dir() / "neuron" / "xla"), MALLOC_ARENA_MAX="64")
+            own = os.environ.get("NEURON_CC_FLAGS", "")
+            lacking = [flag for flag in _COMPILER_FLAGS if flag.partition("=")[0] not in re.split(r"[=\s]", own)]
+            os.environ["NEURON_CC_FLAGS"] = " ".join([own, *lacking]).strip()
             configure_efa(processes)
+
+    def program_cache(self) -> str | None:
+        own = re.search(r"--cache_dir[= ](\S+)", os.environ.get("NEURON_CC_FLAGS", ""))
+        return own[1] if own else os.environ.get("NEURON_COMPILE_CACHE_URL")
 
     def start(self, *, with_process_group: bool, **rendezvous: Any) -> None:
         import torch_xla
@@ -69,12 +74,12 @@ class XLA(Backend):
             torch.distributed.init_process_group(self.process_group, init_method="xla://")
         elif not torch.distributed.is_initialized():
             torch_xla.runtime.use_spmd()
-            if torch_xla.runtime.process_count() > 1:
-                raise UserError("SPMD over several hosts is not supported. Use one host.")
+            if torch_xla.runtime.process_count() > 1:  # only the hosts talk through it
+                torch.distributed.init_process_group("gloo", init_method="xla://")
         self.device = torch_xla.device()
 
     def strategy(self, *, has_process_group: bool) -> Strategy:
-        return "zero1" if has_process_group else "spmd"
+        return "zero1" if has_process_group and torch.distributed.get_backend() == self.process_group else "spmd"
 
     def planned_strategy(self, hardware: HardwareSection, devices: int) -> Strategy:
         return "spmd" if hardware.spmd else "zero1"

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from torchtune_neuron.checkpoint.reading import Read, Region
 from torchtune_neuron.checkpoint.writing import Header, Part, only_finite, write_tensors
@@ -38,13 +38,12 @@ class WeightMap:
             raise UserError(f"The model has a buffer, {buffers[0]}, that nothing would load. Make it a parameter.")
         for prefix, module in model.named_modules():
             specs = module.weight_specs() if hasattr(module, "weight_specs") else {}
+            whole_shapes = getattr(module, "whole_shapes", {})  # of those that a placement has cut
             for name, parameter in module.named_parameters(recurse=False):
-                if not parameter.dim():
+                if not (shape := whole_shapes.get(name, parameter.shape)):
                     raise UserError(f"The parameter {prefix}.{name} has no rows to store. Give it the shape (1,).")
-                pieces = specs.get(name, Renamed(f".{name}")).pieces(len(parameter))
-                self._add(
-                    f"{prefix}.{name}".lstrip("."), parameter, [_absolute(each, prefix, model) for each in pieces]
-                )
+                pieces = specs.get(name, Renamed(f".{name}")).pieces(shape[0])
+                self._add(f"{prefix}.{name}".lstrip("."), shape, [_absolute(each, prefix, model) for each in pieces])
         self._require_inverse()
 
     def load(self, name: str, shard: Shard, read: Read) -> None:
@@ -96,16 +95,14 @@ class WeightMap:
                 there = slice(start - row + stored_row, stop - row + stored_row)
                 yield stored, (there, *columns), slice(start - held.start, stop - held.start)
 
-    def _add(self, name: str, parameter: nn.Parameter, pieces: list[Piece]) -> None:
+    def _add(self, name: str, shape: tuple[int, ...], pieces: list[Piece]) -> None:
         self.pieces[name], end = pieces, 0
         for piece in sorted(pieces, key=lambda piece: piece.row):
-            if piece.row < end or piece.row + piece.rows > len(parameter):
-                raise UserError(
-                    f"The weight spec of {name} has pieces that overlap, or lie past its {len(parameter)} rows."
-                )
+            if piece.row < end or piece.row + piece.rows > shape[0]:
+                raise UserError(f"The weight spec of {name} has pieces that overlap, or lie past its {shape[0]} rows.")
             end = piece.row + piece.rows
             rows = max(self.shapes.get(piece.name, (0,))[0], piece.stored_row + piece.rows)
-            self.shapes[piece.name] = (rows, *parameter.shape[1:])
+            self.shapes[piece.name] = (rows, *shape[1:])
 
     def _require_inverse(self) -> None:
         spans = defaultdict(list)

@@ -14,7 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from torchtune_neuron.evaluation.comparison import RunRecord, comparison, draw_comparison
 
-    runs = []
+    runs: list[RunRecord] = []
     for folder in map(Path.expanduser, arguments.runs):
         inside = sorted(folder.glob("*/resolved.yaml")) if (folder / "sweep.json").is_file() else []
         runs += map(RunRecord, [each.parent for each in inside] or [folder])

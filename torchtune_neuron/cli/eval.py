@@ -49,7 +49,8 @@ def run(arguments: argparse.Namespace) -> None:
         manager = harness.task_manager(tasks, arguments.include_path)
     finetuned, base = _models([arguments.model, *others], arguments)
     models = ({"base": base} if base else {}) | finetuned
-    first, datasets = next(iter(finetuned.values())), {}
+    first = next(iter(finetuned.values()))
+    datasets: dict[str, Any] = {}
     for name, each in models.items() if words else ():
         with quiet(when=bool(datasets)):  # what there is to say of the data is said once
             datasets[name] = read_dataset("eval", each, finetuned.get(name, first), words)

@@ -36,6 +36,8 @@ def with_profiles(config: AnyConfig, parameters: int = 0) -> AnyConfig:
     for name in _profile_names(config):
         for rule in _rules(name):
             values |= rule.set if parameters >= rule.from_billions * 1e9 else {}
+    if config.hardware.profile == "auto":  # a container may have been given only some of the instance's devices
+        values.pop("hardware.devices", None)
     config = copy.deepcopy(config)
     for key, value in values.items():
         _set_below_user(config, key, value)

@@ -9,7 +9,7 @@ from torchtune_neuron.config.typed import BelowOne, Count, Fraction, Natural, No
 from torchtune_neuron.errors import UserError
 
 Auto = Literal["auto"]
-Device = Literal["auto", "cpu", "cuda", "neuron", "xla"]
+Device = Literal["auto", "cpu", "cuda", "neuron", "xla", "mps", "xpu", "hpu"]
 
 
 @dataclass(kw_only=True)
@@ -117,6 +117,10 @@ class HardwareSection:
     capability: Positive | None = None  # CUDA's, for `tune plan`; a run asks its card
     utilisation: Fraction = 0.4
     tensor_degrees: list[Count] | None = None
+    topology: Literal["trn1", "trn2"] | None = None  # which decides the groups that collectives can route
+    flash_calls: Count | None = None  # Neuron: kernel calls for each layer of a forest, in place of a dense mask
+    link_gb_per_s: Positive | None = None  # that a device sends within its node
+    network_gb_per_s: Positive | None = None  # and to other nodes
     spmd: bool = False  # XLA: one process drives all `devices`
 
 
@@ -251,6 +255,9 @@ class ParallelSection:
     replicate: Count | Auto = "auto"
     shard: Count | Auto = "auto"
     tensor: Count | Auto = "auto"
+    pipeline: Count | Auto = "auto"
+    context: Count | Auto = "auto"
+    expert: Count | Auto = "auto"  # a part of shard x context, so it takes no devices of its own
     preferred_tensor: Count = 1  # `auto` takes the largest degree up to this that fits the model and the devices
     reshard_after_forward: bool | Auto = "auto"
     cpu_offload: bool = False

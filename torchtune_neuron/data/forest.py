@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchtune_neuron.data.sample import Sample, TokenSequence, shared_length
+from torchtune_neuron.data.sample import Sample, TokenSequence, shared_lengths
 
 
 class Targets(NamedTuple):
@@ -62,16 +62,18 @@ def build_forest(
     share: bool = True,
     pad: Callable[[Shape], Shape] = lambda shape: shape,
     like: Sample | None = None,
+    most_runs: int | None = None,
 ) -> Forest:
     """One row of trees, or without `share` a row for each sequence. `pad` may enlarge the shape that it is given.
 
-    `like` is a sample with the same `values`, for a forest that may be empty.
+    `like` is a sample with the same `values`, for a forest that may be empty. With `most_runs`, no slot's ancestors
+    lie in more runs of neighbouring slots than that.
     """
     sequences = [sequence for sample in samples for sequence in sample.sequences]
     answers = [2 * place + each.rejected for place, sample in enumerate(samples) for each in sample.sequences]
     order = sorted(range(len(sequences)), key=lambda index: sequences[index].inputs.tobytes())
     groups = [order] if share else [[index] for index in order]
-    rows = [_lay_out(sequences, group) for group in groups]
+    rows = [_lay_out(sequences, group, most_runs) for group in groups]
     widest = [max((len(row[column]) for row in rows), default=0) for column in (0, -1)]
     shape = pad(Shape(*(max(1, size) for size in (len(rows), *widest, len(samples), len(sequences)))))
 
@@ -130,20 +132,18 @@ def _values(
     return {name: torch.from_numpy(table) for name, table in tables.items()}
 
 
-def _lay_out(sequences: Sequence[TokenSequence], order: list[int]) -> list[np.ndarray]:
+def _lay_out(sequences: Sequence[TokenSequence], order: list[int], most_runs: int | None) -> list[np.ndarray]:
     """One row's tokens, positions and subtree ends, then the four fields of its targets. `order` is sorted."""
     room = sum(len(sequences[index].inputs) for index in order)
     tokens, positions, ends, path = (np.zeros(room, np.int64) for _ in range(4))  # path: the slot at each depth
     targets: list[tuple[np.ndarray, ...]] = [(np.zeros(0),) * 4]
-    used, previous = 0, np.zeros(0, np.int32)
-    for index in order:
-        sequence = sequences[index]
-        length, shared = len(sequence.inputs), shared_length(previous, sequence.inputs)
+    used = 0
+    for index, shared in zip(order, shared_lengths([sequences[x].inputs for x in order], most_runs), strict=True):
+        sequence, length = sequences[index], len(sequences[index].inputs)
         new = np.arange(used, used + length - shared)
         tokens[new], positions[new], path[shared:length] = sequence.inputs[shared:], np.arange(shared, length), new
         used += len(new)
         ends[path[:length]] = used
         at = sequence.targets
         targets.append((path[at - 1], sequence.tokens[at], sequence.weights[at], np.full(len(at), index)))
-        previous = sequence.inputs
     return [tokens[:used], positions[:used], ends[:used], *map(np.concatenate, zip(*targets, strict=True))]

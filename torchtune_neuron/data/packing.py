@@ -6,7 +6,14 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from torchtune_neuron.data.forest import Forest, Shape, build_forest
-from torchtune_neuron.data.passes import concatenate, cut_into_passes, slots_needed, trained_tokens, widest
+from torchtune_neuron.data.passes import (
+    concatenate,
+    cut_into_passes,
+    cut_within_runs,
+    slots_needed,
+    trained_tokens,
+    widest,
+)
 from torchtune_neuron.data.sample import Sample
 
 
@@ -28,6 +35,7 @@ class Packer:
     fewest_slots: int = 1  # of a forest
     pads_targets: bool = False  # as it pads slots
     shape: Shape | None = None  # of every pass, on a static backend
+    most_runs: int | None = None  # of slots that a query's keys may lie in, for a flash kernel there
 
     @property
     def merges_prefixes(self) -> bool:
@@ -35,9 +43,11 @@ class Packer:
 
     def pack(self, samples: Sequence[Sample]) -> PackedBatch:
         rows = concatenate(samples, self.max_seq_len) if self.packing == "concat" else samples
-        passes = cut_into_passes(
-            rows, self.tokens_per_pass, self.data_ranks, share=self.merges_prefixes, room=self.shape
-        )
+        if self.shape and self.most_runs:
+            passes = cut_within_runs(rows, self.data_ranks, self.shape, self.most_runs)
+        else:
+            limit, ranks = self.tokens_per_pass, self.data_ranks
+            passes = cut_into_passes(rows, limit, ranks, share=self.merges_prefixes, room=self.shape)
         counts = {
             "samples": len(samples),
             "tokens": sum(len(sequence.tokens) for sample in samples for sequence in sample.sequences),
@@ -48,7 +58,7 @@ class Packer:
 
     def forest(self, samples: list[Sample], like: Sample | None = None) -> Forest:
         """The padded forest of one pass. `like` is any sample of its batch."""
-        return build_forest(samples, share=self.merges_prefixes, pad=self._padded, like=like)
+        return build_forest(samples, share=self.merges_prefixes, pad=self._padded, like=like, most_runs=self.most_runs)
 
     def computed_slots(self, samples: list[Sample]) -> int:
         """The slots that a pass of these samples computes, padding included."""

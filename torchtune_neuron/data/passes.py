@@ -9,22 +9,22 @@ from itertools import accumulate, pairwise
 import numpy as np
 
 from torchtune_neuron.data.forest import Shape
-from torchtune_neuron.data.sample import Sample, TokenSequence, shared_length
+from torchtune_neuron.data.sample import Sample, TokenSequence, shared_length, shared_lengths
 
 
-def tree_size(sequences: Sequence[TokenSequence]) -> int:
+def tree_size(sequences: Sequence[TokenSequence], most_runs: int | None = None) -> int:
     """The slots that sequences need once their prefixes are merged."""
     inputs = sorted((sequence.inputs for sequence in sequences), key=np.ndarray.tobytes)
-    return sum(map(len, inputs)) - sum(shared_length(first, second) for first, second in pairwise(inputs))
+    return sum(map(len, inputs)) - sum(shared_lengths(inputs, most_runs))
 
 
 def widest(samples: Sequence[Sample]) -> int:
     return max((len(sequence.inputs) for sample in samples for sequence in sample.sequences), default=0)
 
 
-def slots_needed(samples: Sequence[Sample], *, share: bool = True) -> int:
+def slots_needed(samples: Sequence[Sample], *, share: bool = True, most_runs: int | None = None) -> int:
     sequences = [sequence for sample in samples for sequence in sample.sequences]
-    return tree_size(sequences) if share else len(sequences) * widest(samples)
+    return tree_size(sequences, most_runs) if share else len(sequences) * widest(samples)
 
 
 def trained_tokens(samples: Sequence[Sample]) -> int:
@@ -50,6 +50,21 @@ def cut_into_passes(
     passes = [cut.ordered[start:end] for start, end in pairwise([*cut.starts(limit), len(samples)])]
     passes += [[] for _ in range(count - len(passes))]
     return _dealt(passes, ranks, share) if 1 < ranks < count and room is None else passes
+
+
+def cut_within_runs(samples: Sequence[Sample], ranks: int, room: Shape, most_runs: int) -> list[list[Sample]]:
+    """Cuts passes of one shape for forests of few runs, in which a sample's cost depends on all that precede it."""
+    waiting, passes = sorted(samples, key=lambda sample: sample.sequences[0].inputs.tobytes()), []
+
+    def overflows(count: int) -> bool:
+        taken = waiting[:count]
+        return trained_tokens(taken) > room.targets or slots_needed(taken, most_runs=most_runs) > room.slots
+
+    while waiting:
+        count = max(1, bisect_left(range(1, min(len(waiting), room.targets) + 1), True, key=overflows))
+        passes.append(waiting[:count])
+        del waiting[:count]
+    return passes + [[] for _ in range(-len(passes) % ranks)]
 
 
 def _dealt(passes: list[list[Sample]], ranks: int, share: bool) -> list[list[Sample]]:

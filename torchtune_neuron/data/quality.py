@@ -34,7 +34,8 @@ def quality_warnings(dataset: Dataset, tokenizer: Tokenizer) -> Iterator[str]:
         return
     asked: dict[int, tuple[int, int]] = {}  # by the hash of a prompt: its first sample, and the hash of that answer
     conflicts: dict[int, int] = {}
-    counts, examples = Counter[int](), {}
+    examples: dict[int, int] = {}  # by the hash of an answer: its first sample
+    counts = Counter[int]()
     for index in range(len(whole)):
         if exchange := whole[index].last_exchange():
             prompt, said = (hash(each.tobytes()) for each in exchange)

@@ -1,10 +1,13 @@
 """Token sequences, and the samples that group them."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import pairwise
 
 import numpy as np
+
+_SHORTEST_RUN = 16
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,24 @@ class Sample:
                 start, end = sequence.targets[gaps[-1] + 1 if len(gaps) else 0], sequence.targets[-1] + 1
                 return (sequence.tokens[:start], sequence.tokens[start:end]) if start > 1 else None
         return None
+
+
+def shared_lengths(inputs: Sequence[np.ndarray], most_runs: int | None = None) -> list[int]:
+    """How many tokens each of some sorted sequences takes from the one before it.
+
+    A sequence's slots are runs of neighbours, and each branch starts one. Where it would have more than `most_runs`,
+    it repeats the end of the prefix. It also repeats a short run, which saves little and may be needed further down.
+    """
+    lengths, starts = [], [0]  # the depth at which each run of the last sequence starts
+    for previous, current in pairwise([np.zeros(0, np.int32), *inputs]):
+        shared = shared_length(previous, current)
+        if most_runs and shared < len(previous):
+            starts = [start for start in starts if start < shared]
+            while starts and (len(starts) >= most_runs or shared - starts[-1] < _SHORTEST_RUN):
+                shared = starts.pop()
+            starts.append(shared)
+        lengths.append(shared)
+    return lengths
 
 
 def shared_length(first: np.ndarray, second: np.ndarray) -> int:

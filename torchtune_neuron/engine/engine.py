@@ -89,7 +89,7 @@ class Engine:
         runtime, plan = self.runtime, self.runtime.plan
         if runtime.backend.is_static:
             return "this device would compile a program for each token"
-        if plan.mesh.data_ranks < plan.mesh.devices:
+        if plan.mesh.tensor > 1 or not plan.mesh.is_plain:
             return "no device computes the whole model"
         if not with_sampling(plan.memory_inputs).fits(plan.budget):
             return "a device has no room for the whole model"
@@ -148,7 +148,7 @@ class Engine:
                 values = self.model(forest, lambda logits: logits.at_temperature(temperature).log_probs())
                 self.runtime.backend.flush()
                 for index, own in _by_sample(forest.map(Tensor.cpu), values.cpu()):
-                    found[starts[index] : starts[index + 1]] = own * self.runtime.placement.counts_results
+                    found[starts[index] : starts[index + 1]] = self.runtime.placement.reported(own)
         return list(self.runtime.group.sum(found).split(counts))
 
     def save(self, folder: str | os.PathLike[str]) -> Path:
@@ -182,14 +182,14 @@ class Engine:
         with self.evaluating():
             for batch in batches:
                 count += batch.counts[DIVISORS[per]]
-                for forest in runtime.forests(batch):
-                    if should_stop():
+                for index, forest in enumerate(runtime.forests(batch)):
+                    if (runtime.placement.runs_passes_in_turn or not index) and should_stop():
                         return None
                     sums = named(objective(self.model, forest))
                     names = list(sums)
                     results.append(torch.stack([value.float() for value in sums.values()]))
                     runtime.backend.flush()
-        own = torch.stack([result.cpu() for result in results]).double().sum(0) * runtime.placement.counts_results
+        own = runtime.placement.reported(torch.stack([result.cpu() for result in results]).double().sum(0))
         return {name: total / count for name, total in zip(names, runtime.group.sum(own).tolist(), strict=True)}
 
     @contextmanager
@@ -249,7 +249,7 @@ class Engine:
         for forest in step.passes():
             step.backward(objective(self.model, forest))
         added = torch.stack([value - earlier.get(name, 0) for name, value in step.sums.items()]).cpu()
-        totals = self.runtime.group.sum(added * self.runtime.placement.counts_results)
+        totals = self.runtime.group.sum(self.runtime.placement.reported(added))
         return dict(zip(step.sums, totals.tolist(), strict=True))
 
 

@@ -9,7 +9,6 @@ from torchtune_neuron.checkpoint.export import SidecarFiles
 from torchtune_neuron.checkpoint.prompting import prompting_of
 from torchtune_neuron.checkpoint.reading import Read
 from torchtune_neuron.checkpoint.weight_map import WeightMap
-from torchtune_neuron.config.schema import parallel_of
 from torchtune_neuron.console import progress
 from torchtune_neuron.data import Forest
 from torchtune_neuron.data.packing import PackedBatch
@@ -30,7 +29,7 @@ class Runtime:
     def __init__(self, job: Job, plan: Plan, backend: Backend, group: HostGroup) -> None:
         self.job, self.plan, self.backend, self.group = job, plan, backend, group
         self.config = plan.render(job.config)
-        self.placement = placement_for(plan.strategy, backend, plan.mesh, parallel_of(self.config))
+        self.placement = placement_for(plan.strategy, backend, plan.mesh, self.config)
         self.sidecars = SidecarFiles(job.base, job.chat_format, list(job.end_tokens), prompting_of(job.config))
         self.lora_spec = job.lora_spec  # `build_model` adds the trained tokens, which the base's weights decide
 
@@ -86,4 +85,8 @@ class Runtime:
             own = [packer.forest(batch.passes[first + rank], *batch.samples[:1]) for rank in self.placement.data_ranks]
             forest = self.placement.to_device(own)
             paths = Paths(own[0].positions, self.backend.device) if any(x.is_recurrent for x in models) else None
-            yield replace(forest, attention=self.backend.attention(forest, dtype, *models), paths=paths)
+            if packer.most_runs:
+                attention = self.backend.flash_attention(own[0], packer.most_runs, *models)
+            else:
+                attention = self.backend.attention(forest, dtype, *models)
+            yield replace(forest, attention=attention, paths=paths)

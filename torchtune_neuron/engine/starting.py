@@ -29,4 +29,6 @@ def start_runtime(job: Job, workload: Workload, backend: Backend, group: HostGro
     runtime = Runtime(job, plan, backend, group)
     for line in plan.summary(job.config):
         log.info(line)
+    if cache := backend.program_cache():
+        log.info(f"Compiled programs are kept in {cache}")
     return runtime

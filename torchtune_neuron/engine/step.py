@@ -8,6 +8,7 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
+from torchtune_neuron import transfers
 from torchtune_neuron.config.schema import built_in_value
 from torchtune_neuron.data import Forest, Sample
 from torchtune_neuron.data.packing import PackedBatch
@@ -91,16 +92,18 @@ class Step:
 
         A recipe may train on `samples` of its own in place of the step's, and say by what their sums are divided.
         """
-        runtime = self._runtime
+        runtime, placement = self._runtime, self._runtime.placement
         if samples is not None:
             batch = runtime.plan.packer.pack(samples)
             self.record |= batch.counts | {"samples": len(self.samples)}
             self._begin(batch, divisor or batch.counts[DIVISORS[self._per]])
         for index, forest in enumerate(runtime.forests(self._batch), self._passes_done):
-            if not self._updates_done and self._should_stop():  # half a step could not be resumed
+            may_stop = not self._updates_done and (placement.runs_passes_in_turn or not index)
+            if may_stop and self._should_stop():  # a step with one update behind it could not be resumed
                 self.is_cut_short = True
                 return
-            runtime.backend.seed(derive_seed(runtime.config.seed, self.number, index, runtime.placement.data_ranks[0]))
+            place = index, placement.data_ranks[0], *placement.noise_key
+            runtime.backend.seed(derive_seed(runtime.config.seed, self.number, *place))
             self._model.routings = []
             yield forest
 
@@ -108,12 +111,11 @@ class Step:
         """Adds the gradient of what an objective returned for the current pass."""
         placement, sums = self._runtime.placement, self._with_routing(named(sums))
         self._passes_left, self._passes_done = self._passes_left - 1, self._passes_done + 1
-        placement.before_backward(self._model, is_last_pass=not self._passes_left)
         loss = sums["loss"] * self._on_device(self._scale.value * placement.loss_factor / self._divisor)
         if self._runtime.config.steps_in_backward:
             self._backward_with_updates(loss)
         else:
-            loss.backward()
+            placement.backward(self._model, loss, is_last_pass=not self._passes_left)
         for name, value in sums.items():
             self.sums[name] = value.detach().float() + (self.sums[name] if name in self.sums else self._on_device(0.0))
         self._runtime.backend.flush()
@@ -132,7 +134,8 @@ class Step:
         config, placement, optimizer = self._runtime.config, self._runtime.placement, self._optimizer
         placement.reduce_gradients(self._model)
         self._measure(optimizer.parameters)
-        sums = torch.stack(list(self.sums.values())) * self._on_device(placement.counts_results / self._count)
+        share = self._on_device(placement.counts_results / self._count)
+        sums = torch.where(share > 0, torch.stack(list(self.sums.values())) * share, 0)  # stand-ins' may be NaN
         square = torch.cat(self._norms).square().sum().to(sums.device) if self._norms else sums.new_zeros(())
         totals = placement.sum(torch.cat([square[None], sums]))
         unscale = self._on_device(self._divisor / self._count / self._scale.value)
@@ -208,4 +211,4 @@ class Step:
 
     def _on_device(self, number: float) -> Tensor:
         """Puts a number in a tensor, since a device may compile a Python number into its program."""
-        return torch.tensor([number], dtype=torch.float32).to(self._runtime.backend.device, non_blocking=True)[0]
+        return transfers.to_device(torch.tensor([number], dtype=torch.float32), self._runtime.backend.device)[0]

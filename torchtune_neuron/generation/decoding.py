@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchtune_neuron import transfers
 from torchtune_neuron.backends import Backend
 from torchtune_neuron.data import Forest, Sample, Targets, TokenSequence
 from torchtune_neuron.generation.forests import compute_dtype, host_forest, to_device
@@ -173,7 +174,7 @@ class Decoding:
         return iter(found)
 
     def _moved(self, array: np.ndarray) -> Tensor:
-        return torch.from_numpy(array).to(self._decoder.backend.device, non_blocking=True)
+        return transfers.to_device(torch.from_numpy(array), self._decoder.backend.device)
 
 
 def _compact(items: list[Any], is_gone: list[bool]) -> list[tuple[int, int]]:

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import torch
 
+from torchtune_neuron import transfers
 from torchtune_neuron.backends import Backend
 from torchtune_neuron.data import Forest, Sample, build_forest
 from torchtune_neuron.data.forest import Shape
@@ -23,7 +24,7 @@ def host_forest(samples: Sequence[Sample], backend: Backend) -> Forest:
 
 def to_device(forest: Forest, model: TransformerDecoder, backend: Backend) -> Forest:
     paths = Paths(forest.positions, backend.device) if model.architecture.is_recurrent else None
-    forest = forest.map(lambda tensor: tensor.to(backend.device, non_blocking=True))
+    forest = forest.map(lambda tensor: transfers.to_device(tensor, backend.device))
     return replace(forest, attention=backend.attention(forest, compute_dtype(model), model.architecture), paths=paths)
 
 

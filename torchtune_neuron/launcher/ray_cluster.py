@@ -38,7 +38,7 @@ def run_on_ray(recipe: Path, file: str | None, overrides: list[str], config: Con
     folder = output.choose_output_dir(config)
     find_start(config, folder)  # workers always resume, so another run's folder is refused here
     resources = section.resources_per_worker or {backend.ray_resource: 1}
-    backend = backend_of_ray(resources)
+    backend = backend_of_ray(resources, backend)
 
     if not section.address:
         with quiet():  # the workers would find a mistake too, but only after Ray has started
@@ -143,7 +143,7 @@ def _require_resources(section: RaySection, each: dict[str, float]) -> None:
 
 def _environment(backend: Backend) -> dict[str, str]:
     """The workers' variables. Ray makes the process group before the recipe starts, so these must be there first."""
-    return {name: os.environ.get(name, value) for name, value in backend.fabric_settings.items()}
+    return {name: os.environ.get(name, value) for name, value in backend.early_environment().items()}
 
 
 def _work(job: dict[str, Any]) -> None:

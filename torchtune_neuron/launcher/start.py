@@ -47,7 +47,10 @@ def processes_to_start(recipe: str, config: Config, backend: Backend) -> int:
     """How many processes this node runs, unless torchrun's flags say otherwise."""
     if not _is_distributed(recipe, config) or backend.planned_strategy(config.hardware, 1) == "spmd":
         return 1
-    return config.hardware.devices or backend.default_processes()
+    asked, present = config.asked.get("hardware"), backend.default_processes()
+    if config.hardware.devices and not (isinstance(asked, dict) and "devices" in asked) and backend.is_static:
+        return min(config.hardware.devices, present or config.hardware.devices)  # a profile counts a whole instance
+    return config.hardware.devices or present
 
 
 def _is_distributed(recipe: str, config: Config) -> bool:

@@ -8,17 +8,19 @@ import torch
 from torch import Tensor, nn
 
 from torchtune_neuron.data import Forest, Targets
+from torchtune_neuron.errors import UserError
 from torchtune_neuron.modules.architecture import Architecture
 from torchtune_neuron.modules.attention.dense import CausalAttention, DenseAttention
 from torchtune_neuron.modules.attention.layer import Attend
 from torchtune_neuron.modules.embedding import Embedding
-from torchtune_neuron.modules.experts.balance import Routing, routing_of
+from torchtune_neuron.modules.experts.balance import Routing, routing_of, with_routes
 from torchtune_neuron.modules.layer_inputs import LayerInputs
 from torchtune_neuron.modules.layer_specs import AttentionSpec
 from torchtune_neuron.modules.linear import Linear, local
 from torchtune_neuron.modules.linked import LinkedBlock, Links, build_block
 from torchtune_neuron.modules.norm import RMSNorm, UnitNorm
 from torchtune_neuron.modules.recurrent.paths import Paths
+from torchtune_neuron.modules.shares import AllSlots, Stage, StandInLogits
 from torchtune_neuron.modules.slots import select
 from torchtune_neuron.modules.target_logits import TargetLogits, Vocabulary, soft_cap
 
@@ -46,23 +48,29 @@ class TransformerDecoder(nn.Module):
         self.logits_per_chunk = 1 << 25
         self.vocabulary = Vocabulary()
         self.selects_early = True  # the last MLP runs on target slots only
+        self.stage, self.slot_share = Stage(), AllSlots()  # of each pass, which this process computes
         self.routings: list[Routing] | None = None  # while it is a list, each forward pass adds how it was routed
         self.tie_weights()
 
     def forward(self, batch: Tensor | Forest, read: Callable[[TargetLogits], Any] = TargetLogits.log_probs) -> Any:
         """Token ids, [b, n], give logits. A forest gives its targets' log-probabilities, or what `read` makes."""
         if isinstance(batch, Tensor):
-            positions = torch.arange(batch.shape[1], device=batch.device)[None]
-            paths = Paths(positions.expand_as(batch), batch.device) if self.architecture.is_recurrent else None
-            hidden, _ = self._hidden(batch, positions, CausalAttention(positions), paths, None)
-            logits = hidden @ self._output_table().to(hidden.dtype).T
-            return self.vocabulary.gather(soft_cap(logits, self.architecture.logit_cap)).float()
+            return self._all_logits(batch)
+        stage, share, targets = self.stage, self.slot_share, batch.targets
         attend = batch.attention or DenseAttention(batch.positions, batch.subtree_end)
         paths = batch.paths or (Paths(batch.positions, batch.tokens.device) if self.architecture.is_recurrent else None)
-        hidden, links = self._hidden(batch.tokens, batch.positions, attend, paths, batch.targets.slot)
-        if links.routes and self.routings is not None and torch.is_grad_enabled():
-            self.routings.append(routing_of(batch, links.routes))
-        return read(self._target_logits(hidden, batch.targets))
+        tokens, mixing = share.own(batch.tokens), share.mixing(attend, paths, len(batch.tokens))
+        x = self._stream(tokens)
+        routed = self._earlier_routing(tokens)
+        x, links = self._through_layers(x, tokens, share.own(batch.positions), *mixing, targets.slot)
+        if routed is not None and self.routings is not None:
+            routes = [links.routes.get(index) for index, each in enumerate(self.architecture.layers) if each.experts]
+            routed = with_routes(routed, routes)
+            self.routings.append(routing_of(batch, routes, routed, share))
+        if stage.is_last:
+            return read(share.logits(self._target_logits(self._hidden(x, targets.slot), targets)))
+        stage.send([x] if routed is None else [x, routed])
+        return read(self._stand_in_logits(targets))
 
     def tables(self) -> list[Embedding]:
         return [self.embedding] if self.head is None else [self.embedding, self.head]
@@ -88,37 +96,76 @@ class TransformerDecoder(nn.Module):
                 self.add_score()
         self.tie_weights()
 
-    def _hidden(
-        self, tokens: Tensor, positions: Tensor, attend: Attend, paths: Paths | None, slots: Tensor | None
-    ) -> tuple[Tensor, Links]:
-        architecture = self.architecture
-        x, dtype = self._embedded(tokens)
-        ropes = dict.fromkeys(layer.mixer.rope for layer in architecture.layers)
-        rotations = {rope: rope.rotation(positions, dtype) for rope in ropes}
-        links = Links(self.layer_inputs(tokens, x.to(dtype)) if self.layer_inputs else (), tokens.shape[1])
-        selecting = architecture.selecting_layer if self.selects_early else None
-        for index, (block, spec) in enumerate(zip(self.layers, architecture.layers, strict=True)):
-            run: Any = partial(links.run, index, block) if isinstance(block, LinkedBlock) else block
-            past = attend if isinstance(spec.mixer, AttentionSpec) else paths
-            x = run(x, rotations[spec.mixer.rope], past, slots if index == selecting else None)
-        hidden = self.norm(x, dtype)
-        hidden = hidden if slots is None or selecting is not None else select(hidden, slots)
-        return hidden if architecture.logit_scale == 1 else hidden * architecture.logit_scale, links
+    @property
+    def _dtype(self) -> torch.dtype:
+        """The dtype that layers compute in."""
+        return self.compute_dtype or self.embedding.weight.dtype
 
-    def _embedded(self, tokens: Tensor) -> tuple[Tensor, torch.dtype]:
-        """The stream's first values, and the dtype that layers compute in."""
+    def _all_logits(self, tokens: Tensor) -> Tensor:
+        if not (self.stage.is_first and self.stage.is_last and self.slot_share.count == 1):
+            raise UserError("This recipe calls the model on token ids. Set parallel.pipeline=1 parallel.context=1.")
+        positions = torch.arange(tokens.shape[1], device=tokens.device)[None]
+        paths = Paths(positions.expand_as(tokens), tokens.device) if self.architecture.is_recurrent else None
+        x, _ = self._through_layers(self._stream(tokens), tokens, positions, CausalAttention(positions), paths, None)
+        hidden = self._hidden(x, None)
+        logits = hidden @ self._output_table().to(hidden.dtype).T
+        return self.vocabulary.gather(soft_cap(logits, self.architecture.logit_cap)).float()
+
+    def _stream(self, tokens: Tensor) -> Tensor:
+        """The stream as it enters this stage."""
+        if not self.stage.is_first:
+            shape = len(tokens), tokens.shape[1] // self.stage.stream_shards, self.architecture.hidden_size
+            return self.stage.receive(
+                tokens.new_empty(shape, dtype=torch.float32 if self.compute_dtype else self._dtype)
+            )
         x = self.embedding(tokens)
-        dtype = self.compute_dtype or x.dtype
         x = x.float() if self.compute_dtype else x
         if self.architecture.embedding_scale != 1:
             # Gemma was trained with the scale rounded to the dtype of its weights.
             x = x * torch.full((), self.architecture.embedding_scale, dtype=x.dtype, device=x.device)
-        return self.embedding_norm(x) if self.embedding_norm else x, dtype
+        return self.embedding_norm(x) if self.embedding_norm else x
+
+    def _earlier_routing(self, tokens: Tensor) -> Tensor | None:
+        """The routers' sums over earlier stages, if this pass records its routing."""
+        experts = next((layer.experts for layer in self.architecture.layers if layer.experts), None)
+        if experts is None or self.routings is None or not torch.is_grad_enabled():
+            return None
+        sums = tokens.new_zeros(2, tokens.numel(), experts.count, dtype=torch.float32)
+        return sums if self.stage.is_first else self.stage.receive(sums)
+
+    def _through_layers(
+        self, x: Tensor, tokens: Tensor, positions: Tensor, attend: Attend, paths: Paths | None, slots: Tensor | None
+    ) -> tuple[Tensor, Links]:
+        architecture, dtype = self.architecture, self._dtype
+        ropes = dict.fromkeys(layer.mixer.rope for layer in architecture.layers)
+        rotations = {rope: rope.rotation(positions, dtype) for rope in ropes}
+        links = Links(self.layer_inputs(tokens, x.to(dtype)) if self.layer_inputs else (), tokens.shape[1])
+        for index, (block, spec) in enumerate(zip(self.layers, architecture.layers, strict=True)):
+            if index in self.stage.layers:
+                run: Any = partial(links.run, index, block) if isinstance(block, LinkedBlock) else block
+                past = attend if isinstance(spec.mixer, AttentionSpec) else paths
+                x = run(x, rotations[spec.mixer.rope], past, slots if index == self._selecting_layer else None)
+        return x, links
+
+    @property
+    def _selecting_layer(self) -> int | None:
+        return self.architecture.selecting_layer if self.selects_early else None
+
+    def _hidden(self, x: Tensor, slots: Tensor | None) -> Tensor:
+        """What the head reads at `slots`, or at all of them."""
+        hidden = self.slot_share.gathered(self.norm(x, self._dtype))
+        hidden = hidden if slots is None or self._selecting_layer is not None else select(hidden, slots)
+        return hidden if self.architecture.logit_scale == 1 else hidden * self.architecture.logit_scale
 
     def _target_logits(self, hidden: Tensor, targets: Targets) -> TargetLogits:
         chunk_size = chunk_of(self.architecture, self.logits_per_chunk, len(hidden))
         table = self._output_table().to(hidden.dtype)
         return TargetLogits(hidden, table, targets, self.architecture.logit_cap, self.vocabulary, chunk_size)
+
+    def _stand_in_logits(self, targets: Targets) -> TargetLogits:
+        hidden, table = targets.weight[..., None] * 0, targets.weight.new_zeros(self.architecture.vocab_size, 1)
+        chunk_size = chunk_of(self.architecture, self.logits_per_chunk, len(hidden))
+        return StandInLogits(hidden, table, targets, None, Vocabulary(), chunk_size)
 
     def _output_table(self) -> Tensor:
         return local(self.score.weight) if self.score else self.__dict__["_output"].table()

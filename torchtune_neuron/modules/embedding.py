@@ -15,6 +15,7 @@ class Embedding(nn.Module):
         self.vocab_size = vocab_size
         self.weight = random_matrix(vocab_size, hidden_size, std)
         self.tokens = range(vocab_size)  # those that this process holds
+        self.padding = 0  # rows after the last token's, so that all shards are alike
         self.trained_tokens: Sequence[int] = ()
         self.trained_rows: nn.Parameter | None = None
         self.adapters = nn.ModuleDict()  # only a head has one
@@ -52,7 +53,7 @@ class Embedding(nn.Module):
         self.trained_rows = nn.Parameter(torch.empty(len(tokens), self.weight.shape[1]))
 
     def weight_specs(self) -> dict[str, WeightSpec]:
-        return {"weight": Renamed(".weight", padding=len(self.weight) - self.vocab_size)}
+        return {"weight": Renamed(".weight", padding=self.padding)}
 
     def _held_trained_rows(self) -> tuple[Tensor, Tensor]:
         assert self.trained_rows is not None

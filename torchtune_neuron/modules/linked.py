@@ -76,7 +76,7 @@ class Links:
 
     def __init__(self, inputs: tuple[Tensor, ...], width: int) -> None:
         """`inputs` has each layer's own input, [b, `width`, size], if the model has such."""
-        self.routes: list[Route] = []
+        self.routes: dict[int, Route] = {}  # by layer
         self._inputs, self._width = inputs, width
         self._lent: dict[int, list[Tensor]] = {}
         self._selection: tuple[Tensor, ...] = ()
@@ -91,5 +91,5 @@ class Links:
         if self._inputs:
             own_input = select(self._inputs[index], self._selection[0]) if self._selection else self._inputs[index]
         x, self._lent[index], route = block(x, rotation, attend, slots, borrowed, own_input)
-        self.routes += [route] if route else []
+        self.routes |= {index: route} if route else {}
         return x

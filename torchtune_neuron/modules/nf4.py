@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchtune_neuron import transfers
+
 BLOCK = 64
 
 
@@ -44,7 +46,7 @@ def codes_of(weight: Tensor, block: int) -> Tensor:
 
 
 def dequantize(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
-    pairs = _PAIRS.to(codes.device, dtype, non_blocking=True)
+    pairs = transfers.to_device(_PAIRS, codes.device, dtype)
     unit = torch.nn.functional.embedding(codes.int(), pairs).view(*scales.shape, -1)
     return unit.mul_(scales.to(dtype)[..., None]).flatten(1)
 

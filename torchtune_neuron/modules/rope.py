@@ -7,6 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from torchtune_neuron import transfers
+
 
 class Rotation(NamedTuple):
     cos: Tensor  # [b, n, 1, head_dim]
@@ -41,7 +43,7 @@ class RoPE:
 
     def rotation(self, positions: Tensor, dtype: torch.dtype) -> Rotation:
         # Angles are computed, since Neuron cannot gather a table by position.
-        angles = positions[..., None, None].float() * self.frequencies().to(positions.device, non_blocking=True)
+        angles = positions[..., None, None].float() * transfers.to_device(self.frequencies(), positions.device)
         cos, sin = ((wave * self.amplitude).to(dtype) for wave in (angles.cos(), angles.sin()))
         rotation = Rotation(torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1))
         if self.query_growth is None:

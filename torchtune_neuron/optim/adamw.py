@@ -6,6 +6,7 @@ from functools import cached_property
 import torch
 from torch import Tensor, nn
 
+from torchtune_neuron import transfers
 from torchtune_neuron.backends import host_backend
 from torchtune_neuron.config.schema import GroupSection, OptimizerSection
 from torchtune_neuron.optim import rounding
@@ -75,7 +76,7 @@ class AdamW:
             numbers = torch.tensor(
                 [1 - lr * weight_decay, -lr * root / (1 - beta1**step), self._section.eps * root, step]
             )
-            self._numbers[rates] = torch.cat([numbers.to(self._device, non_blocking=True), factor, 1 / factor])
+            self._numbers[rates] = torch.cat([transfers.to_device(numbers, self._device), factor, 1 / factor])
         return self._numbers[rates]
 
     @torch.no_grad()
@@ -98,10 +99,12 @@ class AdamW:
                 self._update(*tensors, self._numbers_for(rates), self._section.betas, noise)
             elif rounds:
                 for *slices, noise in self._slices(tensors, seed):
-                    if self._is_compiled or self._section.state_bits:
+                    if self._is_compiled or self._section.state_bits or not self._backend.has_fused_adamw:
                         self._update(*slices, self._numbers_for(rates), self._section.betas, noise)
                     else:
                         self._update_widened(rates, slices, noise)
+            elif not self._backend.has_fused_adamw:
+                self._update(*tensors, self._numbers_for(rates), self._section.betas, None)
             elif tensors[0].numel():
                 fused.setdefault(rates, []).append([tensors[0], tensors[1].contiguous(), *tensors[2:]])
         for rates, listed in fused.items():

@@ -50,7 +50,7 @@ class Muon(AdamW):
     def update(self, names: list[str]) -> None:
         super().update([name for name in names if name not in self._matrices])
         for name in names:
-            if name in self._matrices and self.parameters[name].grad is not None:
+            if name in self._matrices and self.parameters[name].grad is not None and len(self.parameters[name]):
                 self._update_matrix(name, self.parameters[name])
 
     def _update_matrix(self, name: str, parameter: nn.Parameter) -> None:
@@ -63,7 +63,7 @@ class Muon(AdamW):
         if shard.is_primary:
             whole[shard.region] = gradient.lerp_(mean, momentum) if self._nesterov else mean
         lr, weight_decay = self._rates(name)
-        change = self._orthogonalised(self._placement.sum(whole), lr)[shard.region]
+        change = self._orthogonalised(self._placement.sum_over_shards(whole), lr)[shard.region]
         exact = change.add(shard.values, alpha=1 - lr * weight_decay)
         if parameter.dtype != torch.bfloat16:
             shard.values.copy_(exact)

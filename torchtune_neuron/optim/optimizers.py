@@ -7,7 +7,14 @@ import torch
 from torch import Tensor, nn
 
 from torchtune_neuron.config.component import Component
-from torchtune_neuron.config.schema import Config, GroupSection, OptimizerSection, optimizer_groups, uses_muon
+from torchtune_neuron.config.schema import (
+    Config,
+    GroupSection,
+    OptimizerSection,
+    optimizer_groups,
+    parallel_of,
+    uses_muon,
+)
 from torchtune_neuron.console import log
 from torchtune_neuron.errors import UserError
 from torchtune_neuron.optim.adamw import AdamW
@@ -89,11 +96,29 @@ def check_optimizer(config: Config) -> None:
     """Refuses, before weights load, a `_component_` that builds no optimizer or cannot take its groups."""
     if not isinstance(config.optimizer, Component):
         return
+    if any(
+        getattr(parallel_of(config), axis) not in ("auto", 1) for axis in ("pipeline", "expert")
+    ) and has_factored_state(config):
+        raise UserError(f"The state of {config.optimizer} cannot be cut by parallel.pipeline or parallel.expert.")
     decays = "weight_decay" in _on_one_matrix(config.optimizer).defaults
     if not decays and any(group.weight_decay is not None for group in optimizer_groups(config)):
         raise UserError(f"optimizer.groups sets weight_decay, which {config.optimizer} does not have.")
     if config.dtype == "bf16" and not (config.lora or uses_muon(config)):
         log.warning(f"{config.optimizer} rounds to the nearest bf16, which loses small updates. Use dtype=mixed.")
+
+
+def has_factored_state(config: Config) -> bool:
+    """Whether a `_component_` keeps tensors of other shapes than its weights', as Adafactor does."""
+    if not isinstance(config.optimizer, Component) or uses_muon(config):
+        return False
+    optimizer = _on_one_matrix(config.optimizer)
+    (weight,) = optimizer.param_groups[0]["params"]
+    weight.grad = torch.ones_like(weight)
+    try:
+        optimizer.step()
+    except (TypeError, RuntimeError):  # it needs a closure, or a device
+        return True
+    return any(isinstance(x, Tensor) and x.shape not in ((), weight.shape) for x in optimizer.state[weight].values())
 
 
 def _on_one_matrix(component: Component) -> torch.optim.Optimizer:

@@ -1,34 +1,48 @@
-"""FSDP2 over a mesh of replicate x shard x tensor. Plain replication is a shard degree of 1."""
+"""FSDP2, around tensor, context and expert parallelism. Plain replication is a shard degree of 1."""
 
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Replicate
+from torch.distributed.tensor import Shard as Cut
 
 from torchtune_neuron.backends import Backend
 from torchtune_neuron.checkpoint.weight_map import Shard
 from torchtune_neuron.config.schema import ParallelSection
 from torchtune_neuron.errors import UserError
 from torchtune_neuron.modules import TransformerDecoder
+from torchtune_neuron.modules.experts.routed import Experts
+from torchtune_neuron.modules.experts.stacked import StackedLoRA
 from torchtune_neuron.modules.linked import FIXED
 from torchtune_neuron.modules.swapping import matching_modules
-from torchtune_neuron.parallel.mesh import MeshShape
+from torchtune_neuron.parallel.collectives import MeshGroup
+from torchtune_neuron.parallel.context import SlotShare
+from torchtune_neuron.parallel.experts import apply_expert_parallel, is_dealt
+from torchtune_neuron.parallel.mesh import MeshShape, place_of
 from torchtune_neuron.parallel.placement import Placement
 from torchtune_neuron.parallel.tensor import apply_tensor_parallel, arrange_for_shards
 
 
 class FSDPPlacement(Placement):
-    def __init__(self, backend: Backend, layout: MeshShape, section: ParallelSection) -> None:
+    def __init__(self, backend: Backend, layout: MeshShape, ranks: np.ndarray, section: ParallelSection) -> None:
         super().__init__(backend, layout)
-        self._section = section
-        self._mesh = init_device_mesh(backend.device.type, tuple(layout), mesh_dim_names=layout._fields)
+        self._section, self._ranks, self._place = section, ranks, place_of(dist.get_rank(), ranks)
+        self._mesh = self._mesh_of(shard=layout.weight_shards)
+        self._slots = (
+            MeshGroup(self._mesh_of(shard=-1, context=layout.context)["context"]) if layout.context > 1 else None
+        )
+        self._expert_mesh = self._mesh_of(shard=-1, expert=layout.expert) if layout.expert > 1 else self._mesh
+        self._experts = MeshGroup(self._expert_mesh["expert"]) if layout.expert > 1 else None
+        # FSDP also averages over the context axis, where every rank starts backward from the whole loss.
         self.loss_factor = layout.data_ranks
-        self.counts_results = dist.get_rank() % layout.tensor == 0
-        self.data_ranks = (dist.get_rank() // layout.tensor,)
+        self.counts_results = self._place["tensor"] == self._place["context"] == 0
+        self.data_ranks = (self._place["replicate"] * layout.shard + self._place["shard"],)
+        self.noise_key = () if layout.is_plain else (self._place["pipeline"], self._place["context"])
 
     def arrange(self, model: TransformerDecoder) -> None:
         if self.layout.tensor > 1:
@@ -37,7 +51,12 @@ class FSDPPlacement(Placement):
     def place(self, model: TransformerDecoder) -> None:
         section = self._section
         if self.layout.tensor > 1:
-            apply_tensor_parallel(model, self._mesh["tensor"])
+            apply_tensor_parallel(model, MeshGroup(self._mesh["tensor"]), self._as_dtensor)
+        if self._slots:
+            model.slot_share, model.selects_early = SlotShare(self._slots), False
+        if self._experts:
+            apply_expert_parallel(model, self._experts)
+        absent = self._leave_out(model)
         is_trained = [
             parameter.requires_grad for name, parameter in model.named_parameters() if not name.endswith(FIXED)
         ]
@@ -45,7 +64,7 @@ class FSDPPlacement(Placement):
         gathered_dtype = model.compute_dtype if all(is_trained) else None
         precision = MixedPrecisionPolicy(gathered_dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
         offload = CPUOffloadPolicy(pin_memory=self.backend.offloads_well) if section.cpu_offload else OffloadPolicy()
-        mesh = self._mesh["replicate", "shard"] if self.layout.replicate > 1 else self._mesh["shard"]
+        axes = ("replicate", "shard") if self.layout.replicate > 1 else "shard"
 
         # Whether each group is resharded after forward. The root keeps the tables, which backward needs first.
         groups: dict[nn.Module, bool] = dict.fromkeys(model.layers, bool(section.reshard_after_forward))
@@ -58,12 +77,16 @@ class FSDPPlacement(Placement):
                 groups[module] = how == "apart"
         if not any(is_trained):  # a teacher has no backward, after which they would be resharded
             groups = dict.fromkeys(groups, True)
+        for block in model.layers if self._experts else ():  # they shard over fewer ranks, and their adapters do not
+            groups |= {each: groups[block] for each in block.modules() if isinstance(each, Experts | StackedLoRA)}
+        groups = {module: reshards for module, reshards in groups.items() if not absent >= set(module.parameters())}
+        policies: Any = {"mp_policy": precision, "offload_policy": offload, "ignored_params": absent}
         try:
             for module in [*(each for each in reversed(list(model.modules())) if each in groups), model]:
-                reshard = groups.get(module, False)
-                fully_shard(
-                    module, mesh=mesh, reshard_after_forward=reshard, mp_policy=precision, offload_policy=offload
-                )
+                mesh = (self._expert_mesh if isinstance(module, Experts) else self._mesh)[axes]
+                fully_shard(module, mesh=mesh, reshard_after_forward=groups.get(module, False), **policies)
+                if not self.backend.averages_in_collectives:
+                    module.set_force_sum_reduction_for_comms(True)  # type: ignore[operator]
         except RuntimeError as error:
             if "floating point" not in str(error):
                 raise
@@ -84,6 +107,9 @@ class FSDPPlacement(Placement):
                 dim = placement.dim  # type: ignore[attr-defined]
                 size = -(-len(spans[dim]) // mesh.size(axis))
                 spans[dim] = spans[dim][rank * size : (rank + 1) * size]
+        if self._experts and is_dealt(name):
+            first = self._experts.rank * len(tensor)
+            spans[0] = range(first + spans[0].start, first + spans[0].stop)
         return Shard(tensor._local_tensor.detach(), tuple(slice(span.start, span.stop) for span in spans), is_primary)
 
     def whole(self, parameter: Tensor, dtype: Any) -> Tensor:
@@ -104,6 +130,25 @@ class FSDPPlacement(Placement):
         if not self._section.reshard_after_forward:
             model.set_reshard_after_backward(is_last_pass)
 
+    def reduce_gradients(self, model: TransformerDecoder) -> None:
+        # An expert's gradient has summed its group's tokens before FSDP averages it.
+        for name, parameter in self.trainable(model).items() if self._experts else ():
+            if is_dealt(name) and parameter.grad is not None:
+                self.shard(name, parameter.grad).values.div_(self.layout.expert)
+
     def sum(self, values: Tensor) -> Tensor:
         dist.all_reduce(values)
         return values
+
+    def _leave_out(self, model: TransformerDecoder) -> set[nn.Parameter]:
+        """Empties the parameters that this process holds nothing of, and returns them."""
+        return set()
+
+    def _mesh_of(self, **between: int) -> DeviceMesh:
+        """This stage's mesh, with shard x context cut into the axes given."""
+        layout, names = self.layout, ("pipeline", "replicate", *between, "tensor")
+        ranks = self._ranks.reshape(layout.pipeline, layout.replicate, *between.values(), layout.tensor)
+        return DeviceMesh(self.backend.device.type, torch.from_numpy(ranks), mesh_dim_names=names)
+
+    def _as_dtensor(self, name: str, own: Tensor, dim: int | None) -> Tensor:
+        return DTensor.from_local(own, self._mesh["tensor"], [Replicate() if dim is None else Cut(dim)])

@@ -1,27 +1,79 @@
-"""The three degrees of a device mesh, and which of them a model allows."""
+"""The degrees of a device mesh, which of them a model allows, and which rank stands where."""
 
+from collections.abc import Iterator
+from itertools import pairwise, product
 from typing import NamedTuple
+
+import numpy as np
 
 from torchtune_neuron.config.schema import Config, parallel_of
 from torchtune_neuron.errors import UserError
 from torchtune_neuron.modules import Architecture, nf4
+from torchtune_neuron.modules.layer_specs import DeltaSpec
+
+AXES = ("pipeline", "replicate", "shard", "context", "tensor")  # of the table of ranks; neighbours share the last
+# On Trn2 a group's chips must form a ring. Of four chips in a row, the outer two do, and the inner two.
+_EIGHTS_ON_TRN2 = [0, 1, 2, 3, 12, 13, 14, 15, *range(4, 12)]
 
 
 class MeshShape(NamedTuple):
     replicate: int = 1
     shard: int = 1
     tensor: int = 1
+    pipeline: int = 1
+    context: int = 1
+    expert: int = 1  # a factor of `weight_shards`
 
     @property
     def data_ranks(self) -> int:
+        """How many passes run side by side."""
         return self.replicate * self.shard
 
     @property
+    def weight_shards(self) -> int:
+        """Into how many parts FSDP cuts a weight."""
+        return self.shard * self.context
+
+    @property
     def devices(self) -> int:
-        return self.data_ranks * self.tensor
+        return self.data_ranks * self.tensor * self.pipeline * self.context
+
+    @property
+    def is_plain(self) -> bool:
+        return self.pipeline == self.context == self.expert == 1
 
     def __str__(self) -> str:
-        return " x ".join(f"{name} {degree}" for name, degree in self._asdict().items() if degree > 1) or "one device"
+        degrees = [f"{name} {degree}" for name in AXES if (degree := getattr(self, name)) > 1]
+        return (" x ".join(degrees) or "one device") + f", with experts over {self.expert}" * (self.expert > 1)
+
+
+def rank_table(layout: MeshShape, topology: str | None) -> np.ndarray:
+    """The rank at each place of the mesh, along `AXES`."""
+    ranks = np.arange(layout.devices)
+    if topology == "trn2" and layout.tensor == 8:
+        ranks = ranks.reshape(-1, 16)[:, _EIGHTS_ON_TRN2]
+    return ranks.reshape([getattr(layout, name) for name in AXES])
+
+
+def groups_along(table: np.ndarray, *axes: str) -> list[list[int]]:
+    """Every group of ranks whose places differ only along these axes."""
+    moved = np.moveaxis(table, [AXES.index(name) for name in axes], range(-len(axes), 0))
+    return moved.reshape(-1, int(np.prod(moved.shape[-len(axes) :]))).tolist()
+
+
+def place_of(rank: int, table: np.ndarray) -> dict[str, int]:
+    return dict(zip(AXES, np.argwhere(table == rank)[0].tolist(), strict=True))
+
+
+def stage_layers(model: Architecture, stages: int) -> list[range]:
+    """Each stage's layers. The last one gets fewer, since it computes the head."""
+    count, used = model.num_layers, model.layers[-1].projections(model.hidden_size).values()
+    share = experts.top_k / experts.count if (experts := model.layers[-1].experts) else 1
+    block = sum(each.weights * (share if each.experts > 1 else 1) for each in used)
+    total, ends = count + model.vocab_size * model.hidden_size / block, [0]
+    for stage in range(1, stages):
+        ends.append(min(max(round(stage * total / stages), ends[-1] + 1), count - stages + stage))
+    return [range(start, end) for start, end in pairwise([*ends, count])]
 
 
 def tensor_degrees(config: Config, architecture: Architecture, devices: int) -> list[int]:
@@ -38,40 +90,87 @@ def tensor_degrees(config: Config, architecture: Architecture, devices: int) -> 
             and (kv_heads % degree == 0 or degree % kv_heads == 0)
             and (not allowed or degree in allowed)
             and not cuts_a_block
+            and _routes(config.hardware.topology, degree, devices)
         )
 
     return [degree for degree in range(1, devices + 1) if degree == 1 or fits(degree)]
 
 
-def mesh_shapes(config: Config, architecture: Architecture, devices: int) -> list[MeshShape]:
-    """The meshes that the config leaves open, the preferred one first."""
-    asked, degrees = parallel_of(config), tensor_degrees(config, architecture, devices)
+def mesh_shapes(config: Config, models: list[Architecture], devices: int) -> list[MeshShape]:
+    """The meshes that the config leaves open for these models, the trained one first. Plain ones come first."""
+    asked = parallel_of(config)
+    if config.hardware.topology == "trn1" and devices not in (1, 2, 8, 16) and devices % 32:
+        raise UserError(f"Trn1's collectives take 2, 8, 16 or a multiple of 32 cores, and this run has {devices}.")
+    powers = [2**exponent for exponent in range(devices.bit_length())]
+    stages, slices, experts = (
+        powers if each == "auto" else [each] for each in (asked.pipeline, asked.context, asked.expert)
+    )
+    found, obstacles = [], []
+    for pipeline, context, tensor in product(stages, slices, _tensor_choices(config, models, devices)):
+        rest = devices // (pipeline * context * tensor)
+        shard = asked.shard if asked.shard != "auto" else rest // (1 if asked.replicate == "auto" else asked.replicate)
+        replicate = asked.replicate if asked.replicate != "auto" else rest // max(1, shard)
+        for layout in (MeshShape(replicate, shard, tensor, pipeline, context, expert) for expert in experts):
+            if layout.devices == devices:
+                obstacles.append(next(_obstacles(layout, models), None))
+                found += [layout] * (obstacles[-1] is None)
+    if not found and obstacles:
+        raise UserError(str(obstacles[0]))
+    if not found:
+        degrees = " x ".join(f"{name}={getattr(asked, name)}" for name in AXES)
+        raise UserError(
+            f"parallel.{degrees} cannot make the {devices} device{'s' * (devices > 1)} of this run. "
+            "Change a degree, or leave it at auto."
+        )
+    return sorted(found, key=lambda layout: not layout.is_plain)
+
+
+def _routes(topology: str | None, degree: int, devices: int) -> bool:
+    """Whether the devices' links can carry the collectives of tensor groups of that size."""
+    if topology == "trn2":
+        return degree in (2, 4, 16, 64) or (degree == 8 and devices % 16 == 0)
+    return topology != "trn1" or degree in (2, 8, 16, 32)
+
+
+def _tensor_choices(config: Config, models: list[Architecture], devices: int) -> list[int]:
+    """The tensor degrees to try, the preferred one first."""
+    model = next((each for each in models if not each.splits_by_heads), models[0])
+    asked, degrees = parallel_of(config), tensor_degrees(config, model, devices)
     if asked.tensor == "auto":
         preferred = max(degree for degree in degrees if degree <= asked.preferred_tensor)
-        degrees = sorted(degrees, key=lambda degree: (degree < preferred, abs(degree - preferred)))
-    elif asked.tensor in degrees:
-        degrees = [asked.tensor]
-    elif not architecture.splits_by_heads:
+        return sorted(degrees, key=lambda degree: (degree < preferred, abs(degree - preferred)))
+    if asked.tensor in degrees:
+        return [asked.tensor]
+    if not model.splits_by_heads:
         raise UserError(
             f"parallel.tensor={asked.tensor} cannot split this model's layers (docs/models.md says which can be). "
             "Remove it: sharding alone serves every model."
         )
-    else:
-        raise UserError(
-            f"parallel.tensor={asked.tensor} does not fit {devices} device{'s' * (devices > 1)} and a model with "
-            f"{architecture.num_heads} heads, {architecture.num_kv_heads} key/value heads and an MLP of "
-            f"{architecture.intermediate_size}. These degrees do: {', '.join(map(str, degrees))}."
-        )
-    found = []
-    for tensor in degrees:
-        rest = devices // tensor
-        shard = asked.shard if asked.shard != "auto" else rest // (1 if asked.replicate == "auto" else asked.replicate)
-        replicate = asked.replicate if asked.replicate != "auto" else rest // shard
-        if replicate * shard == rest:
-            found.append(MeshShape(replicate, shard, tensor))
-    if not found:
-        raise UserError(
-            f"parallel.replicate={asked.replicate} x shard={asked.shard} x tensor={asked.tensor} cannot make the "
-            f"{devices} device{'s' * (devices > 1)} of this run. Change a degree, or leave it at auto."
-        )
-    return found
+    others = f"These degrees do: {', '.join(map(str, degrees))}."
+    if not _routes(topology := config.hardware.topology, asked.tensor, devices):
+        raise UserError(f"parallel.tensor={asked.tensor} cannot be routed on {devices} cores of {topology}. {others}")
+    raise UserError(
+        f"parallel.tensor={asked.tensor} does not fit {devices} device{'s' * (devices > 1)} and a model with "
+        f"{model.num_heads} heads, {model.num_kv_heads} key/value heads and an MLP of {model.intermediate_size}. "
+        f"{others}"
+    )
+
+
+def _obstacles(layout: MeshShape, models: list[Architecture]) -> Iterator[str]:
+    """Why the models cannot be cut into those stages, slices of slots and shares of experts."""
+    pipeline, context, expert = (f"parallel.{x}={getattr(layout, x)}" for x in ("pipeline", "context", "expert"))
+    for model in models:
+        if layout.pipeline > model.num_layers:
+            yield f"{pipeline} is more stages than the model's {model.num_layers} layers."
+        if layout.pipeline > 1 and (model.input_vocab_size or any(x.lender is not None for x in model.layers)):
+            yield f"{pipeline} would part layers that share keys or read the tokens' own table. Remove it."
+        heads = {each.num_heads // layout.tensor for each in model.attentions}
+        heads |= {layer.mixer.key_heads for layer in model.layers if isinstance(layer.mixer, DeltaSpec)}
+        if uneven := [each for each in (*heads, model.hidden_size) if each % layout.context]:
+            yield f"{context} deals out each device's heads, and must divide their number, {uneven[0]}."
+        if uneven := [x.experts.count for x in model.layers if x.experts and x.experts.count % layout.expert]:
+            yield f"{expert} must divide the model's {uneven[0]} experts."
+    if layout.expert > 1 and not models[0].has_experts:
+        yield f"{expert} deals out experts, and this model has none. Remove it."
+    if layout.weight_shards % layout.expert:
+        yield f"{expert} must divide shard x context, which is {layout.weight_shards}."

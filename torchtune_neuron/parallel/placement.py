@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from torchtune_neuron import transfers
 from torchtune_neuron.backends import Backend
 from torchtune_neuron.checkpoint.weight_map import Shard
 from torchtune_neuron.data import Forest
@@ -13,9 +14,21 @@ from torchtune_neuron.modules import TransformerDecoder
 from torchtune_neuron.parallel.mesh import MeshShape
 
 
+def replace_parameter(model: nn.Module, name: str, values: Tensor) -> None:
+    """Gives a parameter other values. If they are only a part of it, its module remembers the whole shape."""
+    path, _, leaf = name.rpartition(".")
+    module, old = model.get_submodule(path), model.get_parameter(name)
+    if values.shape != old.shape:
+        module.__dict__.setdefault("whole_shapes", {}).setdefault(leaf, tuple(old.shape))
+    module.register_parameter(leaf, nn.Parameter(values, old.requires_grad))
+
+
 class Placement:
     loss_factor = 1  # undoes an average over ranks, where gradients must be summed
     counts_results = True  # among the processes that compute the same pass, this one reports it
+    is_copy = False  # it gets the results that another host does, and leaves it to that one to report them
+    noise_key: tuple[int, ...] = ()  # tells apart the processes that compute other parts of one pass
+    runs_passes_in_turn = True  # or else several are under way at once, and no rank can wait for all between two
     data_ranks: Sequence[int] = (0,)  # whose passes this process computes
 
     def __init__(self, backend: Backend, layout: MeshShape) -> None:
@@ -51,10 +64,15 @@ class Placement:
 
     def to_device(self, forests: Sequence[Forest]) -> Forest:
         """Moves a pass to the device, given a forest for each of `data_ranks`."""
-        return forests[0].map(lambda tensor: tensor.to(self.backend.device, non_blocking=True))
+        return forests[0].map(lambda tensor: transfers.to_device(tensor, self.backend.device))
 
     def reshard(self, model: TransformerDecoder) -> None:
         """Drops gathered copies of the weights."""
+
+    def backward(self, model: TransformerDecoder, loss: Tensor, *, is_last_pass: bool) -> None:
+        """Adds a pass's gradient. It may be put off until later passes have started, but not past the last."""
+        self.before_backward(model, is_last_pass=is_last_pass)
+        loss.backward()
 
     def before_backward(self, model: TransformerDecoder, *, is_last_pass: bool) -> None: ...
 
@@ -65,3 +83,11 @@ class Placement:
     def sum(self, values: Tensor) -> Tensor:
         """Sums a tensor over all processes, on the device."""
         return values
+
+    def sum_over_shards(self, values: Tensor) -> Tensor:
+        """Sums a tensor over the processes that hold the same layers as this one."""
+        return self.sum(values)
+
+    def reported(self, values: Tensor) -> Tensor:
+        """This process's term in a sum of results over the hosts."""
+        return values if self.counts_results and not self.is_copy else torch.zeros_like(values)

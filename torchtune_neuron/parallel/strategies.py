@@ -1,18 +1,24 @@
 """The placement for each strategy. Only the one in use is imported."""
 
 from torchtune_neuron.backends.backend import Backend, Strategy
-from torchtune_neuron.config.schema import ParallelSection
-from torchtune_neuron.parallel.mesh import MeshShape
+from torchtune_neuron.config.schema import Config, parallel_of
+from torchtune_neuron.parallel.mesh import MeshShape, rank_table
 from torchtune_neuron.parallel.placement import Placement
 
 
-def placement_for(strategy: Strategy, backend: Backend, mesh: MeshShape, section: ParallelSection) -> Placement:
+def placement_for(strategy: Strategy, backend: Backend, mesh: MeshShape, config: Config) -> Placement:
+    ranks = rank_table(mesh, config.hardware.topology)
     if strategy == "fsdp":
         from torchtune_neuron.parallel.fsdp import FSDPPlacement
+        from torchtune_neuron.parallel.pipeline import PipelinePlacement
 
-        return FSDPPlacement(backend, mesh, section)
-    if strategy in ("spmd", "zero1"):
-        from torchtune_neuron.parallel.xla import ProcessPlacement, SPMDPlacement
+        return (PipelinePlacement if mesh.pipeline > 1 else FSDPPlacement)(backend, mesh, ranks, parallel_of(config))
+    if strategy == "spmd":
+        from torchtune_neuron.parallel.spmd import SPMDPlacement
 
-        return (SPMDPlacement if strategy == "spmd" else ProcessPlacement)(backend, mesh)
+        return SPMDPlacement(backend, mesh)
+    if strategy == "zero1":
+        from torchtune_neuron.parallel.zero1 import Zero1Placement
+
+        return Zero1Placement(backend, mesh, ranks)
     return Placement(backend, mesh)

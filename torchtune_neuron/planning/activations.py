@@ -22,7 +22,7 @@ def kept_activations(setup: MemoryInputs) -> tuple[float, float]:
     total, most = setup.tokens * stream, 0.0
     for layer in reached:
         mixer, feed_forward = halves[layer]
-        rows = setup.targets if model.runs_on_targets_only(layer) else setup.tokens
+        rows = setup.targets if setup.layout.context == 1 and model.runs_on_targets_only(layer) else setup.tokens
         if setup.checkpointing is True:
             kept, again = 0 if setup.offloads_activations else stream, mixer + feed_forward
         else:
@@ -107,7 +107,8 @@ def _feed_forward_backward(setup: MemoryInputs, layer: LayerSpec, rows: int) -> 
     numbers, matrix = 2 * inner + 2 * hidden, inner * hidden
     if experts := layer.experts:
         numbers = max(numbers, experts.top_k * (3 * experts.width + hidden * (1 + bool(setup.lora_spec))))
-        matrix = 2 * experts.count * experts.width * hidden
+        numbers += 2 * experts.top_k * hidden * (setup.layout.expert > 1)  # as they are sent and received
+        matrix = 2 * experts.count * experts.width * hidden / setup.layout.expert
     if not setup.lora_spec:
         return (rows * numbers + matrix) * narrow
     return rows * numbers * narrow + setup.lora_spec.quantize_base * matrix * (narrow + 2 * (not layer.experts))

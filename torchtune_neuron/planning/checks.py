@@ -11,12 +11,15 @@ from torchtune_neuron.modules import Architecture
 from torchtune_neuron.planning.job import Job
 
 _FP8_MULTIPLE = 16
+_MOST_FLASH_CALLS, _WIDEST_FLASH_HEAD = 16, 512
 
 
 def check_settings(job: Job, backend: Backend, devices: int, strategy: Strategy, *, compiles: bool) -> None:
     config = job.config
     if backend.is_static and config.dtype == "fp16":
         raise UserError("dtype=fp16 reads each gradient norm on the host, which stalls this device. Use dtype=mixed.")
+    if config.dtype == "fp16" and not backend.trains_in_fp16:
+        raise UserError(f"dtype=fp16 does not train on device={backend.name}. Use dtype=bf16 or mixed.")
     if backend.is_static and config.activation_offloading:
         raise UserError("activation_offloading is for GPUs. Remove it.")
     if config.steps_in_backward and (devices > 1 or backend.is_static):
@@ -28,10 +31,21 @@ def check_settings(job: Job, backend: Backend, devices: int, strategy: Strategy,
         raise UserError(
             f"This recipe makes samples of new shapes at every step, and device={backend.name} compiles one."
         )
-    if job.method.generation and parallel_of(config).tensor not in ("auto", 1):
-        raise UserError("Each device samples on its own, so this recipe cannot use parallel.tensor. Remove it.")
+    for axis in ("tensor", "pipeline", "context", "expert"):
+        if getattr(parallel_of(config), axis) not in ("auto", 1):
+            if job.method.generation:
+                raise UserError(
+                    f"Each device samples on its own, so this recipe cannot use parallel.{axis}. Remove it."
+                )
+            if backend.is_static and axis != "tensor":
+                raise UserError(
+                    f"parallel.{axis} needs transfers between ranks that are not known to route on "
+                    f"device={backend.name}. Use parallel.tensor."
+                )
+    if config.hardware.flash_calls:
+        _check_flash(job, backend)
     if strategy in ("spmd", "zero1"):
-        _check_without_fsdp(job, devices, strategy)
+        _check_without_fsdp(job, strategy)
     if built_in_value(config, "fp8"):
         _check_fp8(config, job.base.architecture, backend, compiles)
 
@@ -50,6 +64,21 @@ def _check_layer_kinds(job: Job, backend: Backend) -> None:
         raise UserError(f"router_loss_weight balances experts, and {job.base.name} has none. Remove it.")
 
 
+def _check_flash(job: Job, backend: Backend) -> None:
+    if not backend.has_static_flash:
+        raise UserError(f"hardware.flash_calls is for the kernels of Trn2 and Trn3, not device={backend.name}.")
+    if (job.config.hardware.flash_calls or 0) > _MOST_FLASH_CALLS:
+        raise UserError(f"hardware.flash_calls can be at most {_MOST_FLASH_CALLS}. Usual values are 2 and 3.")
+    for source in (job.base, *job.frozen_models.values()):
+        if any(
+            each.cap or each.has_sinks or each.head_dim > _WIDEST_FLASH_HEAD for each in source.architecture.attentions
+        ):
+            raise UserError(
+                f"hardware.flash_calls: the kernel has no soft cap or sinks, and takes heads of up to "
+                f"{_WIDEST_FLASH_HEAD}. It cannot run {source.name}."
+            )
+
+
 def _check_fp8(config: Config, model: Architecture, backend: Backend, compiles: bool) -> None:
     if not backend.has_fp8():
         raise UserError("fp8 needs an H100 or a later GPU. Remove it.")
@@ -63,16 +92,14 @@ def _check_fp8(config: Config, model: Architecture, backend: Backend, compiles: 
         raise UserError("fp8 needs torchao: pip install '.[fp8]'")
 
 
-def _check_without_fsdp(job: Job, devices: int, strategy: Strategy) -> None:
+def _check_without_fsdp(job: Job, strategy: Strategy) -> None:
     parallel = parallel_of(job.config)
     if parallel.cpu_offload or parallel.sharding:
         raise UserError("parallel.cpu_offload and parallel.sharding are FSDP's, and XLA does not use it. Remove them.")
     if strategy == "spmd":
         return
     use_spmd = "does not work with a process for each XLA core. Use SPMD: start without torchrun's flags."
-    if parallel.tensor not in ("auto", 1):
-        raise UserError(f"parallel.tensor above 1 {use_spmd}")
-    if parallel.replicate not in ("auto", 1) or parallel.shard not in ("auto", devices):
-        raise UserError(f"Choosing parallel.replicate or parallel.shard {use_spmd}")
+    if parallel.replicate not in ("auto", 1):
+        raise UserError(f"parallel.replicate above 1 {use_spmd}")
     if job.frozen_models:
         raise UserError(f"Distillation {use_spmd}")

@@ -127,7 +127,7 @@ class _Draft:
         self.chat_format: Any = None if only_sizes else self._chat_format()
 
         config.model_revision = base.files.revision if base.files else None
-        config.chat_template_date = self.chat_format and self.chat_format.date.date().isoformat()
+        config.chat_template_date = None if only_sizes else self.chat_format.date.date().isoformat()
         if config.dtype == "auto":
             rounds_to_nearest = isinstance(config.optimizer, Component) and not (config.lora or uses_muon(config))
             config.dtype = "mixed" if auto_dtype == "bf16" and rounds_to_nearest else auto_dtype  # type: ignore[assignment]

@@ -35,10 +35,24 @@ class Memory(NamedTuple):
 
 
 def estimate(setup: MemoryInputs) -> Memory:
-    """Estimates a step's peak: the largest of the moments at which it can come."""
+    """Estimates a step's peak, on the device where it is highest."""
+    if setup.layout.pipeline == 1:
+        return estimate_stage(setup)
+    stages = {0, 1, setup.layout.pipeline - 1}  # later ones hold fewer passes than the second
+    return max((estimate_stage(setup.of_stage(stage)) for stage in stages), key=lambda memory: memory.peak)
+
+
+def estimate_stage(setup: MemoryInputs) -> Memory:
+    """Estimates one stage's peak: the largest of the moments at which it can come."""
     model, layout, wide, narrow = setup.architecture, setup.layout, setup.trained_size, setup.compute_size
     block, table = _block_parameters(model, layout.tensor), model.vocab_size * model.hidden_size / layout.tensor
-    tables = (2 - model.tied) * table + model.input_parameters
+    count = setup.is_first or setup.is_last if model.tied else setup.is_first + setup.is_last
+    tables, shards = count * table + model.input_parameters, layout.weight_shards
+    # Under expert parallelism, FSDP gathers only a rank's own experts.
+    experts = max(
+        sum(x.weights for x in layer.projections(model.hidden_size).values() if x.experts > 1) for layer in model.layers
+    )
+    gathered = 1 - experts * (1 - 1 / layout.expert) / model.block_parameters
     layers = sum(each.weights for _, each in model.linear_layers) / model.block_parameters  # in units of the largest
     if setup.lora_spec:
         trained, trained_size = adapter_parameters(model, setup.lora_spec) / layout.tensor, FP32
@@ -58,23 +72,30 @@ def estimate(setup: MemoryInputs) -> Memory:
     # Sampling shares the weights where they are whole, and in the dtype that it computes in.
     sampled_copy = weights if setup.lora_spec else weights * narrow / wide
     sampled_copy *= setup.is_fsdp or (wide != narrow and not setup.lora_spec)
-    starting_weights = setup.holds_starting_weights * gradients / layout.shard
+    starting_weights = setup.holds_starting_weights * gradients / shards
     if setup.shards_only_state:
-        state = (state + 2 * gradients) / layout.devices
+        state = (state + 2 * gradients) / layout.data_ranks
         weights, gradients = (weights, gradients) if setup.lora_spec else (trained * narrow, trained * narrow)
     else:
-        weights, gradients, state = (each / layout.shard for each in (weights, gradients, state))
-    on_host = setup.offloads_activations * model.num_layers * setup.tokens * stream_bytes(setup)
+        weights, gradients, state = (each / shards for each in (weights, gradients, state))
+    on_host = (
+        setup.offloads_activations
+        * model.num_layers
+        * setup.tokens
+        / layout.context
+        * stream_bytes(setup)
+        * setup.open_passes
+    )
     if setup.cpu_offload:
         on_host, weights, gradients, state = on_host + weights + gradients + state, 0, 0, 0
     weights += starting_weights + sum(_frozen_model_bytes(setup, each) for each in setup.frozen_models)
 
-    table_gradient = 0 if setup.lora_spec or setup.frozen.head else table * narrow
+    table_gradient = 0 if setup.lora_spec or setup.frozen.head or not setup.is_last else table * narrow
     held_tables = held_block = reducing = casts = 0.0
     if setup.is_fsdp:
-        held_tables, held_block = tables * narrow, block_bytes
+        held_tables, held_block = tables * narrow, block_bytes * gathered
         # A group's gradients are copied to fp32 to be reduced, and the copy before it may still be held.
-        reducing = 0 if setup.lora_spec else block * (narrow + 2 * FP32)
+        reducing = 0 if setup.lora_spec else block * gathered * (narrow + 2 * FP32)
     elif wide != narrow and not setup.lora_spec and not setup.shards_only_state:
         casts = narrow * (table + block * (1 if setup.checkpointing is True else layers))
 
@@ -82,15 +103,20 @@ def estimate(setup: MemoryInputs) -> Memory:
         blocks = blocks_if_resharding if setup.reshards else layers
         return held_tables + blocks * held_block + casts + table_gradient
 
-    kept, in_backward = kept_activations(setup)
+    one_pass, in_backward = kept_activations(replace(setup, tokens=setup.tokens // layout.context))
+    kept = one_pass * setup.open_passes
     earlier = gradients if setup.passes > 1 else 0
-    in_head = (earlier, kept + held(0) + _head(setup))
+    in_head = (earlier, kept + held(0) + setup.is_last * _head(setup))
     in_block = (earlier, kept + in_backward + held(2))
-    in_reduction = (earlier, kept * (1 - 2 / model.num_layers) + held(1) + reducing)
+    in_reduction = (earlier, kept - one_pass * min(1, 2 / model.num_layers) + held(1) + reducing)
     all_gradients = 0 if setup.steps_in_backward else gradients
     # What replicas have summed is kept in fp32 until backward ends.
-    summed = layers * block * FP32 / layout.shard * (layout.replicate > 1 and trained_size < FP32)
-    at_the_end = (all_gradients, summed + max(_embedding_backward(setup, table, tables), held_tables + reducing))
+    summed = layers * block * FP32 / shards * (layout.replicate > 1 and trained_size < FP32)
+    ending = max(_embedding_backward(setup, table, tables), held_tables + reducing)
+    # Before a step's last backward, gathered blocks and later passes are still held.
+    if setup.passes > 1 and setup.is_fsdp:
+        ending += kept - one_pass + (not setup.reshards) * layers * held_block
+    at_the_end = (all_gradients, summed + ending)
     in_update = (gradients if not setup.steps_in_backward else table_gradient, _update(setup, table))
     in_sampling = (0, sampled_copy + setup.cache_bytes + in_backward if setup.cache_bytes else 0)
     at_the_peak, activations = max(in_head, in_block, in_reduction, at_the_end, in_update, in_sampling, key=sum)
@@ -116,7 +142,7 @@ def _block_parameters(model: Architecture, degree: int) -> float:
 
 
 def _frozen_model_bytes(setup: MemoryInputs, model: Architecture) -> float:
-    held = model.parameters / setup.layout.tensor / setup.layout.shard
+    held = model.parameters / setup.layout.tensor / setup.layout.weight_shards / setup.layout.pipeline
     blocks = sum(each.weights for _, each in model.linear_layers)
     gathered = model.parameters - blocks + 2 * model.block_parameters if setup.is_fsdp else 0
     return setup.compute_size * (held + gathered / setup.layout.tensor)
@@ -139,15 +165,18 @@ def _head(setup: MemoryInputs) -> float:
         copies = 2 * narrow * table * bool(setup.lora_spec.tokens)
     else:
         copies = setup.is_fp16 * table * (2 * FP32 - narrow)  # its gradient is summed in fp32
-    return logits * per_logit + 4 * setup.targets * model.hidden_size * narrow + copies
+    rows = 4 * setup.targets / setup.layout.context
+    if setup.layout.context > 1:  # all slots are gathered, and the targets' taken from them
+        rows += setup.tokens + setup.targets
+    return logits * per_logit + rows * model.hidden_size * narrow + copies
 
 
 def _embedding_backward(setup: MemoryInputs, table: float, tables: float) -> float:
     """The bytes that the embedding's backward needs, beyond the finished gradients."""
-    if setup.lora_spec or (setup.frozen.embedding and setup.frozen.head):
+    if setup.lora_spec or not tables or (setup.frozen.embedding and setup.frozen.head):
         return 0
     if setup.is_fsdp:
-        summing = max(table * setup.compute_size, tables * FP32 / setup.layout.shard)
+        summing = max(table * setup.compute_size, tables * FP32 / setup.layout.weight_shards)
         return tables * (setup.compute_size + FP32) + summing * (not setup.architecture.input_parameters)
     # The head's gradient waits for the embedding's, and their sum is added to that of earlier passes.
     copies = setup.architecture.tied + (setup.passes > 1 or setup.steps_in_backward) * (not setup.frozen.embedding)
@@ -157,4 +186,4 @@ def _embedding_backward(setup: MemoryInputs, table: float, tables: float) -> flo
 def _update(setup: MemoryInputs, table: float) -> float:
     is_fused = setup.state_size is None and (setup.lora_spec or setup.trained_size == FP32)
     copies = 2 if setup.kernels == "compiled" else 8  # with the table of noise
-    return 0 if is_fused else copies * FP32 * min(setup.optimizer_slice, table / setup.layout.shard)
+    return 0 if is_fused else copies * FP32 * min(setup.optimizer_slice, table / setup.layout.weight_shards)

@@ -1,11 +1,11 @@
 """All that a device's peak of memory depends on."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torchtune_neuron.backends.backend import Kernels
 from torchtune_neuron.modules import Architecture
 from torchtune_neuron.modules.lora import LoRASpec
-from torchtune_neuron.parallel.mesh import MeshShape
+from torchtune_neuron.parallel.mesh import MeshShape, stage_layers
 from torchtune_neuron.planning.selection import Frozen
 
 
@@ -38,3 +38,19 @@ class MemoryInputs:
     optimizer_slice: int
     holds_starting_weights: bool = False  # in the device's own memory, as a CPU does
     cache_bytes: int = 0  # of generation
+    # Of one stage of a pipeline, whose `architecture` then has only its layers:
+    is_first: bool = True
+    is_last: bool = True
+    open_passes: int = 1  # whose backward has not run
+
+    def of_stage(self, stage: int) -> "MemoryInputs":
+        model, stages = self.architecture, self.layout.pipeline
+        held = stage_layers(model, stages)[stage]
+        own = replace(
+            model, own_layers=model.layers[held.start : held.stop], windows=model.windows[held.start : held.stop]
+        )
+        frozen = self.frozen._replace(
+            parameters=self.frozen.parameters // stages, first_layers=max(0, self.frozen.first_layers - held.start)
+        )
+        place = {"is_first": stage == 0, "is_last": stage == stages - 1}
+        return replace(self, architecture=own, frozen=frozen, open_passes=min(self.passes, stages - stage), **place)

@@ -46,6 +46,8 @@ class Plan:
     tokens_trained: int
     flops: float
     seconds: float | None  # if the hardware's rate is known
+    idle_share: float = 0.0  # of a step's time, as a pipeline fills and drains
+    waiting_share: float | None = None  # for transfers, if the links' rates are known
     notes: tuple[str, ...] = ()
 
     def render(self, config: AnyConfig) -> AnyConfig:
@@ -54,7 +56,7 @@ class Plan:
         rendered.device, rendered.compile, rendered.activation_checkpointing = self.device, self.compile, self.recompute
         rendered.packing, rendered.tokens_per_pass = self.packer.packing, self.packer.tokens_per_pass
         parallel = parallel_of(rendered)
-        parallel.replicate, parallel.shard, parallel.tensor = self.mesh
+        vars(parallel).update(self.mesh._asdict())
         parallel.reshard_after_forward, parallel.fuse = self.reshard, self.fuse
         return rendered
 
@@ -66,7 +68,7 @@ class Plan:
             key: size for key in ("global_batch_size", "global_batch_tokens") if (size := getattr(config, key))
         }
         settings |= {"fp8": True} if built_in_value(config, "fp8") else {}
-        if self.mesh.shard > 1:
+        if self.mesh.weight_shards > 1:
             settings["parallel.reshard_after_forward"] = self.reshard
         lines = [
             "Settings: " + " ".join(f"{key}={str(value).lower()}" for key, value in settings.items()),
@@ -77,6 +79,10 @@ class Plan:
             f"about {self.tokens:,} tokens held, {self.tokens_computed:,} computed, {self.tokens_trained:,} trained; "
             f"{self.flops:.2g} FLOPs",
         ]
+        if self.idle_share:
+            lines.append(f"Pipeline: a stage is idle for {self.idle_share:.0%} of a step; more passes would lower that")
+        if self.waiting_share:
+            lines.append(f"Transfers: a device waits for {self.waiting_share:.0%} of a step (modelled)")
         if memory.cache:
             lines.append(f"Sampling: a cache of {gib(memory.cache)} a device, which is freed before the update")
         if self.seconds is not None:
@@ -113,5 +119,7 @@ class Plan:
             "shape": self.packer.shape and self.packer.shape._asdict(),
             "trained_parameters": self.trained_parameters,
             **{key: getattr(self, key) for key in _COUNTS},
+            "idle_share": self.idle_share,
+            "waiting_share": self.waiting_share,
             "utilisation": config.hardware.utilisation,
         }

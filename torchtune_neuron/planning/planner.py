@@ -1,7 +1,7 @@
 """Resolves every `auto` to the fastest choice that fits, or refuses with the changes that would fit."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import cache
 from itertools import product
@@ -19,6 +19,7 @@ from torchtune_neuron.parallel.mesh import MeshShape, mesh_shapes
 from torchtune_neuron.planning import static
 from torchtune_neuron.planning.advice import changes_that_fit
 from torchtune_neuron.planning.checks import check_settings
+from torchtune_neuron.planning.communication import waiting_seconds
 from torchtune_neuron.planning.job import Job, Prepared
 from torchtune_neuron.planning.memory import adapter_parameters, estimate
 from torchtune_neuron.planning.memory_inputs import MemoryInputs
@@ -28,6 +29,7 @@ from torchtune_neuron.planning.time import Forward
 from torchtune_neuron.planning.workload import MeasuredWorkload, RolloutWorkload, Workload
 
 _RESHARDING = 1.03  # what it costs in time, roughly
+_WORTH_A_SEARCH = 1.1  # the least that another axis must gain to be taken
 _MOSTLY_PADDING, _WORTH_DOUBLING = 0.5, 0.97  # shares of the computed tokens
 
 
@@ -37,6 +39,8 @@ class _Choice(NamedTuple):
     forward: Forward  # of the run, with each pass's overhead
     computed: int
     padding: int
+    rounds: int  # of passes side by side, in the run
+    unevenness: float  # how much longer the run takes, since each round waits for its largest pass
 
 
 def found_dtype(config: Config, backend: Backend) -> str:
@@ -62,6 +66,7 @@ class Planner:
     def __init__(self, job: Job, workload: Workload, backend: Backend, devices: int, strategy: Strategy) -> None:
         self._job, self._config, self._workload = job, job.config, workload
         self._backend, self._devices, self._strategy = backend, devices, strategy
+        self._passes = cache(lambda packer: [packer.pack(step).passes for step in workload.steps])
         self._compiles = backend.compiles_by_default if job.config.compile == "auto" else bool(job.config.compile)
         model, frozen = job.base.architecture, job.selection.frozen
         self._trained = (
@@ -112,42 +117,85 @@ class Planner:
         setup, forward = choice.setup, choice.forward
         flops = forward.with_backward(**self._backward)
         flops += forward.recomputed(setup.checkpointing, is_compiled=setup.kernels == "compiled")
-        return flops * (_RESHARDING if setup.reshards else 1)
+        return flops * (_RESHARDING if setup.reshards else 1) / (1 - self._idle_share(choice))
 
-    def _fuses(self) -> bool:
+    def _idle_share(self, choice: _Choice) -> float:
+        fill = (choice.setup.layout.pipeline - 1) * self._workload.total_steps
+        return fill / (choice.rounds + fill)
+
+    def _waiting_share(self, choice: _Choice) -> float | None:
+        """The share of a device's time that it waits for transfers, if the hardware's rates are known."""
+        hardware, devices = self._config.hardware, choice.setup.layout.devices
+        if not (hardware.peak_tflops and hardware.link_gb_per_s and hardware.network_gb_per_s and devices > 1):
+            return None
+        flops = self._cost(choice) * (1 - self._idle_share(choice)) * choice.unevenness
+        computing = flops / choice.rounds / devices / (hardware.peak_tflops * 1e12 * hardware.utilisation)
+        waiting = waiting_seconds(choice.setup, hardware, self._trained, computing)
+        return waiting / (waiting + computing)
+
+    def _price(self, choice: _Choice) -> float:
+        """A choice's time, in FLOPs, as far as it can be compared across layouts."""
+        return self._cost(choice) * choice.unevenness / (1 - (self._waiting_share(choice) or 0))
+
+    def _fuses(self, layout: MeshShape) -> bool:
         """Whether the projections of one input share a matrix. `auto` leaves them apart for what may need them so."""
         config, parallel = self._config, parallel_of(self._config)
         if uses_muon(config) and not config.lora:  # it orthogonalises each projection alone
+            return False
+        if self._strategy == "spmd" and layout.tensor > 1:  # the compiler would move the parts between shards
             return False
         is_own = config.modules or parallel.sharding or isinstance(config.optimizer, Component)
         return self._backend.fuses_by_default and not is_own if parallel.fuse == "auto" else bool(parallel.fuse)
 
     def _search(self, budget: int | None) -> tuple[_Choice | None, _Choice]:
-        """The best choice that fits in the first layout that has one, and the smallest of the first layout."""
-        models = [each.architecture for each in (self._job.base, *self._job.frozen_models.values())]
-        options = mesh_shapes(
-            self._config, next((x for x in models if not x.splits_by_heads), models[0]), self._devices
-        )
-        if self._job.method.generation:
-            options = [each for each in options if each.tensor == 1]
-        if self._strategy == "zero1":
-            options = [MeshShape(shard=self._devices)]
-        smallest = None
-        for layout in options:
-            choices = list(self._choices(layout))
-            smallest = smallest or min(choices, key=lambda choice: estimate(choice.setup).peak)
-            if fitting := [choice for choice in choices if estimate(choice.setup).fits(budget)]:
-                self._rivals = fitting
-                return min(fitting, key=self._cost), smallest
-        assert smallest is not None
-        return None, smallest
+        """The best choice that fits, and the smallest of the first layout.
+
+        The first plain layout that fits stands, unless another axis gains enough. A pipeline asks more of a recipe, so
+        it is tried only if nothing else fits, or if transfers would take most of the time.
+        """
+        layouts = self._layouts()
+        first = list(self._choices(layouts[0]))
+        best = None
+        for layout in (each for each in layouts if each.is_plain):
+            if best := self._best_of(first if layout == layouts[0] else self._choices(layout), budget):
+                break
+        for in_stages in (False, True):
+            if best and (waiting := self._waiting_share(best)) is None:
+                break
+            if best and (waiting < 0.5 if in_stages else self._price(best) < _WORTH_A_SEARCH * self._cost(best)):
+                continue
+            others = (each for each in layouts if not each.is_plain and (each.pipeline > 1) == in_stages)
+            rivals = filter(None, (self._best_of(self._choices(each), budget) for each in others))
+            rival = min(rivals, key=self._price, default=None)
+            if rival and (not best or _WORTH_A_SEARCH * self._price(rival) < self._price(best)):
+                best = rival
+        return best, min(first, key=lambda choice: estimate(choice.setup).peak)
+
+    def _layouts(self) -> list[MeshShape]:
+        job, asked = self._job, parallel_of(self._config)
+        models = [each.architecture for each in (job.base, *job.frozen_models.values())]
+        layouts = mesh_shapes(self._config, models, self._devices)
+        # Left at `auto`, an axis is not tried where it is refused, or where a part of the job is the user's own.
+        is_own = self._config.modules or isinstance(self._config.optimizer, Component)
+        if job.method.generation or self._backend.is_static or is_own:
+            unasked = [axis for axis in ("pipeline", "context", "expert") if getattr(asked, axis) == "auto"]
+            unasked += ["tensor"] * bool(job.method.generation) + ["replicate"] * (self._strategy == "zero1")
+            layouts = [each for each in layouts if all(getattr(each, axis) == 1 for axis in unasked)]
+        if not layouts:
+            raise UserError(f"The parallel keys leave some of this run's {self._devices} devices idle. Raise a degree.")
+        return layouts
+
+    def _best_of(self, choices: Iterable[_Choice], budget: int | None) -> _Choice | None:
+        self._rivals = [choice for choice in choices if estimate(choice.setup).fits(budget)]
+        has_rates = self._rivals and self._waiting_share(self._rivals[0]) is not None
+        return min(self._rivals, key=self._price if has_rates else self._cost, default=None)
 
     def _choices(self, layout: MeshShape) -> Iterator[_Choice]:
         config = self._config
         asked = True if config.activation_offloading else config.activation_checkpointing
         recomputing: list[bool | str] = [False, "selective", True] if asked == "auto" else [asked]
         asked = parallel_of(config).reshard_after_forward
-        resharding = [asked] if asked != "auto" else [False, True] if layout.shard > 1 else [False]
+        resharding = [asked] if asked != "auto" else [False, True] if layout.weight_shards > 1 else [False]
         for choice in (self._measured(packer, layout) for packer in self._packers(layout)):
             for checkpointing, reshards in product(recomputing, resharding):
                 yield choice._replace(setup=replace(choice.setup, checkpointing=checkpointing, reshards=bool(reshards)))
@@ -157,13 +205,14 @@ class Planner:
         packings = [config.packing] if config.packing != "auto" else ["tree", "none"] if backend.is_static else ["tree"]
         for packing in packings:
             asked = config.tokens_per_pass
-            most = backend.largest_useful_pass if asked == "auto" else asked
+            most = backend.largest_useful_pass * layout.context if asked == "auto" else asked
             packer = Packer(
                 packing=packing,
                 tokens_per_pass=most,
                 max_seq_len=workload.max_seq_len,
                 data_ranks=layout.data_ranks,
-                slot_multiple=math.lcm(backend.slot_multiple, layout.tensor),  # tensor parallelism cuts the sequence
+                slot_multiple=math.lcm(backend.slot_multiple, layout.tensor * layout.context),  # both cut the sequence
+                most_runs=config.hardware.flash_calls if packing == "tree" else None,
                 fewest_slots=backend.fewest_slots,
                 pads_targets=backend.slot_multiple > 1,
             )
@@ -186,10 +235,10 @@ class Planner:
         Largest first. They go past the backend's useful size only while that spares repeating shared prefixes.
         """
 
-        @cache
         def computed(size: int) -> int:
-            sized = replace(packer, tokens_per_pass=size)
-            return sum(sized.pack(step).counts["tokens_computed"] for step in self._workload.steps)
+            return sum(
+                sum(map(packer.computed_slots, step)) for step in self._passes(replace(packer, tokens_per_pass=size))
+            )
 
         least = self._largest_sample(packer)
         sizes = sorted({max(packer.tokens_per_pass >> halvings, least) for halvings in range(6)})
@@ -217,11 +266,14 @@ class Planner:
     def _measured(self, packer: Packer, layout: MeshShape) -> _Choice:
         job, config, backend, workload = self._job, self._config, self._backend, self._workload
         model, ranks, shape = job.base.architecture, layout.data_ranks, packer.shape
-        steps = [packer.pack(step).passes for step in workload.steps]
+        steps = self._passes(packer)
         passes = [each for step in steps for each in step]
         computed = workload.total([sum(map(packer.computed_slots, step)) for step in steps])
         useful = workload.total(
-            [sum(slots_needed(each, share=packer.merges_prefixes) for each in step) for step in steps]
+            [
+                sum(slots_needed(x, share=packer.merges_prefixes, most_runs=packer.most_runs) for x in step)
+                for step in steps
+            ]
         )
         count = workload.total([len(step) for step in steps])
         trained, computing = PRECISIONS[config.dtype]
@@ -274,7 +326,9 @@ class Planner:
             cache_bytes=self._cache_bytes(1),
         )
         forward = Forward.of(model, computed + count * backend.pass_overhead, all_targets, keys)
-        return _Choice(packer, setup, forward, computed, computed - useful)
+        rounds = [[step[first : first + ranks] for first in range(0, len(step), ranks)] for step in steps]
+        slowest = workload.total([sum(max(map(packer.computed_slots, each)) for each in step) for step in rounds])
+        return _Choice(packer, setup, forward, computed, computed - useful, count // ranks, slowest * ranks / computed)
 
     def _plan(self, best: _Choice, budget: int | None) -> Plan:
         job, workload, model = self._job, self._workload, self._job.base.architecture
@@ -285,6 +339,7 @@ class Planner:
         is_live = job.method.generation or job.method.keeps_starting_weights
         flops += job.method.reference_forwards * sum(Forward.of(model, *work)) / (1 if is_live else workload.epochs)
         rate = (hardware.peak_tflops or 0) * 1e12 * hardware.utilisation * setup.layout.devices
+        idle, waiting = self._idle_share(best), self._waiting_share(best)
         return Plan(
             device=self._backend.name,
             strategy=self._strategy,
@@ -293,7 +348,7 @@ class Planner:
             recompute=setup.checkpointing,
             reshard=setup.reshards,
             compile=self._compiles,
-            fuse=self._fuses(),
+            fuse=self._fuses(setup.layout),
             memory_inputs=setup,
             memory=estimate(setup),
             budget=budget,
@@ -305,7 +360,9 @@ class Planner:
             tokens_padding=best.padding,
             tokens_trained=workload.trained,
             flops=flops,
-            seconds=flops / rate if rate else None,
+            seconds=flops / rate / (1 - idle) / (1 - (waiting or 0)) if rate else None,
+            idle_share=idle,
+            waiting_share=waiting,
             notes=tuple(self._static_notes(best)) if best.packer.shape else (),
         )
 
@@ -322,8 +379,10 @@ class Planner:
             why = "the other does not fit"
         yield (
             f"Every pass has {packer.shape.rows} x {packer.shape.slots} tokens, {share:.0%} of them padding. "
-            f"packing={packer.packing} ({why}); "
-            f"its attention {'can' if is_flash else 'cannot'} use Neuron's flash kernel."
+            f"packing={packer.packing} ({why})"
+            + f"; its attention {'can' if is_flash else 'cannot'} use Neuron's flash kernel"
+            * self._backend.has_static_flash
+            + "."
         )
         if share > _MOSTLY_PADDING and best.setup.passes == 1:
             key = "global_batch_tokens" if config.global_batch_tokens else "global_batch_size"

@@ -20,7 +20,7 @@ def shapes(packer: Packer, workload: Workload, most_slots: int, tensor_degree: i
     """The packers to choose from: of at most `most_slots`, or else the smallest that holds the largest sample."""
     multiple = math.lcm(SLOT_MULTIPLE, tensor_degree)
     if packer.merges_prefixes:
-        least = _rounded_up(workload.largest_tree, multiple)
+        least = _rounded_up(workload.largest_tree_within(packer.most_runs), multiple)
         sizes = [(1, slots) for slots in range(least, max(least, most_slots) + 1, multiple)]
     else:
         width = _rounded_up(workload.widest_row(packer.packing), multiple)
@@ -32,7 +32,7 @@ def shapes(packer: Packer, workload: Workload, most_slots: int, tensor_degree: i
 def reaches_flash_kernel(packer: Packer, model: Architecture, tensor_degree: int) -> bool:
     assert packer.shape is not None
     rows, slots = packer.shape[:2]
-    return (
+    return bool(packer.most_runs) or (
         not packer.merges_prefixes
         and not model.attention_cap
         and all(window is None or window >= slots for window in model.windows)

@@ -47,6 +47,9 @@ class Workload:
     def largest_tree(self) -> int:
         return self.max_seq_len
 
+    def largest_tree_within(self, most_runs: int | None) -> int:
+        return self.largest_tree
+
     @cached_property
     def longest_sequence(self) -> int:
         return self.max_seq_len
@@ -95,6 +98,11 @@ class MeasuredWorkload(Workload):
     @cached_property
     def largest_tree(self) -> int:
         return max(each.largest(lambda sample: slots_needed([sample])) for each in self._datasets)
+
+    def largest_tree_within(self, most_runs: int | None) -> int:
+        if not most_runs:
+            return self.largest_tree
+        return max(each.largest(lambda sample: slots_needed([sample], most_runs=most_runs)) for each in self._datasets)
 
     @cached_property
     def longest_sequence(self) -> int:

@@ -80,9 +80,9 @@ def _fill(table: Tensor, run: Run, model: TransformerDecoder, batches: list[np.n
             run.backend.flush()
             samples, sums = forest.samples.cpu().numpy(), by_answer.cpu().double().numpy()
             # A pair that an earlier step held keeps that step's value.
-            is_new = (samples >= 0) & (found.numpy()[samples, 2] == 0) & run.runtime.placement.counts_results
+            is_new = (samples >= 0) & (found.numpy()[samples, 2] == 0)
             found.numpy()[samples[is_new]] = np.c_[sums[is_new], np.ones(is_new.sum())]
-    run.group.sum(found)
+    found = run.group.sum(run.runtime.placement.reported(found))
     table.copy_(torch.where(table.isnan(), (found[:, :2] / found[:, 2:]).float(), table))
 
 

@@ -34,8 +34,8 @@ class _QueryBlock:
         keys = torch.cat([keys, torch.arange(end, end + -len(keys) % _KEY_MULTIPLE)])  # no query sees these
         runs = np.split(keys.numpy(), np.flatnonzero(np.diff(keys.numpy()) > 1) + 1)
         self.spans = [slice(int(run[0]), int(run[-1]) + 1) for run in runs]
-        self.is_kept = len(keys) <= MOST_KEYS_KEPT
-        self._keys, self._positions, self._subtree_end, self._window = keys, positions, subtree_end, window
+        self._key_count, self.is_kept = len(keys), len(keys) <= MOST_KEYS_KEPT
+        self._positions, self._subtree_end, self._window = positions, subtree_end, window
         self._kept_bias: Tensor | None = None
 
     def own(self, grouped: Tensor) -> Tensor:
@@ -59,7 +59,7 @@ class _QueryBlock:
         self, queries: Tensor, key_columns: Tensor, sinks: Tensor | None, layer: Attention
     ) -> tuple[Tensor, Tensor | None]:
         """Each query's probability for each key, and under a soft cap the capped scores."""
-        scores = queries.new_empty(*queries.shape[:2], len(self._keys))
+        scores = queries.new_empty(*queries.shape[:2], self._key_count)
         scores.baddbmm_(queries, self.columns(key_columns), beta=0, alpha=layer.scale)
         capped = soft_cap(scores, layer.cap) if layer.cap else None
         scores = scores if capped is None else capped.clone()
@@ -77,7 +77,8 @@ class _QueryBlock:
         """The mask to add, [queries, 1, keys], without the first keys, which all queries see."""
         if self._kept_bias is not None:
             return self._kept_bias
-        queries, keys = torch.arange(self.slots.start, self.slots.stop)[:, None], self._keys
+        queries = torch.arange(self.slots.start, self.slots.stop)[:, None]
+        keys = torch.cat([torch.arange(span.start, span.stop) for span in self.spans])
         stored = keys.clamp(max=len(self._positions) - 1)
         mask = visible(queries, keys, self._subtree_end[stored])
         if self._window:
@@ -137,11 +138,12 @@ class _Attend(torch.autograd.Function):
 
 
 class BlockAttention:
-    """Attention by blocks of queries, for a forest of one row."""
+    """Attention by blocks of queries. Several rows are laid end to end."""
 
     def __init__(self, positions: Tensor, subtree_end: Tensor) -> None:
-        self._positions, self._subtree_end = positions[0], subtree_end[0]
-        self._bounds = [*_block_starts(self._positions.numpy()), positions.shape[1]]
+        firsts = torch.arange(len(positions))[:, None] * positions.shape[1]
+        self._positions, self._subtree_end = positions.flatten(), (subtree_end + firsts).flatten()
+        self._bounds = [*_block_starts(self._positions.numpy()), positions.numel()]
         self._blocks: dict[int | None, list[_QueryBlock]] = {}  # by window
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, layer: Attention) -> Tensor:
@@ -154,8 +156,9 @@ class BlockAttention:
                 _QueryBlock(start, end, self._positions, self._subtree_end, layer.window)
                 for start, end in pairwise(self._bounds)
             ]
-        q, k, v = (each.squeeze(0).transpose(0, 1) for each in (q, k, v))
-        return _Attend.apply(q, k, v, local(layer.sinks), self._blocks[layer.window], layer).transpose(0, 1)[None]
+        rows, (q, k, v) = len(q), (each.transpose(1, 2).flatten(0, 1) for each in (q, k, v))
+        mixed = _Attend.apply(q, k, v, local(layer.sinks), self._blocks[layer.window], layer)
+        return mixed.unflatten(0, (rows, -1)).transpose(1, 2)
 
 
 def _grouped(heads: Tensor, kv_heads: int) -> Tensor:

@@ -24,7 +24,7 @@ _Sees = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]  # of a row, a head, 
 
 class FlexAttention:
     def __init__(
-        self, positions: Tensor, subtree_end: Tensor, windows: Iterable[int | None], capability: float = 8.0
+        self, positions: Tensor, subtree_end: Tensor, windows: Iterable[int | None], capability: float | None = 8.0
     ) -> None:
         self.masks = {window: block_mask(positions, subtree_end, window) for window in set(windows)}
         self._capability = capability
@@ -65,7 +65,7 @@ def _listing(partly: Tensor, wholly: Tensor, sees: _Sees) -> BlockMask:
     return BlockMask((partly.shape[1] * TILE, partly.shape[2] * TILE), *lists, BLOCK_SIZE=(TILE, TILE), mask_mod=sees)  # type: ignore[misc,arg-type]
 
 
-def _run(q: Tensor, k: Tensor, v: Tensor, mask: BlockMask, layer: Attention, capability: float) -> Tensor:
+def _run(q: Tensor, k: Tensor, v: Tensor, mask: BlockMask, layer: Attention, capability: float | None) -> Tensor:
     settings = mask, local(layer.sinks), layer.scale, layer.cap, capability
     if torch.compiler.is_compiling():
         return _attend(q, k, v, *settings)
@@ -79,7 +79,14 @@ def _compiled() -> Callable[..., Any]:
 
 
 def _attend(
-    q: Tensor, k: Tensor, v: Tensor, mask: Any, sinks: Tensor | None, scale: float, cap: float | None, capability: float
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Any,
+    sinks: Tensor | None,
+    scale: float,
+    cap: float | None,
+    capability: float | None,
 ) -> Any:
     def capped(score: Tensor, *place: Tensor) -> Tensor:
         return torch.tanh(score / cap) * cap  # type: ignore[operator]

@@ -22,8 +22,10 @@ _ON_TENSOR_CORES = [
 _ON_PLAIN_CORES = [_Tiles(32, 32, 1), _Tiles(16, 16, 1)]  # larger products are unrolled until registers spill
 
 
-def kernel_options(capability: float, head_dim: int, itemsize: int) -> dict[str, Any] | None:
-    """FlexAttention's options for a card, or None if no tiles fit it."""
+def kernel_options(capability: float | None, head_dim: int, itemsize: int) -> dict[str, Any] | None:
+    """FlexAttention's options for a card, or None if no tiles fit it. Without a capability, it chooses."""
+    if capability is None:
+        return {} if head_dim >= _NARROWEST_HEAD else None
     width = 1 << (head_dim - 1).bit_length()
     forward, backward = (_largest(capability, width, itemsize, held_tensors) for held_tensors in (1, 2))
     if head_dim < _NARROWEST_HEAD or not forward or not backward:

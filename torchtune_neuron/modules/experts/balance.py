@@ -1,6 +1,6 @@
 """How evenly a pass used its experts. Each sequence is counted as if it ran alone, so no layout changes the result."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -8,27 +8,28 @@ from torch import Tensor
 
 from torchtune_neuron.data import Forest
 from torchtune_neuron.modules.experts.routed import Route
+from torchtune_neuron.modules.shares import AllSlots
 
 
 @dataclass(frozen=True)
 class Routing:
-    routes: Sequence[Route]  # of each layer that has experts
+    routes: Sequence[Route | None]  # of each layer that has experts, and None if another stage computes it
+    sums: Tensor  # [2, slots, experts] the picks and the probabilities, over the layers so far
     subtree_end: Tensor  # [slots], with all rows as one
     last: Tensor  # [sequences] each one's last slot; for padding, one past all slots
+    own: Callable[[Tensor], Tensor]  # this process's part of a value for each slot
 
     def load(self) -> Tensor:
-        """How many tokens each expert was chosen for, [layers, experts]."""
+        """How many tokens this process chose each expert for, [layers, experts]."""
         ended = torch.zeros(len(self.subtree_end) + 2, device=self.last.device)
         ended = ended.index_add(0, self.last + 1, ended.new_ones(len(self.last))).cumsum(0)
-        sequences = ended[self.subtree_end] - ended[:-2]  # that pass through each slot
-        return torch.stack([sequences @ _picks(route) for route in self.routes])
+        sequences = self.own(ended[self.subtree_end] - ended[:-2])  # that pass through each slot
+        none = sequences.new_zeros(self.sums.shape[2])
+        return torch.stack([sequences @ _picks(route) if route else none for route in self.routes])
 
     def balance_loss(self) -> Tensor:
         """The sum of each sequence's length times its loss of Switch Transformers (Fedus et al. 2022)."""
-        picks, probs = (
-            self._along_paths(sum(values) / len(self.routes))  # type: ignore[arg-type]
-            for values in (map(_picks, self.routes), (route.probs for route in self.routes))
-        )
+        picks, probs = (self._along_paths(each / len(self.routes)) for each in self.sums)
         lengths = self._along_paths(torch.ones_like(self.subtree_end)[:, None])
         return probs.shape[1] * (picks * probs * (lengths > 0) / lengths.clamp(min=1)).sum()
 
@@ -38,12 +39,22 @@ class Routing:
         return changes.cumsum(0)[self.last]
 
 
-def routing_of(forest: Forest, routes: Sequence[Route]) -> Routing:
+def with_routes(sums: Tensor, routes: Sequence[Route | None]) -> Tensor:
+    """Adds some layers' picks and probabilities to those of earlier ones, [2, slots, experts]."""
+    for route in filter(None, routes):
+        sums = sums + torch.stack([_picks(route), route.probs])
+    return sums
+
+
+def routing_of(forest: Forest, routes: Sequence[Route | None], sums: Tensor, share: AllSlots) -> Routing:
+    """`routes` and `sums` are of this process's slots."""
     (rows, width), targets = forest.tokens.shape, forest.targets
     firsts = torch.arange(rows, device=forest.tokens.device)[:, None] * width
     slots = torch.where(targets.weight != 0, targets.slot + firsts, -1).flatten()
     last = torch.full_like(forest.answer_of, -1).scatter_reduce(0, targets.sequence.flatten(), slots, "amax")
-    return Routing(routes, (forest.subtree_end + firsts).flatten(), last % (rows * width + 1))
+    sums = share.gathered(sums.view(2 * rows, -1, sums.shape[2])).reshape(2, rows * width, -1)
+    ends, last = (forest.subtree_end + firsts).flatten(), last % (rows * width + 1)
+    return Routing(routes, sums, ends, last, lambda values: share.own(values.view(rows, width)).flatten())
 
 
 def load_summary(load: Tensor) -> dict[str, Tensor]:

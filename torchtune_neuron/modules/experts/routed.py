@@ -38,23 +38,22 @@ class Experts(nn.Module):
     def __init__(self, architecture: Architecture, spec: ExpertsSpec) -> None:
         super().__init__()
         self.spec, self.activation = spec, ACTIVATIONS[architecture.activation]()
+        self.count = spec.count  # that this process holds
         for name, each in spec.projections(architecture.hidden_size).items():
             setattr(self, name, StackedLinear(name, each, is_transposed=spec.is_transposed, std=architecture.init_std))
 
     def forward(self, x: Tensor, weights: Tensor, choices: Tensor) -> Tensor:
         """Sums the chosen experts' outputs for `x`, [slots, hidden]. The others are [slots, top_k]."""
-        experts, order = choices.flatten().sort(stable=True)
-        ends = torch.searchsorted(experts, torch.arange(self.spec.count, device=x.device), right=True, out_int32=True)
-        places = torch.scatter(order, 0, order, torch.arange(len(order), device=x.device)).view(choices.shape)
-        slots, weights = order // self.spec.top_k, weights.to(x.dtype)
-        inner = self.gate_up_proj(_Spread.apply(x, slots, places), ends)
+        experts, order, ends, places = sorted_by_expert(choices, self.count)
+        slots, weights = order // choices.shape[1], weights.to(x.dtype)
+        inner = self.gate_up_proj(Spread.apply(x, slots, places), ends)
         if self.gate_up_proj.bias is not None:
             inner = inner + nn.functional.embedding(experts, local(self.gate_up_proj.bias).to(x.dtype))
         # Weighted here, so that backward need not keep every expert's output.
-        y = _Collect.apply(self.down_proj(self._gated(inner, weights.flatten()[order, None]), ends), slots, places)
+        y = Collect.apply(self.down_proj(self._gated(inner, weights.flatten()[order, None]), ends), slots, places)
         if self.down_proj.bias is None:
             return y
-        by_expert = weights.new_zeros(len(x), self.spec.count).scatter(1, choices, weights)
+        by_expert = weights.new_zeros(len(x), self.count).scatter(1, choices, weights)
         return torch.addmm(y, by_expert, local(self.down_proj.bias).to(x.dtype))
 
     def _gated(self, inner: Tensor, weights: Tensor) -> Tensor:
@@ -100,6 +99,14 @@ class RoutedExperts(nn.Module):
         return weights / weights.sum(-1, keepdim=True) if self.spec.renormalises else weights, Route(probs, choices)
 
 
+def sorted_by_expert(choices: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Sorts the choices. Returns them, where each came from, where each expert's end, and where each went."""
+    experts, order = choices.flatten().sort(stable=True)
+    ends = torch.searchsorted(experts, torch.arange(count, device=choices.device), right=True, out_int32=True)
+    places = torch.scatter(order, 0, order, torch.arange(len(order), device=choices.device))
+    return experts, order, ends, places.view(choices.shape)
+
+
 def _collected(rows: Tensor, places: Tensor) -> Tensor:
     """Sums each slot's rows. Unlike autograd's `index_add`, it does so in fp32 and always in one order."""
     if torch.compiler.is_compiling():
@@ -107,7 +114,7 @@ def _collected(rows: Tensor, places: Tensor) -> Tensor:
     return nn.functional.embedding_bag(places, rows.detach().contiguous(), mode="sum")
 
 
-class _Spread(torch.autograd.Function):
+class Spread(torch.autograd.Function):
     """Copies each slot to its places among the sorted rows."""
 
     @staticmethod
@@ -120,7 +127,7 @@ class _Spread(torch.autograd.Function):
         return _collected(grad, *ctx.saved_tensors), None, None
 
 
-class _Collect(torch.autograd.Function):
+class Collect(torch.autograd.Function):
     """Sums each slot's places among the sorted rows."""
 
     @staticmethod

@@ -37,13 +37,15 @@ class StackedLoRA(nn.Module):
 
     def __init__(self, projection: Projection, rank: int, scale: float) -> None:
         super().__init__()
-        self.scale = scale
+        self.scale, self._experts = scale, projection.experts
+        self.held = slice(None)  # the experts that this process computes
         self.a = nn.Parameter(torch.empty(projection.experts * rank, projection.inputs))
         self.b = nn.Parameter(torch.empty(projection.outputs, rank * projection.experts))
 
     def forward(self, x: Tensor, y: Tensor, ends: Tensor) -> Tensor:
-        b = local(self.b).unflatten(1, (-1, len(ends))).permute(2, 1, 0).flatten(0, 1)
-        low = grouped_product(x, local(self.a).to(x.dtype), None, ends, False) * self.scale
+        a = local(self.a).unflatten(0, (self._experts, -1))[self.held].flatten(0, 1)
+        b = local(self.b).unflatten(1, (-1, self._experts)).permute(2, 1, 0)[self.held].flatten(0, 1)
+        low = grouped_product(x, a.to(x.dtype), None, ends, False) * self.scale
         return y + grouped_product(low, b.to(x.dtype).contiguous(), None, ends, True)
 
 

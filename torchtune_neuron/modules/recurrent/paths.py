@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from torchtune_neuron import transfers
 from torchtune_neuron.modules.recurrent.chunks import CHUNK, cut_into_chunks, parents_of
 from torchtune_neuron.modules.recurrent.delta_rule import Chunks, DeltaRule
 
@@ -19,7 +20,7 @@ class Paths:
         cut = cut_into_chunks(depths, parents, size)
 
         def moved(array: np.ndarray) -> Tensor:
-            return torch.from_numpy(array).to(device, non_blocking=True)
+            return transfers.to_device(torch.from_numpy(array), device)
 
         # One more row stands above the roots, and above itself.
         self.parents = moved(np.r_[parents, -1] % (len(parents) + 1))

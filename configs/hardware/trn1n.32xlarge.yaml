@@ -1,0 +1,1 @@
+extends: trn1.32xlarge  # with twice the network

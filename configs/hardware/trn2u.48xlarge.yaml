@@ -1,0 +1,1 @@
+extends: trn2.48xlarge  # as one node of an UltraServer

@@ -1,0 +1,10 @@
+# For full_finetune_distributed on 8 H100s. It has been planned, and has not run there.
+model: meta-llama/Llama-3.1-8B-Instruct
+dataset: emozilla/pg19  # whole books
+max_seq_len: 131072
+global_batch_size: 8
+hardware:
+  profile: h100
+  devices: 8
+parallel:
+  context: 8

@@ -1,0 +1,10 @@
+# tune run full_finetune_xla --config llama3_1_8b_lora_trn1
+# This has not run on Trainium.
+model: meta-llama/Llama-3.1-8B-Instruct
+dataset: yahma/alpaca-cleaned
+max_seq_len: 2048
+lora:
+  rank: 16
+hardware: trn1.32xlarge
+parallel:
+  tensor: 8

@@ -1,0 +1,11 @@
+# For full_finetune_distributed on 4 nodes of 8 H100s. It has been planned, and has not run there.
+model: meta-llama/Llama-3.3-70B-Instruct
+dataset: yahma/alpaca-cleaned
+max_seq_len: 4096
+global_batch_tokens: 524288
+hardware:
+  profile: h100
+  devices: 8
+  nodes: 4
+parallel:
+  pipeline: 4  # a stage on each node, so that only activations cross the network

@@ -1,0 +1,153 @@
+"""Pipeline, context and expert parallelism give the single-device run. Ranks are real processes over gloo."""
+
+import pytest
+
+from tests.support.manual import example
+from tests.support.running import DISTRIBUTED, assert_same_run, column, metrics, train, train_on_ranks
+
+pytestmark = pytest.mark.xdist_group("axes")
+
+PIPELINE, CONTEXT, EXPERT = ({f"parallel.{axis}": 2} for axis in ("pipeline", "context", "expert"))
+TENSOR, RECOMPUTED = {"parallel.tensor": 2}, {"activation_checkpointing": True}
+ZERO_3 = {"parallel.reshard_after_forward": True}
+FIVE, FOUR_EXPERTS = {"num_hidden_layers": 5}, {"num_experts": 4}
+SAVING = {"epochs": 2, "save_every_n_steps": 4}
+# Name -> the family, changes to it, and what else decides the result.
+JOBS = {
+    "tied": ("gemma", FIVE, SAVING),
+    "untied": ("mistral", FIVE, {}),
+    "one row": ("gemma2", FIVE, {"dataset.split": "train[:2]", "epochs": 2}),
+    "lora": ("gemma", FIVE, {"lora": {"dora": True, "train_tokens": ["<|im_end|>", "red"]}}),
+    "frozen start": ("mistral", FIVE, {"freeze": ["*embed_tokens*", "model.layers.[0-3].*"]}),
+    "dpo": ("qwen3", {}, {"recipe": "dpo"}),
+    "kto": ("llama3", {}, {"recipe": "kto", "lora": True}),
+    "reward model": ("mistral", {}, {"recipe": "reward_model"}),
+    "distill": ("gemma2", {}, {"recipe": "distill"}),
+    "own recipe": ("qwen3", {}, {"z_weight": 0.01}),
+    "sgd": ("qwen3", {}, SAVING | {"optimizer": {"_component_": "torch.optim.SGD", "lr": 0.1, "momentum": 0.9}}),
+    "muon": ("mistral", {}, {"optimizer.name": "muon", "optimizer.lr": 1e-3}),
+    "mixed": ("llama3", {}, {"dtype": "mixed"}),
+    "borrowed keys": ("gemma4", {}, {"optimizer.lr": 1e-3}),
+    "convolutions": ("lfm2", {}, {}),
+    "experts": ("qwen3_5_moe", FOUR_EXPERTS, SAVING | {"router_loss_weight": 0.1}),
+    "some experts": ("qwen3_moe", FOUR_EXPERTS, {"router_loss_weight": 0.1}),
+    "one row of experts": ("mixtral", {"num_local_experts": 4}, {"dataset.split": "train[:2]", "epochs": 2}),
+    "qlora on experts": (
+        "gpt_oss",
+        {"num_local_experts": 4},
+        {"lora": {"quantize_base": True, "targets": ["experts", "q_proj"]}},
+    ),
+    "biased experts": ("gpt_oss", {"num_local_experts": 4}, {}),
+    "experts: dpo": ("granitemoe", {"num_local_experts": 4}, {"recipe": "dpo"}),
+}
+DENSE, WITH_EXPERTS = list(JOBS)[:13], list(JOBS)[15:]
+LAYOUTS = {
+    2: [
+        *((job, PIPELINE) for job in (*DENSE, "experts", "some experts")),
+        *((job, CONTEXT) for job in JOBS if job not in ("sgd", "muon", "frozen start", *WITH_EXPERTS[1:4])),
+        *((job, EXPERT) for job in WITH_EXPERTS),
+        ("untied", PIPELINE | {"tokens_per_pass": 4096}),
+        ("experts", CONTEXT | EXPERT | RECOMPUTED | {"packing": "none"}),
+    ],
+    4: [
+        *((job, {"parallel.pipeline": 4}) for job in ("tied", "one row")),
+        ("untied", {"parallel.context": 4}),
+        *((job, PIPELINE | other) for job in ("tied", "lora", "dpo") for other in (ZERO_3, TENSOR, CONTEXT)),
+        ("untied", PIPELINE | RECOMPUTED | {"parallel.replicate": 2}),
+        ("one row", PIPELINE),
+        ("muon", PIPELINE),
+        *((job, CONTEXT | other) for job in ("tied", "dpo") for other in (ZERO_3, TENSOR)),
+        ("experts", EXPERT | PIPELINE),
+        ("experts", EXPERT | CONTEXT),
+        ("qlora on experts", EXPERT | ZERO_3 | RECOMPUTED),
+        ("one row of experts", {"parallel.expert": 4}),
+        ("experts: dpo", EXPERT | {"parallel.replicate": 2}),
+    ],
+}
+# A job, the layout on two ranks that saved it, and the one on four that goes on.
+RESUMES = [
+    ("tied", PIPELINE, CONTEXT | TENSOR),
+    ("tied", CONTEXT, {"parallel.pipeline": 4}),
+    ("sgd", PIPELINE, PIPELINE),
+    ("experts", EXPERT, PIPELINE | CONTEXT),
+    ("experts", PIPELINE, EXPERT),
+]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("axes")
+
+
+@pytest.fixture(scope="module")
+def settings_of(model_of, chats, pairs, folder):
+    def settings(job):
+        family, changes, own = JOBS[job]
+        given = {
+            "recipe": DISTRIBUTED,
+            "model": model_of(family, **changes),
+            "dataset_val": 0.2,
+            "tokens_per_pass": 160,
+        }
+        given["dataset"] = pairs if own.get("recipe") in ("dpo", "kto", "reward_model") else chats
+        special = {
+            "distill": {"distill": model_of("llama", **FIVE)},
+            "own recipe": {"recipe": example("mine.py", folder)},
+        }
+        return given | own | special.get(job, {})
+
+    return settings
+
+
+@pytest.fixture(scope="module")
+def alone(folder, settings_of):
+    def run(job):
+        if not (folder / job).exists():
+            train(folder / job, **settings_of(job))
+        return folder / job
+
+    return run
+
+
+@pytest.fixture(scope="module")
+def on_ranks(folder, settings_of):
+    def get(ranks):
+        if not (output := folder / f"ranks {ranks}").exists():
+            output.mkdir()
+            jobs = {str(index): settings_of(job) | layout for index, (job, layout) in enumerate(LAYOUTS[ranks])}
+            for index, (job, saved, layout) in enumerate(RESUMES) if ranks == 4 else ():
+                checkpoint = get(2) / str(LAYOUTS[2].index((job, saved))) / "step_4"
+                jobs[f"resumed {index}"] = settings_of(job) | layout | {"resume_from_checkpoint": checkpoint}
+            train_on_ranks(output, ranks, jobs)
+        return output
+
+    return get
+
+
+@pytest.mark.parametrize(
+    ("ranks", "index"),
+    [pytest.param(n, index, id=f"{n}: {case}") for n, cases in LAYOUTS.items() for index, case in enumerate(cases)],
+)
+def test_losses_norms_and_weights_equal_one_devices(on_ranks, alone, ranks, index):
+    job, output = LAYOUTS[ranks][index][0], on_ranks(ranks) / str(index)
+    if job == "mixed":
+        assert column(metrics(output)) == pytest.approx(column(metrics(alone(job))), rel=0.01)
+        return
+    assert_same_run(output, alone(job), 3e-3 if job == "muon" else 2e-4)
+    for name in ("router_loss", "expert_load_max", "z_loss", "accuracy"):
+        assert column(metrics(output), name) == pytest.approx(column(metrics(alone(job)), name), rel=1e-3), name
+    if (output / "adapter").is_dir():
+        assert_same_run(output, alone(job), 2e-4, "adapter")
+
+
+@pytest.mark.long
+def test_compiled_layers_exchange_alike(settings_of, tmp_path):
+    job = settings_of("one row of experts") | {"dataset_val": None, "epochs": 1}
+    train_on_ranks(tmp_path, 2, {"compiled": job | CONTEXT | EXPERT | {"compile": True}})
+    train(tmp_path / "alone", **job)
+    assert_same_run(tmp_path / "compiled", tmp_path / "alone", 2e-4)
+
+
+@pytest.mark.parametrize("index", range(len(RESUMES)))
+def test_a_run_resumes_on_another_layout(on_ranks, alone, index):
+    assert_same_run(on_ranks(4) / f"resumed {index}", alone(RESUMES[index][0]), 2e-4)

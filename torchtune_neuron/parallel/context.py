@@ -1,0 +1,105 @@
+"""Context parallelism by heads (Ulysses; Jacobs et al. 2023).
+
+A rank holds a slice of a forest's slots. Around each mixer it trades that for all slots of some heads, so the kernels
+see the whole forest, and the work is even for any tree.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from torchtune_neuron.data import Targets
+from torchtune_neuron.modules.attention.layer import Attend, Attention
+from torchtune_neuron.modules.linear import local
+from torchtune_neuron.modules.recurrent.paths import Paths
+from torchtune_neuron.modules.shares import AllSlots
+from torchtune_neuron.modules.target_logits import TargetLogits
+from torchtune_neuron.parallel.collectives import AllToAll, Gather, MeshGroup
+
+
+class SlotShare(AllSlots):
+    def __init__(self, group: MeshGroup) -> None:
+        self._group, self.count = group, group.size
+
+    def own(self, x: Tensor) -> Tensor:
+        return x.chunk(self.count, 1)[self._group.rank]
+
+    def gathered(self, x: Tensor) -> Tensor:
+        return Gather.apply(x, self._group, 1)
+
+    def mixing(self, attend: Attend, paths: Paths | None, rows: int) -> tuple[Attend, Any]:
+        return _AttendByHeads(attend, self._group), paths and _PathsByHeads(paths, self._group, rows)
+
+    def logits(self, logits: TargetLogits) -> TargetLogits:
+        return _SharedLogits(**vars(logits), group=self._group)
+
+
+def _traded(x: Tensor, group: MeshGroup, dealt: int, joined: int) -> Tensor:
+    """Deals one dimension out to the ranks, and joins what they send along another."""
+    parts = AllToAll.apply(x.unflatten(dealt, (group.size, -1)).movedim(dealt, 0), group, None, None)
+    return parts.movedim(0, joined).flatten(joined, joined + 1)
+
+
+class _OwnHeads(NamedTuple):
+    """What attention reads of a layer, for some of its heads."""
+
+    window: int | None
+    cap: float | None
+    scale: float
+    repeats_kv_heads: bool
+    sinks: Tensor | None
+
+
+class _AttendByHeads:
+    def __init__(self, attend: Attend, group: MeshGroup) -> None:
+        self._attend, self._group = attend, group
+
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, layer: Attention) -> Tensor:
+        group = self._group
+        if (repeats := group.size // math.gcd(group.size, k.shape[1])) > 1:
+            k, v = k.repeat_interleave(repeats, 1), v.repeat_interleave(repeats, 1)
+        sinks = None if layer.sinks is None else local(layer.sinks).chunk(group.size)[group.rank]
+        own: Any = _OwnHeads(layer.window, layer.cap, layer.scale, layer.repeats_kv_heads, sinks)
+        q, k, v = (_traded(each.transpose(1, 2), group, 2, 1).transpose(1, 2) for each in (q, k, v))
+        return _traded(self._attend(q, k, v, own).transpose(1, 2), group, 1, 2).transpose(1, 2)
+
+
+class _PathsByHeads:
+    def __init__(self, paths: Paths, group: MeshGroup, rows: int) -> None:
+        self._paths, self._group, self._rows = paths, group, rows
+
+    def convolve(self, x: Tensor, weight: Tensor, layer: nn.Module) -> Tensor:
+        group = self._group
+        whole = _traded(x.reshape(self._rows, -1, x.shape[-1]), group, 2, 1)
+        mixed = self._paths.convolve(whole, weight.chunk(group.size, 1)[group.rank], layer)
+        return _traded(mixed, group, 1, 2).reshape(x.shape)
+
+    def delta_rule(self, rule: Any, layer: nn.Module, *inputs: Tensor) -> Tensor:
+        whole = (_traded(each.unflatten(0, (self._rows, -1)), self._group, 2, 1).flatten(0, 1) for each in inputs)
+        mixed = self._paths.delta_rule(rule, layer, *whole)
+        return _traded(mixed.unflatten(0, (self._rows, -1)), self._group, 1, 2).flatten(0, 1)
+
+
+@dataclass(frozen=True, eq=False)
+class _SharedLogits(TargetLogits):
+    """Shares out the head. Every rank gets every target's value, since a pair's loss is no sum over them."""
+
+    group: MeshGroup
+
+    def token_loss(self) -> Tensor:
+        return Gather.apply(self._own().token_loss()[None], self.group, 0).sum()
+
+    def log_probs(self) -> Tensor:
+        return Gather.apply(self._own().log_probs(), self.group, 1)[:, : self.hidden.shape[1]]
+
+    def _own(self) -> TargetLogits:
+        size = -(-self.hidden.shape[1] // self.group.size)
+
+        def own(x: Tensor) -> Tensor:
+            part = x[:, self.group.rank * size : (self.group.rank + 1) * size]
+            return nn.functional.pad(part, (0, 0) * (x.dim() - 2) + (0, size - part.shape[1]))
+
+        targets = Targets(*map(own, self.targets))
+        return TargetLogits(own(self.hidden), self.table, targets, self.cap, self.vocabulary, self.chunk_size)
