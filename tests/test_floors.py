@@ -11,7 +11,9 @@ from torchtune_neuron.training import Run
 
 def test_no_code_outside_the_backends_asks_for_its_device():
     package = ROOT / "torchtune_neuron"
-    asks = re.compile(r"""["'](cuda|xla|neuron)["']|\.is_(cuda|xla)\b|torch\.cuda|backend\.name [=!]=""")
+    asks = re.compile(
+        r"""["'](cuda|xla|neuron|mps|xpu|hpu)["']|\.is_(cuda|xla|mps)\b|torch\.(cuda|mps|xpu)|backend\.name [=!]="""
+    )
     naming = {str(file.relative_to(package)) for file in package.rglob("*.py") if asks.search(file.read_text())}
     assert {name for name in naming if not name.startswith("backends/")} == {"config/schema.py"}  # the key's values
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
@@ -11,6 +12,8 @@ import torch.distributed as dist
 from torchtune_neuron.errors import TuneError
 
 Value = TypeVar("Value")
+# Waiting on the host must outlast any download or save. A process that dies closes its sockets and ends the wait.
+PATIENCE = timedelta(days=1)
 
 
 @dataclass(frozen=True)
@@ -18,10 +21,26 @@ class HostGroup:
     rank: int = 0
     size: int = 1
     process_group: Any = None  # gloo, whatever the device
+    # Where the nodes do not share the output folder, the first process of each disk, and their group.
+    keepers: tuple[int, ...] = (0,)
+    keeper_group: Any = None
 
     @property
     def is_main(self) -> bool:
         return self.rank == 0
+
+    @property
+    def is_keeper(self) -> bool:
+        """Whether this process makes, renames and removes the folders on its disk."""
+        return self.rank in self.keepers
+
+    def twin(self, keepers: tuple[int, ...] | None = None) -> "HostGroup":
+        """The same processes in groups of their own, as another thread needs. All must call this."""
+        if self.process_group is None:
+            return self
+        keepers = keepers or self.keepers
+        of_keepers = dist.new_group(list(keepers), PATIENCE, "gloo") if len(keepers) > 1 else None
+        return HostGroup(self.rank, self.size, dist.new_group(None, PATIENCE, "gloo"), keepers, of_keepers)
 
     def barrier(self) -> None:
         self.any(False)

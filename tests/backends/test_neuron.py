@@ -13,7 +13,6 @@ from torch.utils.checkpoint import checkpoint
 
 from tests.support.neuron_contract import Contract, watched
 from tests.support.running import DISTRIBUTED, ROOT, assert_same_run, column, metrics, train, train_on_ranks
-from torchtune_neuron import UserError
 from torchtune_neuron.backends import Neuron
 
 JOBS = {
@@ -25,6 +24,7 @@ JOBS = {
     "qlora": ("llama", {"lora.quantize_base": True}),
     "dpo": ("gemma", {"recipe": "dpo"}),
     "distill": ("llama", {"recipe": "distill"}),
+    "flash": ("gemma3", {"packing": "tree", "activation_checkpointing": True}),
 }
 
 
@@ -51,7 +51,8 @@ def assert_keeps_the_contract(seen):
 def test_every_step_is_one_static_program_with_the_cpus_result(settings_of, tmp_path, job):
     settings = settings_of(job) | {"global_batch_size": 5}  # the last step is short
     with watched() as seen:
-        train(tmp_path / "neuron", **settings, device="neuron")
+        train(tmp_path / "neuron", **settings, device="neuron", hardware__flash_calls=2 if job == "flash" else None)
+    assert bool(seen["attention"]) == (job != "flash")
     assert_keeps_the_contract(seen)
     expected = train(tmp_path / "cpu", **settings)
     if "dtype" in settings:
@@ -97,13 +98,6 @@ def test_a_step_that_is_mostly_padding_gets_a_better_batch_size(settings_of, tmp
     with watched():
         train(tmp_path, **settings_of("tree"), device="neuron", global_batch_size=1, max_steps=3)
     assert "mostly padding. global_batch_size=" in caplog.text
-
-
-@pytest.mark.parametrize(("device", "remedy"), [("neuron", "pip install '.[neuron]'"), ("xla", "pip install '.[xla]'")])
-def test_an_absent_device_gives_the_install_line(model_of, chats, tmp_path, device, remedy):
-    with pytest.raises(UserError) as refusal:
-        train(tmp_path, model=model_of(), dataset=chats, device=device)
-    assert remedy in str(refusal.value)
 
 
 def test_the_process_group_comes_before_the_device(monkeypatch):

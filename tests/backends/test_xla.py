@@ -72,13 +72,14 @@ def run_jobs(folder, style, jobs):
     }
     folder.mkdir(exist_ok=True)
     (folder / "jobs.json").write_text(json.dumps(listed))
-    launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"] * (style == "processes")
+    launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"] * (style != "spmd")
+    launcher += ["--nproc-per-node=2"] * (style == "hosts")
     done = subprocess.run(
         [PYTHON, *launcher, "-m", "tests.support.xla_worker", folder / "jobs.json"],
         capture_output=True,
         text=True,
         timeout=900,
-        env=environment(**XLA_ON_CPU, CPU_NUM_DEVICES="4" if style == "spmd" else "1"),
+        env=environment(**XLA_ON_CPU, CPU_NUM_DEVICES="4" if style == "spmd" else "1", STYLE=style),
     )
     assert done.returncode == 0, done.stderr[-6000:]
     return json.loads((folder / "observed.json").read_text())
@@ -96,7 +97,6 @@ def observed(folder, settings_of):
             if style == "spmd":
                 jobs |= {dtype: jobs["llama"] | {"dtype": dtype, "max_steps": 4} for dtype in ("mixed", "bf16")}
             else:
-                jobs["tensor"] = jobs["gemma"] | {"parallel.tensor": 2}
                 jobs["precompile"] = jobs["llama"] | {"max_steps": 8}
             made[style] = None  # a failure is not tried again by every test
             made[style] = run_jobs(folder / style, style, jobs)
@@ -144,14 +144,22 @@ def test_a_loss_that_is_not_finite_stops_the_run(observed, style):
     assert "so the run stops" in observed(style)["diverges"]["error"]
 
 
-def test_spmd_cuts_weights_over_both_axes(observed):
+def test_two_hosts_count_each_result_once(settings_of, tmp_path):
+    """Virtual devices cannot span hosts, so each of the two computes all, and only their talk is real."""
+    job = settings_of("spmd", "dpo") | {"max_steps": 2, "save_every_n_steps": 1}
+    run_jobs(tmp_path, "hosts", {"hosts": dict(job)})
+    train(tmp_path / "alone", **job)
+    assert_same_run(tmp_path / "hosts", tmp_path / "alone", 1e-3)
+
+
+def test_spmd_cuts_weights_over_both_axes_and_the_stream_along_the_sequence(observed):
+    assert observed("spmd")["llama"]["stream"].startswith("{devices=[2,2,1]")
     assert observed("spmd")["llama"]["sharding"].startswith("{devices=[2,2]")
 
 
 def test_a_process_for_each_core_shards_its_state_by_collectives(observed, folder):
     seen = observed("processes")
     assert {"reduce-scatter", "all-gather"} <= set(seen["llama"]["collectives"])
-    assert "tensor" in seen["tensor"]["error"]
     assert seen["precompile"]["error"] is None
     assert not (folder / "processes/precompile").exists()
 

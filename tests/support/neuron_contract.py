@@ -12,6 +12,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
+from tests.support.nki import stand_in_kernels
 from tests.support.stand_ins import NeuronOnCPU
 from torchtune_neuron.backends import BACKENDS
 from torchtune_neuron.config import load_config
@@ -48,6 +49,7 @@ class Contract(TorchDispatchMode):
 @contextmanager
 def watched():
     """Yields what is seen: new calls in each step, breaches, and the arguments of every attention."""
+    stand_in_kernels()
     contract, seen = Contract(), {"new calls": [], "attention": []}
     steps, team_sum, attend = Trainer.steps, HostGroup.sum, dense.scaled_dot_product_attention
 

@@ -2,7 +2,7 @@
 
 import torch
 
-from torchtune_neuron.backends import CUDA, Backend, Neuron
+from torchtune_neuron.backends import CUDA, XLA, Backend, Neuron
 from torchtune_neuron.modules.attention.dense import CausalAttention
 
 
@@ -29,6 +29,11 @@ class _OnCPU:
 
 class NeuronOnCPU(_OnCPU, Neuron):
     fallbacks = Backend.fallbacks
+
+
+class XLAOnCPU(_OnCPU, XLA):
+    fallbacks, compilations, recompute = Backend.fallbacks, Backend.compilations, Backend.recompute
+    seed, flush = Backend.seed, Backend.flush
 
 
 class CUDAOnCPU(_OnCPU, CUDA):

@@ -7,6 +7,8 @@ import sys
 from itertools import pairwise
 from pathlib import Path
 
+import torch.distributed as dist
+
 from torchtune_neuron.backends import XLA
 from torchtune_neuron.config import load_config
 from torchtune_neuron.errors import TuneError
@@ -15,7 +17,9 @@ from torchtune_neuron.training.recipe import find_recipe, load_recipe, schema_of
 
 backend = XLA()
 backend.configure_environment(1)
-backend.start(with_process_group="RANK" in os.environ)
+backend.start(with_process_group=os.environ["STYLE"] == "processes")
+if os.environ["STYLE"] == "hosts":
+    dist.init_process_group("gloo")
 
 import torch_xla  # noqa: E402
 from torch_xla.core import xla_model  # noqa: E402
@@ -30,8 +34,13 @@ def counters():
     return backend.compilations(), (metrics.metric_data("TransferFromDeviceTime") or (0,))[0]
 
 
+def note_stream(block, arguments, result):
+    seen["stream"] = torch_xla._XLAC._get_xla_sharding_spec(result[0] if isinstance(result, tuple) else result)
+
+
 def counting_steps(trainer):
     seen["sharding"] = torch_xla._XLAC._get_xla_sharding_spec(trainer.engine.model.layers[0].mlp.down_proj.weight)
+    trainer.engine.model.layers[0].register_forward_hook(note_stream)
     counts = []
     for step in steps(trainer):
         counts.append(counters())

@@ -23,8 +23,8 @@ def backend_for(device: str) -> Backend:
         raise UserError(f"There is no device '{device}'. {suggest(str(device), ['auto', *BACKENDS])}")
     if device == "auto":
         # Several processes on a Mac share its CPU.
-        others = (Neuron, HPU, XPU, *[MPS] * ("RANK" not in os.environ))
-        device = "cuda" if torch.cuda.is_available() else next((x.name for x in others if x().local_devices()), "cpu")
+        others = (BACKENDS[name]() for name in ("neuron", "hpu", "xpu", *["mps"] * ("RANK" not in os.environ)))
+        device = "cuda" if torch.cuda.is_available() else next((x.name for x in others if x.local_devices()), "cpu")
     return BACKENDS[device]()
 
 

@@ -5,11 +5,16 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
 
 from torchtune_neuron.errors import TuneError
 from torchtune_neuron.host_group import HostGroup
 
 _PARTIAL, _REMOVED = ".partial", ".removed"
+_BYTES_AT_ONCE = 1 << 26
 
 
 @contextmanager
@@ -17,13 +22,14 @@ def atomic_folder(folder: Path, group: HostGroup) -> Iterator[Path]:
     """Yields a hidden folder for all processes to fill, which then takes the place of `folder`."""
     partial = folder.with_name(f".{folder.name}{_PARTIAL}")
     try:
-        if group.is_main:
+        if group.is_keeper:
             shutil.rmtree(partial, ignore_errors=True)
             partial.mkdir(parents=True)
         group.barrier()
         yield partial
         group.barrier()
-        if group.is_main:
+        complete_from_other_disks(partial, group)
+        if group.is_keeper:
             for path in (*partial.rglob("*"), partial):
                 _sync(path)
             replaced = _hide(folder) if folder.exists() else None
@@ -53,6 +59,27 @@ def remove_leftovers(parent: Path) -> None:
         for name in ("step_*", "epoch_*", "final", "adapter"):
             for folder in parent.glob(f".{name}{suffix}"):
                 shutil.rmtree(folder, ignore_errors=True)
+
+
+def complete_from_other_disks(folder: Path, group: HostGroup) -> None:
+    """Makes each disk's copy whole. A byte is written on one disk and is zero on the others, so OR joins them."""
+    if len(group.keepers) == 1 or not group.is_keeper:
+        return
+    listings: list[Any] = [None] * len(group.keepers)
+    own = {str(file.relative_to(folder)): file.stat().st_size for file in folder.rglob("*") if file.is_file()}
+    dist.all_gather_object(listings, own, group=group.keeper_group)
+    for name in sorted({name for listing in listings for name in listing}):
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).touch()
+        size = max(listing.get(name, 0) for listing in listings)
+        with (folder / name).open("r+b") as file:
+            for start in range(0, size, _BYTES_AT_ONCE):
+                block = torch.zeros(min(_BYTES_AT_ONCE, size - start), dtype=torch.uint8)
+                file.seek(start)
+                file.readinto(block.numpy().data)
+                dist.all_reduce(block, dist.ReduceOp.BOR, group=group.keeper_group)
+                file.seek(start)
+                file.write(block.numpy().data)
 
 
 def _hide(folder: Path) -> Path:

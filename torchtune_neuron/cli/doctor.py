@@ -3,11 +3,27 @@
 import argparse
 import os
 import platform
+from collections.abc import Iterator
 from importlib import metadata
+from pathlib import Path
 
-from torchtune_neuron.errors import TuneError
+from torchtune_neuron.cli.arguments import number
+from torchtune_neuron.errors import TuneError, UserError
+from torchtune_neuron.files import cache_dir
+from torchtune_neuron.redaction import hide
 
-_PACKAGES = ("torchtune-neuron", "torch", "torch-neuronx", "neuronx-cc", "torch-xla", "ray", "tokenizers", "datasets")
+_PACKAGES = (
+    "torchtune-neuron",
+    "torch",
+    "torch-neuronx",
+    "neuronx-cc",
+    "torch-xla",
+    "nki",
+    "habana-torch-plugin",
+    "ray",
+    "tokenizers",
+    "datasets",
+)
 _SETTINGS = (
     "NEURON_",
     "TORCH_NEURONX_",
@@ -19,32 +35,51 @@ _SETTINGS = (
     "OMP_",
     "PYTORCH_",
     "TORCHTUNE_",
+    "PT_HPU_",
+    "HABANA_",
+    "HIP_",
+    "ZE_",
 )
+_FAILED = "  FAILED"
 _SECRETS = ("TOKEN", "KEY", "SECRET", "PASSWORD", "CREDENTIAL")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", default="auto", help="by default, the best that this machine has")
+    parser.add_argument("--processes", type=number(int, 1), help="by default, one for each device")
+    parser.add_argument("--output", type=Path, help="where the report goes; by default, doctor.md in the cache")
 
 
 def run(arguments: argparse.Namespace) -> None:
+    file, lines = arguments.output or cache_dir() / "doctor.md", []
+    for line in map(hide, _report(arguments)):
+        print(line, flush=True)
+        lines.append(line)
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text("\n".join(["### `tune doctor`", "", "```text", *lines, "```", ""]), encoding="utf-8")
+    except OSError as error:
+        raise UserError(f"Cannot write {file}: {error.strerror}.") from None
+    print(f"This report is in {file}, ready to paste into a bug report.")
+    if any(line.startswith(_FAILED) for line in lines):
+        raise TuneError("Some checks failed. Please report them.")
+
+
+def _report(arguments: argparse.Namespace) -> Iterator[str]:
     from torchtune_neuron.backends import BACKENDS, backend_for, likeliest_backend
     from torchtune_neuron.evaluation.self_check import compare_with_cpu
 
     installed = {(each.name or "").lower().replace("_", "-"): each.version for each in metadata.distributions()}
-    print(f"Python {platform.python_version()} on {platform.platform()}")
-    print("Packages: " + ", ".join(f"{name} {installed[name]}" for name in _PACKAGES if name in installed))
-    devices = {name: kind().local_devices() for name, kind in BACKENDS.items()}
-    print("Devices: " + ", ".join(f"{name} {count}" for name, count in devices.items()))
+    yield f"Python {platform.python_version()} on {platform.platform()}"
+    yield "Packages: " + ", ".join(f"{name} {installed[name]}" for name in _PACKAGES if name in installed)
+    yield "Devices: " + ", ".join(f"{name} {kind().local_devices()}" for name, kind in BACKENDS.items())
     backend = likeliest_backend() if arguments.device == "auto" else backend_for(arguments.device)
     backend.require()
-    backend.configure_environment(1)
+    processes = arguments.processes or backend.default_processes()
+    backend.configure_environment(processes)
     for name, value in sorted(os.environ.items()):
         if name.startswith(_SETTINGS):
-            print(f"  {name}={'(hidden)' if '@' in value or any(word in name for word in _SECRETS) else value}")
-    print(f"Training a tiny model on {backend.name}, and a sample at a time on the CPU:", flush=True)
-    findings = list(compare_with_cpu(backend.name))
-    for finding, is_sound in findings:
-        print(f"  {'ok    ' if is_sound else 'FAILED'} {finding}")
-    if not all(is_sound for _, is_sound in findings):
-        raise TuneError("Some checks failed. Please report this output.")
+            yield f"  {name}={'(hidden)' if '@' in value or any(word in name for word in _SECRETS) else value}"
+    yield f"Training a tiny model on {backend.name}{f' in {processes} processes' * (processes > 1)}, and on the CPU:"
+    for finding, is_sound in compare_with_cpu(backend, processes):
+        yield f"{'  ok    ' if is_sound else _FAILED} {finding}"

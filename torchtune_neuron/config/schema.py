@@ -31,6 +31,7 @@ class DatasetSection:
     format: dict[str, str] | None = None
     sheet: str | int | None = None  # its name
     encoding: str | None = None  # UTF-8
+    streaming: bool = False
 
 
 @dataclass(kw_only=True)
@@ -195,6 +196,8 @@ class Config:
     ray: RaySection | None = None
 
     output_dir: str | None = None
+    remote_dir: str | None = None
+    save_in_background: bool = True  # where the host has room for a copy
     save_every_n_steps: Count | None = None
     save_every_n_epochs: Count | None = None
     save_every_n_minutes: Positive | None = 30.0

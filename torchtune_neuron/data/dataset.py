@@ -2,7 +2,7 @@
 
 import hashlib
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -15,6 +15,8 @@ from torchtune_neuron.config.schema import Config, DatasetSection, as_list
 from torchtune_neuron.console import log, progress
 from torchtune_neuron.data.encoding import Encoder, EncodingOptions, Pairs
 from torchtune_neuron.data.method_rows import ENCODERS, with_prompt_targets
+from torchtune_neuron.data.report import Report
+from torchtune_neuron.data.rows import Row, first_rows
 from torchtune_neuron.data.sample import Sample
 from torchtune_neuron.data.shapes import ShapeReader
 from torchtune_neuron.data.sources import open_source
@@ -23,6 +25,8 @@ from torchtune_neuron.errors import UserError
 from torchtune_neuron.files import cache_dir
 from torchtune_neuron.seeds import derive_seed
 from torchtune_neuron.tokenizers import ChatFormat
+
+_START_ROWS, _START_CHARACTERS = 1024, 1 << 21
 
 
 @dataclass
@@ -34,6 +38,13 @@ class Part:
     weight: float = 1.0  # how often an epoch holds each of them
     files: Sequence[Path] = ()  # that were read
     revision: str | None = None  # of a Hub dataset
+
+    @property
+    def size(self) -> float:
+        """How many samples an epoch holds of it. For a long stream that is an estimate, or 0 if nothing tells."""
+        report = self.store.report
+        scale = 1 if report.estimated_rows is None else report.estimated_rows / report.rows
+        return self.weight * len(self.positions) * scale
 
 
 class Dataset:
@@ -126,6 +137,25 @@ def prepare_data(config: Config, chat_format: ChatFormat, max_seq_len: int, pair
     return data
 
 
+def is_streamed(config: Config) -> bool:
+    """Whether the training data is read as the steps need it. If one source is, all are."""
+    return any(each.streaming for each in as_list(config.dataset))
+
+
+def encoder_for(
+    section: DatasetSection, name: str, config: Config, chat_format: ChatFormat, max_seq_len: int, pairs: Pairs
+) -> Encoder:
+    """`name` is the section's dotted key."""
+    skip = (section.on_bad_row or config.on_bad_row) == "skip"
+    options = EncodingOptions(max_seq_len, "last" if pairs == "labelled" else section.train_on, skip, pairs)
+    shapes = ShapeReader(section, only_prompts=pairs == "prompts", key=name)
+    return ENCODERS.get(pairs, Encoder)(chat_format, shapes, options)
+
+
+def most_lost(section: DatasetSection, config: Config) -> float:
+    return config.max_lost_share if section.max_lost_share is None else section.max_lost_share
+
+
 def sections_of(config: Config, key: str) -> list[tuple[DatasetSection, str]]:
     """The datasets under a key, each with its own dotted key. Validation's take the format of training's."""
     sections, model = as_list(getattr(config, key)), config.dataset
@@ -135,6 +165,8 @@ def sections_of(config: Config, key: str) -> list[tuple[DatasetSection, str]]:
             each if each.columns else replace(each, **{k: v for k, v in inherited.items() if getattr(each, k) is None})
             for each in sections
         ]
+    if key == "dataset" and is_streamed(config):
+        sections = [replace(each, streaming=True) for each in sections]
     is_list = isinstance(getattr(config, key), list)
     return [(each, f"{key}.{index}" if is_list else key) for index, each in enumerate(sections)]
 
@@ -142,13 +174,12 @@ def sections_of(config: Config, key: str) -> list[tuple[DatasetSection, str]]:
 def _prepare(
     section: DatasetSection, name: str, config: Config, chat_format: ChatFormat, max_seq_len: int, pairs: Pairs
 ) -> Part:
-    skip = (section.on_bad_row or config.on_bad_row) == "skip"
-    options = EncodingOptions(max_seq_len, "last" if pairs == "labelled" else section.train_on, skip, pairs)
-    shapes = ShapeReader(section, only_prompts=pairs == "prompts", key=name)
-    source = open_source(section, chat_format.tokenizer)
+    """Tokenizes a source into the cache. Of a stream it takes only the start, to plan by."""
+    encoder = encoder_for(section, name, config, chat_format, max_seq_len, pairs)
+    shapes, source = encoder.shapes, open_source(section, chat_format.tokenizer)
     content = source.fingerprint()
-    settings = (options, section.split, section.columns, section.system_prompt, section.prompt_style)
-    settings += (section.format, section.sheet, section.encoding)  # type: ignore[assignment]
+    reading = ("split", "columns", "system_prompt", "prompt_style", "format", "sheet", "encoding", "streaming")
+    settings = (encoder.options, *(getattr(section, each) for each in reading))
     key = hashlib.sha256(repr((_code_fingerprint(), content, chat_format.fingerprint(), settings)).encode())
     folder = cache_dir() / "data" / key.hexdigest()[:32]
     partial = folder.with_suffix(".partial")
@@ -159,8 +190,8 @@ def _prepare(
                 shutil.rmtree(folder, ignore_errors=True)
                 partial.mkdir(exist_ok=True)
                 try:
-                    encoder = ENCODERS.get(pairs, Encoder)(chat_format, shapes, options)
                     rows = source.rows(shapes.is_header, encoder.report.skip)
+                    rows = _start_of(rows, source, encoder.report) if section.streaming else rows
                     bar = progress(rows, desc="Tokenizing", unit=" rows", leave=False, delay=1)
                     with bar, StoreWriter(partial) as writer:
                         encoder.write(bar, writer)
@@ -175,10 +206,18 @@ def _prepare(
             f"Cannot write to {folder.parent}: {error.strerror}. TORCHTUNE_NEURON_CACHE moves it."
         ) from None
     store = Store(folder)
-    share = config.max_lost_share if section.max_lost_share is None else section.max_lost_share
-    store.report.refuse_if_too_few(str(section.source), share)
-    store.report.announce(str(section.source))
+    shown = f"{section.source}{', at its start' * section.streaming}"
+    store.report.refuse_if_too_few(shown, most_lost(section, config))
+    store.report.announce(shown)
     return Part(store, np.arange(len(store.samples)), section.weight, source.files, source.revision)
+
+
+def _start_of(rows: Iterator[tuple[int, Row]], source: Any, report: Report) -> Iterator[tuple[int, Row]]:
+    start = first_rows(rows, _START_ROWS, _START_CHARACTERS)
+    if next(rows, None):
+        estimate = source.estimated_rows(sum(row.characters for _, row in start) / len(start))
+        report.estimated_rows = max(estimate, len(start) + 1) if estimate else 0
+    return iter(start)
 
 
 def _code_fingerprint() -> str:

@@ -51,7 +51,7 @@ class Encoder:
     def __init__(self, chat_format: ChatFormat, shapes: ShapeReader, options: EncodingOptions) -> None:
         self.report = Report()
         self._format, self._tokenizer = chat_format, chat_format.tokenizer
-        self._shapes, self._options, self._markers = shapes, options, Markers(chat_format)
+        self.shapes, self.options, self._markers = shapes, options, Markers(chat_format)
         self._special_text = any_of(self._tokenizer.special_tokens)
         self._special_ids = {self._tokenizer.whole_tokens[text] for text in self._tokenizer.special_tokens}
         self._end_tokens: set[int] = set()
@@ -73,7 +73,12 @@ class Encoder:
     def samples(self, rows: Iterable[tuple[int, Row]]) -> list[Sample]:
         """Encodes rows without a store. Each sample's index is its row's number."""
         encoded = (each for batch in self._batches(rows) for each in self._tokenize(batch))
-        return [Sample([weighted(*each) for each in sequences], row) for row, sequences in encoded]
+        samples = [
+            Sample([weighted(*each) for each in sequences], row, self._extras.get(row, {}).get("values", {}))
+            for row, sequences in encoded
+        ]
+        self._extras.clear()
+        return samples
 
     def _batches(self, rows: Iterable[tuple[int, Row]]) -> Iterator[list[Pending]]:
         batch, characters = [], 0
@@ -84,7 +89,7 @@ class Encoder:
                 pending = self._render(number, place, values)
             except (BadRow, TemplateRefusal) as problem:
                 cause = str(problem).rstrip(".")
-                if not self._options.skip_bad_rows:
+                if not self.options.skip_bad_rows:
                     raise UserError(f"{place}: {cause}. To count such rows and go on, set on_bad_row=skip.") from None
                 self.report.lose("broken", f"{place}: {cause}")
             except Lost as reason:
@@ -99,11 +104,11 @@ class Encoder:
         yield batch
 
     def _render(self, number: int, place: str, values: object) -> Pending:
-        example, layout = self._shapes.read(values)
-        if self._options.pairs in ("required", "with prompts", "scored") and not isinstance(example, Pair):
+        example, layout = self.shapes.read(values)
+        if self.options.pairs in ("required", "with prompts", "scored") and not isinstance(example, Pair):
             raise BadRow(f"preference training needs 'chosen' and 'rejected' columns, but this is {layout.description}")
         notes: set[str] = set()
-        if isinstance(example, Pair) and self._options.pairs == "chosen only":
+        if isinstance(example, Pair) and self.options.pairs == "chosen only":
             notes.add("only the chosen answer is trained; the dpo recipe uses both")
             example = example.chosen
         self.report.recognise(layout.description)
@@ -145,7 +150,7 @@ class Encoder:
         if (written := self._markers.as_written(chat)) is None:
             self._markers.refuse_templated(chat)
         chat = self._markers.without_ends(chat)
-        answers = trained_turns(chat, last_only=self._options.train_on == "last")
+        answers = trained_turns(chat, last_only=self.options.train_on == "last")
         turns = [index for index in answers if not is_empty(chat.messages[index])]
         if not turns:
             raise Lost("the answer is empty" if answers else "no assistant message to train on follows a prompt")
@@ -156,13 +161,13 @@ class Encoder:
             notes.add("an empty answer is not trained")
         if any(message["role"] == "user" and is_empty(message) for message in chat.messages):
             notes.add("a user's message is empty")
-        if self._options.train_on == "all" and any(message.get("weight") == 0 for message in chat.messages):
+        if self.options.train_on == "all" and any(message.get("weight") == 0 for message in chat.messages):
             notes.add("train_on=all trains a turn that is marked as untrained")
         texts = render_turns(chat, turns, self._format)
         notes.update(f"the chat template leaves out {kind}" for kind in dropped_by_template(chat, turns, texts))
         if without_calls := lose_their_calls(chat, turns, texts):
             turns = [index for index in turns if index not in without_calls]
-            if not turns or self._options.train_on == "all":
+            if not turns or self.options.train_on == "all":
                 raise Lost("the chat template cannot write its tool calls")
             notes.add("the chat template leaves out a tool call, so that turn is not trained")
             texts = render_turns(chat, turns, self._format)
@@ -208,7 +213,7 @@ class Encoder:
         return self._windows(ids, place)
 
     def _windows(self, ids: list[int], place: str) -> list[list[Spanned]]:
-        limit = self._options.max_seq_len
+        limit = self.options.max_seq_len
         if len(ids) < 2 or limit < 2:
             raise Lost("there is no token to predict")
         if len(ids) > limit:
@@ -236,16 +241,16 @@ class Encoder:
         if len(fitted) == 2 and [each.ids for each in fitted[0]] == [each.ids for each in fitted[1]]:
             raise Lost("its chosen and rejected answers are the same" + " once cut" * (fitted != sides))
         if fitted != sides:
-            self.report.note(f"cut at the end of a turn to fit max_seq_len={self._options.max_seq_len}", place)
+            self.report.note(f"cut at the end of a turn to fit max_seq_len={self.options.max_seq_len}", place)
         self._end_tokens.update(ids[span.end - 1] for side in fitted for ids, spans, _ in side for span in spans)
-        if self._options.train_on == "all":
+        if self.options.train_on == "all":
             return [side[-1]._replace(spans=[Span(1, side[-1].spans[-1].end, 1)]) for side in fitted]
         return [sequence for side in fitted for sequence in side]
 
     def _cut(self, sequence: Spanned) -> Spanned | None:
-        if len(sequence.ids) <= self._options.max_seq_len:
+        if len(sequence.ids) <= self.options.max_seq_len:
             return sequence if sequence.spans else None
-        spans = [span for span in sequence.spans if span.end <= self._options.max_seq_len]
+        spans = [span for span in sequence.spans if span.end <= self.options.max_seq_len]
         return Spanned(sequence.ids[: spans[-1].end], spans, sequence.rejected) if spans else None
 
 

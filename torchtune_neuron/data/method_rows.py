@@ -20,10 +20,10 @@ class PromptEncoder(Encoder):
     """Keeps a row up to where its last answer would start, and its columns for the rewards."""
 
     def _render(self, number: int, place: str, values: Any) -> Pending:
-        example, layout = self._shapes.read(values)
+        example, layout = self.shapes.read(values)
         self.report.recognise(layout.description.replace("ignored", "other"))
         columns = dict(values) if isinstance(values, dict) else {}
-        prompt, answer = columns.pop("prompt", None), self._shapes.answer_in(columns)
+        prompt, answer = columns.pop("prompt", None), self.shapes.answer_in(columns)
         example = example.chosen if isinstance(example, Pair) else example
         if isinstance(example, Pretokenized):
             self._require_known_ids(example.ids)
@@ -38,7 +38,7 @@ class PromptEncoder(Encoder):
                 answer = said if answer is None else answer
             if not any(message["content"].strip() for message in example.messages if message["role"] != "system"):
                 raise Lost("the prompt is empty")
-            given = self._shapes.cell(values, layout, "prompt")
+            given = self.shapes.cell(values, layout, "prompt")
             prompt = given if isinstance(given, str) else example.messages
             text = self._prompt_text(example)
         require_utf8(text or "")
@@ -56,10 +56,10 @@ class PromptEncoder(Encoder):
         encoded = iter(self._tokenizer.encode_batch([each.sides[0][0].text for each in batch if each.sides]))
         for row, place, example, _ in batch:
             ids = _before_last_answer(example) if isinstance(example, Pretokenized) else next(encoded).ids
-            if 0 < len(ids) < self._options.max_seq_len:
+            if 0 < len(ids) < self.options.max_seq_len:
                 yield row, [_with_placeholder(ids)]
             else:
-                limit = self._options.max_seq_len
+                limit = self.options.max_seq_len
                 self.report.lose(
                     f"the prompt leaves no room within max_seq_len={limit}" if ids else "it is empty", place
                 )
@@ -69,11 +69,11 @@ class LabelledEncoder(Encoder):
     """Makes a sample of each answer, marked as rejected if it is bad. A pair gives two."""
 
     def _render(self, number: int, place: str, values: Any) -> Pending:
-        example, layout = self._shapes.read(values)
+        example, layout = self.shapes.read(values)
         if isinstance(example, Pair):
             chats = list(zip(example, (True, False), strict=True))
         elif isinstance(example, Chat) and "label" in layout.columns:
-            label = self._shapes.cell(values, layout, "label")
+            label = self.shapes.cell(values, layout, "label")
             if (is_good := _NUMBERED_TRUTHS.get(str(label).strip(), as_truth(label))) is None:
                 raise BadRow(f"'{layout.columns['label']}' must be true or false, not {str(label)[:40]!r}")
             chats = [(example, is_good)]
@@ -115,8 +115,8 @@ class ScoredEncoder(Encoder):
 
     def _samples(self, sides: list[list[Spanned]], place: str) -> list[list[Spanned]]:
         (chosen,), (rejected,) = sides
-        if max(len(chosen.ids), len(rejected.ids)) >= self._options.max_seq_len:
-            raise Lost(f"the pair does not fit within max_seq_len={self._options.max_seq_len}")
+        if max(len(chosen.ids), len(rejected.ids)) >= self.options.max_seq_len:
+            raise Lost(f"the pair does not fit within max_seq_len={self.options.max_seq_len}")
         if chosen.ids == rejected.ids:
             raise Lost("its chosen and rejected answers are the same")
         self._end_tokens.update(each.ids[-1] for each in (chosen, rejected))

@@ -15,6 +15,7 @@ from torchtune_neuron.data.passes import (
     widest,
 )
 from torchtune_neuron.data.sample import Sample
+from torchtune_neuron.errors import UserError
 
 
 class PackedBatch(NamedTuple):
@@ -48,6 +49,8 @@ class Packer:
         else:
             limit, ranks = self.tokens_per_pass, self.data_ranks
             passes = cut_into_passes(rows, limit, ranks, share=self.merges_prefixes, room=self.shape)
+        if self.shape and (largest := max(map(self._needed_slots, passes))) > self.shape.rows * self.shape.slots:
+            raise UserError(f"A sample needs {largest:,} slots, more than a pass has. Raise tokens_per_pass.")
         counts = {
             "samples": len(samples),
             "tokens": sum(len(sequence.tokens) for sample in samples for sequence in sample.sequences),
@@ -67,6 +70,9 @@ class Packer:
         if self.merges_prefixes:
             return self._padded_slots(slots_needed(samples))
         return max(1, sum(len(sample.sequences) for sample in samples)) * self._padded_slots(widest(samples))
+
+    def _needed_slots(self, samples: list[Sample]) -> int:
+        return slots_needed(samples, share=self.merges_prefixes, most_runs=self.most_runs)
 
     def _padded(self, shape: Shape) -> Shape:
         if self.shape:

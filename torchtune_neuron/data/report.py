@@ -1,6 +1,5 @@
 """The count of everything that preparing a dataset recognised, changed or left out."""
 
-from collections import Counter
 from dataclasses import dataclass, field
 
 from torchtune_neuron.console import log
@@ -14,7 +13,7 @@ _MAX_SHAPES_NAMED = 8
 class Report:
     rows: int = 0
     first_row: int = 0  # its number, which a sliced split keeps
-    shapes: dict[str, int] = field(default_factory=Counter)
+    shapes: dict[str, int] = field(default_factory=dict)
     lost: Tally = field(default_factory=dict)
     skipped: Tally = field(default_factory=dict)  # lines that are no rows
     notes: Tally = field(default_factory=dict)
@@ -22,9 +21,12 @@ class Report:
     end_tokens: list[int] = field(default_factory=list)  # those that end a trained answer or text
     largest_token: int = 0
     has_chats: bool = False
+    # Where only the start of a stream was read and more follows: the rows of all of it, or 0 if nothing tells.
+    estimated_rows: float | None = None
 
     def recognise(self, shape: str) -> None:
-        self.shapes[shape if shape in self.shapes or len(self.shapes) < _MAX_SHAPES_NAMED else "other columns"] += 1
+        shape = shape if shape in self.shapes or len(self.shapes) < _MAX_SHAPES_NAMED else "other columns"
+        self.shapes[shape] = self.shapes.get(shape, 0) + 1
 
     def lose(self, reason: str, place: str) -> None:
         _count(self.lost, reason, place)

@@ -2,7 +2,8 @@
 
 import gzip
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from itertools import islice
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -29,6 +30,21 @@ class Unreadable(str):
 class Row(NamedTuple):
     place: str  # such as "chats.jsonl, line 7"
     values: Any  # a BadRow, when the row could not be read
+
+    @property
+    def characters(self) -> int:
+        """About as many as it takes in a file."""
+        return len(str(self.values))
+
+
+def first_rows(rows: Iterator[tuple[int, Row]], count: int, characters: int) -> list[tuple[int, Row]]:
+    """Takes that many rows, or fewer if they have that many characters."""
+    taken = []
+    for numbered in islice(rows, count):
+        taken.append(numbered)
+        if (characters := characters - numbered[1].characters) <= 0:
+            break
+    return taken
 
 
 def open_text(path: Path, encoding: str | None = None) -> IO[str]:

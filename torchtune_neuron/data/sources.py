@@ -4,7 +4,9 @@ import codecs
 import glob
 import gzip
 import hashlib
+import io
 import json
+import random
 import re
 import tempfile
 import zlib
@@ -20,7 +22,7 @@ from torchtune_neuron.data.csv_header import HeaderTest
 from torchtune_neuron.data.csv_rows import csv_rows
 from torchtune_neuron.data.json_rows import json_rows
 from torchtune_neuron.data.rows import MAX_ROW_CHARACTERS, NAME_THE_ENCODING, Row, Skip, open_text
-from torchtune_neuron.errors import HubError, UserError
+from torchtune_neuron.errors import HubError, TuneError, UserError
 from torchtune_neuron.hub import hub_remedy
 from torchtune_neuron.tokenizers import Tokenizer
 
@@ -33,6 +35,8 @@ _NOT_DATA = re.compile(r"((README|LICEN[CS]E).*|(?i:readme|licen[cs]e)(\.\w+)?)\
 _SPLIT_NAME = re.compile(r"(?<![a-z])(train|test|validation|valid|val|dev|eval)(?![a-z])")
 _SLICE = re.compile(r"(\w*)(?:\[(-?\d+%?)?:(-?\d+%?)?\])?")
 _DOCUMENT_CHARACTERS = 1 << 20
+_STREAM_MARK_BYTES = 1 << 24  # of a streamed file, that tell it from another
+_COMPRESSION = 4  # assumed, to guess the rows of a file that is not plain text
 _OFFICE_LOCK = "~$"  # starts the name of the file that marks a workbook as open
 
 
@@ -48,6 +52,8 @@ def open_source(section: DatasetSection, tokenizer: Tokenizer) -> "FileSource | 
 
 def _opened(section: DatasetSection, tokenizer: Tokenizer) -> "FileSource | ArrowSource | CodeSource":
     if isinstance(section.source, Component):
+        if section.streaming:
+            raise UserError("dataset.streaming is for files and Hub datasets, not for a _component_.")
         return CodeSource(section.source, tokenizer)
     path = Path(section.source).expanduser()
     if (path / "state.json").is_file() or (path / "dataset_dict.json").is_file():
@@ -65,10 +71,8 @@ class FileSource:
     revision = None
 
     def __init__(self, section: DatasetSection, path: Path) -> None:
-        sliced = _SLICE.fullmatch((section.split or "").replace(" ", ""))
-        if not sliced:
-            raise UserError(f"Cannot read split '{section.split}'. Write it like train, train[:1000] or train[90%:].")
-        split, *self._bounds = sliced.groups()
+        split, *self._bounds = _sliced(section)
+        self._is_streamed = section.streaming
         self._sheet, self._encoding = None if section.sheet is None else str(section.sheet), _codec(section.encoding)
         if path.is_dir():
             self.files = _files_of_split(path, split or "train")
@@ -88,7 +92,9 @@ class FileSource:
         for path in self.files:
             try:
                 with path.open("rb") as file:
-                    digest.update(f"{path}:{hashlib.file_digest(file, 'sha256').hexdigest()}".encode())
+                    content = io.BytesIO(file.read(_STREAM_MARK_BYTES)) if self._is_streamed else file
+                    digest.update(f"{path}:{path.stat().st_size}:".encode())
+                    digest.update(hashlib.file_digest(content, "sha256").digest())
             except OSError as error:
                 raise UserError(f"Cannot read {path}: {error.strerror}.") from None
         return digest.hexdigest()
@@ -96,12 +102,30 @@ class FileSource:
     def rows(self, is_header: HeaderTest, skip: Skip) -> Iterator[tuple[int, Row]]:
         if not any(self._bounds):
             return enumerate(self._all_rows(is_header, skip))
+        if self._is_streamed:
+            return islice(enumerate(self._all_rows(is_header, skip)), *(each and int(each) for each in self._bounds))
         total = sum(1 for _ in self._all_rows(is_header, lambda reason, place: None))
         bounds = [
             bound and (round(total * int(bound[:-1]) / 100) if bound.endswith("%") else int(bound))
             for bound in self._bounds
         ]
         return islice(enumerate(self._all_rows(is_header, skip)), *slice(*bounds).indices(total))
+
+    def estimated_rows(self, row_characters: float) -> float:
+        def rows(path: Path) -> float:
+            if _format(path) == "parquet":
+                import pyarrow.parquet
+
+                return pyarrow.parquet.read_metadata(path).num_rows
+            is_packed = path.suffix.lower() == ".gz" or _format(path) == "xlsx"
+            return path.stat().st_size * (_COMPRESSION if is_packed else 1) / row_characters
+
+        return _within(sum(map(rows, self.files)), self._bounds)
+
+    def shuffle_parts(self, seed: int) -> None:
+        """Changes the order of the files, unless a slice counts on it."""
+        if not any(self._bounds):
+            self.files = random.Random(seed).sample(sorted(self.files), len(self.files))
 
     def _all_rows(self, is_header: HeaderTest, skip: Skip) -> Iterator[Row]:
         for path in self.files:
@@ -139,15 +163,22 @@ class ArrowSource:
         import datasets
 
         self._name, self.revision = str(section.source), section.revision
-        split = section.split or "train"
+        split, self._bounds = section.split or "train", []
+        self._is_streamed = section.streaming and not folder  # a saved one is memory-mapped as it is
+        if self._is_streamed:
+            split, *self._bounds = _sliced(section)
+            split = split or "train"
+        self._split, self._options = split, (section.name, section.load_options)
         try:
             if folder:
                 self._table = _saved_split(datasets.load_from_disk(str(folder)), split)
             else:
                 self.revision = section.revision or _hub_revision(self._name)
+                options = section.load_options | ({"streaming": True} if self._is_streamed else {})
                 self._table = datasets.load_dataset(
-                    self._name, section.name, split=split, revision=self.revision, **section.load_options
+                    self._name, section.name, split=split, revision=self.revision, **options
                 )
+            self._ordered = self._table
         except OSError as error:
             raise (UserError if folder else HubError)(
                 f"dataset: {error if folder else hub_remedy(self._name, error, 'dataset', self.revision)}"
@@ -156,12 +187,28 @@ class ArrowSource:
             raise UserError(f"Cannot load the dataset {section.source}, split {split}: {error}") from None
 
     def fingerprint(self) -> str:
+        if self._is_streamed:
+            return f"{self._name}:{self.revision}:{self._options}"
         files = [Path(entry["filename"]).stat() for entry in self._table.cache_files]
         return f"{self._name}:{self._table._fingerprint}:{[(file.st_size, file.st_mtime_ns) for file in files]}"
 
     def rows(self, is_header: HeaderTest, skip: Skip) -> Iterator[tuple[int, Row]]:
-        rows = enumerate(self._table.with_format(None))
-        return ((number, Row(f"{self._name}, row {number}", without_nulls(row))) for number, row in rows)
+        rows = enumerate(self._ordered.with_format(None))
+        try:
+            for number, row in islice(rows, *(each and int(each) for each in self._bounds or [None])):
+                yield number, Row(f"{self._name}, row {number}", without_nulls(row))
+        except Exception as error:  # of its reader or its HTTP client, whose text may quote a token
+            raise TuneError(f"Reading {self._name} failed ({type(error).__name__}). Resume to go on.") from None
+
+    def estimated_rows(self, row_characters: float) -> float | None:
+        if not self._is_streamed:
+            return len(self._table)
+        known = (self._table.info.splits or {}).get(self._split)
+        return _within(known.num_examples, self._bounds) if known and known.num_examples else None
+
+    def shuffle_parts(self, seed: int) -> None:
+        if self._is_streamed and not any(self._bounds):
+            self._ordered = self._table.shuffle(seed, buffer_size=1)
 
 
 class CodeSource:
@@ -187,6 +234,20 @@ class CodeSource:
         return (
             (number, Row(f"{self._name}, row {number}", json.loads(line))) for number, line in enumerate(self._spool)
         )
+
+
+def _sliced(section: DatasetSection) -> tuple[Any, ...]:
+    """A split's name, and the two bounds of its slice as they are written."""
+    if not (sliced := _SLICE.fullmatch((section.split or "").replace(" ", ""))):
+        raise UserError(f"Cannot read split '{section.split}'. Write it like train, train[:1000] or train[90%:].")
+    if section.streaming and not all(each.isdecimal() for each in filter(None, sliced.groups()[1:])):
+        raise UserError(f"A stream's length is unknown, so '{section.split}' must count rows from the start.")
+    return sliced.groups()
+
+
+def _within(rows: float, bounds: list[str | None]) -> float:
+    start, stop = bounds or (None, None)
+    return max(1, min(rows, int(stop) if stop else rows) - int(start or 0))
 
 
 def _hub_revision(name: str) -> str | None:

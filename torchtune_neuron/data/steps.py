@@ -10,6 +10,7 @@ import numpy as np
 
 from torchtune_neuron.config import Config
 from torchtune_neuron.data.dataset import Dataset
+from torchtune_neuron.data.sample import Sample
 from torchtune_neuron.errors import UserError
 from torchtune_neuron.seeds import derive_seed
 
@@ -37,6 +38,14 @@ class StoredBatches:
         self._steps_before = self._epoch_starts()
         self.total_steps = min(self._steps_before[-1], config.max_steps or self._steps_before[-1])
         self.epochs = len(self._steps_before) - 1
+        self.sample_count = len(dataset)  # every sample's index lies below it
+
+    @property
+    def fingerprint(self) -> str:
+        return self.dataset.fingerprint
+
+    def samples(self, indices: np.ndarray) -> list[Sample]:
+        return self.dataset.samples(indices)
 
     def batch(self, step: int) -> Batch:
         epoch = bisect_left(self._steps_before, step) - 1

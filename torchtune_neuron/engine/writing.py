@@ -7,7 +7,7 @@ import torch
 from torchtune_neuron.checkpoint.adapter import ADAPTER_WEIGHTS, AdaptedWeights, StoredAdapter, write_adapter_config
 from torchtune_neuron.checkpoint.export import write_merged
 from torchtune_neuron.checkpoint.model_files import write_model
-from torchtune_neuron.checkpoint.weight_map import WeightMap
+from torchtune_neuron.checkpoint.weight_map import Shard, WeightMap
 from torchtune_neuron.engine.runtime import Runtime
 from torchtune_neuron.hub import ModelFiles
 from torchtune_neuron.models.names import PEFT_PREFIX, SCORE, in_wrapper, transformers_name
@@ -33,13 +33,24 @@ class ModelWriter:
         """Whether a checkpoint's weights are those of the final model, byte for byte."""
         return all(dtype == self.trained_dtype for dtype in self._final_dtypes().values())
 
-    def write(self, folder: Path, summary: str, *, as_trained: bool = False) -> None:
-        """Writes the whole model, by default in its base's dtypes, or under LoRA the adapter as it is trained."""
-        runtime, pieces, base = self._runtime, self.weight_map.pieces, self._runtime.job.base
+    def shards(self) -> dict[str, Shard]:
+        """This process's parts of what `write` writes."""
+        runtime, pieces = self._runtime, self.weight_map.pieces
         shards = dict(runtime.placement.held(self._model))
+        if not runtime.lora_spec:
+            return shards
+        trained = runtime.placement.trainable(self._model)
+        return {k: v for k, v in shards.items() if k in trained or pieces[k][0].name.startswith(PEFT_PREFIX)}
+
+    def write(
+        self, folder: Path, summary: str, *, as_trained: bool = False, shards: dict[str, Shard] | None = None
+    ) -> None:
+        """Writes the whole model, by default in its base's dtypes, or under LoRA the adapter as it is trained.
+
+        Given copies of its `shards`, it touches no device and calls no collective.
+        """
+        runtime, base, shards = self._runtime, self._runtime.job.base, shards or self.shards()
         if runtime.lora_spec:
-            trained = runtime.placement.trainable(self._model)
-            shards = {k: v for k, v in shards.items() if k in trained or pieces[k][0].name.startswith(PEFT_PREFIX)}
 
             def rename(name: str) -> str:
                 name = PEFT_PREFIX + name if name == SCORE else name

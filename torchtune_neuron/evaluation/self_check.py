@@ -1,92 +1,107 @@
-"""Trains a tiny model through the whole stack on a device, and compares it with the plainest path on the CPU."""
+"""Trains a tiny model as a real run would on a machine's devices, and compares it with the CPU's plainest path."""
 
 import json
 import random
+import subprocess
+import sys
 import tempfile
+import traceback
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
 import tokenizers
 import torch
+from safetensors.torch import load_file
 from torch import Tensor
 
-from torchtune_neuron.checkpoint.weight_map import WeightMap
-from torchtune_neuron.config import Config, load_config
+from torchtune_neuron.backends import Backend, backend_for
+from torchtune_neuron.config import DistributedConfig, load_config
+from torchtune_neuron.config.hardware import with_profiles
 from torchtune_neuron.console import quiet
 from torchtune_neuron.engine.objectives import token_loss
-from torchtune_neuron.modules import TransformerDecoder
+from torchtune_neuron.files import read_json, read_text, write_json
 from torchtune_neuron.training.run import Run
 from torchtune_neuron.training.trainer import Trainer
 
-_VOCABULARY, _STEPS, _WARM_UP = 512, 6, 3
+_VOCABULARY, _STEPS, _WARM_UP, _LINES_OF_A_FAILURE = 512, 6, 3, 25
 _MODEL = (
     "{_component_: torchtune_neuron.models.llama3_2.llama3_2_1b, num_hidden_layers: 2, hidden_size: 256, "
-    f"intermediate_size: 512, num_attention_heads: 4, num_key_value_heads: 2, vocab_size: {_VOCABULARY}}}"
+    f"intermediate_size: 512, num_attention_heads: 8, num_key_value_heads: 2, vocab_size: {_VOCABULARY}}}"
 )
-_TOLERANCES = {"fp32": 2e-3, "mixed": 5e-2}
+_USUAL_PARAMETERS = 8 * 10**9  # the layout is that which the machine's profile gives a model of this size
 
 
-class _Result(NamedTuple):
-    losses: Tensor
-    gradient: Tensor  # of the first step
-    compilations: list[int]  # after each step
-    fallbacks: list[str]
-
-
-def compare_with_cpu(device: str) -> Iterator[tuple[str, bool]]:
+def compare_with_cpu(backend: Backend, processes: int) -> Iterator[tuple[str, bool]]:
     """Yields findings on a device, each with whether it is as it should be."""
+    cases = [["packing=tree", "dtype=fp32"], ["packing=tree", "dtype=mixed"], ["packing=none", "dtype=mixed"]]
+    cases += [["packing=tree", "dtype=mixed", "hardware.flash_calls=2"]] * backend.has_static_flash
     with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        _write_task(folder)
+        folder, batch_size = Path(name), max(4, processes)
+        task = [*_write_task(folder, batch_size * _STEPS), f"global_batch_size={batch_size}"]
+        usual = with_profiles(
+            load_config(DistributedConfig, None, [*task, f"device={backend.name}"]), _USUAL_PARAMETERS
+        )
+        placed = [f"device={backend.name}", f"parallel.preferred_tensor={usual.parallel.preferred_tensor}"]
+        write_json(
+            folder / "jobs.json", {str(folder / str(n)): [*task, *placed, *case] for n, case in enumerate(cases)}
+        )
         # The device goes first: autograd counts the devices once, at its first backward.
-        results = {
-            (packing, dtype): _train(folder, f"device={device}", f"dtype={dtype}", f"packing={packing}")
-            for packing, dtype in (("tree", "fp32"), ("tree", "mixed"), ("none", "mixed"))
-        }
-        expected = _train(folder, "device=cpu", "dtype=fp32", "packing=none", "tokens_per_pass=1")
-        for (packing, dtype), found in results.items():
-            label = f"packing={packing} dtype={dtype}"
-            errors = [
-                ((ours - theirs).norm() / theirs.norm()).item()
-                for ours, theirs in zip(found[:2], expected[:2], strict=True)
-            ]
-            yield (
-                f"{label}: losses differ by {errors[0]:.1e}, gradients by {errors[1]:.1e}",
-                max(errors) < _TOLERANCES[dtype],
-            )
-            late = found.compilations[-1] - found.compilations[_WARM_UP - 1]
-            yield f"{label}: {found.compilations[-1]} compilations, {late} of them after warm-up", not late
-        yield f"operators that fell back to the CPU: {', '.join(found.fallbacks) or 'none'}", not found.fallbacks
+        failure = _train_all(folder / "jobs.json", backend, processes)
+        _train(folder / "cpu", [*task, "device=cpu", "dtype=fp32", "packing=none", "tokens_per_pass=1"])
+        for number, case in enumerate(cases):
+            label, output = " ".join(case), folder / str(number)
+            if not (output / "seen.json").is_file():
+                yield f"{label}: it did not finish\n{failure}", False
+                return
+            seen, pairs = read_json(output / "seen.json"), zip(_results(output), _results(folder / "cpu"), strict=True)
+            errors = [((ours - theirs).norm() / theirs.norm()).item() for ours, theirs in pairs]
+            is_close = all(each < (2e-3 if "dtype=fp32" in case else 5e-2) for each in errors)
+            yield f"{label} ({seen['path']}): losses differ by {errors[0]:.1e}, gradients by {errors[1]:.1e}", is_close
+            late = seen["compilations"][-1] - seen["compilations"][_WARM_UP - 1]
+            yield f"{label}: {seen['compilations'][-1]} compilations, {late} of them after warm-up", not late
+        yield f"operators that fell back to the CPU: {', '.join(seen['fallbacks']) or 'none'}", not seen["fallbacks"]
 
 
-def _write_task(folder: Path) -> None:
+def _write_task(folder: Path, count: int) -> list[str]:
     draw = random.Random(0)
     vocabulary = {f"t{token}": token for token in range(_VOCABULARY)}
     tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "t0")).save(str(folder / "tokenizer.json"))
     prefix = draw.choices(range(_VOCABULARY), k=40)
-    rows = [[*prefix, token, *draw.choices(range(_VOCABULARY), k=50)] for token in range(4 * _STEPS)]
+    rows = [[*prefix, number % _VOCABULARY, *draw.choices(range(_VOCABULARY), k=50)] for number in range(count)]
     (folder / "rows.jsonl").write_text("".join(json.dumps({"input_ids": row}) + "\n" for row in rows))
-
-
-def _gradient(model: TransformerDecoder) -> Tensor:
-    """Flattens all gradients in the order of their stored names, since a device may fuse what the CPU does not."""
-    pieces = WeightMap(model).pieces
-    rows: dict[tuple[str, int], Tensor] = {}
-    for name, parameter in model.named_parameters():
-        assert parameter.grad is not None
-        whole = parameter.grad.cpu().float()
-        rows |= {(each.name, each.stored_row): whole[each.row : each.row + each.rows] for each in pieces[name]}
-    return torch.cat([rows[key].flatten() for key in sorted(rows)])
-
-
-def _train(folder: Path, *settings: str) -> _Result:
-    output = tempfile.mkdtemp(dir=folder)
     given = {"model": _MODEL, "tokenizer": folder, "chat_template": "gemma", "dataset": folder / "rows.jsonl"}
-    overrides = [*(f"{key}={value}" for key, value in given.items()), f"output_dir={output}", "global_batch_size=4"]
-    losses, gradient, compilations = [], torch.zeros(0), []
-    with quiet(), Run(load_config(Config, None, [*overrides, *settings])) as run:
-        before = run.backend.compilations()
+    given |= {"save_every_n_steps": 1, "keep_last_n": "null", "clip_grad_norm": "null"}
+    return [f"{key}={value}" for key, value in given.items()]
+
+
+def _results(output: Path) -> tuple[Tensor, Tensor]:
+    """A run's losses, and its first gradient, of which AdamW's first moment is then a tenth."""
+    losses = [json.loads(line)["loss"] for line in read_text(output / "metrics.jsonl").splitlines()]
+    moments = load_file(output / "step_1/resume/exp_avg.safetensors")
+    return torch.tensor(losses), torch.cat([moments[name].flatten() for name in sorted(moments)])
+
+
+def _train_all(jobs: Path, backend: Backend, processes: int) -> str:
+    """Runs the jobs until one fails, and returns the end of what it said."""
+    if processes == 1:
+        try:
+            for output, overrides in read_json(jobs).items():
+                _train(Path(output), overrides)
+        except Exception:  # which is a finding
+            return "\n".join(traceback.format_exc().splitlines()[-_LINES_OF_A_FAILURE:])
+        return ""
+    backend.configure_environment(processes)
+    command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    command += [f"--nproc-per-node={processes}", "-m", __name__, str(jobs), backend.name]
+    lines = subprocess.run(command, stderr=subprocess.PIPE, text=True, errors="replace").stderr.splitlines()
+    first = next((line.partition(":")[0] for line in lines if line.startswith("[rank")), "")
+    return "\n".join([line for line in lines if line.startswith(first)][-_LINES_OF_A_FAILURE:])
+
+
+def _train(output: Path, overrides: list[str]) -> None:
+    with quiet(), Run(load_config(DistributedConfig, None, [*overrides, f"output_dir={output}"])) as run:
+        before, compilations = run.backend.compilations(), []
         model = run.build_model()
         run.place(model)
         run.load_weights(model)
@@ -94,9 +109,16 @@ def _train(folder: Path, *settings: str) -> _Result:
         for step in Trainer(run, model, token_loss).steps():
             for forest in step.passes():
                 step.backward(token_loss(model, forest))
-            if step.number == 1:
-                gradient = _gradient(model)
             step.update()
-            losses.append(step.results.cpu()[1])  # type: ignore[union-attr]
             compilations.append(run.backend.compilations() - before)
-        return _Result(torch.stack(losses), gradient, compilations, run.backend.fallbacks())
+        path = [str(run.plan.mesh), *["compiled"] * run.plan.compile, *["one shape"] * run.backend.is_static]
+        seen: dict[str, Any] = {"path": ", ".join(path), "compilations": compilations}
+        if run.group.is_main:
+            write_json(output / "seen.json", seen | {"fallbacks": run.backend.fallbacks()})
+
+
+if __name__ == "__main__":  # one of several processes
+    backend_for(sys.argv[2]).start(with_process_group=True)
+    for each, settings in read_json(Path(sys.argv[1])).items():
+        _train(Path(each), settings)
+    torch.distributed.destroy_process_group()

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from torchtune_neuron.config import load_config
 from torchtune_neuron.config.loading import read_config
+from torchtune_neuron.config.schema import built_in_value
 from torchtune_neuron.console import log, quiet
 from torchtune_neuron.errors import Stopped, UserError
 from torchtune_neuron.files import read_json_if_present, require_format, write_json
@@ -52,7 +53,8 @@ class Sweep:
             self._overrides = [*overrides, f"dataset_val={_HELD_OUT}"]
         fixed = [self._recipe, self._file, *(word for word in overrides if word.partition("=")[0] not in axes), *axes]
         with quiet():
-            named = load_config(self._schema, self._file, self._overrides_of(grid[0])).output_dir
+            first = load_config(self._schema, self._file, self._overrides_of(grid[0]))
+        named, self._remote = first.output_dir, built_in_value(first, "remote_dir")
         self.folder = Path(named or f"runs/sweep-{_digest(fixed)[:8]}").expanduser().resolve()
         self.points = [Point(self.folder / _folder_name(own), own) for own in grid]
 
@@ -101,6 +103,7 @@ class Sweep:
         command = [sys.executable, "-m", "torchtune_neuron", "run", *self._flags, self._recipe]
         command += ["--config", self._file] if self._file else []
         command += [*self._overrides_of(point.own), f"output_dir={point.folder}", "resume_from_checkpoint=true"]
+        command += [f"remote_dir={self._remote.rstrip('/')}/{point.folder.name}"] if self._remote else []
         received: list[int] = []
         with subprocess.Popen(command) as process:
 

@@ -1,6 +1,7 @@
 """An optimizer's state on disk."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor
 
 from torchtune_neuron.checkpoint.reading import StoredTensors
-from torchtune_neuron.checkpoint.weight_map import WeightMap
+from torchtune_neuron.checkpoint.weight_map import Shard, WeightMap
 from torchtune_neuron.checkpoint.writing import Header, write_tensors
 from torchtune_neuron.files import read_json, write_json
 from torchtune_neuron.optim.optimizers import Optimizer, TorchOptimizer
@@ -23,23 +24,32 @@ class StoredOptimizer:
     def __init__(self, optimizer: Optimizer, placement: Placement, weight_map: WeightMap) -> None:
         self._optimizer, self._placement, self._weight_map = optimizer, placement, weight_map
 
-    def save(self, folder: Path, *, is_main: bool) -> None:
+    def snapshot(self, keep: Callable[[str, Shard], Shard]) -> Callable[[Path, bool], None]:
+        """A function of a folder and `is_main` that writes the present state. `keep` may copy each named shard."""
         shaped, other, scalars = self._sorted()
-        for kind, tensors in shaped.items():
-            shards = {name: self._placement.shard(name, tensor) for name, tensor in tensors.items()}
-            self._weight_map.save(folder / f"{kind}.safetensors", shards, None, is_main=is_main)
-        if other:
-            headers = {key: Header(tuple(tensor.shape), tensor.dtype) for key, tensor in other.items()}
-            shards = {key: self._placement.shard(key, tensor) for key, tensor in other.items()}
-            parts = ((key, shard.region, shard.values) for key, shard in shards.items() if shard.is_primary)
-            write_tensors(folder / _OTHER_SHAPES, headers, parts, is_main=is_main)
+        shard, weight_map = self._placement.shard, self._weight_map
+        by_kind = {
+            kind: {name: keep(f"{kind}/{name}", shard(name, tensor)) for name, tensor in tensors.items()}
+            for kind, tensors in shaped.items()
+        }
+        headers = {key: Header(tuple(tensor.shape), tensor.dtype) for key, tensor in other.items()}
+        others = {key: keep(key, shard(key, tensor)) for key, tensor in other.items()}
         values = {
             f"{kind}/{piece.name}": value.item() if isinstance(value, Tensor) else value
             for (kind, name), value in scalars.items()
-            for piece in self._weight_map.pieces[name]
+            for piece in weight_map.pieces[name]
         }
-        if values and is_main:
-            write_json(folder / _SCALARS, values)
+
+        def write(folder: Path, is_main: bool) -> None:
+            for kind, shards in by_kind.items():
+                weight_map.save(folder / f"{kind}.safetensors", shards, None, is_main=is_main)
+            if others:
+                parts = ((key, each.region, each.values) for key, each in others.items() if each.is_primary)
+                write_tensors(folder / _OTHER_SHAPES, headers, parts, is_main=is_main)
+            if values and is_main:
+                write_json(folder / _SCALARS, values)
+
+        return write
 
     @torch.no_grad()
     def load(self, folder: Path) -> None:

@@ -28,7 +28,7 @@ def apply_expert_parallel(model: TransformerDecoder, group: MeshGroup) -> None:
         if isinstance(module, Experts):
             module.count //= group.size
             # How many rows arrive is known only from the data.
-            module.forward = torch.compiler.disable(partial(_exchanged, module, group))  # type: ignore[method-assign,assignment]
+            module.forward = torch.compiler.disable(partial(_exchanged, module, group))  # type: ignore[method-assign]
             for adapter in (each for each in module.modules() if isinstance(each, StackedLoRA)):
                 adapter.held = slice(group.rank * module.count, (group.rank + 1) * module.count)
 

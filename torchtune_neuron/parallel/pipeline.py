@@ -111,7 +111,7 @@ class PipelinePlacement(FSDPPlacement):
             if ends:
                 self.before_backward(model, is_last_pass=is_last_pass and not self._waiting)
                 model.unshard()  # type: ignore[operator]  # FSDP would on reaching the model's result, which is unused
-                torch.autograd.backward(*zip(*ends, strict=True))
+                torch.autograd.backward([end for end, _ in ends], [gradient for _, gradient in ends])
             self._back.send([torch.zeros_like(each) if each.grad is None else each.grad for each in received])
         if is_last_pass:
             self._back.wait()

@@ -8,18 +8,15 @@ import time
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
-from datetime import timedelta
 from typing import NoReturn
 
 import torch.distributed as dist
 
 from torchtune_neuron.backends import Backend
 from torchtune_neuron.errors import Stopped, TuneError
-from torchtune_neuron.host_group import HostGroup
+from torchtune_neuron.host_group import PATIENCE, HostGroup
 from torchtune_neuron.redaction import hide
 
-# Waiting on the host must outlast any download or save. A process that dies closes its sockets and ends the wait.
-_HOST_PATIENCE = timedelta(days=1)
 _POLL_SECONDS = 0.25
 _FAILURES, _CAUSE = "failures", "cause"
 _guest_numbers = itertools.count()
@@ -58,7 +55,7 @@ def joined(backend: Backend, *, distributed: bool) -> Iterator[HostGroup]:
     if not (distributed and dist.is_initialized()):
         yield HostGroup()
         return
-    host = None if dist.get_backend() == "fake" else dist.new_group(backend="gloo", timeout=_HOST_PATIENCE)
+    host = None if dist.get_backend() == "fake" else dist.new_group(backend="gloo", timeout=PATIENCE)
     group = HostGroup(dist.get_rank(), dist.get_world_size(), host)
     if not creates_group:
         try:

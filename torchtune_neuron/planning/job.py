@@ -15,9 +15,10 @@ from torchtune_neuron.config.method import FrozenModel, Method
 from torchtune_neuron.config.schema import OptimizerSection, as_list, uses_muon
 from torchtune_neuron.config.typed import set_key
 from torchtune_neuron.console import log
-from torchtune_neuron.data.dataset import Data, prepare_data
+from torchtune_neuron.data.dataset import Data, is_streamed, prepare_data
 from torchtune_neuron.data.encoding import Pairs
 from torchtune_neuron.data.steps import StoredBatches
+from torchtune_neuron.data.streamed_steps import StreamedBatches, check_streaming
 from torchtune_neuron.errors import HubError, UserError
 from torchtune_neuron.hub import ModelFiles
 from torchtune_neuron.models.published import builder_of
@@ -65,17 +66,22 @@ def prepare(
     config, chat_format = draft.config, draft.chat_format
     config.max_seq_len = _max_seq_len(config, draft.base)
     pairs = pairs or _ENCODINGS[draft.method.rows]
+    check_streaming(config, pairs)
     data = prepare_data(config, chat_format, config.max_seq_len, pairs)
     for key, revisions in data.revisions.items():
         for section, revision in zip(as_list(getattr(config, key)), revisions, strict=False):
             section.revision = revision
     if data.has_chats:
         log.info(f"Chat template: {chat_format.description}")
-    draft.choose_batch_size(sum(part.weight * len(part.positions) for part in data.train.parts))
+    draft.choose_batch_size(sum(sizes) if all(sizes := [part.size for part in data.train.parts]) else None)
     largest = max(each.largest_token for each in (data.train, data.validation) if each)
     job = draft.finish(
         data.tokens_in_reports("whole_tokens"), data.tokens_in_reports("end_tokens"), largest, checkpoint
     )
+    if is_streamed(config):
+        return Prepared(
+            job, data, StreamedBatches(data.train, config, chat_format, pairs, job.base.architecture.vocab_size)
+        )
     return Prepared(job, data, StoredBatches(data.train, job.config))
 
 
@@ -127,7 +133,7 @@ class _Draft:
         self.chat_format: Any = None if only_sizes else self._chat_format()
 
         config.model_revision = base.files.revision if base.files else None
-        config.chat_template_date = None if only_sizes else self.chat_format.date.date().isoformat()
+        config.chat_template_date = self.chat_format.date.date().isoformat() if self.chat_format else None
         if config.dtype == "auto":
             rounds_to_nearest = isinstance(config.optimizer, Component) and not (config.lora or uses_muon(config))
             config.dtype = "mixed" if auto_dtype == "bf16" and rounds_to_nearest else auto_dtype  # type: ignore[assignment]

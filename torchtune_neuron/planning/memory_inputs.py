@@ -1,6 +1,7 @@
 """All that a device's peak of memory depends on."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 from torchtune_neuron.backends.backend import Kernels
 from torchtune_neuron.modules import Architecture
@@ -52,5 +53,5 @@ class MemoryInputs:
         frozen = self.frozen._replace(
             parameters=self.frozen.parameters // stages, first_layers=max(0, self.frozen.first_layers - held.start)
         )
-        place = {"is_first": stage == 0, "is_last": stage == stages - 1}
+        place: dict[str, Any] = {"is_first": stage == 0, "is_last": stage == stages - 1}
         return replace(self, architecture=own, frozen=frozen, open_passes=min(self.passes, stages - stage), **place)

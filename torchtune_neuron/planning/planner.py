@@ -11,6 +11,7 @@ from torchtune_neuron.backends import Backend
 from torchtune_neuron.backends.backend import Strategy
 from torchtune_neuron.config.component import Component
 from torchtune_neuron.config.schema import Config, OptimizerSection, parallel_of, uses_muon
+from torchtune_neuron.data.dataset import is_streamed
 from torchtune_neuron.data.packing import Packer
 from torchtune_neuron.data.passes import slots_needed, trained_tokens
 from torchtune_neuron.errors import UserError
@@ -53,7 +54,10 @@ def measured_workload(prepared: Prepared, backend: Backend, steps: int = 8) -> W
     """The workload of some of the run's steps. A static shape must hold them all, so it takes twice as many."""
     if generation := prepared.job.method.generation:
         return RolloutWorkload(prepared.job.config, prepared.data, prepared.batches, steps, generation)
-    return MeasuredWorkload(prepared.job.config, prepared.data, prepared.batches, steps * (1 + backend.is_static))
+    workload = MeasuredWorkload(prepared.job.config, prepared.data, prepared.batches, steps * (1 + backend.is_static))
+    if is_streamed(prepared.job.config):
+        workload.allow_for_unseen(is_static=backend.is_static)
+    return workload
 
 
 def plan_ahead(prepared: Prepared, backend: Backend, devices: int, steps: int = 8) -> Plan:
@@ -160,9 +164,7 @@ class Planner:
             if best := self._best_of(first if layout == layouts[0] else self._choices(layout), budget):
                 break
         for in_stages in (False, True):
-            if best and (waiting := self._waiting_share(best)) is None:
-                break
-            if best and (waiting < 0.5 if in_stages else self._price(best) < _WORTH_A_SEARCH * self._cost(best)):
+            if best and not self._may_be_beaten(best, in_stages):
                 continue
             others = (each for each in layouts if not each.is_plain and (each.pipeline > 1) == in_stages)
             rivals = filter(None, (self._best_of(self._choices(each), budget) for each in others))
@@ -170,6 +172,11 @@ class Planner:
             if rival and (not best or _WORTH_A_SEARCH * self._price(rival) < self._price(best)):
                 best = rival
         return best, min(first, key=lambda choice: estimate(choice.setup).peak)
+
+    def _may_be_beaten(self, choice: _Choice, by_a_pipeline: bool) -> bool:
+        if (waiting := self._waiting_share(choice)) is None:
+            return False
+        return waiting > 0.5 if by_a_pipeline else self._price(choice) > _WORTH_A_SEARCH * self._cost(choice)
 
     def _layouts(self) -> list[MeshShape]:
         job, asked = self._job, parallel_of(self._config)

@@ -81,7 +81,7 @@ class MeasuredWorkload(Workload):
         self._config, self._batches, train = config, batches, data.train
         self._datasets = [train, *filter(None, [data.validation])]
         self.max_seq_len, self.total_steps, self.epochs = config.max_seq_len or 1, batches.total_steps, batches.epochs
-        chosen = batches.spread(max(2, min(steps, _MOST_SAMPLES // len(batches.batch(1).samples))))
+        chosen = batches.spread(max(2, min(steps, _MOST_SAMPLES // len(batches.spread(1)[0].samples))))
         self.steps = [train.samples(batch.samples) for batch in chosen]
         # The short step that ends an epoch stands only for others like it.
         short = [batch.ends_epoch and len(chosen) > 1 for batch in chosen]
@@ -93,7 +93,14 @@ class MeasuredWorkload(Workload):
         self.is_complete = len(chosen) == self.total_steps and not data.validation
 
     def every_step(self) -> Iterator[list[Sample]]:
-        return (self._datasets[0].samples(batch.samples) for batch in self._batches)
+        return (self._batches.samples(batch.samples) for batch in self._batches)
+
+    def allow_for_unseen(self, *, is_static: bool) -> None:
+        """Leaves room for a stream's later samples: twice the longest so far, and in a fixed shape as long as any."""
+        if any(part.store.report.estimated_rows is not None for part in self._datasets[0].parts):
+            self.is_complete = False
+            self.longest_sequence = self.max_seq_len if is_static else min(self.max_seq_len, 2 * self.longest_sequence)
+            self.largest_tree = self.most_trained = max(self.largest_tree, self.most_sequences * self.longest_sequence)
 
     @cached_property
     def largest_tree(self) -> int:
@@ -102,7 +109,8 @@ class MeasuredWorkload(Workload):
     def largest_tree_within(self, most_runs: int | None) -> int:
         if not most_runs:
             return self.largest_tree
-        return max(each.largest(lambda sample: slots_needed([sample], most_runs=most_runs)) for each in self._datasets)
+        sizes = (each.largest(lambda sample: slots_needed([sample], most_runs=most_runs)) for each in self._datasets)
+        return max(self.largest_tree, *sizes)
 
     @cached_property
     def longest_sequence(self) -> int:

@@ -39,6 +39,7 @@ class TrainerState:
     best_step: int | None = None
     best_loss: float | None = None
     validations_since_best: int = 0
+    stream: dict[str, Any] | None = None  # where streamed data stands
     is_finished: bool = False  # only the export is left, and after it this checkpoint goes
 
     def write(self, checkpoint: Path) -> None:

@@ -1,7 +1,8 @@
 """The reference model's log-probabilities for preference training: computed once, so that it need not stay."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import chain
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,6 +14,7 @@ from torchtune_neuron.checkpoint.adapter import ADAPTER_CONFIG, AdaptedWeights, 
 from torchtune_neuron.checkpoint.reading import Read
 from torchtune_neuron.checkpoint.source import ModelSource
 from torchtune_neuron.console import progress
+from torchtune_neuron.data.streamed_steps import StreamedBatches
 from torchtune_neuron.errors import UserError
 from torchtune_neuron.hub import ModelFiles
 from torchtune_neuron.modules import TransformerDecoder
@@ -27,12 +29,18 @@ def reference_log_probs(run: Run, model: TransformerDecoder, reference: str | No
     `reference` is a model or an adapter; without it, the starting weights serve. They pass through `model`, which holds
     its own again afterwards.
     """
-    data = run.data
-    key = repr((data.train.fingerprint, data.validation and data.validation.fingerprint, reference))
-    table = _stored(run, key)
+    data, is_streamed = run.data, isinstance(run.batches, StreamedBatches)
+    if is_streamed and not run.config.global_batch_size:
+        raise UserError("The reference's values are kept for each pair, so a stream needs global_batch_size.")
+    # A stream's samples are numbered as they come.
+    order = (run.batches.sample_count, run.config.seed, run.config.shuffle, run.config.drop_last) * is_streamed
+    key = repr((data.train.fingerprint, data.validation and data.validation.fingerprint, reference, *order))
+    table = stored = _stored(run, key)
     if table is None:
-        table = torch.full((len(data.train) + len(data.validation or ()), 2), torch.nan)
-    batches = list(_batches_lacking(run, table))
+        table = torch.full((run.batches.sample_count + len(data.validation or ()), 2), torch.nan)
+    batches: Any = list(_batches_lacking(run, table)) if not is_streamed else None
+    if is_streamed and stored is None:
+        batches = (batch.samples for batch in run.batches)
     if batches:
         borrows = bool(reference or run.checkpoint)
         if borrows:
@@ -69,7 +77,7 @@ def _batches_lacking(run: Run, table: Tensor) -> Iterator[np.ndarray]:
             yield batch.samples
 
 
-def _fill(table: Tensor, run: Run, model: TransformerDecoder, batches: list[np.ndarray]) -> None:
+def _fill(table: Tensor, run: Run, model: TransformerDecoder, batches: Iterable[np.ndarray]) -> None:
     training = (run.training_batch(batch) for batch in progress(batches, desc="Reference", leave=False))
     found = torch.zeros(len(table), 3, dtype=torch.float64)  # the two sums, and how often they were computed
     with run.engine(model).evaluating():

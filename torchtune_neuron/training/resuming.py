@@ -19,7 +19,7 @@ _LEAVE_THE_RESULT = (
     "device", "hardware", "parallel", "compile", "activation_checkpointing", "activation_offloading", "ray",
     "output_dir", "save_every_n_steps", "save_every_n_epochs", "save_every_n_minutes", "keep_last_n", "save_only_model",
     "export_every_epoch", "resume_from_checkpoint", "log_every_n_steps", "metric_logger", "on_bad_row",
-    "max_lost_share", "val_answers",
+    "max_lost_share", "val_answers", "remote_dir", "save_in_background",
 )  # fmt: skip
 
 
@@ -54,7 +54,7 @@ def report_changes(saved: TrainerState, config: Config, batches: StoredBatches) 
     changes = [line for key in now if key in then for line in _differences(key, then[key], now[key])]
     if saved.total_steps != batches.total_steps:
         changes.append(f"the number of steps ({saved.total_steps} then, {batches.total_steps} now)")
-    if saved.data != batches.dataset.fingerprint:
+    if saved.data != batches.fingerprint:
         changes.append("the training data")
     if changes:
         log.warning(f"This will not repeat the saved run exactly, since these changed: {'; '.join(changes)}.")

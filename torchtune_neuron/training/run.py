@@ -17,7 +17,7 @@ from torchtune_neuron.checkpoint.folders import remove_leftovers
 from torchtune_neuron.checkpoint.reading import Read
 from torchtune_neuron.checkpoint.source import ModelSource
 from torchtune_neuron.config.hardware import with_profiles
-from torchtune_neuron.config.schema import Config, DistributedConfig
+from torchtune_neuron.config.schema import Config, DistributedConfig, built_in_value
 from torchtune_neuron.console import log
 from torchtune_neuron.data.packing import PackedBatch
 from torchtune_neuron.data.steps import cut_into_batches
@@ -31,9 +31,12 @@ from torchtune_neuron.planning.advice import changes_that_fit
 from torchtune_neuron.planning.job import prepare
 from torchtune_neuron.planning.planner import measured_workload
 from torchtune_neuron.training import output
+from torchtune_neuron.training.background import Background
 from torchtune_neuron.training.checkpoints import find_start
 from torchtune_neuron.training.disk_space import require_disk_space
+from torchtune_neuron.training.disks import with_keepers
 from torchtune_neuron.training.loggers import Loggers, require_loggers
+from torchtune_neuron.training.mirror import Mirror
 from torchtune_neuron.training.resuming import report_changes, with_pins
 from torchtune_neuron.training.signals import Signals
 
@@ -46,6 +49,7 @@ class Run:
 
     backend: Backend
     saved: output.TrainerState | None
+    mirror: Mirror | None  # in the main process
 
     def __init__(self, config: Config) -> None:
         self.config = config
@@ -62,6 +66,8 @@ class Run:
             self._prepare()
             self._claim_output(stack)
             stack.enter_context(self._explaining_shortages())
+            self.background = Background()
+            stack.callback(self.background.wait)  # while the folder is still locked
             self._stack = stack.pop_all()
         return self
 
@@ -107,17 +113,20 @@ class Run:
         return Engine(self.runtime, model)
 
     def training_batch(self, indices: np.ndarray) -> PackedBatch:
-        return self.plan.packer.pack(self.data.train.samples(indices))
+        return self.plan.packer.pack(self.batches.samples(indices))
 
     def validation_batches(self) -> Iterator[PackedBatch]:
         """The validation data, whose samples are numbered after those of training."""
         if held_out := self.data.validation:
             for indices in cut_into_batches(held_out, np.arange(len(held_out)), self.config):
-                yield self.plan.packer.pack(held_out.samples(indices, len(self.data.train)))
+                yield self.plan.packer.pack(held_out.samples(indices, self.batches.sample_count))
 
     def _find_checkpoint(self) -> None:
         config = self.config
         self.output_dir = self.group.on_main(lambda: output.choose_output_dir(config))
+        self.mirror = None
+        if url := built_in_value(config, "remote_dir"):
+            self._restore(url)
         self._start = self.group.on_main(lambda: find_start(config, self.output_dir))
         self.checkpoint = checkpoint = self._start.checkpoint
         if checkpoint == self.output_dir / "adapter" and config.resume_from_checkpoint is True:
@@ -128,6 +137,23 @@ class Run:
             raise UserError(
                 f"{checkpoint} was saved {'without' if config.lora else 'with'} lora. Resume it the same way."
             )
+
+    def _restore(self, url: str) -> None:
+        """Brings each disk up to the remote copy, or refuses one of another run."""
+        if self.config.output_dir:
+            self.group = with_keepers(self.group, self.output_dir)
+        mirror = Mirror(url, self.output_dir)
+        if self.config.resume_from_checkpoint is not True:
+            is_own = Path(str(self.config.resume_from_checkpoint)).expanduser().resolve().parent == self.output_dir
+            if not is_own:
+                self.group.on_main(mirror.refuse_another_run)
+        elif self.group.is_keeper:
+            lock = output.lock(self.output_dir)
+            try:
+                mirror.restore()
+            finally:
+                lock.release()
+        self.group.barrier()
 
     def _prepare(self) -> None:
         config = with_pins(self.config, self.saved.settings) if self.saved else self.config
@@ -153,8 +179,8 @@ class Run:
         if self.backend.only_traces:
             return
         self.output_dir = folder = self.group.on_main(lambda: self._lock_output(stack))
-        if not (folder / "resolved.yaml").is_file():
-            raise UserError(f"output_dir {folder} must be on storage that all nodes share.")
+        if not (folder / "resolved.yaml").is_file() and len(self.group.keepers) == 1:
+            raise UserError(f"output_dir {folder} must be on storage that all nodes share, or have a remote_dir.")
         log.info(f"Output: {folder}")
 
     def _lock_output(self, stack: ExitStack) -> Path:
@@ -171,6 +197,9 @@ class Run:
             log.warning(f"{checkpoint.name} is damaged: {fault}. It is now {checkpoint.rename(aside).name}.")
         stack.callback(self.loggers.close)
         output.write_configs(folder, self.config)
+        if url := built_in_value(self.config, "remote_dir"):
+            self.mirror = Mirror(url, folder)
+            self.mirror.send(failure=UserError)
         self.loggers.open(self.config, folder)
         return folder
 

@@ -1,44 +1,88 @@
 """When and where a run's checkpoints and its final model are written."""
 
+import copy
 import os
+from functools import cached_property
 from pathlib import Path
 
-from torchtune_neuron.checkpoint.folders import atomic_folder, remove_folder
+from torchtune_neuron.checkpoint.folders import atomic_folder, complete_from_other_disks, remove_folder
+from torchtune_neuron.config.schema import built_in_value
 from torchtune_neuron.console import log
+from torchtune_neuron.data.streamed_steps import StreamedBatches
 from torchtune_neuron.engine import Engine
+from torchtune_neuron.host_group import HostGroup
 from torchtune_neuron.optim.stored import StoredOptimizer
+from torchtune_neuron.training.background import HostCopies
 from torchtune_neuron.training.output import RESUME_FOLDER, TrainerState, checkpoints
+from torchtune_neuron.training.run import Run
 
 
 class Saver:
-    def __init__(self, engine: Engine, output_dir: Path, samples: int) -> None:
-        """`samples` is the size of the training data, for the model card."""
-        runtime = engine.runtime
-        self._job, self._config, self._group = runtime.job, runtime.config, runtime.group
-        self._writer, self._output_dir, self._samples = engine.writer, output_dir, samples
-        self._optimizer_name = engine.optimizer.name
+    def __init__(self, run: Run, engine: Engine) -> None:
+        runtime, memory = engine.runtime, run.plan.memory
+        self._job, self._config, self._group, self._batches = run.job, run.config, run.group, run.batches
+        self._writer, self._output_dir, self._optimizer_name = engine.writer, run.output_dir, engine.optimizer.name
+        self._background, self._mirror = run.background, run.mirror
         self._merges = bool(self._config.lora and self._config.lora.merge)
+        self._copies = HostCopies(
+            run.backend, 0 if run.backend.has_own_memory else memory.gradients + memory.activations
+        )
         self.stored_optimizer = StoredOptimizer(engine.optimizer, runtime.placement, engine.writer.weight_map)
 
     def save_checkpoint(self, state: TrainerState) -> Path:
-        """Writes `step_N/`, with the weights in the dtype that they are trained in, so that a resume is exact."""
-        config, folder = self._config, self._output_dir / f"step_{state.step}"
+        """Writes `step_N/`, with the weights in the dtype that they are trained in, so that a resume is exact.
+
+        If the host has room for a copy, it returns once that is made, and `run.background` does the rest.
+        """
+        self._background.wait()
+        config, folder, state = self._config, self._output_dir / f"step_{state.step}", copy.deepcopy(state)
         state.optimizer = None if config.save_only_model or state.is_finished else self._optimizer_name
-        with atomic_folder(folder, self._group) as partial:
-            self._writer.write(partial, self._summary(state.step), as_trained=True)
-            (partial / RESUME_FOLDER).mkdir(exist_ok=True)
-            if state.optimizer:
-                self.stored_optimizer.save(partial / RESUME_FOLDER, is_main=self._group.is_main)
-            if self._group.is_main:
-                state.write(partial)
-        if state.is_finished:
+        shards = self._writer.shards()
+        size = sum(each.values.nbytes for each in shards.values() if each.is_primary) * (3 if state.optimizer else 1)
+        may_copy = built_in_value(config, "save_in_background") and not state.is_finished
+        copies = may_copy and not self._group.any(not self._copies.has_room(size))[0]
+        keep = self._copies.keep if copies else lambda name, shard: shard
+        shards = {name: keep(name, shard) for name, shard in shards.items()}
+        write_optimizer = self.stored_optimizer.snapshot(keep) if state.optimizer else None
+        group = self._threads_group if copies else self._group
+
+        def write() -> None:
+            with atomic_folder(folder, group) as partial:
+                self._writer.write(partial, self._summary(state.step), as_trained=True, shards=shards)
+                (partial / RESUME_FOLDER).mkdir(exist_ok=True)
+                if write_optimizer:
+                    write_optimizer(partial / RESUME_FOLDER, group.is_main)
+                if group.is_main:
+                    state.write(partial)
+
+        def keep_and_copy() -> None:
+            if group.is_keeper and config.keep_last_n:
+                for step, old in list(checkpoints(self._output_dir).items())[: -config.keep_last_n]:
+                    if not (config.load_best_model_at_end and step == state.best_step):
+                        remove_folder(old)
+            log.info(f"Saved {folder}")
+            if self._mirror:
+                self._mirror.send(folder)
+
+        if copies:
+            self._background.start(write, keep_and_copy)
             return folder
-        if self._group.is_main and config.keep_last_n:
-            for step, old in list(checkpoints(self._output_dir).items())[: -config.keep_last_n]:
-                if not (config.load_best_model_at_end and step == state.best_step):
-                    remove_folder(old)
-        log.info(f"Saved {folder}")
+        write()
+        if not state.is_finished:
+            self._background.start(keep_and_copy)
+            if not self._mirror:
+                self._background.wait()
         return folder
+
+    def mirror(self, *names: str) -> None:
+        """Copies the run's records and those of these folders that exist to `remote_dir`, if there is one."""
+        self._background.wait()
+        folders = [folder for name in names if (folder := self._output_dir / name).is_dir()]
+        self._group.on_main(lambda: self._mirror.send(*folders) if self._mirror else None)
+
+    @cached_property
+    def _threads_group(self) -> HostGroup:
+        return self._group.twin()
 
     def export_epoch(self, epoch: int, step: int) -> None:
         """Writes `epoch_N/` as torchtune does, with the adapter and the merged model in one folder."""
@@ -46,14 +90,17 @@ class Saver:
             self._writer.write(partial, self._summary(step))
             if self._merges:
                 self._group.barrier()
+                complete_from_other_disks(partial, self._group)
+                self._group.barrier()
                 self._writer.write_merged(partial, partial, self._summary(step))
+        self.mirror(f"epoch_{epoch}")
 
     def save_final(self, step: int, spare: Path | None = None) -> None:
         """Writes `adapter/` and `final/`. `spare` is a checkpoint of the same weights, whose files can be reused."""
         writer, is_adapter, summary = self._writer, self._job.regime == "lora", self._summary(step)
         first = self._output_dir / ("adapter" if is_adapter else "final")
         with atomic_folder(first, self._group) as partial:
-            is_same = is_adapter or writer.exports_as_trained
+            is_same = (is_adapter or writer.exports_as_trained) and len(self._group.keepers) == 1
             if self._group.on_main(lambda: bool(spare and is_same and _link_weights(spare, partial))):
                 writer.write_sidecars(partial, writer.final_dtype, summary)
             else:
@@ -67,7 +114,8 @@ class Saver:
 
     def _summary(self, step: int) -> str:
         how = {"full": "Finetuned", "lora": "Finetuned with LoRA", "scratch": "Trained from scratch"}[self._job.regime]
-        return f"{how} for {step:,} steps on {self._samples:,} samples, by torchtune-neuron."
+        data = "a stream" if isinstance(self._batches, StreamedBatches) else f"{self._batches.sample_count:,} samples"
+        return f"{how} for {step:,} steps on {data}, by torchtune-neuron."
 
 
 def _link_weights(source: Path, target: Path) -> bool:

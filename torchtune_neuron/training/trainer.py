@@ -8,7 +8,9 @@ from pathlib import Path
 
 from torchtune_neuron.checkpoint.folders import remove_folder
 from torchtune_neuron.console import log
+from torchtune_neuron.data.packing import PackedBatch
 from torchtune_neuron.data.steps import Batch
+from torchtune_neuron.data.streamed_steps import StreamedBatches
 from torchtune_neuron.engine import Engine
 from torchtune_neuron.engine.objectives import Objective
 from torchtune_neuron.engine.step import LossScale, Per, Step
@@ -40,13 +42,16 @@ class Trainer:
         self._own_validation = validate
         self._run, self._objective, self._per, self._config = run, objective, per, run.config
         self.engine = engine = run.engine(model)
-        self._saver = Saver(engine, run.output_dir, len(run.data.train))
+        self._saver = Saver(run, engine)
         self._state = state = run.saved or TrainerState()
         if run.config.dtype == state.settings.get("dtype") == "fp16":
             engine.loss_scale = LossScale(state.loss_scale, state.steps_at_this_scale)
-        state.settings, state.data = recorded(run.config), run.data.train.fingerprint
+        state.settings, state.data = recorded(run.config), run.batches.fingerprint
         state.is_finished &= state.total_steps in (0, run.batches.total_steps)
         state.total_steps = run.batches.total_steps
+        self._stream = run.batches if isinstance(run.batches, StreamedBatches) else None
+        if self._stream:
+            self._stream.seek(state.step, state.stream)
         self._answers = None if validate else ValidationAnswers(run, engine)
         self._newest = run.checkpoint
         self._loop: Callable[[], Generator[Step, None, None] | None] = lambda: None
@@ -73,9 +78,9 @@ class Trainer:
                 if state.owes_validation:
                     self._validate()
                 while state.step < state.total_steps and not (self._is_out_of_patience or state.is_finished):
-                    batch = run.batches.batch(state.step + 1)
+                    batch, packed = self._next_batch()
                     step = self.engine.step(
-                        run.training_batch(batch.samples),
+                        packed,
                         number=batch.step,
                         lr_factor=lr_factor(self._config.lr_scheduler, batch.step, state.total_steps),
                         per=self._per,
@@ -93,6 +98,7 @@ class Trainer:
                     if not step.overflowed:
                         self._after(step, batch)
                 self._metrics.flush()
+                run.background.wait()
         finally:
             self._metrics.close()
 
@@ -100,18 +106,31 @@ class Trainer:
         """Writes `final/`, `adapter/` and the curves."""
         run, state = self._run, self._state
         self._leave_loop()
+        if self._stream:
+            self._stream.announce()
         if self._is_out_of_patience:
             log.info(f"Stopped early: validation has not improved since step {state.best_step}.")
         if fallbacks := run.backend.fallbacks():
             log.warning(f"These operators fell back to the CPU, which is slow: {', '.join(fallbacks)}")
         if run.backend.only_traces:
             return
-        with run.signals.deferred():
-            self._export()
         try:
             self._metrics.draw_curves()
-        except Exception as error:  # the model is saved, and the run has not failed
+        except Exception as error:  # the run has not failed
             log.warning(f"curves.png could not be drawn: {error}")
+        with run.signals.deferred():
+            self._export()
+
+    def _next_batch(self) -> tuple[Batch, PackedBatch]:
+        """A stream may meet a bad row at any step. Every process does, so the steps before it can be saved."""
+        try:
+            batch = self._run.batches.batch(self._state.step + 1)
+            return batch, self._run.training_batch(batch.samples)
+        except UserError:
+            if self._state.step:
+                self._metrics.flush()
+                self._save()
+            raise
 
     def _export(self) -> None:
         """Writes the final model.
@@ -119,6 +138,7 @@ class Trainer:
         The last step stays in a checkpoint until the export is whole, so that a restart has only that to do.
         """
         run, state = self._run, self._state
+        run.background.wait()
         step, is_saved = state.step, self._newest is not None and self._newest.name == f"step_{state.step}"
         if not is_saved and not state.is_finished:
             state.is_finished = True
@@ -131,7 +151,8 @@ class Trainer:
             log.info(f"The best val_loss was {state.best_loss:.4f}, at step {step}. That model is the final one.")
             run.load(self.engine.model, run.weights_in(best))
         self._saver.save_final(step, spare if step == state.step else None)
-        if spare and run.group.is_main:
+        self._saver.mirror("adapter", "final")
+        if spare and run.group.is_keeper:
             remove_folder(spare)
         state.is_finished, self._newest = False, None if spare else self._newest
 
@@ -163,6 +184,7 @@ class Trainer:
         config, state, run = self._config, self._state, self._run
         state.step = number = step.number
         self._metrics.add(step)
+        run.background.check()
         minutes = config.save_every_n_minutes
         saves = (
             _is_multiple(number, config.save_every_n_steps)
@@ -215,6 +237,7 @@ class Trainer:
             return
         scale = self.engine.loss_scale
         state.loss_scale, state.steps_at_this_scale = scale.value, scale.good_steps
+        state.stream = self._stream.place(state.step) if self._stream else None
         self._newest = self._saver.save_checkpoint(state)
         self._last_save = time.monotonic()
 
@@ -225,6 +248,9 @@ class Trainer:
             raise Stopped("Stopped before the first step was whole, so there is nothing to save.", number)
         log.info(f"Asked to stop. Saving step {step}.")
         self._save()
+        self._run.background.wait()
+        if self._stream:
+            self._stream.announce()
         folder = self._run.output_dir
         raise Stopped(
             f"Stopped after step {step}. To go on, add: output_dir={folder} resume_from_checkpoint=true", number

@@ -1,0 +1,151 @@
+"""Which samples each step holds when the data is streamed. Every process reads the same, so no layout changes it."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import count
+from typing import Any
+
+import numpy as np
+
+from torchtune_neuron.config.schema import Config, as_list
+from torchtune_neuron.console import log
+from torchtune_neuron.data.dataset import Dataset, encoder_for, is_streamed, most_lost, sections_of
+from torchtune_neuron.data.encoding import Pairs
+from torchtune_neuron.data.method_rows import with_prompt_targets
+from torchtune_neuron.data.sample import Sample
+from torchtune_neuron.data.sources import open_source
+from torchtune_neuron.data.steps import Batch, StoredBatches
+from torchtune_neuron.data.stream import Stream
+from torchtune_neuron.errors import UserError
+from torchtune_neuron.seeds import derive_seed
+from torchtune_neuron.tokenizers import ChatFormat
+
+_ROWS_AT_ONCE = 16  # where a step's number of samples from one source is not known ahead
+
+
+def check_streaming(config: Config, pairs: Pairs) -> None:
+    if any(getattr(each, "streaming", False) for each in as_list(config.dataset_val)):
+        raise UserError("Validation reads all of its data, so dataset_val cannot stream. Slice it: split=test[:1000].")
+    if not is_streamed(config):
+        return
+    if not config.max_steps or config.epochs or config.max_steps_per_epoch:
+        raise UserError("A stream's length is unknown, so dataset.streaming needs max_steps, and takes no epochs.")
+    if isinstance(config.dataset_val, float):
+        raise UserError("A share of a stream cannot be held out. Give dataset_val a file, or a slice of its own.")
+    if pairs == "prompts":
+        raise UserError(
+            "This recipe looks its rows up again, so it cannot stream. Slice the data: split=train[:100000]."
+        )
+    if not config.shuffle and any(each.weight % 1 for each in as_list(config.dataset)):
+        raise UserError("With shuffle=false a stream repeats whole, so its weight must be a whole number.")
+
+
+class StreamedBatches(StoredBatches):
+    """`dataset` holds only each source's start, so `spread` gives steps that are like the real ones, to plan by.
+
+    With `shuffle`, several sources are mixed by their weights and sizes, and each starts again as it ends. Otherwise
+    they are read in turn, an epoch at a time. A sample's index is the number of those before it.
+    """
+
+    def __init__(self, start: Dataset, config: Config, chat_format: ChatFormat, pairs: Pairs, vocab_size: int) -> None:
+        super().__init__(start, config)
+        self._pairs, self._vocab_size, self._decode = pairs, vocab_size, chat_format.tokenizer.decode
+        self._streams = [
+            Stream(
+                str(section.source),
+                open_source(section, chat_format.tokenizer),
+                encoder_for(section, name, config, chat_format, config.max_seq_len or 1, pairs),
+                derive_seed(config.seed, "stream", number) if config.shuffle else None,
+                most_lost(section, config),
+            )
+            for number, (section, name) in enumerate(sections_of(config, "dataset"))
+        ]
+        sizes = np.array([part.size for part in start.parts])
+        # In turn: the source of each lap of an epoch.
+        self._turns = [number for number, part in enumerate(start.parts) for _ in range(max(1, round(part.weight)))]
+        self._shares = None
+        if config.shuffle and len(sizes) > 1:
+            self._shares = sizes if sizes.all() else np.array([part.weight for part in start.parts])
+            self._shares = self._shares / self._shares.sum()
+            by = "their weights and sizes" if sizes.all() else "their weights alone, since a size is unknown"
+            log.info(f"The streams are mixed {' : '.join(f'{each:.1%}' for each in self._shares)}, by {by}.")
+        self.epochs = 1 + int(self.total_steps * len(super().batch(1).samples) // (sizes.sum() or np.inf))
+        self.sample_count = self.total_steps * (config.global_batch_size or (config.global_batch_tokens or 1) // 2)
+        self.seek(0, None)
+
+    def seek(self, step: int, stored: dict[str, Any] | None) -> None:
+        """Goes to the place that was stored after a step. Without one, `batch` reads up to there from the start."""
+        if not stored or len(stored["streams"]) != len(self._streams):
+            step, stored = 0, {"streams": [None] * len(self._streams), "samples": 0, "laps": 0}
+        self._step, self._taken, self._laps = step, stored["samples"], stored["laps"]
+        for stream, place in zip(self._streams, stored["streams"], strict=True):
+            stream.seek(place)
+        self._places, self._current = {step: stored}, (Batch(0, 0, np.zeros(0), False), list[Sample]())
+
+    def place(self, step: int) -> dict[str, Any] | None:
+        """Where the streams stood after the latest step or the one before."""
+        return self._places.get(step)
+
+    def batch(self, step: int) -> Batch:
+        if step < self._step:
+            self.seek(0, None)
+        while self._step < step:
+            self._read_step()
+        return self._current[0]
+
+    def samples(self, indices: np.ndarray) -> list[Sample]:
+        """The samples of the latest batch."""
+        batch, samples = self._current
+        return [samples[index - batch.samples[0]] for index in indices]
+
+    def spread(self, count: int) -> list[Batch]:
+        return StoredBatches(self.dataset, self._config).spread(count)
+
+    def announce(self) -> None:
+        for stream in self._streams:
+            stream.announce()
+
+    def _read_step(self) -> None:
+        while True:
+            epoch = self._laps // len(self._turns)
+            samples, ends_epoch, is_short = self._take()
+            is_only = ends_epoch and self._step == epoch
+            if not (self._config.drop_last and is_short and not is_only):
+                break
+        for sample in samples:
+            if (largest := max(int(each.tokens.max()) for each in sample.sequences)) >= self._vocab_size:
+                raise UserError(f"The data holds {self._decode([largest])}, which has no row. List it in added_tokens.")
+        samples = [with_prompt_targets(each) if self._pairs == "with prompts" else each for each in samples]
+        indices = np.arange(self._taken, self._taken + len(samples))
+        numbered = [replace(each, index=int(index)) for each, index in zip(samples, indices, strict=True)]
+        self._step, self._taken = self._step + 1, self._taken + len(samples)
+        self._current = Batch(self._step, epoch, indices, ends_epoch), numbered
+        place = {"streams": [each.place() for each in self._streams], "samples": self._taken, "laps": self._laps}
+        self._places = {self._step - 1: self._places[self._step - 1], self._step: place}
+
+    def _take(self) -> tuple[list[Sample], bool, bool]:
+        """A step's samples, whether they end an epoch, and whether that cut them short."""
+        size, room, samples = self._config.global_batch_size, self._config.global_batch_tokens, list[Sample]()
+        for stream in self._mixed() if self._shares is not None else self._in_turn():
+            wanted = max(1, size - len(samples)) if size and self._shares is None else _ROWS_AT_ONCE
+            if (sample := stream.peek(wanted)) is None:
+                stream.next_lap()
+                if self._shares is None:
+                    self._laps += 1
+                    if self._laps % len(self._turns) == 0:
+                        return samples, True, len(samples) != size
+                continue
+            if room is not None:
+                room -= sum(len(each.tokens) for each in sample.sequences)
+            if len(samples) == size or (room is not None and room < 0 and samples):
+                break
+            samples.append(sample)
+            stream.advance()
+        return samples, False, False
+
+    def _in_turn(self) -> Iterator[Stream]:
+        return (self._streams[self._turns[self._laps % len(self._turns)]] for _ in count())
+
+    def _mixed(self) -> Iterator[Stream]:
+        random = np.random.RandomState(derive_seed(self._config.seed, "mix", self._step) % 2**32)
+        return (self._streams[random.choice(len(self._streams), p=self._shares)] for _ in count())
