@@ -1,9 +1,13 @@
 """Pipeline, context and expert parallelism give the single-device run. Ranks are real processes over gloo."""
 
+from unittest import mock
+
 import pytest
 
+from tests.support.fake_cluster import first_rank
 from tests.support.manual import example
 from tests.support.running import DISTRIBUTED, assert_same_run, column, metrics, train, train_on_ranks
+from torchtune_neuron.modules.target_logits import Vocabulary
 
 pytestmark = pytest.mark.xdist_group("axes")
 
@@ -138,6 +142,21 @@ def test_losses_norms_and_weights_equal_one_devices(on_ranks, alone, ranks, inde
         assert column(metrics(output), name) == pytest.approx(column(metrics(alone(job)), name), rel=1e-3), name
     if (output / "adapter").is_dir():
         assert_same_run(output, alone(job), 2e-4, "adapter")
+
+
+def test_the_head_is_computed_once_over_all_ranks(model_of, chats, tmp_path):
+    def products(name, **layout):
+        with first_rank(tmp_path / name, 2, model=model_of(), dataset=chats, tokens_per_pass=4096, **layout) as rank:
+            with mock.patch.object(
+                Vocabulary, "cross_entropy", autospec=True, side_effect=Vocabulary.cross_entropy
+            ) as head:
+                rank.model.vocabulary = Vocabulary()
+                rank.step()
+            return sum(len(call.args[1]) for call in head.call_args_list), rank._batch.counts["tokens_trained"]
+
+    assert products("first stage", **PIPELINE)[0] == 0
+    computed, trained = products("half the slots", **CONTEXT)
+    assert computed == -(-trained // 2)
 
 
 @pytest.mark.long

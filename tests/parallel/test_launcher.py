@@ -9,21 +9,10 @@ import time
 
 import pytest
 
-from tests.support.running import DISTRIBUTED, ROOT, assert_same_run, command, environment, overrides, train, tune
+from tests.support.faults import recipe_with
+from tests.support.running import DISTRIBUTED, assert_same_run, command, environment, overrides, train, tune
 from torchtune_neuron import UserError
 from torchtune_neuron.training import output
-
-PRELUDE = """
-import os, signal, time
-from torchtune_neuron import UserError
-from torchtune_neuron.checkpoint import writing
-from torchtune_neuron.training import Step
-IS_LAST = int(os.environ.get("RANK", 0)) == int(os.environ.get("WORLD_SIZE", 1)) - 1
-
-def before(owner, name, action):
-    original = getattr(owner, name)
-    setattr(owner, name, lambda *arguments: (action(*arguments), original(*arguments))[1])
-"""
 
 
 @pytest.fixture(scope="module")
@@ -35,11 +24,6 @@ def job(model_of, chats):
 def whole(job, tmp_path_factory):
     train(folder := tmp_path_factory.mktemp("whole"), **job)
     return folder
-
-
-def recipe_with(folder, code):
-    (folder / "faulty.py").write_text(PRELUDE + code + "\n" + (ROOT / f"recipes/{DISTRIBUTED}.py").read_text())
-    return folder / "faulty.py"
 
 
 def start(*arguments, python=sys.executable, **variables):

@@ -1,8 +1,9 @@
-"""Rank 0 of a job of any size, in a process group without peers, and if need be on tensors without data."""
+"""One rank of a job of any size, in a process group without peers, and if need be on tensors without data."""
 
 import json
 import random
 from contextlib import ExitStack, contextmanager, nullcontext
+from types import SimpleNamespace
 from unittest import mock
 
 import tokenizers
@@ -20,6 +21,9 @@ from torchtune_neuron.backends import BACKENDS
 from torchtune_neuron.config import DistributedConfig, load_config
 from torchtune_neuron.config.component import Component
 from torchtune_neuron.engine.assembly import assemble
+from torchtune_neuron.host_group import HostGroup
+from torchtune_neuron.parallel import experts
+from torchtune_neuron.parallel.processes import forget_meshes
 from torchtune_neuron.training import Run, token_loss
 
 
@@ -86,14 +90,25 @@ class Rank:
         return tracker.get_tracker_snapshot("peak")[torch.device("cpu")]["Total"]
 
 
+def _even_shares(choices, ends, group):
+    shares = [choices.numel() // group.size] * group.size
+    return shares, shares, choices.flatten().clone()
+
+
 @contextmanager
-def first_run(output, ranks=1, *, file=None, schema=DistributedConfig, **settings):
+def first_run(output, ranks=1, *, rank=0, file=None, schema=DistributedConfig, **settings):
     with ExitStack() as stack:
         stack.enter_context(mock.patch.dict(BACKENDS, cuda=CUDAOnCPU, neuron=NeuronOnCPU))
         stack.enter_context(mock.patch("torchtune_neuron.training.run.require_disk_space"))
         if ranks > 1:
-            dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
+            dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=ranks)
             stack.callback(dist.destroy_process_group)
+            stack.callback(forget_meshes)
+            # No peer sends anything, so every process plans for itself, and experts get even shares.
+            stack.enter_context(mock.patch.object(HostGroup, "is_main", True))
+            stack.enter_context(mock.patch.object(dist, "isend", lambda *arguments: SimpleNamespace(wait=lambda: None)))
+            stack.enter_context(mock.patch.object(dist, "recv", lambda *arguments: None))
+            stack.enter_context(mock.patch.object(experts, "_row_counts", _even_shares))
         config = load_config(schema, file, overrides({"output_dir": output, **settings}))
         run = stack.enter_context(Run(config))
         if run.config.packing == "tree" and run.backend.is_static:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import count
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,6 +21,12 @@ from torchtune_neuron.seeds import derive_seed
 from torchtune_neuron.tokenizers import ChatFormat
 
 _ROWS_AT_ONCE = 16  # where a step's number of samples from one source is not known ahead
+
+
+class _Taken(NamedTuple):
+    samples: list[Sample]
+    epoch: int
+    ends_epoch: bool
 
 
 def check_streaming(config: Config, pairs: Pairs) -> None:
@@ -78,6 +84,7 @@ class StreamedBatches(StoredBatches):
         if not stored or len(stored["streams"]) != len(self._streams):
             step, stored = 0, {"streams": [None] * len(self._streams), "samples": 0, "laps": 0}
         self._step, self._taken, self._laps = step, stored["samples"], stored["laps"]
+        self._ahead: _Taken | None = None
         for stream, place in zip(self._streams, stored["streams"], strict=True):
             stream.seek(place)
         self._places, self._current = {step: stored}, (Batch(0, 0, np.zeros(0), False), list[Sample]())
@@ -106,12 +113,12 @@ class StreamedBatches(StoredBatches):
             stream.announce()
 
     def _read_step(self) -> None:
-        while True:
-            epoch = self._laps // len(self._turns)
-            samples, ends_epoch, is_short = self._take()
-            is_only = ends_epoch and self._step == epoch
-            if not (self._config.drop_last and is_short and not is_only):
-                break
+        samples, epoch, ends_epoch = self._ahead or self._take()
+        self._ahead, streams = None, self._standing()
+        if self._config.drop_last and not ends_epoch:  # only the next step tells whether this one is the last whole one
+            self._ahead = self._take()
+            if self._ahead.ends_epoch and len(self._ahead.samples) != self._config.global_batch_size:
+                self._ahead, streams, ends_epoch = None, self._standing(), True
         for sample in samples:
             if (largest := max(int(each.tokens.max()) for each in sample.sequences)) >= self._vocab_size:
                 raise UserError(f"The data holds {self._decode([largest])}, which has no row. List it in added_tokens.")
@@ -120,11 +127,13 @@ class StreamedBatches(StoredBatches):
         numbered = [replace(each, index=int(index)) for each, index in zip(samples, indices, strict=True)]
         self._step, self._taken = self._step + 1, self._taken + len(samples)
         self._current = Batch(self._step, epoch, indices, ends_epoch), numbered
-        place = {"streams": [each.place() for each in self._streams], "samples": self._taken, "laps": self._laps}
-        self._places = {self._step - 1: self._places[self._step - 1], self._step: place}
+        self._places = {self._step - 1: self._places[self._step - 1], self._step: streams | {"samples": self._taken}}
 
-    def _take(self) -> tuple[list[Sample], bool, bool]:
-        """A step's samples, whether they end an epoch, and whether that cut them short."""
+    def _standing(self) -> dict[str, Any]:
+        return {"streams": [each.place() for each in self._streams], "laps": self._laps}
+
+    def _take(self) -> _Taken:
+        epoch = self._laps // len(self._turns)
         size, room, samples = self._config.global_batch_size, self._config.global_batch_tokens, list[Sample]()
         for stream in self._mixed() if self._shares is not None else self._in_turn():
             wanted = max(1, size - len(samples)) if size and self._shares is None else _ROWS_AT_ONCE
@@ -133,7 +142,7 @@ class StreamedBatches(StoredBatches):
                 if self._shares is None:
                     self._laps += 1
                     if self._laps % len(self._turns) == 0:
-                        return samples, True, len(samples) != size
+                        return _Taken(samples, epoch, True)
                 continue
             if room is not None:
                 room -= sum(len(each.tokens) for each in sample.sequences)
@@ -141,7 +150,7 @@ class StreamedBatches(StoredBatches):
                 break
             samples.append(sample)
             stream.advance()
-        return samples, False, False
+        return _Taken(samples, epoch, False)
 
     def _in_turn(self) -> Iterator[Stream]:
         return (self._streams[self._turns[self._laps % len(self._turns)]] for _ in count())

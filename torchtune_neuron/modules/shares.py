@@ -46,8 +46,8 @@ class Stage:
 class StandInLogits(TargetLogits):
     """Logits of zero, for a stage without the head, so that an objective still returns its keys."""
 
-    def log_probs(self) -> Tensor:
+    def _log_probs(self) -> Tensor:
         return torch.zeros_like(self.targets.weight)
 
-    def token_loss(self) -> Tensor:
+    def _token_loss(self) -> Tensor:
         return self.targets.weight.new_zeros(())

@@ -66,8 +66,7 @@ class TargetLogits:
 
     def log_probs(self) -> Tensor:
         """Each target's log-probability, [b, m], for any differentiable use."""
-        losses, grad_hidden, _ = self._sweep(self._cross_entropy, self._needs(self.hidden), None)
-        return -_EachTarget.apply(self._joined(losses), self.hidden, self.table, grad_hidden, self)
+        return self._log_probs()
 
     def at_temperature(self, temperature: float) -> "TargetLogits":
         """The same logits, divided by a temperature."""
@@ -81,7 +80,7 @@ class TargetLogits:
 
     def token_loss(self) -> Tensor:
         """The weighted sum of negative log-probabilities. A plain sum saves a second product with the head."""
-        return self._sum(self._cross_entropy)  # type: ignore[return-value]
+        return self._token_loss()
 
     def sum(self, per_target: Callable[[Chunk], Any]) -> Sums:
         """The weighted sum of a function's value for each target. Of a dict of values, "loss" has a gradient."""
@@ -113,6 +112,14 @@ class TargetLogits:
     def at(self, place: slice) -> Tensor:
         """The logits of a chunk, without a gradient: a teacher's, to compare with its student's."""
         return self.vocabulary.gather(soft_cap(self.hidden[:, place].flatten(0, 1) @ self.table.T, self.cap)).float()
+
+    # Subclasses override these two, since recipes pass the public ones unbound, as `TargetLogits.token_loss`.
+    def _log_probs(self) -> Tensor:
+        losses, grad_hidden, _ = self._sweep(self._cross_entropy, self._needs(self.hidden), None)
+        return -_EachTarget.apply(self._joined(losses), self.hidden, self.table, grad_hidden, self)
+
+    def _token_loss(self) -> Tensor:
+        return self._sum(self._cross_entropy)  # type: ignore[return-value]
 
     def _sum_by_autograd(self, per_target: Callable[[Chunk], Any]) -> Sums:
         """Does `sum` for a function with trainable tensors of its own. Each chunk is computed again in backward."""

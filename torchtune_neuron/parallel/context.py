@@ -88,10 +88,10 @@ class _SharedLogits(TargetLogits):
 
     group: MeshGroup
 
-    def token_loss(self) -> Tensor:
+    def _token_loss(self) -> Tensor:
         return Gather.apply(self._own().token_loss()[None], self.group, 0).sum()
 
-    def log_probs(self) -> Tensor:
+    def _log_probs(self) -> Tensor:
         return Gather.apply(self._own().log_probs(), self.group, 1)[:, : self.hidden.shape[1]]
 
     def _own(self) -> TargetLogits:

@@ -33,18 +33,18 @@ def apply_expert_parallel(model: TransformerDecoder, group: MeshGroup) -> None:
                 adapter.held = slice(group.rank * module.count, (group.rank + 1) * module.count)
 
 
-def rows_by_rank(counts: Tensor, ranks: int) -> list[int]:
-    """Sums the rows for each expert by its rank. It waits for the device."""
-    return counts.view(ranks, -1).sum(1).tolist()
+def _row_counts(choices: Tensor, ends: Tensor, group: MeshGroup) -> tuple[list[int], list[int], Tensor]:
+    """The rows to send to each rank and to receive from it, and each received row's expert. It waits for the device."""
+    counts = ends.diff(prepend=ends.new_zeros(1)).long()
+    arriving = group.all_to_all(counts)  # by rank, and then by this one's experts
+    sent, received = torch.stack([counts, arriving]).view(2, group.size, -1).sum(2).tolist()
+    own = torch.arange(len(ends) // group.size, device=choices.device).repeat(group.size)
+    return sent, received, own.repeat_interleave(arriving, output_size=sum(received))
 
 
 def _exchanged(experts: Experts, group: MeshGroup, x: Tensor, weights: Tensor, choices: Tensor) -> Tensor:
     _, order, ends, places = sorted_by_expert(choices, experts.count * group.size)
-    slots, counts = order // choices.shape[1], ends.diff(prepend=ends.new_zeros(1)).long()
-    arriving = group.all_to_all(counts)  # by rank, and then by this one's experts
-    sent, received = rows_by_rank(counts, group.size), rows_by_rank(arriving, group.size)
-    chosen = torch.arange(experts.count, device=x.device).repeat(group.size)
-    chosen = chosen.repeat_interleave(arriving, output_size=sum(received))
+    slots, (sent, received, chosen) = order // choices.shape[1], _row_counts(choices, ends, group)
     rows = AllToAll.apply(Spread.apply(x, slots, places), group, sent, received)
     shares = AllToAll.apply(weights.flatten()[order], group, sent, received)
     if not sum(received):  # its weights still need a gradient, to be reduced with the other ranks'

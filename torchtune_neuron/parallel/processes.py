@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NoReturn
 
+import torch
 import torch.distributed as dist
 
 from torchtune_neuron.backends import Backend
@@ -43,6 +44,16 @@ def guest_process_group(backend: Backend) -> Iterator[None]:
         yield
     finally:
         dist.destroy_process_group()
+        forget_meshes()
+
+
+def forget_meshes() -> None:
+    """DTensor caches results by equal meshes, and would hand a later run one whose groups are destroyed."""
+    if "torch.distributed.tensor" in sys.modules:
+        from torch.distributed.tensor import DTensor
+
+        DTensor._op_dispatcher.sharding_propagator.propagate_op_sharding.cache_clear()
+        getattr(torch._C, "_clear_DTensor_sharding_propagator_cache", lambda: None)()  # since torch 2.10
 
 
 @contextmanager

@@ -115,7 +115,7 @@ def estimate_stage(setup: MemoryInputs) -> Memory:
     ending = max(_embedding_backward(setup, table, tables), held_tables + reducing)
     # Before a step's last backward, gathered blocks and later passes are still held.
     if setup.passes > 1 and setup.is_fsdp:
-        ending += kept - one_pass + (not setup.reshards) * layers * held_block
+        ending += kept - one_pass + (not setup.reshards) * (layers * held_block + held_tables)
     at_the_end = (all_gradients, summed + ending)
     in_update = (gradients if not setup.steps_in_backward else table_gradient, _update(setup, table))
     in_sampling = (0, sampled_copy + setup.cache_bytes + in_backward if setup.cache_bytes else 0)
@@ -150,7 +150,7 @@ def _frozen_model_bytes(setup: MemoryInputs, model: Architecture) -> float:
 
 def _head(setup: MemoryInputs) -> float:
     model, narrow = setup.architecture, setup.compute_size
-    logits = min(setup.targets, chunk_of(model, setup.logits_per_chunk)) * model.vocab_size
+    logits = min(setup.targets // setup.layout.context, chunk_of(model, setup.logits_per_chunk)) * model.vocab_size
     if setup.frozen_models:
         per_logit = 8.0 * FP32
     elif setup.kernels == "compiled" and setup.layout.tensor == 1:
@@ -176,7 +176,10 @@ def _embedding_backward(setup: MemoryInputs, table: float, tables: float) -> flo
     if setup.lora_spec or not tables or (setup.frozen.embedding and setup.frozen.head):
         return 0
     if setup.is_fsdp:
-        summing = max(table * setup.compute_size, tables * FP32 / setup.layout.weight_shards)
+        summing = max(
+            table * setup.compute_size * (setup.architecture.tied or not setup.reshards),
+            tables * FP32 / setup.layout.weight_shards,
+        )
         return tables * (setup.compute_size + FP32) + summing * (not setup.architecture.input_parameters)
     # The head's gradient waits for the embedding's, and their sum is added to that of earlier passes.
     copies = setup.architecture.tied + (setup.passes > 1 or setup.steps_in_backward) * (not setup.frozen.embedding)

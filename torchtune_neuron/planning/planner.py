@@ -71,6 +71,10 @@ class Planner:
         self._job, self._config, self._workload = job, job.config, workload
         self._backend, self._devices, self._strategy = backend, devices, strategy
         self._passes = cache(lambda packer: [packer.pack(step).passes for step in workload.steps])
+        hardware = job.config.hardware
+        self._knows_rates = devices > 1 and all(
+            (hardware.peak_tflops, hardware.link_gb_per_s, hardware.network_gb_per_s)
+        )
         self._compiles = backend.compiles_by_default if job.config.compile == "auto" else bool(job.config.compile)
         model, frozen = job.base.architecture, job.selection.frozen
         self._trained = (
@@ -130,7 +134,7 @@ class Planner:
     def _waiting_share(self, choice: _Choice) -> float | None:
         """The share of a device's time that it waits for transfers, if the hardware's rates are known."""
         hardware, devices = self._config.hardware, choice.setup.layout.devices
-        if not (hardware.peak_tflops and hardware.link_gb_per_s and hardware.network_gb_per_s and devices > 1):
+        if not (self._knows_rates and hardware.peak_tflops):
             return None
         flops = self._cost(choice) * (1 - self._idle_share(choice)) * choice.unevenness
         computing = flops / choice.rounds / devices / (hardware.peak_tflops * 1e12 * hardware.utilisation)
@@ -168,7 +172,7 @@ class Planner:
                 continue
             others = (each for each in layouts if not each.is_plain and (each.pipeline > 1) == in_stages)
             rivals = filter(None, (self._best_of(self._choices(each), budget) for each in others))
-            rival = min(rivals, key=self._price, default=None)
+            rival = min(rivals, key=self._price, default=None) if self._knows_rates else next(rivals, None)
             if rival and (not best or _WORTH_A_SEARCH * self._price(rival) < self._price(best)):
                 best = rival
         return best, min(first, key=lambda choice: estimate(choice.setup).peak)
@@ -194,8 +198,7 @@ class Planner:
 
     def _best_of(self, choices: Iterable[_Choice], budget: int | None) -> _Choice | None:
         self._rivals = [choice for choice in choices if estimate(choice.setup).fits(budget)]
-        has_rates = self._rivals and self._waiting_share(self._rivals[0]) is not None
-        return min(self._rivals, key=self._price if has_rates else self._cost, default=None)
+        return min(self._rivals, key=self._price if self._knows_rates else self._cost, default=None)
 
     def _choices(self, layout: MeshShape) -> Iterator[_Choice]:
         config = self._config
