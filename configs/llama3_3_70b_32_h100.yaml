@@ -9,3 +9,4 @@ hardware:
   nodes: 4
 parallel:
   pipeline: 4  # a stage on each node, so that only activations cross the network
+  shard: 8

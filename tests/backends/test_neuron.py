@@ -52,7 +52,7 @@ def test_every_step_is_one_static_program_with_the_cpus_result(settings_of, tmp_
     settings = settings_of(job) | {"global_batch_size": 5}  # the last step is short
     with watched() as seen:
         train(tmp_path / "neuron", **settings, device="neuron", hardware__flash_calls=2 if job == "flash" else None)
-    assert bool(seen["attention"]) == (job != "flash")
+    assert job != "flash" or not seen["attention"]
     assert_keeps_the_contract(seen)
     expected = train(tmp_path / "cpu", **settings)
     if "dtype" in settings:

@@ -30,6 +30,7 @@ from torchtune_neuron.planning.time import Forward
 from torchtune_neuron.planning.workload import MeasuredWorkload, RolloutWorkload, Workload
 
 _RESHARDING = 1.03  # what it costs in time, roughly
+_EACH_AXIS = 1.03  # beyond sharding, for its smaller products and its copies
 _WORTH_A_SEARCH = 1.1  # the least that another axis must gain to be taken
 _MOSTLY_PADDING, _WORTH_DOUBLING = 0.5, 0.97  # shares of the computed tokens
 
@@ -143,7 +144,8 @@ class Planner:
 
     def _price(self, choice: _Choice) -> float:
         """A choice's time, in FLOPs, as far as it can be compared across layouts."""
-        return self._cost(choice) * choice.unevenness / (1 - (self._waiting_share(choice) or 0))
+        axes = sum(degree > 1 for degree in choice.setup.layout[2:])
+        return self._cost(choice) * choice.unevenness * _EACH_AXIS**axes / (1 - (self._waiting_share(choice) or 0))
 
     def _fuses(self, layout: MeshShape) -> bool:
         """Whether the projections of one input share a matrix. `auto` leaves them apart for what may need them so."""
