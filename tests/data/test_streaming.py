@@ -130,7 +130,7 @@ def test_it_resumes_on_another_number_of_devices(model_of, chats, tmp_path, monk
 def test_a_hub_dataset_streams_through_datasets(model_of, chats, tmp_path, monkeypatch):
     """The library's own streaming reader, on a local file in place of a repository."""
     load = datasets.load_dataset
-    monkeypatch.setattr("torchtune_neuron.data.sources._hub_revision", lambda name: "abc")
+    monkeypatch.setattr("torchtune_neuron.data.arrow_source._hub_revision", lambda name: "abc")
     monkeypatch.setattr(
         datasets,
         "load_dataset",

@@ -58,7 +58,7 @@ def on_two_nodes(folder, recipe, settings, processes=1):
     return subprocess.run(words, capture_output=True, text=True, timeout=300, env=environment())
 
 
-def test_a_killed_rank_ends_both_nodes_and_fresh_ones_resume_on_another_layout(model_of, chats, tmp_path):
+def test_a_killed_rank_ends_both_nodes_and_they_resume_on_another_layout(model_of, chats, tmp_path):
     job = {"model": model_of("gemma"), "dataset": chats, "lora": True, "epochs": 2, "save_every_n_steps": 2}
     kill = f"""
 def die(step, sums):
@@ -74,11 +74,12 @@ before(Step, "backward", die)
     assert time.time() - (tmp_path / "killed").stat().st_mtime < 60  # where a collective would wait for half an hour
     assert list(output.checkpoints(tmp_path / "disk/run")) == [2]
 
-    for name in ("disk", "other"):
-        shutil.rmtree(tmp_path / name)
+    # The second node is new, and the first has a checkpoint that did not reach the store whole.
+    shutil.rmtree(tmp_path / "other")
+    (tmp_path / "remote/step_2/manifest.json").unlink()
     done = on_two_nodes(tmp_path, DISTRIBUTED, job | {"parallel.context": 2, "resume_from_checkpoint": True})
     assert done.returncode == 0, done.stderr
-    assert "Fetched step_2" in done.stderr
+    assert "Resuming from" in done.stderr
     train(tmp_path / "whole", **job)
     for name in ("final", "adapter"):
         assert_same_run(tmp_path / "remote", tmp_path / "whole", 2e-4, name)

@@ -25,7 +25,7 @@ def rates(model, schema=Config, adapter=ADAPTER):
 def test_large_models_get_the_usual_rates_and_small_ones_higher():
     models = ready_architectures()
     assert rates(models["llama3_1_8b"]) == rates(models["qwen3_30b_a3b"]) == (2e-5, 2e-4)
-    assert rates(models["llama3_1_405b"]) == (1e-5, 1e-4)
+    assert rates(models["llama3_1_405b"]) == (2e-5, 2e-4)
     small = replace(models["qwen2_0_5b"], hidden_size=576)
     assert rates(small) == (3e-4, 1.5e-3)
     assert rates(small, adapter=replace(ADAPTER, alpha=128))[1] < 4e-4

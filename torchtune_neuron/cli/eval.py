@@ -3,6 +3,7 @@
 import argparse
 import json
 from importlib.util import find_spec
+from os.path import expanduser, isfile, join
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -38,7 +39,7 @@ def run(arguments: argparse.Namespace) -> None:
     from torchtune_neuron.evaluation.scoring import evaluate
     from torchtune_neuron.evaluation.tables import score_report
 
-    others = [x for x in arguments.data if any(Path(x, mark).expanduser().is_file() for mark in _MARKS_OF_A_MODEL)]
+    others = [x for x in arguments.data if any(isfile(join(expanduser(x), mark)) for mark in _MARKS_OF_A_MODEL)]
     words = [word for word in arguments.data if word not in others]
     sources = [each.removeprefix("dataset=") for each in map(as_override, words) if each.startswith("dataset=")]
     _check(arguments, words, sources)

@@ -11,11 +11,11 @@ from typing import Any
 from torchtune_neuron.config.component import COMPONENT_KEY
 from torchtune_neuron.config.schema import Config, DatasetSection
 from torchtune_neuron.config.typed import field_types
+from torchtune_neuron.data.arrow_source import without_nulls
 from torchtune_neuron.data.encoding import Encoder, EncodingOptions
 from torchtune_neuron.data.rows import Row
 from torchtune_neuron.data.sample import Sample
 from torchtune_neuron.data.shapes import ShapeReader
-from torchtune_neuron.data.sources import without_nulls
 from torchtune_neuron.errors import UserError
 from torchtune_neuron.files import cache_dir
 from torchtune_neuron.tokenizers import ChatFormat

@@ -1,4 +1,4 @@
-"""Where rows come from: files, folders and globs, saved datasets, and the Hub."""
+"""Where rows come from: files, folders and globs, or a function of the user's."""
 
 import codecs
 import glob
@@ -13,17 +13,17 @@ import zlib
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
-from typing import Any
 
 from torchtune_neuron.config.component import Component
 from torchtune_neuron.config.schema import DatasetSection
 from torchtune_neuron.console import log
+from torchtune_neuron.data.arrow_source import ArrowSource, without_nulls
 from torchtune_neuron.data.csv_header import HeaderTest
 from torchtune_neuron.data.csv_rows import csv_rows
 from torchtune_neuron.data.json_rows import json_rows
 from torchtune_neuron.data.rows import MAX_ROW_CHARACTERS, NAME_THE_ENCODING, Row, Skip, open_text
-from torchtune_neuron.errors import HubError, TuneError, UserError
-from torchtune_neuron.hub import hub_remedy
+from torchtune_neuron.data.splits import rows_within, sliced_split
+from torchtune_neuron.errors import UserError
 from torchtune_neuron.tokenizers import Tokenizer
 
 _FORMATS = {
@@ -33,7 +33,6 @@ _FORMATS = {
 # README.md, LICENSE-MIT.txt and readme.zh.md, but not license_questions.txt.
 _NOT_DATA = re.compile(r"((README|LICEN[CS]E).*|(?i:readme|licen[cs]e)(\.\w+)?)\.(?i:md|txt|text)|dataset_infos?\.json")
 _SPLIT_NAME = re.compile(r"(?<![a-z])(train|test|validation|valid|val|dev|eval)(?![a-z])")
-_SLICE = re.compile(r"(\w*)(?:\[(-?\d+%?)?:(-?\d+%?)?\])?")
 _DOCUMENT_CHARACTERS = 1 << 20
 _STREAM_MARK_BYTES = 1 << 24  # of a streamed file, that tell it from another
 _COMPRESSION = 4  # assumed, to guess the rows of a file that is not plain text
@@ -71,7 +70,7 @@ class FileSource:
     revision = None
 
     def __init__(self, section: DatasetSection, path: Path) -> None:
-        split, *self._bounds = _sliced(section)
+        split, *self._bounds = sliced_split(section)
         self._is_streamed = section.streaming
         self._sheet, self._encoding = None if section.sheet is None else str(section.sheet), _codec(section.encoding)
         if path.is_dir():
@@ -120,7 +119,7 @@ class FileSource:
             is_packed = path.suffix.lower() == ".gz" or _format(path) == "xlsx"
             return path.stat().st_size * (_COMPRESSION if is_packed else 1) / row_characters
 
-        return _within(sum(map(rows, self.files)), self._bounds)
+        return rows_within(sum(map(rows, self.files)), self._bounds)
 
     def shuffle_parts(self, seed: int) -> None:
         """Changes the order of the files, unless a slice counts on it."""
@@ -154,63 +153,6 @@ class FileSource:
         return json_rows(path, encoding) if kind == "json" else _text_rows(path, encoding)
 
 
-class ArrowSource:
-    """A Hub dataset, or a folder written by `save_to_disk`."""
-
-    files = ()
-
-    def __init__(self, section: DatasetSection, folder: Path | None) -> None:
-        import datasets
-
-        self._name, self.revision = str(section.source), section.revision
-        split, self._bounds = section.split or "train", []
-        self._is_streamed = section.streaming and not folder  # a saved one is memory-mapped as it is
-        if self._is_streamed:
-            split, *self._bounds = _sliced(section)
-            split = split or "train"
-        self._split, self._options = split, (section.name, section.load_options)
-        try:
-            if folder:
-                self._table = _saved_split(datasets.load_from_disk(str(folder)), split)
-            else:
-                self.revision = section.revision or _hub_revision(self._name)
-                options = section.load_options | ({"streaming": True} if self._is_streamed else {})
-                self._table = datasets.load_dataset(
-                    self._name, section.name, split=split, revision=self.revision, **options
-                )
-            self._ordered = self._table
-        except OSError as error:
-            raise (UserError if folder else HubError)(
-                f"dataset: {error if folder else hub_remedy(self._name, error, 'dataset', self.revision)}"
-            ) from None
-        except (ValueError, KeyError, RuntimeError, datasets.exceptions.DatasetsError) as error:
-            raise UserError(f"Cannot load the dataset {section.source}, split {split}: {error}") from None
-
-    def fingerprint(self) -> str:
-        if self._is_streamed:
-            return f"{self._name}:{self.revision}:{self._options}"
-        files = [Path(entry["filename"]).stat() for entry in self._table.cache_files]
-        return f"{self._name}:{self._table._fingerprint}:{[(file.st_size, file.st_mtime_ns) for file in files]}"
-
-    def rows(self, is_header: HeaderTest, skip: Skip) -> Iterator[tuple[int, Row]]:
-        rows = enumerate(self._ordered.with_format(None))
-        try:
-            for number, row in islice(rows, *(each and int(each) for each in self._bounds or [None])):
-                yield number, Row(f"{self._name}, row {number}", without_nulls(row))
-        except Exception as error:  # of its reader or its HTTP client, whose text may quote a token
-            raise TuneError(f"Reading {self._name} failed ({type(error).__name__}). Resume to go on.") from None
-
-    def estimated_rows(self, row_characters: float) -> float | None:
-        if not self._is_streamed:
-            return len(self._table)
-        known = (self._table.info.splits or {}).get(self._split)
-        return _within(known.num_examples, self._bounds) if known and known.num_examples else None
-
-    def shuffle_parts(self, seed: int) -> None:
-        if self._is_streamed and not any(self._bounds):
-            self._ordered = self._table.shuffle(seed, buffer_size=1)
-
-
 class CodeSource:
     """A `_component_` that takes the tokenizer and returns rows. Only running it tells whether they changed."""
 
@@ -234,37 +176,6 @@ class CodeSource:
         return (
             (number, Row(f"{self._name}, row {number}", json.loads(line))) for number, line in enumerate(self._spool)
         )
-
-
-def _sliced(section: DatasetSection) -> tuple[Any, ...]:
-    """A split's name, and the two bounds of its slice as they are written."""
-    if not (sliced := _SLICE.fullmatch((section.split or "").replace(" ", ""))):
-        raise UserError(f"Cannot read split '{section.split}'. Write it like train, train[:1000] or train[90%:].")
-    if section.streaming and not all(each.isdecimal() for each in filter(None, sliced.groups()[1:])):
-        raise UserError(f"A stream's length is unknown, so '{section.split}' must count rows from the start.")
-    return sliced.groups()
-
-
-def _within(rows: float, bounds: list[str | None]) -> float:
-    start, stop = bounds or (None, None)
-    return max(1, min(rows, int(stop) if stop else rows) - int(start or 0))
-
-
-def _hub_revision(name: str) -> str | None:
-    import huggingface_hub
-
-    try:
-        return huggingface_hub.dataset_info(name).sha
-    except Exception:  # offline, `datasets` may still have it; if not, its error is the one to show
-        return None
-
-
-def _saved_split(saved: Any, split: str) -> Any:
-    import datasets
-
-    tables = saved if isinstance(saved, dict) else {"train": saved}
-    ranges = datasets.ReadInstruction.from_spec(split).to_absolute({name: len(each) for name, each in tables.items()})
-    return datasets.concatenate_datasets([tables[each.splitname].select(range(each.from_, each.to)) for each in ranges])
 
 
 def _format(path: Path) -> str | None:
@@ -317,13 +228,3 @@ def _parquet_rows(path: Path) -> Iterator[Row]:
             yield from (Row(f"{path}, row {number}", without_nulls(row)) for number, row in enumerate(rows))
     except (pyarrow.ArrowException, OSError) as error:
         raise UserError(f"{path} is not a whole Parquet file: {error}") from None
-
-
-def without_nulls(value: Any) -> Any:
-    """Removes null fields at any depth.
-
-    Arrow gives every object the keys of all the others, as nulls, and they would reach the prompt.
-    """
-    if isinstance(value, dict):
-        return {key: without_nulls(item) for key, item in value.items() if item is not None}
-    return [without_nulls(item) for item in value] if isinstance(value, list) else value

@@ -74,7 +74,7 @@ def _rows(sheet: Any, path: Path, is_header: HeaderTest, skip: Skip) -> Iterator
     require_distinct_names(header, f"{name}, row {above + 1}")
     unsaved, merged = _formulas_and_merges(sheet)
     repeated: dict[int, tuple[int, str]] = {}  # by column: the last row of a merged cell, and its text
-    for number, cells in enumerate(_texts(sheet), 1):
+    for number, cells in enumerate(_texts(sheet, len(header)), 1):
         place = f"{name}, row {number}"
         if number <= above + 1:
             if number <= above and Record(0, ",", cells).filled:
@@ -94,9 +94,9 @@ def _rows(sheet: Any, path: Path, is_header: HeaderTest, skip: Skip) -> Iterator
             yield Row(place, {name: cell for name, cell in zip(header, cells, strict=True) if name.strip()})
 
 
-def _texts(sheet: Any) -> Iterator[list[str]]:
+def _texts(sheet: Any, width: int | None = None) -> Iterator[list[str]]:
     sheet.reset_dimensions()  # some programs write a wrong size
-    for number, row in enumerate(sheet.iter_rows(), 1):
+    for number, row in enumerate(sheet.iter_rows(max_col=width), 1):
         if number > _MAX_ROWS:
             raise ValueError(f"a sheet has more than {_MAX_ROWS:,} rows")
         yield [_text(cell) for cell in row]

@@ -7,10 +7,9 @@ from torchtune_neuron.data.steps import LARGEST_DEFAULT_BATCH
 from torchtune_neuron.modules import Architecture
 from torchtune_neuron.modules.lora import LoRASpec
 
-# The power law runs through two published rates: 2e-5 at the width of Llama 2 7B, and 3e-4 at that of SmolLM-135M.
+# The power law runs through two published rates: 2e-5 at the width of Llama 3.1 8B, and 3e-4 at that of SmolLM-135M.
 _USUAL_WIDTH, _SMALL_WIDTH, _SMALL_FACTOR = 4096, 576, 15
 _POWER = math.log(_SMALL_FACTOR) / math.log(_USUAL_WIDTH / _SMALL_WIDTH)
-_LOWEST_FACTOR = 0.5  # Llama 3 405B's 1e-5
 _LARGE_MODEL = 6e9  # parameters. A large mixture of experts is narrow, and is still tuned at the usual rate.
 _HIGHEST_LORA_LR, _USUAL_ALPHA = 1.5e-3, 32
 _SMALLEST_BATCH, _STEPS_AN_EPOCH = 8, 100
@@ -22,8 +21,9 @@ def default_lr(method: Method, regime: str, model: Architecture, lora_spec: LoRA
     usual = method.default_lr[regime]
     if regime == "scratch" or not method.lr_follows_width:
         return usual
-    factor = (_USUAL_WIDTH / model.hidden_size) ** _POWER
-    rate = usual * max(_LOWEST_FACTOR, min(factor, 1 if model.parameters >= _LARGE_MODEL else _SMALL_FACTOR))
+    if model.parameters >= _LARGE_MODEL:
+        return usual
+    rate = usual * min(max(1, (_USUAL_WIDTH / model.hidden_size) ** _POWER), _SMALL_FACTOR)
     if lora_spec:  # an adapter's step grows with alpha
         rate = min(rate, max(usual, _HIGHEST_LORA_LR * min(1, _USUAL_ALPHA / lora_spec.alpha)))
     return float(f"{rate:.2g}")

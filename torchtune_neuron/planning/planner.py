@@ -3,46 +3,29 @@
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from functools import cache
-from itertools import product
-from typing import NamedTuple
 
 from torchtune_neuron.backends import Backend
 from torchtune_neuron.backends.backend import Strategy
 from torchtune_neuron.config.component import Component
-from torchtune_neuron.config.schema import Config, OptimizerSection, parallel_of, uses_muon
+from torchtune_neuron.config.schema import Config, parallel_of, uses_muon
 from torchtune_neuron.data.dataset import is_streamed
-from torchtune_neuron.data.packing import Packer
-from torchtune_neuron.data.passes import slots_needed, trained_tokens
 from torchtune_neuron.errors import UserError
-from torchtune_neuron.modules.cache_size import bytes_per_token, group_bytes
 from torchtune_neuron.parallel.mesh import MeshShape, mesh_shapes
 from torchtune_neuron.planning import static
 from torchtune_neuron.planning.advice import changes_that_fit
 from torchtune_neuron.planning.checks import check_settings
+from torchtune_neuron.planning.choices import Choice, Choices
 from torchtune_neuron.planning.communication import waiting_seconds
 from torchtune_neuron.planning.job import Job, Prepared
 from torchtune_neuron.planning.memory import adapter_parameters, estimate
-from torchtune_neuron.planning.memory_inputs import MemoryInputs
 from torchtune_neuron.planning.plan import Plan, gib
-from torchtune_neuron.planning.precision import PRECISIONS
 from torchtune_neuron.planning.time import Forward
 from torchtune_neuron.planning.workload import MeasuredWorkload, RolloutWorkload, Workload
 
 _RESHARDING = 1.03  # what it costs in time, roughly
 _EACH_AXIS = 1.03  # beyond sharding, for its smaller products and its copies
 _WORTH_A_SEARCH = 1.1  # the least that another axis must gain to be taken
-_MOSTLY_PADDING, _WORTH_DOUBLING = 0.5, 0.97  # shares of the computed tokens
-
-
-class _Choice(NamedTuple):
-    packer: Packer
-    setup: MemoryInputs
-    forward: Forward  # of the run, with each pass's overhead
-    computed: int
-    padding: int
-    rounds: int  # of passes side by side, in the run
-    unevenness: float  # how much longer the run takes, since each round waits for its largest pass
+_MOSTLY_PADDING = 0.5  # a share of the computed tokens
 
 
 def found_dtype(config: Config, backend: Backend) -> str:
@@ -71,12 +54,12 @@ class Planner:
     def __init__(self, job: Job, workload: Workload, backend: Backend, devices: int, strategy: Strategy) -> None:
         self._job, self._config, self._workload = job, job.config, workload
         self._backend, self._devices, self._strategy = backend, devices, strategy
-        self._passes = cache(lambda packer: [packer.pack(step).passes for step in workload.steps])
         hardware = job.config.hardware
         self._knows_rates = devices > 1 and all(
             (hardware.peak_tflops, hardware.link_gb_per_s, hardware.network_gb_per_s)
         )
         self._compiles = backend.compiles_by_default if job.config.compile == "auto" else bool(job.config.compile)
+        self._choices = Choices(job, workload, backend, strategy, compiles=self._compiles)
         model, frozen = job.base.architecture, job.selection.frozen
         self._trained = (
             adapter_parameters(model, job.lora_spec) if job.lora_spec else model.parameters
@@ -102,37 +85,27 @@ class Planner:
             )
         return self._plan(self._with_largest_cache(best, budget), budget)
 
-    def _with_largest_cache(self, choice: _Choice, budget: int | None) -> _Choice:
+    def _with_largest_cache(self, choice: Choice, budget: int | None) -> Choice:
         """Gives sampling room for all of a device's prompts at once, or for as many as fit."""
         workload, generation = self._workload, self._job.method.generation
         if not (generation and isinstance(workload, RolloutWorkload)):
             return choice
         prompts = math.ceil(max(map(len, workload.prompts)) / choice.setup.layout.data_ranks)
         counts = range(max(1, min(prompts, self._backend.most_sequences // generation.group_size)), 0, -1)
-        setups = (replace(choice.setup, cache_bytes=self._cache_bytes(count)) for count in counts)
+        setups = (replace(choice.setup, cache_bytes=self._choices.cache_bytes(count)) for count in counts)
         return choice._replace(setup=next(setup for setup in setups if estimate(setup).fits(budget)))
 
-    def _cache_bytes(self, prompts: int) -> int:
-        workload, generation = self._workload, self._job.method.generation
-        if not (generation and isinstance(workload, RolloutWorkload)):
-            return 0
-        model, itemsize = self._job.base.architecture, PRECISIONS[self._config.dtype].computed.itemsize
-        own = min(generation.max_new_tokens, workload.max_seq_len)
-        lengths = workload.common_prefix, workload.longest_prompt - workload.common_prefix, own
-        common = workload.common_prefix * bytes_per_token(model, itemsize)
-        return common + prompts * group_bytes(model, itemsize, generation.group_size, *lengths)
-
-    def _cost(self, choice: _Choice) -> float:
+    def _cost(self, choice: Choice) -> float:
         setup, forward = choice.setup, choice.forward
         flops = forward.with_backward(**self._backward)
         flops += forward.recomputed(setup.checkpointing, is_compiled=setup.kernels == "compiled")
         return flops * (_RESHARDING if setup.reshards else 1) / (1 - self._idle_share(choice))
 
-    def _idle_share(self, choice: _Choice) -> float:
+    def _idle_share(self, choice: Choice) -> float:
         fill = (choice.setup.layout.pipeline - 1) * self._workload.total_steps
         return fill / (choice.rounds + fill)
 
-    def _waiting_share(self, choice: _Choice) -> float | None:
+    def _waiting_share(self, choice: Choice) -> float | None:
         """The share of a device's time that it waits for transfers, if the hardware's rates are known."""
         hardware, devices = self._config.hardware, choice.setup.layout.devices
         if not (self._knows_rates and hardware.peak_tflops):
@@ -142,7 +115,7 @@ class Planner:
         waiting = waiting_seconds(choice.setup, hardware, self._trained, computing)
         return waiting / (waiting + computing)
 
-    def _price(self, choice: _Choice) -> float:
+    def _price(self, choice: Choice) -> float:
         """A choice's time, in FLOPs, as far as it can be compared across layouts."""
         axes = sum(degree > 1 for degree in choice.setup.layout[2:])
         return self._cost(choice) * choice.unevenness * _EACH_AXIS**axes / (1 - (self._waiting_share(choice) or 0))
@@ -157,29 +130,29 @@ class Planner:
         is_own = config.modules or parallel.sharding or isinstance(config.optimizer, Component)
         return self._backend.fuses_by_default and not is_own if parallel.fuse == "auto" else bool(parallel.fuse)
 
-    def _search(self, budget: int | None) -> tuple[_Choice | None, _Choice]:
+    def _search(self, budget: int | None) -> tuple[Choice | None, Choice]:
         """The best choice that fits, and the smallest of the first layout.
 
         The first plain layout that fits stands, unless another axis gains enough. A pipeline asks more of a recipe, so
         it is tried only if nothing else fits, or if transfers would take most of the time.
         """
         layouts = self._layouts()
-        first = list(self._choices(layouts[0]))
+        first = list(self._choices.on(layouts[0]))
         best = None
         for layout in (each for each in layouts if each.is_plain):
-            if best := self._best_of(first if layout == layouts[0] else self._choices(layout), budget):
+            if best := self._best_of(first if layout == layouts[0] else self._choices.on(layout), budget):
                 break
         for in_stages in (False, True):
             if best and not self._may_be_beaten(best, in_stages):
                 continue
             others = (each for each in layouts if not each.is_plain and (each.pipeline > 1) == in_stages)
-            rivals = filter(None, (self._best_of(self._choices(each), budget) for each in others))
+            rivals = filter(None, (self._best_of(self._choices.on(each), budget) for each in others))
             rival = min(rivals, key=self._price, default=None) if self._knows_rates else next(rivals, None)
             if rival and (not best or _WORTH_A_SEARCH * self._price(rival) < self._price(best)):
                 best = rival
         return best, min(first, key=lambda choice: estimate(choice.setup).peak)
 
-    def _may_be_beaten(self, choice: _Choice, by_a_pipeline: bool) -> bool:
+    def _may_be_beaten(self, choice: Choice, by_a_pipeline: bool) -> bool:
         if (waiting := self._waiting_share(choice)) is None:
             return False
         return waiting > 0.5 if by_a_pipeline else self._price(choice) > _WORTH_A_SEARCH * self._cost(choice)
@@ -198,151 +171,11 @@ class Planner:
             raise UserError(f"The parallel keys leave some of this run's {self._devices} devices idle. Raise a degree.")
         return layouts
 
-    def _best_of(self, choices: Iterable[_Choice], budget: int | None) -> _Choice | None:
+    def _best_of(self, choices: Iterable[Choice], budget: int | None) -> Choice | None:
         self._rivals = [choice for choice in choices if estimate(choice.setup).fits(budget)]
         return min(self._rivals, key=self._price if self._knows_rates else self._cost, default=None)
 
-    def _choices(self, layout: MeshShape) -> Iterator[_Choice]:
-        config = self._config
-        asked = True if config.activation_offloading else config.activation_checkpointing
-        recomputing: list[bool | str] = [False, "selective", True] if asked == "auto" else [asked]
-        asked = parallel_of(config).reshard_after_forward
-        resharding = [asked] if asked != "auto" else [False, True] if layout.weight_shards > 1 else [False]
-        for choice in (self._measured(packer, layout) for packer in self._packers(layout)):
-            for checkpointing, reshards in product(recomputing, resharding):
-                yield choice._replace(setup=replace(choice.setup, checkpointing=checkpointing, reshards=bool(reshards)))
-
-    def _packers(self, layout: MeshShape) -> Iterator[Packer]:
-        config, backend, workload = self._config, self._backend, self._workload
-        packings = [config.packing] if config.packing != "auto" else ["tree", "none"] if backend.is_static else ["tree"]
-        for packing in packings:
-            asked = config.tokens_per_pass
-            most = backend.largest_useful_pass * layout.context if asked == "auto" else asked
-            packer = Packer(
-                packing=packing,
-                tokens_per_pass=most,
-                max_seq_len=workload.max_seq_len,
-                data_ranks=layout.data_ranks,
-                slot_multiple=math.lcm(backend.slot_multiple, layout.tensor * layout.context),  # both cut the sequence
-                most_runs=config.hardware.flash_calls if packing == "tree" else None,
-                fewest_slots=backend.fewest_slots,
-                pads_targets=backend.slot_multiple > 1,
-            )
-            if backend.is_static:
-                # A pass larger than a rank's share of the largest step would be padding.
-                needed = max(slots_needed(step, share=packing != "none") for step in workload.steps) / layout.data_ranks
-                most = most if asked != "auto" else min(most, round(8 * needed))
-                options = static.shapes(packer, workload, most, layout.tensor)
-                yield from options if asked == "auto" else options[-1:]
-            elif config.steps_in_backward:
-                yield self._one_pass_a_step(packer)
-            elif asked != "auto":
-                yield packer
-            else:
-                yield from (replace(packer, tokens_per_pass=size) for size in self._pass_sizes(packer))
-
-    def _pass_sizes(self, packer: Packer) -> list[int]:
-        """The pass sizes to try.
-
-        Largest first. They go past the backend's useful size only while that spares repeating shared prefixes.
-        """
-
-        def computed(size: int) -> int:
-            return sum(
-                sum(map(packer.computed_slots, step)) for step in self._passes(replace(packer, tokens_per_pass=size))
-            )
-
-        least = self._largest_sample(packer)
-        sizes = sorted({max(packer.tokens_per_pass >> halvings, least) for halvings in range(6)})
-        while packer.merges_prefixes and computed(2 * sizes[-1]) < _WORTH_DOUBLING * computed(sizes[-1]):
-            sizes.append(2 * sizes[-1])
-        return sizes[::-1]
-
-    def _one_pass_a_step(self, packer: Packer) -> Packer:
-        asked = self._config.tokens_per_pass
-        whole = replace(packer, tokens_per_pass=2**40)
-        largest = max(whole.pack(step).counts["tokens_computed"] for step in self._workload.every_step())
-        if asked != "auto" and largest > asked:
-            raise UserError(
-                f"optimizer.in_backward needs one pass a step, but a step computes up to {largest:,} tokens and "
-                f"tokens_per_pass is {asked:,}. Raise that, or lower the batch size."
-            )
-        return replace(packer, tokens_per_pass=largest)
-
-    def _largest_sample(self, packer: Packer) -> int:
-        workload = self._workload
-        if packer.packing == "none":
-            return workload.longest_sequence * workload.most_sequences
-        return workload.largest_tree if packer.merges_prefixes else workload.longest_concat_row
-
-    def _measured(self, packer: Packer, layout: MeshShape) -> _Choice:
-        job, config, backend, workload = self._job, self._config, self._backend, self._workload
-        model, ranks, shape = job.base.architecture, layout.data_ranks, packer.shape
-        steps = self._passes(packer)
-        passes = [each for step in steps for each in step]
-        computed = workload.total([sum(map(packer.computed_slots, step)) for step in steps])
-        useful = workload.total(
-            [
-                sum(slots_needed(x, share=packer.merges_prefixes, most_runs=packer.most_runs) for x in step)
-                for step in steps
-            ]
-        )
-        count = workload.total([len(step) for step in steps])
-        trained, computing = PRECISIONS[config.dtype]
-        if shape:
-            tokens, targets = shape.rows * shape.slots, shape.rows * shape.targets
-            is_flash = backend.has_static_flash and static.reaches_flash_kernel(packer, model, layout.tensor)
-            dense_keys = 0 if is_flash else shape.slots
-            all_targets, keys = count * targets, dense_keys or shape.slots / 2
-            score_bytes: float = dense_keys * 4  # in fp32
-        else:
-            # Steps that were not sampled can fill a pass to its limit.
-            seen = max(map(packer.computed_slots, passes))
-            is_all = workload.is_complete
-            tokens = (
-                seen if is_all else max(min(packer.tokens_per_pass, round(1.15 * seen)), self._largest_sample(packer))
-            )
-            targets = round(max(map(trained_tokens, passes)) * tokens / seen)
-            width = tokens if packer.merges_prefixes else workload.widest_row(packer.packing)
-            scores = backend.kept_scores(model, computing, width, workload.mean_context, is_tree=packer.merges_prefixes)
-            score_bytes = scores * computing.itemsize
-            all_targets, keys = workload.trained, width / 2
-            if packer.merges_prefixes:
-                keys = backend.computed_keys(model, computing, width, workload.mean_context)
-        is_8_bit = isinstance(config.optimizer, OptimizerSection) and config.optimizer.state_bits
-        setup = MemoryInputs(
-            architecture=model,
-            frozen_models=tuple(each.architecture for each in job.frozen_models.values()),
-            frozen=job.selection.frozen,
-            has_one_moment=uses_muon(config),
-            lora_spec=job.lora_spec,
-            trained_size=trained.itemsize,
-            compute_size=computing.itemsize,
-            state_size=2 if is_8_bit else None,
-            layout=layout,
-            is_fsdp=self._devices > 1 and self._strategy != "zero1",
-            shards_only_state=self._strategy == "zero1",
-            cpu_offload=parallel_of(config).cpu_offload and backend.has_own_memory and self._devices > 1,
-            offloads_activations=config.activation_offloading and backend.has_own_memory,
-            steps_in_backward=config.steps_in_backward,
-            tokens=tokens,
-            targets=targets,
-            passes=max(map(len, steps)) // ranks,
-            score_bytes=score_bytes,
-            scores_at_once=bool(shape),
-            kernels=backend.kernels(is_compiled=self._compiles),
-            is_fp16=config.dtype == "fp16",
-            logits_per_chunk=backend.logits_per_chunk,
-            optimizer_slice=backend.optimizer_slice,
-            holds_starting_weights=job.method.keeps_starting_weights and not backend.has_own_memory,
-            cache_bytes=self._cache_bytes(1),
-        )
-        forward = Forward.of(model, computed + count * backend.pass_overhead, all_targets, keys)
-        rounds = [[step[first : first + ranks] for first in range(0, len(step), ranks)] for step in steps]
-        slowest = workload.total([sum(max(map(packer.computed_slots, each)) for each in step) for step in rounds])
-        return _Choice(packer, setup, forward, computed, computed - useful, count // ranks, slowest * ranks / computed)
-
-    def _plan(self, best: _Choice, budget: int | None) -> Plan:
+    def _plan(self, best: Choice, budget: int | None) -> Plan:
         job, workload, model = self._job, self._workload, self._job.base.architecture
         work = (best.computed - best.padding, workload.trained, workload.mean_context)
         setup, hardware = best.setup, self._config.hardware
@@ -378,7 +211,7 @@ class Planner:
             notes=tuple(self._static_notes(best)) if best.packer.shape else (),
         )
 
-    def _static_notes(self, best: _Choice) -> Iterator[str]:
+    def _static_notes(self, best: Choice) -> Iterator[str]:
         packer, config, share = best.packer, self._config, best.padding / best.computed
         assert packer.shape is not None
         is_flash = static.reaches_flash_kernel(packer, self._job.base.architecture, best.setup.layout.tensor)

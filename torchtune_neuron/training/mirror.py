@@ -69,6 +69,14 @@ class Mirror:
             if best in remote and not (self._folder / best).is_dir():
                 self._fetch(best, remote[best])
 
+    def holds(self, name: str) -> bool:
+        with self._failing("read", UserError):
+            return name in self._whole_folders()
+
+    def fetch(self, name: str) -> None:
+        with self._failing("read", UserError):
+            self._fetch(name, self._whole_folders()[name])
+
     def send(self, *folders: Path, failure: type[TuneError] = TuneError) -> None:
         """Copies the run's records and these folders, and then removes the checkpoints that are no longer kept here."""
         with self._failing("write to", failure):

@@ -129,6 +129,8 @@ class Run:
             self._restore(url)
         self._start = self.group.on_main(lambda: find_start(config, self.output_dir))
         self.checkpoint = checkpoint = self._start.checkpoint
+        if checkpoint and checkpoint.parent == self.output_dir and len(self.group.keepers) > 1:
+            self._hand_to_every_disk(checkpoint, Mirror(url, self.output_dir))
         if checkpoint == self.output_dir / "adapter" and config.resume_from_checkpoint is True:
             self.saved = output.TrainerState.of_finished_run(self.output_dir)
         else:
@@ -153,6 +155,13 @@ class Run:
                 mirror.restore()
             finally:
                 lock.release()
+        self.group.barrier()
+
+    def _hand_to_every_disk(self, checkpoint: Path, mirror: Mirror) -> None:
+        """The first node may have a checkpoint that it had not finished copying, and another node may be new."""
+        self.group.on_main(lambda: None if mirror.holds(checkpoint.name) else mirror.send(checkpoint))
+        if self.group.is_keeper and not checkpoint.is_dir():
+            mirror.fetch(checkpoint.name)
         self.group.barrier()
 
     def _prepare(self) -> None:

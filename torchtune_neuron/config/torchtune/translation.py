@@ -25,6 +25,7 @@ _RENAMED = {
     "enable_activation_offloading": "activation_offloading",
     "fsdp_cpu_offload": "parallel.cpu_offload",
     "tensor_parallel_dim": "parallel.tensor",
+    "context_parallel_dim": "parallel.context",
     "data_parallel_shard_dim": "parallel.shard",
     "data_parallel_replicate_dim": "parallel.replicate",
     "kd_ratio": "distill.ratio",
@@ -37,7 +38,7 @@ _NEEDLESS = (
 _TRANSLATED = (
     "model", "tokenizer", "checkpointer", "teacher_checkpointer", "ref_checkpointer", "dataset", "dataset_val", "loss",
     "optimizer", "optimizer_in_bwd", "lr_scheduler", "batch_size", "gradient_accumulation_steps", "clip_grad_norm",
-    "compile", "metric_logger", "save_adapter_weights_only", "fsdp_reshard_after_forward", "context_parallel_dim",
+    "compile", "metric_logger", "save_adapter_weights_only", "fsdp_reshard_after_forward",
     "enable_fp8_training", "fp8_recipe_name",
 )  # fmt: skip
 _THEIRS = (*_RENAMED, *_NEEDLESS, *_TRANSLATED)
@@ -136,7 +137,8 @@ def _batch(theirs: dict[str, Any], devices: int) -> sections.Keys:
     factors = (theirs.get("batch_size", 2), theirs.get("gradient_accumulation_steps", 1))
     if not all(type(factor) is int for factor in factors):
         raise UserError("batch_size and gradient_accumulation_steps must be whole numbers.")
-    rows = factors[0] * factors[1] * max(1, devices // (theirs.get("tensor_parallel_dim") or 1))
+    sharing = (theirs.get("tensor_parallel_dim") or 1) * (theirs.get("context_parallel_dim") or 1)
+    rows = factors[0] * factors[1] * max(1, devices // sharing)
     if not datasets.is_packed(theirs):
         yield "global_batch_size", rows
     elif length := (theirs.get("tokenizer") or {}).get("max_seq_len"):
@@ -151,8 +153,6 @@ def _refuse_what_we_lack(theirs: dict[str, Any]) -> None:
             refuse_by_word(word)
     if theirs.get("enable_fp8_training"):
         refuse("torchtune's fp8 recipes. Remove enable_fp8_training, and set fp8=true")
-    if (theirs.get("context_parallel_dim") or 1) > 1:
-        refuse("context parallelism")
 
 
 def _is_theirs(override: str, theirs: dict[str, Any], *, is_alias: bool) -> bool:

@@ -1,0 +1,192 @@
+"""The ways to run a job on one layout: each size of pass, with and without recomputing and resharding, measured."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cache
+from itertools import product
+from typing import NamedTuple
+
+from torchtune_neuron.backends import Backend
+from torchtune_neuron.backends.backend import Strategy
+from torchtune_neuron.config.schema import OptimizerSection, parallel_of, uses_muon
+from torchtune_neuron.data.packing import Packer
+from torchtune_neuron.data.passes import slots_needed, trained_tokens
+from torchtune_neuron.errors import UserError
+from torchtune_neuron.modules.cache_size import bytes_per_token, group_bytes
+from torchtune_neuron.parallel.mesh import MeshShape
+from torchtune_neuron.planning import static
+from torchtune_neuron.planning.job import Job
+from torchtune_neuron.planning.memory_inputs import MemoryInputs
+from torchtune_neuron.planning.precision import PRECISIONS
+from torchtune_neuron.planning.time import Forward
+from torchtune_neuron.planning.workload import RolloutWorkload, Workload
+
+_WORTH_DOUBLING = 0.97  # a share of the computed tokens
+
+
+class Choice(NamedTuple):
+    packer: Packer
+    setup: MemoryInputs
+    forward: Forward  # of the run, with each pass's overhead
+    computed: int
+    padding: int
+    rounds: int  # of passes side by side, in the run
+    unevenness: float  # how much longer the run takes, since each round waits for its largest pass
+
+
+class Choices:
+    def __init__(self, job: Job, workload: Workload, backend: Backend, strategy: Strategy, *, compiles: bool) -> None:
+        self._job, self._config, self._workload = job, job.config, workload
+        self._backend, self._strategy, self._compiles = backend, strategy, compiles
+        self._passes = cache(lambda packer: [packer.pack(step).passes for step in workload.steps])
+
+    def on(self, layout: MeshShape) -> Iterator[Choice]:
+        config = self._config
+        asked = True if config.activation_offloading else config.activation_checkpointing
+        recomputing: list[bool | str] = [False, "selective", True] if asked == "auto" else [asked]
+        asked = parallel_of(config).reshard_after_forward
+        resharding = [asked] if asked != "auto" else [False, True] if layout.weight_shards > 1 else [False]
+        for choice in (self._measured(packer, layout) for packer in self._packers(layout)):
+            for checkpointing, reshards in product(recomputing, resharding):
+                yield choice._replace(setup=replace(choice.setup, checkpointing=checkpointing, reshards=bool(reshards)))
+
+    def _packers(self, layout: MeshShape) -> Iterator[Packer]:
+        config, backend, workload = self._config, self._backend, self._workload
+        packings = [config.packing] if config.packing != "auto" else ["tree", "none"] if backend.is_static else ["tree"]
+        for packing in packings:
+            asked = config.tokens_per_pass
+            most = backend.largest_useful_pass * layout.context if asked == "auto" else asked
+            packer = Packer(
+                packing=packing,
+                tokens_per_pass=most,
+                max_seq_len=workload.max_seq_len,
+                data_ranks=layout.data_ranks,
+                slot_multiple=math.lcm(backend.slot_multiple, layout.tensor * layout.context),  # both cut the sequence
+                most_runs=config.hardware.flash_calls if packing == "tree" else None,
+                fewest_slots=backend.fewest_slots,
+                pads_targets=backend.slot_multiple > 1,
+            )
+            if backend.is_static:
+                # A pass larger than a rank's share of the largest step would be padding.
+                needed = max(slots_needed(step, share=packing != "none") for step in workload.steps) / layout.data_ranks
+                most = most if asked != "auto" else min(most, round(8 * needed))
+                options = static.shapes(packer, workload, most, layout.tensor)
+                yield from options if asked == "auto" else options[-1:]
+            elif config.steps_in_backward:
+                yield self._one_pass_a_step(packer)
+            elif asked != "auto":
+                yield packer
+            else:
+                yield from (replace(packer, tokens_per_pass=size) for size in self._pass_sizes(packer))
+
+    def _pass_sizes(self, packer: Packer) -> list[int]:
+        """The pass sizes to try.
+
+        Largest first. They go past the backend's useful size only while that spares repeating shared prefixes.
+        """
+
+        def computed(size: int) -> int:
+            return sum(
+                sum(map(packer.computed_slots, step)) for step in self._passes(replace(packer, tokens_per_pass=size))
+            )
+
+        least = self._largest_sample(packer)
+        sizes = sorted({max(packer.tokens_per_pass >> halvings, least) for halvings in range(6)})
+        while packer.merges_prefixes and computed(2 * sizes[-1]) < _WORTH_DOUBLING * computed(sizes[-1]):
+            sizes.append(2 * sizes[-1])
+        return sizes[::-1]
+
+    def _one_pass_a_step(self, packer: Packer) -> Packer:
+        asked = self._config.tokens_per_pass
+        whole = replace(packer, tokens_per_pass=2**40)
+        largest = max(whole.pack(step).counts["tokens_computed"] for step in self._workload.every_step())
+        if asked != "auto" and largest > asked:
+            raise UserError(
+                f"optimizer.in_backward needs one pass a step, but a step computes up to {largest:,} tokens and "
+                f"tokens_per_pass is {asked:,}. Raise that, or lower the batch size."
+            )
+        return replace(packer, tokens_per_pass=largest)
+
+    def _largest_sample(self, packer: Packer) -> int:
+        workload = self._workload
+        if packer.packing == "none":
+            return workload.longest_sequence * workload.most_sequences
+        return workload.largest_tree if packer.merges_prefixes else workload.longest_concat_row
+
+    def _measured(self, packer: Packer, layout: MeshShape) -> Choice:
+        job, config, backend, workload = self._job, self._config, self._backend, self._workload
+        model, ranks, shape = job.base.architecture, layout.data_ranks, packer.shape
+        steps = self._passes(packer)
+        passes = [each for step in steps for each in step]
+        computed = workload.total([sum(map(packer.computed_slots, step)) for step in steps])
+        useful = workload.total(
+            [
+                sum(slots_needed(x, share=packer.merges_prefixes, most_runs=packer.most_runs) for x in step)
+                for step in steps
+            ]
+        )
+        count = workload.total([len(step) for step in steps])
+        trained, computing = PRECISIONS[config.dtype]
+        if shape:
+            tokens, targets = shape.rows * shape.slots, shape.rows * shape.targets
+            is_flash = backend.has_static_flash and static.reaches_flash_kernel(packer, model, layout.tensor)
+            dense_keys = 0 if is_flash else shape.slots
+            all_targets, keys = count * targets, dense_keys or shape.slots / 2
+            score_bytes: float = dense_keys * 4  # in fp32
+        else:
+            # Steps that were not sampled can fill a pass to its limit.
+            seen = max(map(packer.computed_slots, passes))
+            is_all = workload.is_complete
+            tokens = (
+                seen if is_all else max(min(packer.tokens_per_pass, round(1.15 * seen)), self._largest_sample(packer))
+            )
+            targets = round(max(map(trained_tokens, passes)) * tokens / seen)
+            width = tokens if packer.merges_prefixes else workload.widest_row(packer.packing)
+            scores = backend.kept_scores(model, computing, width, workload.mean_context, is_tree=packer.merges_prefixes)
+            score_bytes = scores * computing.itemsize
+            all_targets, keys = workload.trained, width / 2
+            if packer.merges_prefixes:
+                keys = backend.computed_keys(model, computing, width, workload.mean_context)
+        is_8_bit = isinstance(config.optimizer, OptimizerSection) and config.optimizer.state_bits
+        setup = MemoryInputs(
+            architecture=model,
+            frozen_models=tuple(each.architecture for each in job.frozen_models.values()),
+            frozen=job.selection.frozen,
+            has_one_moment=uses_muon(config),
+            lora_spec=job.lora_spec,
+            trained_size=trained.itemsize,
+            compute_size=computing.itemsize,
+            state_size=2 if is_8_bit else None,
+            layout=layout,
+            is_fsdp=layout.devices > 1 and self._strategy != "zero1",
+            shards_only_state=self._strategy == "zero1",
+            cpu_offload=parallel_of(config).cpu_offload and backend.has_own_memory and layout.devices > 1,
+            offloads_activations=config.activation_offloading and backend.has_own_memory,
+            steps_in_backward=config.steps_in_backward,
+            tokens=tokens,
+            targets=targets,
+            passes=max(map(len, steps)) // ranks,
+            score_bytes=score_bytes,
+            scores_at_once=bool(shape),
+            kernels=backend.kernels(is_compiled=self._compiles),
+            is_fp16=config.dtype == "fp16",
+            logits_per_chunk=backend.logits_per_chunk,
+            optimizer_slice=backend.optimizer_slice,
+            holds_starting_weights=job.method.keeps_starting_weights and not backend.has_own_memory,
+            cache_bytes=self.cache_bytes(1),
+        )
+        forward = Forward.of(model, computed + count * backend.pass_overhead, all_targets, keys)
+        rounds = [[step[first : first + ranks] for first in range(0, len(step), ranks)] for step in steps]
+        slowest = workload.total([sum(max(map(packer.computed_slots, each)) for each in step) for step in rounds])
+        return Choice(packer, setup, forward, computed, computed - useful, count // ranks, slowest * ranks / computed)
+
+    def cache_bytes(self, prompts: int) -> int:
+        workload, generation = self._workload, self._job.method.generation
+        if not (generation and isinstance(workload, RolloutWorkload)):
+            return 0
+        model, itemsize = self._job.base.architecture, PRECISIONS[self._config.dtype].computed.itemsize
+        own = min(generation.max_new_tokens, workload.max_seq_len)
+        lengths = workload.common_prefix, workload.longest_prompt - workload.common_prefix, own
+        common = workload.common_prefix * bytes_per_token(model, itemsize)
+        return common + prompts * group_bytes(model, itemsize, generation.group_size, *lengths)
