@@ -24,6 +24,6 @@ def test_a_run_leaves_the_users_config_as_it_was_and_its_plan_can_be_sent(model_
     asked = copy.deepcopy(config)
     with Run(config) as run:
         assert config == asked
-        assert (run.job.config.tokens_per_pass, run.job.config.optimizer.lr) == ("auto", 1.5e-3)
+        assert (run.job.config.tokens_per_pass, run.job.config.optimizer.lr) == ("auto", 2e-3)
         assert run.config.tokens_per_pass == run.plan.packer.tokens_per_pass
         assert pickle.loads(pickle.dumps(run.plan)) == run.plan

@@ -27,13 +27,15 @@ def test_large_models_get_the_usual_rates_and_small_ones_higher():
     assert rates(models["llama3_1_8b"]) == rates(models["qwen3_30b_a3b"]) == (2e-5, 2e-4)
     assert rates(models["llama3_1_405b"]) == (2e-5, 2e-4)
     small = replace(models["qwen2_0_5b"], hidden_size=576)
-    assert rates(small) == (3e-4, 1.5e-3)
-    assert rates(small, adapter=replace(ADAPTER, alpha=128))[1] < 4e-4
+    assert rates(small) == (3e-4, 2e-3)
+    assert rates(small, adapter=replace(ADAPTER, alpha=128))[1] == 5e-4
     assert rates(small, DPOConfig) == (1e-6, 1e-5)
 
 
 def test_the_batch_grows_with_the_data():
-    assert [default_batch_size(rows) for rows in (3, 1599, 1600, 3200, 6400, 10**9)] == [8, 8, 16, 32, 64, 64]
+    rows = (3, 1599, 1600, 3200, 6400, 10**9)
+    assert [default_batch_size(each, with_lora=False) for each in rows] == [8, 8, 16, 32, 64, 64]
+    assert [default_batch_size(each, with_lora=True) for each in rows] == [8, 8, 8, 16, 32, 64]
 
 
 def test_a_run_resumes_with_the_defaults_that_it_recorded(model_of, chats, tmp_path, caplog):

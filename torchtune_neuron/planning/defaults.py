@@ -11,9 +11,8 @@ from torchtune_neuron.modules.lora import LoRASpec
 _USUAL_WIDTH, _SMALL_WIDTH, _SMALL_FACTOR = 4096, 576, 15
 _POWER = math.log(_SMALL_FACTOR) / math.log(_USUAL_WIDTH / _SMALL_WIDTH)
 _LARGE_MODEL = 6e9  # parameters. A large mixture of experts is narrow, and is still tuned at the usual rate.
-_HIGHEST_LORA_LR, _USUAL_ALPHA = 1.5e-3, 32
-_SMALLEST_BATCH, _STEPS_AN_EPOCH = 8, 100
-SAMPLES_OF_THE_LARGEST_BATCH = LARGEST_DEFAULT_BATCH * _STEPS_AN_EPOCH
+_HIGHEST_LORA_LR, _USUAL_ALPHA = 2e-3, 32
+_SMALLEST_BATCH, _STEPS_AN_EPOCH, _STEPS_WITH_LORA = 8, 100, 200  # an adapter takes large batches less well
 
 
 def default_lr(method: Method, regime: str, model: Architecture, lora_spec: LoRASpec | None) -> float:
@@ -29,9 +28,9 @@ def default_lr(method: Method, regime: str, model: Architecture, lora_spec: LoRA
     return float(f"{rate:.2g}")
 
 
-def default_batch_size(samples: float) -> int:
+def default_batch_size(samples: float, *, with_lora: bool) -> int:
     """The largest power of two that leaves an epoch of `samples` enough steps."""
-    size = LARGEST_DEFAULT_BATCH
-    while size > _SMALLEST_BATCH and samples < size * _STEPS_AN_EPOCH:
+    size, steps = LARGEST_DEFAULT_BATCH, _STEPS_WITH_LORA if with_lora else _STEPS_AN_EPOCH
+    while size > _SMALLEST_BATCH and samples < size * steps:
         size //= 2
     return size

@@ -1,5 +1,6 @@
 """The Job: all that decides a run's result, as far as it is known without weights or a device."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from operator import attrgetter
@@ -23,7 +24,7 @@ from torchtune_neuron.errors import HubError, UserError
 from torchtune_neuron.hub import ModelFiles
 from torchtune_neuron.models.published import builder_of
 from torchtune_neuron.modules.lora import LoRASpec
-from torchtune_neuron.planning.defaults import SAMPLES_OF_THE_LARGEST_BATCH, default_batch_size, default_lr
+from torchtune_neuron.planning.defaults import default_batch_size, default_lr
 from torchtune_neuron.planning.lora import asked_lora_spec
 from torchtune_neuron.planning.selection import Selection
 from torchtune_neuron.tokenizers import ChatFormat, load_tokenizer
@@ -142,7 +143,7 @@ class _Draft:
         """`samples` is the size of an epoch, if it is known."""
         config = self.config
         if not (config.global_batch_size or config.global_batch_tokens):
-            config.global_batch_size = default_batch_size(samples or SAMPLES_OF_THE_LARGEST_BATCH)
+            config.global_batch_size = default_batch_size(samples or math.inf, with_lora=bool(config.lora))
             size = f"{samples:,.0f} samples" if samples else "a large dataset"
             log.info(f"Default global_batch_size={config.global_batch_size}, for {size}")
 
