@@ -74,7 +74,7 @@ def test_a_runs_record_cannot_read_the_environment(model_of, chats, tmp_path, mo
     (tmp_path / "resolved.yaml").write_text(yaml.safe_dump(record))
     saved = SavedModel(str(tmp_path))
     assert "my own value" not in repr(saved.run)
-    assert (saved.origin(), saved.dataset_options.get("system_prompt")) == (None, None)
+    assert (saved.origin(), saved.dataset_options.get("system_prompt")) == (None, "${plain}")  # final/ has its own
 
 
 @pytest.mark.parametrize(("path", "is_told"), [("torch.optim.SGD", False), ("torch.os.makedirs", True)])

@@ -134,7 +134,7 @@ def test_text_is_split_so_that_each_token_is_predicted_once(model_of, tmp_path):
     assert max(len(each["input_ids"]) for each in records) == 25
 
 
-ASKS_FOR_A_MAPPING = "dataset.columns.prompt='Ask' dataset.columns.completion='Reply'"
+ASKS_FOR_A_MAPPING = "dataset.columns.prompt=Ask dataset.columns.completion=Reply"
 BROKEN = {
     "a.jsonl": (JSONL + '\n{"prompt": "x", "completion": \n', "a.jsonl, line 5: invalid JSON"),
     "b.jsonl": (JSONL + '{"prompt": "x", "completion": null}\n', "line 4: 'completion' is null"),
@@ -146,7 +146,7 @@ BROKEN = {
     "h.csv": (table().encode("utf-16"), "UTF-16"),
     "i.jsonl": (
         '{"frage": "a", "antwort": "b"}',
-        r"\['frage', 'antwort'\] .* dataset.columns.prompt='frage' dataset.columns.completion='antwort'",
+        r"\['frage', 'antwort'\] .*\n  dataset.columns.prompt=frage dataset.columns.completion=antwort",
     ),
     "r.tsv": ("Ask\tReply\nHi\tHello\nWhat can I send?\tPhotos, text, and audio.\na\tb\n", ASKS_FOR_A_MAPPING),
     "s.csv": ("Ask;Reply\nWhich fields?;id,prompt,completion\na;b\n", ASKS_FOR_A_MAPPING),
@@ -163,7 +163,8 @@ BROKEN = {
     "j.jsonl": ("\n", "holds no rows"),
     "k.jsonl.gz": (gzip.compress(JSONL.encode())[:-9], "not a whole gzip file"),
     "l.parquet": (b"PAR1", "not a whole Parquet file"),
-    "m.xlsx": (b"PK", "Cannot tell the format"),
+    "m.xlsx": (b"PK", "not a whole Excel workbook"),
+    "m.ods": (b"PK", "Cannot tell the format"),
     "n.jsonl": ('{"text": "a", "x": ' + "[" * 100 + "]" * 100 + "}", "nested deeper than the limit of 64"),
     "o.jsonl": ('{"text": ' + "[" * 1_000_000, "nested deeper"),
     "p.jsonl": ('{"input_ids": [1, 2, 9999]}', "9999 is outside the vocabulary"),

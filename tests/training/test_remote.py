@@ -46,6 +46,16 @@ def test_training_goes_on_while_a_save_is_written_and_the_save_is_of_its_own_ste
         assert (tmp_path / file.relative_to(whole)).read_bytes() == file.read_bytes()
 
 
+def test_no_buffer_is_made_while_training_waits(job, tmp_path, monkeypatch):
+    first_asked_by = {}
+    before(
+        monkeypatch, HostCopies, "_buffer", lambda _, name, like: first_asked_by.setdefault(name, threading.get_ident())
+    )
+    train(tmp_path, **job)
+    assert any("exp_avg" in name for name in first_asked_by)
+    assert threading.get_ident() not in first_asked_by.values()
+
+
 def test_without_room_for_a_copy_the_run_waits(job, tmp_path, monkeypatch):
     threads = set()
     monkeypatch.setattr(HostCopies, "has_room", lambda self, size: False)

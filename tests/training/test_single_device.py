@@ -1,5 +1,4 @@
 import hashlib
-import json
 import re
 import shutil
 import weakref
@@ -76,6 +75,7 @@ def test_the_output_folder_has_what_the_manual_lists(job, plain):
         "resolved.yaml",
         "metrics.jsonl",
         "curves.png",
+        "val_answers.jsonl",
         "final",
     }
     lines = metrics(plain)
@@ -237,9 +237,9 @@ def test_mistakes_are_found_before_weights_are_needed(model_of, chats, tmp_path)
 
 def test_a_run_without_an_output_dir_gets_a_new_folder_and_shows_progress(model_of, chats, tmp_path):
     done = tune("run", SINGLE, f"model={model_of()}", f"dataset={chats}", cwd=tmp_path)
-    assert re.search(r"1/1 \[.*<.*loss \d.* tokens/s", done.stderr), done.stderr
+    assert re.search(r"3/3 \[.*<.*loss \d.* tokens/s", done.stderr), done.stderr
     (folder,) = (tmp_path / "runs").iterdir()
-    assert json.loads((folder / "metrics.jsonl").read_text())["samples"] == 22
+    assert sum(column(metrics(folder), "samples")) == 22
 
 
 def test_peak_memory_does_not_grow_with_the_number_of_passes(model_of, tmp_path):

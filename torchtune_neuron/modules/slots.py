@@ -1,7 +1,20 @@
-"""Moves between all of a forest's slots and those of its targets."""
+"""Moves among a forest's slots: to their parents, and between all of them and those of its targets."""
 
+import numpy as np
 import torch
 from torch import Tensor
+
+
+def parents_of(positions: np.ndarray) -> np.ndarray:
+    """Each slot's parent, or -1 for a root. In depth-first order it is the latest slot that lies one higher."""
+    parents = np.arange(-1, len(positions) - 1)
+    path = np.full(positions.max() + 2, -1)  # the slot at each depth; the last stands above the roots
+    starts = np.flatnonzero(np.diff(positions, prepend=-2) != 1).tolist()
+    for start, end in zip(starts, [*starts[1:], len(positions)], strict=True):
+        depth = positions[start]
+        parents[start] = path[depth - 1]
+        path[depth : depth + end - start] = np.arange(start, end)
+    return parents
 
 
 def select(x: Tensor, slots: Tensor) -> Tensor:

@@ -29,14 +29,23 @@ class HostCopies:
         within_limit = (host_backend().memory() or 0) - psutil.Process().memory_info().rss
         return _MARGIN * size + self._reserve < min(available, within_limit)
 
+    def allocate(self, shards: dict[str, Shard]) -> None:
+        """Makes and touches the buffers for these shards. It reads no values, so a step may run beside it."""
+        for name, shard in shards.items():
+            if shard.is_primary:
+                self._buffer(name, shard.values).zero_()
+
     @torch.no_grad()
     def keep(self, name: str, shard: Shard) -> Shard:
         values = shard.values
         if not shard.is_primary:  # only its dtype is asked for
             return Shard(torch.empty(0, dtype=values.dtype), shard.region, is_primary=False)
+        return Shard(self._buffer(name, values).copy_(values if self._pins else shard.to_host(values)), shard.region)
+
+    def _buffer(self, name: str, like: Tensor) -> Tensor:
         if name not in self._buffers:
-            self._buffers[name] = torch.empty(values.shape, dtype=values.dtype, device="cpu", pin_memory=self._pins)
-        return Shard(self._buffers[name].copy_(values if self._pins else shard.to_host(values)), shard.region)
+            self._buffers[name] = torch.empty(like.shape, dtype=like.dtype, device="cpu", pin_memory=self._pins)
+        return self._buffers[name]
 
 
 class Background:

@@ -6,6 +6,7 @@ from functools import cached_property
 from pathlib import Path
 
 from torchtune_neuron.checkpoint.folders import atomic_folder, complete_from_other_disks, remove_folder
+from torchtune_neuron.checkpoint.weight_map import Shard
 from torchtune_neuron.config.schema import built_in_value
 from torchtune_neuron.console import log
 from torchtune_neuron.data.streamed_steps import StreamedBatches
@@ -27,7 +28,23 @@ class Saver:
         self._copies = HostCopies(
             run.backend, 0 if run.backend.has_own_memory else memory.gradients + memory.activations
         )
+        self._has_expected = False
         self.stored_optimizer = StoredOptimizer(engine.optimizer, runtime.placement, engine.writer.weight_map)
+
+    def expect_checkpoint(self) -> None:
+        """Has the first save's buffers made in the background, which takes ten times as long as filling them."""
+        if self._has_expected:
+            return
+        self._has_expected, shards = True, dict(self._writer.shards())
+        if self._may_copy(shards):
+            if not self._config.save_only_model:
+                self.stored_optimizer.snapshot(shards.setdefault)
+            self._background.start(lambda: self._copies.allocate(shards))
+
+    def _may_copy(self, weights: dict[str, Shard]) -> bool:
+        size = sum(each.values.nbytes for each in weights.values() if each.is_primary)
+        is_short = not self._copies.has_room(size * (1 if self._config.save_only_model else 3))
+        return built_in_value(self._config, "save_in_background") and not self._group.any(is_short)[0]
 
     def save_checkpoint(self, state: TrainerState) -> Path:
         """Writes `step_N/`, with the weights in the dtype that they are trained in, so that a resume is exact.
@@ -38,9 +55,7 @@ class Saver:
         config, folder, state = self._config, self._output_dir / f"step_{state.step}", copy.deepcopy(state)
         state.optimizer = None if config.save_only_model or state.is_finished else self._optimizer_name
         shards = self._writer.shards()
-        size = sum(each.values.nbytes for each in shards.values() if each.is_primary) * (3 if state.optimizer else 1)
-        may_copy = built_in_value(config, "save_in_background") and not state.is_finished
-        copies = may_copy and not self._group.any(not self._copies.has_room(size))[0]
+        copies = not state.is_finished and self._may_copy(shards)
         keep = self._copies.keep if copies else lambda name, shard: shard
         shards = {name: keep(name, shard) for name, shard in shards.items()}
         write_optimizer = self.stored_optimizer.snapshot(keep) if state.optimizer else None

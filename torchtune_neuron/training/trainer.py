@@ -185,11 +185,11 @@ class Trainer:
         state.step = number = step.number
         self._metrics.add(step)
         run.background.check()
-        minutes = config.save_every_n_minutes
+        is_time, is_nearly_time = self._clock_says_save()
         saves = (
             _is_multiple(number, config.save_every_n_steps)
             or (batch.ends_epoch and _is_multiple(batch.epoch + 1, config.save_every_n_epochs))
-            or bool(minutes and run.group.any(time.monotonic() - self._last_save > 60 * minutes)[0])
+            or is_time
         )
         state.owes_validation = bool(run.data.validation) and (
             batch.ends_epoch or number == state.total_steps or _is_multiple(number, config.run_val_every_n_steps)
@@ -204,8 +204,17 @@ class Trainer:
             self._validate()
         if saves:
             self._save()
+        elif (is_nearly_time or _is_multiple(number + 1, config.save_every_n_steps)) and not run.backend.only_traces:
+            self._saver.expect_checkpoint()
         if pauses:
             self._metrics.restart_clock()
+
+    def _clock_says_save(self) -> list[bool]:
+        """Whether `save_every_n_minutes` have passed in any process, and whether most of them have."""
+        if not (minutes := self._config.save_every_n_minutes):
+            return [False, False]
+        share = (time.monotonic() - self._last_save) / (60 * minutes)
+        return self._run.group.any(share > 1, share > 0.8)
 
     def _validate(self) -> None:
         run, state = self._run, self._state

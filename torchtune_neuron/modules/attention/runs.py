@@ -13,7 +13,7 @@ from torch import Tensor
 
 from torchtune_neuron import transfers
 from torchtune_neuron.modules.attention.layer import Attention
-from torchtune_neuron.modules.recurrent.chunks import parents_of
+from torchtune_neuron.modules.slots import parents_of
 
 _TILE = 128  # the kernels keep the statistic of query i at [i % 128, i // 128]
 
