@@ -13,6 +13,7 @@ from torchtune_neuron.planning.memory import estimate_stage
 GIB = 2**30
 LLAMA, GEMMA, EXPERTS = "llama3_1.llama3_1_8b", "gemma.gemma_2b", "qwen3_5.qwen3_5_35b_a3b"
 RECOMPUTED, ZERO_3 = {"activation_checkpointing": True}, {"parallel.reshard_after_forward": True}
+SELECTIVE = {"activation_checkpointing": "selective"}
 UNUSUAL = dict.fromkeys(("dtype", "global_batch_size", "optimizer.lr", "optimizer.eps"), ...)
 
 
@@ -32,6 +33,7 @@ def planned_and_measured(rank):
         (LLAMA, 4, 3, {"parallel.pipeline": 2} | ZERO_3 | RECOMPUTED),
         (GEMMA, 3, 1, {"parallel.pipeline": 3, "lora": True}),
         (LLAMA, 4, 0, {"parallel.context": 4, "tokens_per_pass": 8192} | ZERO_3),
+        (LLAMA, 8, 0, {"parallel.context": 8, "tokens_per_pass": 65_536, "global_batch_size": 64} | SELECTIVE),
         (EXPERTS, 8, 0, {"parallel.expert": 4} | ZERO_3 | RECOMPUTED),
     ],
     ids=str,
@@ -39,7 +41,7 @@ def planned_and_measured(rank):
 def test_the_estimate_is_within_a_tenth(tmp_path, builder, ranks, rank, settings):
     job = {
         "model": weightless_model(tmp_path / "model", builder, num_hidden_layers=6),
-        "dataset": token_rows(tmp_path / "rows.jsonl", 16, 1024),
+        "dataset": token_rows(tmp_path / "rows.jsonl", 64, 1024),
         "global_batch_size": 16,
         "tokens_per_pass": 2048 if ranks == 4 else 4096,
     }

@@ -1,5 +1,7 @@
 """Backends that keep their device's rules, but compute on the CPU."""
 
+from types import SimpleNamespace
+
 import torch
 
 from torchtune_neuron.backends import CUDA, XLA, Backend, Neuron
@@ -40,4 +42,12 @@ class CUDAOnCPU(_OnCPU, CUDA):
     """For memory alone: the flash kernel keeps for backward what FlexAttention does, but it ignores the trees."""
 
     def attention(self, forest, dtype, *models):
-        return CausalAttention(forest.positions)
+        causal = CausalAttention(forest.positions)
+        if not self._takes_flex(dtype, *models, width=forest.tokens.shape[1], is_tree=not forest.is_causal):
+            return causal
+
+        def with_grouped_heads(q, k, v, layer):
+            read = {name: getattr(layer, name) for name in ("window", "cap", "scale", "sinks")}
+            return causal(q, k, v, SimpleNamespace(**read, repeats_kv_heads=False))
+
+        return with_grouped_heads

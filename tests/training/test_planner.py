@@ -83,6 +83,14 @@ def test_the_estimate_is_within_a_tenth(job_of, tmp_path, builder, ranks, settin
         assert rank.run.plan.memory.peak == pytest.approx(rank.peak_memory(), rel=0.1)
 
 
+@pytest.mark.parametrize("packing", ["none", "tree"])
+def test_the_estimate_knows_which_gpu_kernel_repeats_keys_and_values(job_of, tmp_path, packing):
+    job = job_of("llama3.llama3_70b", num_hidden_layers=8, intermediate_size=1024) | SELECTIVE
+    job |= {"dataset": token_rows(tmp_path / "long.jsonl", 4, 8192), "tokens_per_pass": 32_768}
+    with first_rank(tmp_path / "run", lora=True, packing=packing, **job) as rank:
+        assert rank.run.plan.memory.peak == pytest.approx(rank.peak_memory(), rel=0.1)
+
+
 @pytest.mark.parametrize(
     ("builder", "ranks", "settings"),
     [

@@ -62,7 +62,8 @@ class GPU(Backend):
     ) -> float:
         if self._takes_flex(dtype, model, width=width, is_tree=is_tree):
             return 0
-        return super().kept_scores(model, dtype, width, context, is_tree=is_tree)
+        repeated = 2 * model.head_dim * (1 - model.num_kv_heads / model.num_heads)  # keys and values, as `adapt` asks
+        return super().kept_scores(model, dtype, width, context, is_tree=is_tree) + repeated
 
     def computed_keys(self, model: Architecture, dtype: torch.dtype, width: int, context: float) -> float:
         return context + TILE / 2 if self._takes_flex(dtype, model, width=width, is_tree=True) else width

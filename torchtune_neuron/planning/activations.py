@@ -47,6 +47,7 @@ def _mixer(setup: MemoryInputs, layer: LayerSpec) -> float:
         keys = max(1, spec.num_kv_heads / degree) * spec.head_dim * (spec.lender is None)
         numbers += 2 * queries + 2 * keys + bool(spec.qk_norm) * (queries + keys) + spec.normalises_values * keys
         numbers += (2 * bool(spec.gate) + spec.has_sinks) * queries
+        numbers += (setup.layout.context > 1) * queries  # the result, by heads and again by slots
         wide = setup.score_bytes * spec.num_heads / degree
     elif isinstance(spec, DeltaSpec):
         values = spec.value_heads * spec.value_dim

@@ -133,8 +133,9 @@ class Planner:
     def _search(self, budget: int | None) -> tuple[Choice | None, Choice]:
         """The best choice that fits, and the smallest of the first layout.
 
-        The first plain layout that fits stands, unless another axis gains enough. A pipeline asks more of a recipe, so
-        it is tried only if nothing else fits, or if transfers would take most of the time.
+        The first plain layout that fits stands, unless another axis gains enough and the config gives no plain degree.
+        A pipeline asks more of a recipe, so it is tried only if nothing else fits, or if transfers would take most of
+        the time.
         """
         layouts = self._layouts()
         first = list(self._choices.on(layouts[0]))
@@ -153,7 +154,9 @@ class Planner:
         return best, min(first, key=lambda choice: estimate(choice.setup).peak)
 
     def _may_be_beaten(self, choice: Choice, by_a_pipeline: bool) -> bool:
-        if (waiting := self._waiting_share(choice)) is None:
+        asked = parallel_of(self._config)
+        is_laid_out = asked.replicate != "auto" or asked.shard != "auto" or asked.tensor != "auto"
+        if is_laid_out or (waiting := self._waiting_share(choice)) is None:
             return False
         return waiting > 0.5 if by_a_pipeline else self._price(choice) > _WORTH_A_SEARCH * self._cost(choice)
 
