@@ -33,7 +33,8 @@ def kept_activations(setup: MemoryInputs) -> tuple[float, float]:
         # The feed-forward part's backward comes first, and frees what it kept.
         in_mixer = _mixer_backward(setup, layer) - rows * feed_forward * (setup.checkpointing != "selective")
         in_mixer -= rows * again * (setup.checkpointing == "selective")
-        most = max(most, total + rows * again + max(in_mixer, _feed_forward_backward(setup, layer, rows)))
+        in_norm = (setup.kernels != "compiled") * rows * (_norm_backward(setup) - feed_forward)
+        most = max(most, total + rows * again + max(in_mixer, in_norm, _feed_forward_backward(setup, layer, rows)))
     return total, max(0, most - total)
 
 
@@ -89,6 +90,11 @@ def _adapters(setup: MemoryInputs, layer: LayerSpec, *parts: str) -> float:
             uses = layer.experts.top_k if layer.experts and each.experts > 1 else 1
             total += uses * lora_spec.rank + lora_spec.dora * outputs + bool(lora_spec.dropout) * 2 * inputs
     return total
+
+
+def _norm_backward(setup: MemoryInputs) -> float:
+    """The bytes for each token that an uncompiled norm's backward holds: four copies in fp32, and three gradients."""
+    return setup.architecture.hidden_size / setup.layout.tensor * (4 * FP32 + 3 * setup.compute_size)
 
 
 def _mixer_backward(setup: MemoryInputs, layer: LayerSpec) -> float:

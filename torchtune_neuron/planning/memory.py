@@ -107,7 +107,7 @@ def estimate_stage(setup: MemoryInputs) -> Memory:
     kept = one_pass * setup.open_passes
     earlier = gradients if setup.passes > 1 else 0
     in_head = (earlier, kept + held(0) + setup.is_last * _head(setup))
-    in_block = (earlier, kept + in_backward + held(2))
+    in_block = (earlier, kept + in_backward + held(2) + reducing * FP32 / (narrow + 2 * FP32))
     in_reduction = (earlier, kept - one_pass * min(1, 2 / model.num_layers) + held(1) + reducing)
     all_gradients = 0 if setup.steps_in_backward else gradients
     # What replicas have summed is kept in fp32 until backward ends.

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 
 from torchtune_neuron.modules.architecture import Architecture
 from torchtune_neuron.modules.layer_specs import AttentionSpec
@@ -40,11 +41,15 @@ class Attention(nn.Module):
         # Head counts follow from the shapes, so that this works on a shard.
         q, k, v = (each.unflatten(-1, (-1, self.head_dim)) for each in projected)
         q, k = self._rotated(self.q_norm(q), rotation), self._rotated(self.k_norm(k), rotation)
-        mixed = attend(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), self)
+        mixed = attend(q.transpose(1, 2), k.transpose(1, 2), self._apart(v).transpose(1, 2), self)
         return self.o_proj(mixed.transpose(1, 2).flatten(2))
 
     def fuse(self) -> None:
         fuse(self, self.fusable, "qkv_proj")
+
+    def _apart(self, v: Tensor) -> Tensor:
+        """Copies fused values out, where a view would keep queries and keys that backward has no other use for."""
+        return v.contiguous() if v.requires_grad and not (self.spec.qk_norm or is_compiling()) else v
 
     def _norm(self, architecture: Architecture, heads: int) -> nn.Module:
         if not self.spec.qk_norm:

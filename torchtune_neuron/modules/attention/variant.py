@@ -49,7 +49,7 @@ class VariantAttention(Attention):
         q = self._heads(q, self.q_norm)
         if borrowed is None:
             k = self._rotated(self._heads(others[0], self.k_norm), rotation)
-            v = self.v_norm(others[-1].unflatten(-1, (-1, self.head_dim)))
+            v = self._apart(self.v_norm(others[-1].unflatten(-1, (-1, self.head_dim))))
         else:
             k, v = borrowed.keys, borrowed.values
             if borrowed.target_at is not None:
