@@ -1,6 +1,9 @@
 """`dataset.streaming`, against the same data read whole."""
 
+import gzip
 import json
+import math
+import random
 from collections import Counter
 
 import datasets
@@ -10,7 +13,7 @@ from tests.support import tiny
 from tests.support.running import DISTRIBUTED, assert_same_run, metrics, overrides, train, train_on_ranks
 from torchtune_neuron import UserError
 from torchtune_neuron.config import DistributedConfig, load_config
-from torchtune_neuron.data import dataset, stream
+from torchtune_neuron.data import dataset, sources, stream
 from torchtune_neuron.data.encoding import Encoder
 from torchtune_neuron.planning.job import prepare
 
@@ -84,12 +87,43 @@ def test_sources_mix_by_weight_and_size(model_of, tmp_path):
     assert counts[True] / 2000 == pytest.approx(300 / 400, abs=0.03)
 
 
-@pytest.mark.parametrize("mixed", [False, True])
-def test_a_resume_at_any_step_is_exact_and_tokenizes_almost_nothing_again(model_of, tmp_path, monkeypatch, mixed):
+@pytest.mark.parametrize("name", ["rows.jsonl", "escaped.jsonl", "rows.jsonl.gz", "rows.csv"])
+def test_a_files_rows_are_estimated_in_any_script_and_format(model_of, tmp_path, monkeypatch, name):
+    monkeypatch.setattr(sources, "_SAMPLED_BYTES", 1 << 20)
+    draw = random.Random(0)
+    texts = ["".join(chr(draw.randrange(0x4E00, 0x9000)) for _ in range(30)) for _ in range(20_000)]
+    lines = [json.dumps({"prompt": text, "answer": "cat"}, ensure_ascii="escaped" in name) for text in texts]
+    content = "\n".join(["prompt,answer", *(f"{text},cat" for text in texts)] if "csv" in name else lines).encode()
+    (tmp_path / name).write_bytes(gzip.compress(content) if "gz" in name else content)
+    batches = batches_of(model_of(), dataset=tmp_path / name, dataset__streaming=True, max_steps=1)[0]
+    assert batches.dataset.parts[0].size == pytest.approx(20_000, rel=0.05)
+
+
+def test_a_change_past_the_start_changes_the_fingerprint(model_of, tmp_path):
+    def fingerprint(rows):
+        file = numbered(tmp_path / "rows.jsonl", range(rows))
+        return batches_of(model_of(), dataset=file, dataset__streaming=True, max_steps=1)[0].fingerprint
+
+    assert fingerprint(30) == fingerprint(30) != fingerprint(20)
+
+
+@pytest.mark.parametrize("size", [2, 9])
+def test_dpo_resumes_with_another_batch_size_and_the_right_reference(model_of, pairs, tmp_path, size):
+    mix = [{"source": str(pairs), "streaming": True}, {"source": str(pairs), "split": "train[3:]"}]
+    job = {"recipe": "dpo", "model": model_of(), "dataset": mix, "max_steps": 5, "optimizer.lr": 1e-12}
+    train(tmp_path / "first", **job, global_batch_size=6, save_every_n_steps=3)
+    train(tmp_path / "resumed", **job, global_batch_size=size, resume_from_checkpoint=tmp_path / "first/step_3")
+    assert [line["loss"] for line in metrics(tmp_path / "resumed")[-2:]] == pytest.approx([math.log(2)] * 2, abs=1e-4)
+
+
+@pytest.mark.parametrize(("mixed", "drop_last"), [(False, False), (True, False), (True, True)])
+def test_a_resume_at_any_step_is_exact_and_tokenizes_almost_nothing_again(
+    model_of, tmp_path, monkeypatch, mixed, drop_last
+):
     texts = [{"text": " ".join(tiny.WORDS[: number % 12]) + "." * number} for number in range(40)]  # some are split
     sources = [{"source": str(tiny.write_rows(tmp_path / "a.jsonl", texts)), "streaming": True}]
     sources += [{"source": numbered(tmp_path / "b.jsonl", range(30))}] * mixed
-    job = {"dataset": sources, "max_steps": 30, "max_seq_len": 32}
+    job = {"dataset": sources, "max_steps": 30, "max_seq_len": 32, "drop_last": drop_last}
     batches, whole = batches_of(model_of(), **job)
     steps = [(whole(step), json.loads(json.dumps(batches.place(step)))) for step in range(1, 31)]
     tokenized, samples = [], Encoder.samples

@@ -4,7 +4,9 @@ import errno
 import json
 import shutil
 import threading
+import time
 from contextlib import contextmanager
+from dataclasses import replace
 
 import fsspec
 import pytest
@@ -14,7 +16,7 @@ from tests.support.running import assert_same_run, train
 from torchtune_neuron import TuneError, UserError
 from torchtune_neuron.checkpoint import writing
 from torchtune_neuron.training import Step, output
-from torchtune_neuron.training.background import HostCopies
+from torchtune_neuron.training.background import Background, HostCopies
 from torchtune_neuron.training.mirror import Mirror
 
 KEY, SECRET = "an-access-key-for-tests", "a-secret-key-for-tests"
@@ -93,6 +95,48 @@ def test_any_store_serves_and_a_damaged_checkpoint_is_passed_over(job, whole, tm
     with pytest.raises(UserError, match="holds a finished run"):
         train(tmp_path / "third", **job, remote_dir=remote, resume_from_checkpoint=True)
     assert_same_run(tmp_path / "third", whole, 0)
+
+
+def remote_steps(remote):
+    return sorted(int(each.parent.name[5:]) for each in remote.glob("step_*/manifest.json"))
+
+
+@pytest.mark.parametrize(("keep", "kept"), [(None, [1, 2, 3, 4]), (3, [2, 3, 4])])
+def test_a_fresh_machine_keeps_the_checkpoints_that_it_never_had(job, tmp_path, keep, kept):
+    job = job | {"remote_dir": tmp_path / "remote", "save_every_n_steps": 1, "keep_last_n": keep}
+    train(tmp_path / "first", **job, max_steps=3)
+    train(tmp_path / "fresh", **job, max_steps=4, resume_from_checkpoint=True)
+    assert remote_steps(tmp_path / "remote") == kept
+
+
+def test_the_best_checkpoint_is_fetched_though_the_newest_is_here(job, tmp_path):
+    job = job | {"remote_dir": tmp_path / "remote", "save_every_n_steps": 1, "keep_last_n": None, "max_steps": 3}
+    train(tmp_path / "run", **job)
+    state = output.TrainerState.read(tmp_path / "run/step_3")
+    replace(state, best_step=1).write(tmp_path / "run/step_3")
+    shutil.rmtree(tmp_path / "run/step_1")
+    Mirror(str(tmp_path / "remote"), tmp_path / "run").restore()
+    assert (tmp_path / "run/step_1").is_dir()
+
+
+@pytest.mark.parametrize("saves", [3, None])
+def test_a_resume_does_not_overwrite_another_runs_copy(job, tmp_path, saves):
+    train(tmp_path / "theirs", **job | {"save_every_n_steps": saves}, remote_dir=tmp_path / "remote", max_steps=3)
+    train(tmp_path / "ours", **job, max_steps=3)
+    for asked in (True, tmp_path / "ours/step_3"):
+        with pytest.raises(UserError, match="holds another run than"):
+            train(tmp_path / "ours", **job, remote_dir=tmp_path / "remote", resume_from_checkpoint=asked)
+
+
+def test_an_error_among_several_processes_waits_for_the_write_but_not_the_upload():
+    background, released, done = Background(), threading.Event(), []
+    with pytest.raises(ValueError, match="the cause"), background.finishing(holds_up_others=True):
+        background.start(
+            write=lambda: (time.sleep(0.1), done.append("write")), then=lambda: done.append(released.wait(9))
+        )
+        raise ValueError("the cause")
+    assert done == ["write"]
+    released.set()
 
 
 def test_a_manifest_cannot_name_a_file_outside_its_folder(tmp_path):

@@ -38,15 +38,15 @@ def atomic_folder(folder: Path, group: HostGroup) -> Iterator[Path]:
             if replaced:
                 shutil.rmtree(replaced)
         group.barrier()
-    except OSError as error:
-        shutil.rmtree(partial, ignore_errors=True)
+    except (OSError, TuneError) as error:
+        if group.size == 1:  # others may still be writing, and would fail with a cause that is not the true one
+            shutil.rmtree(partial, ignore_errors=True)
+        if isinstance(error, TuneError):
+            raise
         raise TuneError(
             f"Cannot write {folder}: {error.strerror or error}. Earlier checkpoints are untouched. "
             "To go on from the newest, add resume_from_checkpoint=true."
         ) from None
-    except TuneError:
-        shutil.rmtree(partial, ignore_errors=True)
-        raise
 
 
 def remove_folder(folder: Path) -> None:
@@ -54,7 +54,7 @@ def remove_folder(folder: Path) -> None:
 
 
 def remove_leftovers(parent: Path) -> None:
-    """Removes the hidden folders of a process that was killed while it saved."""
+    """Removes the hidden folders of a process that failed or was killed while it saved."""
     for suffix in (_PARTIAL, _REMOVED):
         for name in ("step_*", "epoch_*", "final", "adapter"):
             for folder in parent.glob(f".{name}{suffix}"):

@@ -59,7 +59,7 @@ class ArrowSource:
         except Exception as error:  # of its reader or its HTTP client, whose text may quote a token
             raise TuneError(f"Reading {self._name} failed ({type(error).__name__}). Resume to go on.") from None
 
-    def estimated_rows(self, row_characters: float) -> float | None:
+    def estimated_rows(self, is_header: HeaderTest) -> float | None:
         if not self._is_streamed:
             return len(self._table)
         known = (self._table.info.splits or {}).get(self._split)

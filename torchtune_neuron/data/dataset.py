@@ -15,7 +15,6 @@ from torchtune_neuron.config.schema import Config, DatasetSection, as_list
 from torchtune_neuron.console import log, progress
 from torchtune_neuron.data.encoding import Encoder, EncodingOptions, Pairs
 from torchtune_neuron.data.method_rows import ENCODERS, with_prompt_targets
-from torchtune_neuron.data.report import Report
 from torchtune_neuron.data.rows import Row, first_rows
 from torchtune_neuron.data.sample import Sample
 from torchtune_neuron.data.shapes import ShapeReader
@@ -191,7 +190,7 @@ def _prepare(
                 partial.mkdir(exist_ok=True)
                 try:
                     rows = source.rows(shapes.is_header, encoder.report.skip)
-                    rows = _start_of(rows, source, encoder.report) if section.streaming else rows
+                    rows = _start_of(rows, source, encoder) if section.streaming else rows
                     bar = progress(rows, desc="Tokenizing", unit=" rows", leave=False, delay=1)
                     with bar, StoreWriter(partial) as writer:
                         encoder.write(bar, writer)
@@ -212,11 +211,11 @@ def _prepare(
     return Part(store, np.arange(len(store.samples)), section.weight, source.files, source.revision)
 
 
-def _start_of(rows: Iterator[tuple[int, Row]], source: Any, report: Report) -> Iterator[tuple[int, Row]]:
+def _start_of(rows: Iterator[tuple[int, Row]], source: Any, encoder: Encoder) -> Iterator[tuple[int, Row]]:
     start = first_rows(rows, _START_ROWS, _START_CHARACTERS)
     if next(rows, None):
-        estimate = source.estimated_rows(sum(row.characters for _, row in start) / len(start))
-        report.estimated_rows = max(estimate, len(start) + 1) if estimate else 0
+        estimate = source.estimated_rows(encoder.shapes.is_header)
+        encoder.report.estimated_rows = max(estimate, len(start) + 1) if estimate else 0
     return iter(start)
 
 

@@ -11,6 +11,7 @@ import re
 import tempfile
 import zlib
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
@@ -35,7 +36,7 @@ _NOT_DATA = re.compile(r"((README|LICEN[CS]E).*|(?i:readme|licen[cs]e)(\.\w+)?)\
 _SPLIT_NAME = re.compile(r"(?<![a-z])(train|test|validation|valid|val|dev|eval)(?![a-z])")
 _DOCUMENT_CHARACTERS = 1 << 20
 _STREAM_MARK_BYTES = 1 << 24  # of a streamed file, that tell it from another
-_COMPRESSION = 4  # assumed, to guess the rows of a file that is not plain text
+_SAMPLED_BYTES = 1 << 22  # to estimate the rows of a stream by
 _OFFICE_LOCK = "~$"  # starts the name of the file that marks a workbook as open
 
 
@@ -110,16 +111,31 @@ class FileSource:
         ]
         return islice(enumerate(self._all_rows(is_header, skip)), *slice(*bounds).indices(total))
 
-    def estimated_rows(self, row_characters: float) -> float:
-        def rows(path: Path) -> float:
+    def estimated_rows(self, is_header: HeaderTest) -> float:
+        """Counts the rows of tables. Of text files it counts those in the first bytes, and scales that up."""
+        in_tables = in_sample = sampled = unread = 0
+        for path in self.files:
             if _format(path) == "parquet":
                 import pyarrow.parquet
 
-                return pyarrow.parquet.read_metadata(path).num_rows
-            is_packed = path.suffix.lower() == ".gz" or _format(path) == "xlsx"
-            return path.stat().st_size * (_COMPRESSION if is_packed else 1) / row_characters
+                in_tables += pyarrow.parquet.read_metadata(path).num_rows
+            elif _format(path) == "xlsx":
+                in_tables += self._readable_rows(path, is_header)
+            elif sampled < _SAMPLED_BYTES:
+                with tempfile.TemporaryDirectory() as folder, path.open("rb") as file:
+                    size = (start := Path(folder, path.name)).write_bytes(file.read(_SAMPLED_BYTES))
+                    in_sample += max(1, self._readable_rows(start, is_header))
+                sampled, unread = sampled + size, unread + path.stat().st_size - size
+            else:
+                unread += path.stat().st_size
+        return rows_within(in_tables + in_sample * (1 + unread / max(1, sampled)), self._bounds)
 
-        return rows_within(sum(map(rows, self.files)), self._bounds)
+    def _readable_rows(self, path: Path, is_header: HeaderTest) -> int:
+        count = 0
+        with suppress(UserError, UnicodeError, EOFError, zlib.error):  # the file is cut short
+            for _ in self._file_rows(path, is_header, lambda reason, place: None):
+                count += 1
+        return count
 
     def shuffle_parts(self, seed: int) -> None:
         """Changes the order of the files, unless a slice counts on it."""

@@ -1,7 +1,9 @@
 """Which samples each step holds when the data is streamed. Every process reads the same, so no layout changes it."""
 
+import hashlib
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import cached_property
 from itertools import count
 from typing import Any, NamedTuple
 
@@ -76,14 +78,22 @@ class StreamedBatches(StoredBatches):
             by = "their weights and sizes" if sizes.all() else "their weights alone, since a size is unknown"
             log.info(f"The streams are mixed {' : '.join(f'{each:.1%}' for each in self._shares)}, by {by}.")
         self.epochs = 1 + int(self.total_steps * len(super().batch(1).samples) // (sizes.sum() or np.inf))
-        self.sample_count = self.total_steps * (config.global_batch_size or (config.global_batch_tokens or 1) // 2)
+        self._most_a_step = config.global_batch_size or (config.global_batch_tokens or 1) // 2
+        self.sample_count = 0
         self.seek(0, None)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Of each source's start, and the sizes of its files."""
+        sizes = [[file.stat().st_size for file in part.files] for part in self.dataset.parts]
+        return hashlib.sha256(repr((self.dataset.fingerprint, sizes)).encode()).hexdigest()[:16]
 
     def seek(self, step: int, stored: dict[str, Any] | None) -> None:
         """Goes to the place that was stored after a step. Without one, `batch` reads up to there from the start."""
         if not stored or len(stored["streams"]) != len(self._streams):
             step, stored = 0, {"streams": [None] * len(self._streams), "samples": 0, "laps": 0}
         self._step, self._taken, self._laps = step, stored["samples"], stored["laps"]
+        self.sample_count = max(self.sample_count, self._taken + (self.total_steps - step) * self._most_a_step)
         self._ahead: _Taken | None = None
         for stream, place in zip(self._streams, stored["streams"], strict=True):
             stream.seek(place)
@@ -115,7 +125,8 @@ class StreamedBatches(StoredBatches):
     def _read_step(self) -> None:
         samples, epoch, ends_epoch = self._ahead or self._take()
         self._ahead, streams = None, self._standing()
-        if self._config.drop_last and not ends_epoch:  # only the next step tells whether this one is the last whole one
+        # Only the next step tells whether this one is an epoch's last whole one. A mix has no epochs.
+        if self._config.drop_last and self._shares is None and not ends_epoch:
             self._ahead = self._take()
             if self._ahead.ends_epoch and len(self._ahead.samples) != self._config.global_batch_size:
                 self._ahead, streams, ends_epoch = None, self._standing(), True

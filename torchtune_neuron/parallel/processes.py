@@ -99,7 +99,8 @@ class _Watchdog:
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         try:
             if error is None or isinstance(error, Stopped):
-                self._group.barrier()
+                # One without tensors: a gloo thread that frees a tensor while Python exits aborts the process.
+                dist.barrier(self._group.process_group)
         except RuntimeError as lost:
             error = lost
         self._done.set()

@@ -2,7 +2,8 @@
 
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import psutil
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from torchtune_neuron.backends import Backend, host_backend
 from torchtune_neuron.checkpoint.weight_map import Shard
+from torchtune_neuron.console import log
 
 _MARGIN = 1.25
 
@@ -49,23 +51,43 @@ class HostCopies:
 
 
 class Background:
-    """Runs jobs one at a time in a thread, and raises its failure in the caller's."""
+    """Runs a write and what follows it in a thread, and raises its failure in the caller's."""
 
     def __init__(self) -> None:
         self._thread: threading.Thread | None = None
         self._failure: BaseException | None = None
+        self._written = threading.Event()
 
-    def start(self, *jobs: Callable[[], None]) -> None:
+    def start(self, *, write: Callable[[], None] = lambda: None, then: Callable[[], None]) -> None:
         def run() -> None:
             try:
-                for job in jobs:
-                    job()
+                write()
+                self._written.set()
+                then()
             except BaseException as error:
                 self._failure = error
+                self._written.set()
 
         self.wait()
+        self._written.clear()
         self._thread = threading.Thread(target=run, name="checkpoint", daemon=True)
         self._thread.start()
+
+    @contextmanager
+    def finishing(self, *, holds_up_others: bool) -> Iterator[None]:
+        """Waits for the thread after a block.
+
+        After an error, which stays the one that is told, other processes are kept waiting for the write alone.
+        """
+        try:
+            yield
+        except Exception:
+            if self._thread:
+                (self._written.wait if holds_up_others else self._thread.join)()
+            if self._failure:
+                log.warning(str(self._failure))
+            raise
+        self.wait()
 
     def check(self) -> None:
         failure, self._failure = self._failure, None

@@ -7,7 +7,7 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 
@@ -18,7 +18,7 @@ from torchtune_neuron.errors import TuneError, UserError
 from torchtune_neuron.files import require_format
 from torchtune_neuron.redaction import HIDDEN
 from torchtune_neuron.training.checkpoints import damage
-from torchtune_neuron.training.output import TrainerState, checkpoints
+from torchtune_neuron.training.output import RESUME_FOLDER, STATE_FILE, TrainerState, checkpoints
 
 _MANIFEST, _FORMAT = "manifest.json", 1
 _FOLDER = re.compile(r"(step|epoch)_\d+|final|adapter")
@@ -50,22 +50,36 @@ class Mirror:
                     f"remote_dir {self._url} holds another run. Choose a new one, or set resume_from_checkpoint=true."
                 )
 
-    def restore(self) -> None:
-        """Fetches the newest whole checkpoint, unless this machine has it, or else a finished run's results."""
+    def require_same_run(self) -> None:
+        """Refuses to go on from a checkpoint on this machine, if that would overwrite the copy of another run."""
+        if not (local := self._newest_here()):
+            return
         with self._failing("read", UserError):
-            remote = self._whole_folders()
-            steps = sorted(int(name[5:]) for name in remote if name.startswith("step_"))
-            local = max((step for step, each in checkpoints(self._folder).items() if not damage(each)), default=-1)
+            remote, state = self._whole_folders(), TrainerState.read(local)
+            if steps := _steps(remote):
+                theirs = json.loads(self._store.cat_file(f"{self._root}/step_{steps[-1]}/{RESUME_FOLDER}/{STATE_FILE}"))
+                is_foreign = state.run_id not in ("", theirs.get("run_id"))
+            else:  # a run copies its checkpoints before its results
+                is_foreign = bool(remote.keys() & {"final", "adapter"}) and not state.is_finished
+        if is_foreign:
+            raise UserError(f"remote_dir {self._url} holds another run than {self._folder} does. Choose a new one.")
+
+    def restore(self) -> None:
+        """Fetches what this machine lacks of the newest whole checkpoint and the best, or a finished run's results."""
+        self.require_same_run()
+        with self._failing("read", UserError):
+            remote, local = self._whole_folders(), self._newest_here()
+            steps = _steps(remote)
             wanted = [f"step_{steps[-1]}"] if steps else [name for name in ("adapter", "final") if name in remote]
-            if not wanted or local >= max(steps, default=0) or (self._folder / "final").is_dir():
-                return
-            self._folder.mkdir(parents=True, exist_ok=True)
-            for name in _RECORDS:  # first, since a checkpoint that is here is not looked at again
-                if self._store.exists(source := f"{self._root}/{name}"):
-                    self._store.get_file(source, str(self._folder / name))
-            for name in wanted:
-                self._fetch(name, remote[name])
-            best = f"step_{TrainerState.read(self._folder / wanted[0]).best_step}" if steps else ""
+            is_behind = not local or _steps([local.name])[0] < max(steps, default=0)
+            if wanted and is_behind and not (self._folder / "final").is_dir():
+                self._folder.mkdir(parents=True, exist_ok=True)
+                for name in _RECORDS:  # first, since a checkpoint that is here is not looked at again
+                    if self._store.exists(source := f"{self._root}/{name}"):
+                        self._store.get_file(source, str(self._folder / name))
+                for name in wanted:
+                    self._fetch(name, remote[name])
+            best = f"step_{TrainerState.read(newest).best_step}" if (newest := self._newest_here()) else ""
             if best in remote and not (self._folder / best).is_dir():
                 self._fetch(best, remote[best])
 
@@ -78,16 +92,24 @@ class Mirror:
             self._fetch(name, self._whole_folders()[name])
 
     def send(self, *folders: Path, failure: type[TuneError] = TuneError) -> None:
-        """Copies the run's records and these folders, and then removes the checkpoints that are no longer kept here."""
+        """Copies the run's records and these folders."""
         with self._failing("write to", failure):
             self._make_parents(f"{self._root}/{_MANIFEST}")
             for file in filter(Path.is_file, (self._folder / name for name in _RECORDS)):
                 self._store.pipe_file(f"{self._root}/{file.name}", file.read_bytes())  # which may be growing
             for folder in folders:
                 self._send_folder(folder)
-            for name in self._names() if any(each.name.startswith("step_") for each in folders) else ():
-                if name.startswith("step_") and not (self._folder / name).is_dir():
-                    self._remove(name)
+
+    def prune(self, newest: int, keep_last_n: int | None, best: int | None) -> None:
+        """Removes what `keep_last_n` does not keep before a step. This machine may never have had those checkpoints."""
+        with self._failing("write to", TuneError):
+            steps = [step for step in _steps(self._names()) if step <= newest]
+            whole = [step for step in steps if self._store.exists(f"{self._root}/step_{step}/{_MANIFEST}")]
+            for step in set(steps) - {*whole[-(keep_last_n or 0) :], best}:
+                self._remove(f"step_{step}")
+
+    def _newest_here(self) -> Path | None:
+        return next((each for each in reversed(checkpoints(self._folder).values()) if not damage(each)), None)
 
     def _send_folder(self, folder: Path) -> None:
         self._remove(folder.name)
@@ -163,3 +185,7 @@ class Mirror:
                 cause = cause.replace(value, HIDDEN) if _SECRET_VARIABLE.search(name) and len(value) > 7 else cause
             whole = " The checkpoints in output_dir are whole, and so are those copied before." * (failure is TuneError)
             raise failure(f"Cannot {verb} remote_dir {self._url} ({cause}).{whole}") from None
+
+
+def _steps(names: Iterable[str]) -> list[int]:
+    return sorted(int(name.removeprefix("step_")) for name in names if name.startswith("step_"))

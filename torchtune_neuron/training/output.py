@@ -28,6 +28,7 @@ class TrainerState:
     """What a checkpoint holds besides tensors."""
 
     step: int = 0
+    run_id: str = ""  # random, and kept across resumes
     settings: dict[str, Any] = field(default_factory=dict)  # the resolved config
     data: str = ""  # a fingerprint
     total_steps: int = 0

@@ -18,6 +18,7 @@ from torchtune_neuron.data.streamed_steps import StreamedBatches
 from torchtune_neuron.errors import UserError
 from torchtune_neuron.hub import ModelFiles
 from torchtune_neuron.modules import TransformerDecoder
+from torchtune_neuron.training.output import TrainerState
 from torchtune_neuron.training.run import Run
 
 _FILE, _FORMAT_VERSION = "reference.safetensors", "1"
@@ -29,18 +30,22 @@ def reference_log_probs(run: Run, model: TransformerDecoder, reference: str | No
     `reference` is a model or an adapter; without it, the starting weights serve. They pass through `model`, which holds
     its own again afterwards.
     """
-    data, is_streamed = run.data, isinstance(run.batches, StreamedBatches)
-    if is_streamed and not run.config.global_batch_size:
-        raise UserError("The reference's values are kept for each pair, so a stream needs global_batch_size.")
-    # A stream's samples are numbered as they come.
-    order = (run.batches.sample_count, run.config.seed, run.config.shuffle, run.config.drop_last) * is_streamed
-    key = repr((data.train.fingerprint, data.validation and data.validation.fingerprint, reference, *order))
-    table = stored = _stored(run, key)
+    data, config, saved = run.data, run.config, run.saved or TrainerState()
+    stream, order = run.batches if isinstance(run.batches, StreamedBatches) else None, []
+    if stream:
+        if not config.global_batch_size:
+            raise UserError("The reference's values are kept for each pair, so a stream needs global_batch_size.")
+        stream.seek(saved.step, saved.stream)
+        # Its samples are numbered as they come.
+        order = [stream.sample_count, config.global_batch_size, config.seed, config.shuffle, config.drop_last]
+    key = repr((run.batches.fingerprint, data.validation and data.validation.fingerprint, reference, *order))
+    is_renumbered = stream and saved.settings.get("global_batch_size") != config.global_batch_size
+    table = stored = None if is_renumbered else _stored(run, key)
     if table is None:
         table = torch.full((run.batches.sample_count + len(data.validation or ()), 2), torch.nan)
-    batches: Any = list(_batches_lacking(run, table)) if not is_streamed else None
-    if is_streamed and stored is None:
-        batches = (batch.samples for batch in run.batches)
+    batches: Any = None if stream else list(_batches_lacking(run, table))
+    if stream and stored is None:
+        batches = (stream.batch(step).samples for step in range(saved.step + 1, stream.total_steps + 1))
     if batches:
         borrows = bool(reference or run.checkpoint)
         if borrows:

@@ -67,7 +67,7 @@ class Run:
             self._claim_output(stack)
             stack.enter_context(self._explaining_shortages())
             self.background = Background()
-            stack.callback(self.background.wait)  # while the folder is still locked
+            stack.enter_context(self.background.finishing(holds_up_others=self.group.size > 1))  # under the lock
             self._stack = stack.pop_all()
         return self
 
@@ -147,8 +147,7 @@ class Run:
         mirror = Mirror(url, self.output_dir)
         if self.config.resume_from_checkpoint is not True:
             is_own = Path(str(self.config.resume_from_checkpoint)).expanduser().resolve().parent == self.output_dir
-            if not is_own:
-                self.group.on_main(mirror.refuse_another_run)
+            self.group.on_main(mirror.require_same_run if is_own else mirror.refuse_another_run)
         elif self.group.is_keeper:
             lock = output.lock(self.output_dir)
             try:
@@ -188,19 +187,22 @@ class Run:
         if self.backend.only_traces:
             return
         self.output_dir = folder = self.group.on_main(lambda: self._lock_output(stack))
+        if self.group.is_keeper and not self.group.is_main:
+            self._make_room(folder)
         if not (folder / "resolved.yaml").is_file() and len(self.group.keepers) == 1:
             raise UserError(f"output_dir {folder} must be on storage that all nodes share, or have a remote_dir.")
         log.info(f"Output: {folder}")
 
     def _lock_output(self, stack: ExitStack) -> Path:
         """Takes the output folder for this run, and writes its configs there."""
-        require_disk_space(self.job, self.plan, self.batches.epochs, self.output_dir)
+        if not self.output_dir.exists():  # so that a refusal leaves no folder
+            self._make_room(self.output_dir)
         folder = self.output_dir if self.config.output_dir else output.make_new_output_dir(self.config)
         stack.callback(output.lock(folder).release)
         # Another run may have come and gone since the folder was first looked at.
         if find_start(self.config, folder) != self._start:
             raise UserError(f"Another run wrote to {folder} while this one started. Run the command again.")
-        remove_leftovers(folder)
+        self._make_room(folder)
         for checkpoint, fault in self._start.damaged:
             aside = checkpoint.with_name(f"{checkpoint.name}.damaged-{time.strftime('%Y%m%d-%H%M%S')}")
             log.warning(f"{checkpoint.name} is damaged: {fault}. It is now {checkpoint.rename(aside).name}.")
@@ -211,6 +213,10 @@ class Run:
             self.mirror.send(failure=UserError)
         self.loggers.open(self.config, folder)
         return folder
+
+    def _make_room(self, folder: Path) -> None:
+        remove_leftovers(folder)
+        require_disk_space(self.job, self.plan, self.batches.epochs, folder)
 
     @contextmanager
     def _explaining_shortages(self) -> Iterator[None]:

@@ -39,7 +39,7 @@ class Saver:
         if self._may_copy(shards):
             if not self._config.save_only_model:
                 self.stored_optimizer.snapshot(shards.setdefault)
-            self._background.start(lambda: self._copies.allocate(shards))
+            self._background.start(then=lambda: self._copies.allocate(shards))
 
     def _may_copy(self, weights: dict[str, Shard]) -> bool:
         size = sum(each.values.nbytes for each in weights.values() if each.is_primary)
@@ -71,20 +71,22 @@ class Saver:
                     state.write(partial)
 
         def keep_and_copy() -> None:
+            best = state.best_step if config.load_best_model_at_end else None
             if group.is_keeper and config.keep_last_n:
                 for step, old in list(checkpoints(self._output_dir).items())[: -config.keep_last_n]:
-                    if not (config.load_best_model_at_end and step == state.best_step):
+                    if step != best:
                         remove_folder(old)
             log.info(f"Saved {folder}")
             if self._mirror:
                 self._mirror.send(folder)
+                self._mirror.prune(state.step, config.keep_last_n, best)
 
         if copies:
-            self._background.start(write, keep_and_copy)
+            self._background.start(write=write, then=keep_and_copy)
             return folder
         write()
         if not state.is_finished:
-            self._background.start(keep_and_copy)
+            self._background.start(then=keep_and_copy)
             if not self._mirror:
                 self._background.wait()
         return folder

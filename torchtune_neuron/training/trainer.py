@@ -2,6 +2,7 @@
 
 import signal
 import time
+import uuid
 import weakref
 from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
@@ -47,6 +48,7 @@ class Trainer:
         if run.config.dtype == state.settings.get("dtype") == "fp16":
             engine.loss_scale = LossScale(state.loss_scale, state.steps_at_this_scale)
         state.settings, state.data = recorded(run.config), run.batches.fingerprint
+        state.run_id = state.run_id or run.group.broadcast(uuid.uuid4().hex)
         state.is_finished &= state.total_steps in (0, run.batches.total_steps)
         state.total_steps = run.batches.total_steps
         self._stream = run.batches if isinstance(run.batches, StreamedBatches) else None
@@ -130,6 +132,7 @@ class Trainer:
             if self._state.step:
                 self._metrics.flush()
                 self._save()
+                self._run.background.wait()
             raise
 
     def _export(self) -> None:
@@ -289,8 +292,9 @@ class Trainer:
         run, name = self._run, f"step_{self._state.best_step}"
         folders = [run.output_dir / name, *([run.checkpoint.parent / name] if run.checkpoint else [])]
         best = next(filter(Path.is_dir, folders), None)
-        if best is None:
+        if run.group.any(best is None)[0]:  # each node may have a disk of its own
             log.warning(f"The best checkpoint, {name}, is gone, so the last model is the final one.")
+            return None
         return best
 
 
