@@ -3,6 +3,7 @@
 import json
 import random
 import re
+import shutil
 import signal
 import subprocess
 import time
@@ -17,7 +18,7 @@ from tests.support.running import SINGLE, assert_same_run, column, command, envi
 from torchtune_neuron.cli import main
 from torchtune_neuron.evaluation.intervals import bootstrap, wilson
 from torchtune_neuron.evaluation.labels import Labels, are_labels
-from torchtune_neuron.launcher.sweep import _alternatives
+from torchtune_neuron.launcher.sweep import Sweep, _alternatives
 
 
 def test_a_stopped_sweep_carries_on_and_names_the_best(model_of, chats, tmp_path, capsys, monkeypatch):
@@ -33,7 +34,7 @@ def test_a_stopped_sweep_carries_on_and_names_the_best(model_of, chats, tmp_path
     assert sweep.returncode == 128 + signal.SIGTERM
     written = (first / "metrics.jsonl").stat().st_mtime_ns
 
-    main(words)
+    main([*words[:2], *words[:1:-1]])  # in another order
     shown = capsys.readouterr().out
     assert (first / "metrics.jsonl").stat().st_mtime_ns == written
     assert f"Best by val_loss ({column(metrics(second), 'val_loss')[-1]:.4f}): optimizer.lr=3e-3" in shown
@@ -51,6 +52,34 @@ def test_a_stopped_sweep_carries_on_and_names_the_best(model_of, chats, tmp_path
     scores = json.loads(capsys.readouterr().out)
     assert list(scores) == ["base", first.name, second.name]
     assert scores["base"]["loss"] > scores[first.name]["loss"] > scores[second.name]["intervals"]["loss"][1]
+
+
+def test_compare_shows_scores_by_their_rows_and_only_of_the_final_model(model_of, chats, tmp_path, capsys):
+    model = shutil.copytree(model_of(), tmp_path / "model")
+    job, run = {"model": model, "dataset": chats, "save_every_n_steps": 1}, tmp_path / "run"
+    train(run, **job, max_steps=1)
+    model.rename(tmp_path / "moved")
+    for words in ([], ["dataset.split=train[:3]"], ["--limit", "2"]):
+        main(["eval", str(run), str(chats), *words, "--no-generate"])
+    assert "The base model is left out" in capsys.readouterr().err
+    main(compare := ["compare", str(run), "--output", str(tmp_path / "new/picture")])
+    counts = re.findall(rf"samples on {chats.name}(.*?) +(\d+)\n", capsys.readouterr().out)
+    assert counts[1:] == [(" dataset.split=train[:3]", "3"), (" --limit 2", "2")]
+    assert (tmp_path / "new/picture.png").is_file()
+    (tmp_path / "moved").rename(model)
+    train(run, **job, max_steps=2, resume_from_checkpoint=True)
+    main(compare)
+    assert chats.name not in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("axis", "warns"), [("dpo.beta=0.1,0.5", True), ("optimizer.lr=1e-3,1e-2", False)])
+def test_a_sweep_warns_of_a_key_that_changes_the_loss(model_of, pairs, tmp_path, caplog, axis, warns):
+    Sweep(["dpo", axis, *overrides({"model": model_of(), "dataset": pairs, "output_dir": tmp_path})])._checked()
+    assert ("may change what the loss measures" in caplog.text) == warns
+
+
+def test_a_perfect_f1_still_has_an_interval():
+    assert bootstrap(Labels(["a", "b"] * 30, ["a", "b"] * 30).macro_f1, 60, highest=1.0) == wilson(60, 60)
 
 
 @pytest.mark.parametrize(

@@ -11,10 +11,13 @@ from tests.support import tiny
 from tests.support.rows import shown_sequences
 from tests.support.running import overrides
 from torchtune_neuron import UserError
+from torchtune_neuron.checkpoint.prompting import prompting_of
 from torchtune_neuron.cli import main
+from torchtune_neuron.config import Config, load_config
 
 FORMAT = {"prompt": "{Subject}: {body}", "completion": "{Team}"}
 HEADER, ROWS = ["ID", "Subject", "Body", "Team"], [[1, "red", "a {Team} ${x} }{", "cat"], [2, None, "blue", "dog"]]
+MONEY = "#,##0.00_);(#,##0.00)"
 SHOWN = ["user red: a {Team} ${x} }{. assistant [[cat.]]", "user : blue. assistant [[dog.]]"]
 
 
@@ -54,6 +57,19 @@ def test_a_cell_reads_as_it_is_shown(read, tmp_path):
     cells = [(7.0, "General", "7"), (0.1 + 0.2, "General", "0.3"), (42, "00000", "00042"), (0.125, "0%", "13%")]
     cells += [(-1234.5, "#,##0.00", "-1,234.50"), (day, "d/m/yy", "2026-01-31"), (True, "General", "TRUE")]
     cells += [("007", "@", "007"), ("a_x000D_\nb", "@", "a b"), (10**14, "General", "100000000000000")]
+    cells += [(0.25, "0 %", "25 %"), (-0.1234, "0.0%;[Red]-0.0%", "-12.3%"), (21341234, "00000-0000", "02134-1234")]
+    cells += [
+        (1 / 3, MONEY, "0.33"),
+        (-1 / 3, MONEY, "(0.33)"),
+        (1200, '"$"#,##0.00', "$1,200.00"),
+        (2.5, "0.0#", "2.5"),
+    ]
+    cells += [(9.5, "#,##0.00\\ [$€-407]", "9.50 €"), (1500, "0.0E+00", "1500"), (0.5, "# ?/?", "0.5")]
+    cells += [
+        (day.replace(hour=9), "d/m/yy", "2026-01-31"),
+        (day.replace(hour=9), "d/m/yy h:mm", "2026-01-31 09:00:00"),
+    ]
+    cells += [(datetime.timedelta(minutes=1565), "[h]:mm", "26:05"), ("a_x1200_b", "@", "a_x1200_b")]
 
     def style(sheet):
         for row, cell in enumerate(cells, 2):
@@ -125,6 +141,9 @@ def test_a_format_has_a_system_prompt_plain_braces_and_no_hidden_columns(read, t
     [
         ("Ticket ID,Date,Subject,Body,Team\n1,2026,red,blue bird sings,cat\n", "red\n\nblue bird sings<"),
         ("No,Guest's words,Desk\n1,blue bird,cat\n", "blue bird<"),
+        ("ID,Subject,Body,Team\n1,red,blue bird,\n" + "2,red,blue bird,cat\n" * 30, "red\n\nblue bird<"),
+        ("Ticket text,Agent email,Team\nblue,somebody@example.com,cat\n", "blue<"),
+        ("Exported by,Somebody\n\nSubject,Body,Team\nred,blue bird,cat\n", "red\n\nblue bird<"),
     ],
 )
 def test_the_suggested_mapping_works(model_of, chats, tmp_path, capsys, key, content, expected):
@@ -134,7 +153,25 @@ def test_the_suggested_mapping_works(model_of, chats, tmp_path, capsys, key, con
         main(words)
     main([*words, *shlex.split(re.search(r"\n  (dataset.*)\n", capsys.readouterr().err)[1])])
     shown = capsys.readouterr().out
-    assert (expected in shown and "[[cat<" in shown) if key == "dataset" else "1 samples are for validation" in shown
+    assert (expected in shown and "[[cat<" in shown) if key == "dataset" else "samples are for validation" in shown
+
+
+def test_labels_beside_plain_text_are_not_dropped_without_a_word(model_of, tmp_path, capsys):
+    (file := tmp_path / "rows.csv").write_text("text,category\nblue bird,cat\n")
+    main(words := ["data", *overrides({"model": model_of(), "dataset": file})])
+    mapping = re.search(r"warning: .*'category' is not trained.* add: (.*) \(first", capsys.readouterr().err)[1]
+    main([*words, *mapping.split()])
+    assert "[[cat<" in capsys.readouterr().out
+    main([*words, "dataset.columns.text=text"])
+    assert "is not trained" not in capsys.readouterr().err
+
+
+def test_a_system_prompt_that_two_formats_share_is_saved(tmp_path):
+    sections = [
+        {"source": "rows", "format": FORMAT | {"prompt": each, "system": "Route it."}} for each in ("{a}", "{b}")
+    ]
+    config = load_config(Config, None, overrides({"model": tmp_path, "dataset": sections}))
+    assert prompting_of(config)["system_prompt"] == "Route it."
 
 
 def test_tune_data_warns_of_what_spoils_a_result(model_of, tmp_path, capsys):

@@ -19,10 +19,11 @@ def prompting_of(config: Config) -> dict[str, Any]:
     sections = [unstructure(each) for each in as_list(config.dataset)]
     found = {name: sections[0][name] for name in ROW_OPTIONS if all(x[name] == sections[0][name] for x in sections)}
     found = {name: value for name, value in found.items() if value not in (None, {}, "plain")}
-    if fixed := _fixed_system_prompt(found.get("format") or {}):
-        found.setdefault("system_prompt", fixed)
-    if "system_prompt" not in found and any(each["system_prompt"] for each in sections):
+    systems = {each["system_prompt"] or _fixed_system_prompt(each["format"] or {}) or None for each in sections}
+    if len(systems) > 1:
         log.warning("The datasets have different system prompts, so none is saved with the model.")
+    elif system := systems.pop():
+        found.setdefault("system_prompt", system)
     found |= {"chat_template_kwargs": config.chat_template_kwargs, "chat_template_date": config.chat_template_date}
     for name in [name for name, value in found.items() if hidden({name: value}) != {name: value}]:
         log.warning(f"{name} holds a secret or text from the environment, so it is not saved with the model.")

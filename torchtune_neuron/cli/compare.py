@@ -19,5 +19,6 @@ def run(arguments: argparse.Namespace) -> None:
         inside = sorted(folder.glob("*/resolved.yaml")) if (folder / "sweep.json").is_file() else []
         runs += map(RunRecord, [each.parent for each in inside] or [folder])
     print(comparison(runs))
-    draw_comparison(runs, arguments.output)
-    log.info(f"Saved {arguments.output}")
+    picture = arguments.output if arguments.output.suffix else Path(f"{arguments.output}.png")
+    draw_comparison(runs, picture)
+    log.info(f"Saved {picture}")

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 from torchtune_neuron.cli.arguments import add_model, number
 from torchtune_neuron.cli.data_files import as_override, read_dataset, require_free
-from torchtune_neuron.console import quiet
-from torchtune_neuron.errors import UserError
+from torchtune_neuron.console import log, quiet
+from torchtune_neuron.errors import TuneError, UserError
 from torchtune_neuron.files import json_line
 
 if TYPE_CHECKING:
@@ -59,6 +59,8 @@ def run(arguments: argparse.Namespace) -> None:
         require_free("--answers", Path(arguments.answers), datasets.values(), models.values())
     results: dict[str, dict[str, Any]] = {name: {} for name in models}
     answers: list[str] = []
+    options = [word for word in map(as_override, words) if not word.startswith("dataset=")]
+    options += [f"--limit {arguments.limit}"] * bool(arguments.limit)
     for name, each in models.items():
         each.cover(datasets[name].largest_token if datasets else 0)
         loaded = each.load(arguments.device, arguments.dtype)
@@ -69,7 +71,7 @@ def run(arguments: argparse.Namespace) -> None:
         if arguments.tasks:
             results[name] |= harness.run_tasks(loaded, tasks, manager, arguments.limit)
         if name in finetuned and each.run and each.files.folder.name in ("final", "adapter"):
-            record_scores(each.files.folder.parent, Path(sources[0]).name if sources else "tasks", results[name])
+            record_scores(each.files.folder.parent, sources[0] if sources else "lm-eval", options, results[name])
         del loaded
     if arguments.answers == "-":
         print(*answers, sep="", end="")
@@ -100,7 +102,10 @@ def _models(names: list[str], arguments: argparse.Namespace) -> "tuple[dict[str,
     models = [SavedModel(name) for name in names]
     base = SavedModel(arguments.base) if arguments.base and not arguments.no_base else None
     if not (base or arguments.no_base):
-        origins = [each.origin() for each in models]
-        base = origins[0] if len({each and each.files.folder for each in origins}) == 1 else None
+        try:
+            origins = [each.origin() for each in models]
+            base = origins[0] if len({each and each.files.folder for each in origins}) == 1 else None
+        except TuneError as error:
+            log.warning(f"The base model is left out, and --base would name it. {error}")
     columns = short_names(names) if len(names) > 1 else ["finetuned" if base else "model"]
     return {"./base" if name == "base" else name: each for name, each in zip(columns, models, strict=True)}, base

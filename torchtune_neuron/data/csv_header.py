@@ -9,7 +9,7 @@ from typing import NamedTuple
 from torchtune_neuron.data.rows import BadRow
 
 _SEPARATORS = ",\t;|"
-ROWS_SEARCHED = 30
+ROWS_SEARCHED, _TITLE_ROWS = 30, 5
 _NAME = re.compile(r"\s*(\S+ ?){0,3}")  # what a column may be called, where there is doubt
 
 HeaderTest = Callable[[list[str]], bool]
@@ -74,6 +74,11 @@ def _header_among(tables: dict[str, dict[int, Record]], is_header: HeaderTest) -
             "For the second, delete the lines above it"
         )
     several = [each for each in records if each.filled > 1]
+    # A title may have several cells too, but fewer than a header that an empty line sets apart from it.
+    for index, each in enumerate(several[1:], 1):
+        is_set_apart = each.line - 1 not in tables[each.separator] and each.is_names and not each.is_spaced
+        if is_set_apart and index <= _TITLE_ROWS and all(title.filled < each.filled for title in several[:index]):
+            return header or each
     likeliest = [each for each in several if not each.is_spaced and each.line < several[0].line + 3]
     return header or [*likeliest, *several, *records, Record(0, ",", [])][0]
 

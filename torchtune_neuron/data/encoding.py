@@ -107,7 +107,7 @@ class Encoder:
         example, layout = self.shapes.read(values)
         if self.options.pairs in ("required", "with prompts", "scored") and not isinstance(example, Pair):
             raise BadRow(f"preference training needs 'chosen' and 'rejected' columns, but this is {layout.description}")
-        notes: set[str] = set()
+        notes = {layout.doubt} if layout.doubt else set()
         if isinstance(example, Pair) and self.options.pairs == "chosen only":
             notes.add("only the chosen answer is trained; the dpo recipe uses both")
             example = example.chosen

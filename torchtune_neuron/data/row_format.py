@@ -39,7 +39,7 @@ class RowFormat:
         if lacking := self._lacking(set(cells)):
             require_utf8(" ".join(values))
             role, name = lacking
-            raise BadRow(f"{self._key}.{role} uses {{{name}}}, and there is no such column. {suggest(name, values)}")
+            raise BadRow(f"{self._key}.{role} uses {{{name}}}, and the row has no such column. {suggest(name, values)}")
 
         def cell(name: str) -> str:
             value = require_value(name, cells[_spelled(name)])

@@ -12,8 +12,8 @@ MAX_NESTING = 64
 TOO_LARGE = f"the row is longer than the limit of {MAX_ROW_CHARACTERS >> 20} million characters"
 TOO_DEEP = f"the row is nested deeper than the limit of {MAX_NESTING} levels"
 NAME_THE_ENCODING = (
-    "Save the file as UTF-8, or name its encoding with dataset.encoding: cp1252 for Excel's CSV in western Europe "
-    "and the Americas, utf-16 for its Unicode text"
+    "Save the file as UTF-8, or name its encoding with dataset.encoding (or dataset_val.encoding): cp1252 for "
+    "Excel's CSV in western Europe and the Americas, utf-16 for its Unicode text"
 )
 
 Skip = Callable[[str, str], None]  # is told why a line of a file is no row, and its place

@@ -11,7 +11,7 @@ from torchtune_neuron.data.cells import as_reasoning_switch, as_structure, as_te
 from torchtune_neuron.data.messages import holds_messages, read_messages, with_reasoning
 from torchtune_neuron.data.row_format import RowFormat
 from torchtune_neuron.data.rows import BadRow, require_utf8, require_value
-from torchtune_neuron.data.suggestions import suggest_mapping
+from torchtune_neuron.data.suggestions import suggest_mapping, unused_label
 from torchtune_neuron.data.tools import read_tools
 from torchtune_neuron.errors import UserError, suggest
 from torchtune_neuron.tokenizers.template import Message
@@ -227,6 +227,7 @@ class ColumnMap(NamedTuple):
     shape: Shape
     columns: dict[str, str]  # what the reader calls a column -> the row's own name for it
     description: str
+    doubt: str | None = None  # to warn of
 
 
 class ShapeReader:
@@ -346,7 +347,10 @@ class ShapeReader:
                         columns[role] = unused[0]
                 ignored = ", ".join(name for name in names if name not in columns.values())
                 used = ", ".join(columns.values())
-                return ColumnMap(shape, columns, f"{shape.name} (columns: {used}{ignored and '; ignored: ' + ignored})")
+                description = f"{shape.name} (columns: {used}{ignored and '; ignored: ' + ignored})"
+                is_guessed_text = shape.name == "plain text" and not wanted and self._shapes is _SHAPES
+                doubt = unused_label(columns["text"], names, self._key) if is_guessed_text else None
+                return ColumnMap(shape, columns, description, doubt)
         return None
 
     def _unrecognised(self, values: dict[str, Any], present: tuple[str, ...]) -> str:

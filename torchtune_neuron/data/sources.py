@@ -11,7 +11,7 @@ import re
 import tempfile
 import zlib
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from itertools import islice
 from pathlib import Path
 
@@ -36,7 +36,7 @@ _NOT_DATA = re.compile(r"((README|LICEN[CS]E).*|(?i:readme|licen[cs]e)(\.\w+)?)\
 _SPLIT_NAME = re.compile(r"(?<![a-z])(train|test|validation|valid|val|dev|eval)(?![a-z])")
 _DOCUMENT_CHARACTERS = 1 << 20
 _STREAM_MARK_BYTES = 1 << 24  # of a streamed file, that tell it from another
-_SAMPLED_BYTES = 1 << 22  # to estimate the rows of a stream by
+_SAMPLED_BYTES = 1 << 24  # to estimate the rows of a stream by
 _OFFICE_LOCK = "~$"  # starts the name of the file that marks a workbook as open
 
 
@@ -121,10 +121,12 @@ class FileSource:
                 in_tables += pyarrow.parquet.read_metadata(path).num_rows
             elif _format(path) == "xlsx":
                 in_tables += self._readable_rows(path, is_header)
-            elif sampled < _SAMPLED_BYTES:
-                with tempfile.TemporaryDirectory() as folder, path.open("rb") as file:
-                    size = (start := Path(folder, path.name)).write_bytes(file.read(_SAMPLED_BYTES))
-                    in_sample += max(1, self._readable_rows(start, is_header))
+            elif sampled < _SAMPLED_BYTES / 4:
+                with tempfile.TemporaryDirectory() as folder, path.open("rb") as file, self._explaining(path):
+                    is_packed = path.suffix.lower() == ".gz"
+                    start = Path(folder, path.stem if is_packed else path.name)
+                    start.write_bytes((gzip.open(file) if is_packed else file).read(_SAMPLED_BYTES))  # noqa: SIM115
+                    in_sample, size = in_sample + max(1, self._readable_rows(start, is_header)), file.tell()
                 sampled, unread = sampled + size, unread + path.stat().st_size - size
             else:
                 unread += path.stat().st_size
@@ -132,7 +134,7 @@ class FileSource:
 
     def _readable_rows(self, path: Path, is_header: HeaderTest) -> int:
         count = 0
-        with suppress(UserError, UnicodeError, EOFError, zlib.error):  # the file is cut short
+        with suppress(UserError, UnicodeError):  # the file is cut short
             for _ in self._file_rows(path, is_header, lambda reason, place: None):
                 count += 1
         return count
@@ -144,12 +146,17 @@ class FileSource:
 
     def _all_rows(self, is_header: HeaderTest, skip: Skip) -> Iterator[Row]:
         for path in self.files:
-            try:
+            with self._explaining(path):
                 yield from self._file_rows(path, is_header, skip)
-            except UnicodeError as error:
-                raise UserError(f"{path} is not in dataset.encoding={self._encoding}: {error}.") from None
-            except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-                raise UserError(f"{path} is not a whole gzip file: {error}.") from None
+
+    @contextmanager
+    def _explaining(self, path: Path) -> Iterator[None]:
+        try:
+            yield
+        except UnicodeError as error:
+            raise UserError(f"{path} is not in dataset.encoding={self._encoding}: {error}.") from None
+        except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+            raise UserError(f"{path} is not a whole gzip file: {error}.") from None
 
     def _file_rows(self, path: Path, is_header: HeaderTest, skip: Skip) -> Iterator[Row]:
         kind, encoding = _format(path), self._encoding

@@ -1,13 +1,10 @@
-"""Excel's workbooks. A cell is read as the text that it shows."""
+"""Excel's workbooks."""
 
-import datetime
-import re
 import warnings
 import zipfile
 import zlib
 from collections.abc import Iterator
 from contextlib import closing
-from decimal import ROUND_HALF_UP, Context, Decimal
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -15,16 +12,15 @@ from xml.etree.ElementTree import ParseError, iterparse
 
 import openpyxl
 from openpyxl.utils import get_column_letter, range_boundaries
-from openpyxl.utils.escape import unescape
 
 from torchtune_neuron.data.csv_header import ROWS_SEARCHED, HeaderTest, Record, find_header_row
 from torchtune_neuron.data.csv_rows import require_distinct_names
 from torchtune_neuron.data.rows import BadRow, Row, Skip, Unreadable
+from torchtune_neuron.data.xlsx_cells import cell_text
 from torchtune_neuron.errors import UserError, suggest
 
 MAX_UNPACKED_BYTES = 2 << 30
 _MAX_ROWS = 1 << 20  # Excel's own limit
-_PLAIN_NUMBER = re.compile(r"(#,##)?(0+)(?:\.(0+))?(%?)")  # a cell's format
 
 
 def xlsx_rows(path: Path, is_header: HeaderTest, skip: Skip, sheet_name: str | None) -> Iterator[Row]:
@@ -99,7 +95,7 @@ def _texts(sheet: Any, width: int | None = None) -> Iterator[list[str]]:
     for number, row in enumerate(sheet.iter_rows(max_col=width), 1):
         if number > _MAX_ROWS:
             raise ValueError(f"a sheet has more than {_MAX_ROWS:,} rows")
-        yield [_text(cell) for cell in row]
+        yield [cell_text(cell) for cell in row]
 
 
 def _first_rows(sheet: Any) -> list[list[str]]:
@@ -123,28 +119,3 @@ def _formulas_and_merges(sheet: Any) -> tuple[set[str], dict[tuple[int, int], in
             elif kind == "row":
                 element.clear()
     return unsaved, merged
-
-
-def _text(cell: Any) -> str:
-    value = cell.value
-    if value is None:
-        return ""
-    if cell.data_type == "e":
-        return Unreadable(f"the error {value}")
-    if isinstance(value, str):
-        return unescape(value).replace("\r\n", "\n")
-    if isinstance(value, bool):
-        return str(value).upper()
-    if isinstance(value, datetime.datetime) and value.time() == datetime.time():
-        return str(value.date())
-    return _number(value, cell.number_format) if isinstance(value, int | float) else str(value)
-
-
-def _number(value: float, style: str) -> str:
-    shown = Decimal(value if isinstance(value, int) else f"{value:.15g}")  # as many digits as Excel keeps
-    if not (plain := _PLAIN_NUMBER.fullmatch(style)):
-        return f"{shown:f}"
-    thousands, whole, decimals, percent = plain.groups("")
-    shown = (shown * (100 if percent else 1)).quantize(Decimal(10) ** -len(decimals), ROUND_HALF_UP, Context(prec=999))
-    width = (shown < 0) + len(whole) + bool(decimals) + len(decimals)
-    return f"{shown:0{width}{thousands and ','}f}{percent}"

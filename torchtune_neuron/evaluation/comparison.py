@@ -11,8 +11,10 @@ from torchtune_neuron.console import log
 from torchtune_neuron.errors import UserError
 from torchtune_neuron.evaluation.tables import score_cell, score_names, table
 from torchtune_neuron.files import read_json_if_present, read_text, replace_text, require_format
+from torchtune_neuron.redaction import hide
+from torchtune_neuron.training.output import SCORES_FILE
 
-_SCORES_FILE, _FORMAT = "scores.json", 1
+_FORMAT = 1
 _BOOKKEEPING = ("output_dir", "resume_from_checkpoint")
 _WIDEST_VALUE = 40
 
@@ -40,7 +42,8 @@ class RunRecord:
             return None
         return min(losses) if self.settings.get("load_best_model_at_end") else losses[-1]
 
-    def outcome(self) -> dict[str, str]:
+    def outcome(self, common: str) -> dict[str, str]:
+        """Its rows of the table. Scored files are named without the folder `common`."""
         losses, validated = list(self.curve("loss").values()), self.curve("val_loss")
         last = losses[-max(1, len(losses) // 10) :]
         is_finished = any((self.folder / name).is_dir() for name in ("final", "adapter"))
@@ -53,16 +56,19 @@ class RunRecord:
             found |= {"val_loss": f"{self.final_val_loss():.4f}", "lowest val_loss": f"{validated[best]:.4f} at {best}"}
         for data, scores in self.scores.items():
             names = (name for name in score_names([scores]) if name != "perplexity")
-            found |= {f"{name.replace('_', ' ')} on {data}": score_cell(scores, name) for name in names}
+            found |= {
+                f"{name.replace('_', ' ')} on {data.removeprefix(common)}": score_cell(scores, name) for name in names
+            }
         return found
 
 
-def record_scores(folder: Path, data: str, scores: dict[str, Any]) -> None:
-    """Keeps `tune eval`'s scores of a run's final model in its folder."""
-    stored = _stored_scores(folder)
-    stored["scores"][data] = scores
+def record_scores(folder: Path, source: str, options: list[str], scores: dict[str, Any]) -> None:
+    """Keeps `tune eval`'s scores of a run's final model in its folder, by the data and the options that chose rows."""
+    stored, path = _stored_scores(folder), Path(source).expanduser().resolve()
+    data = hide(" ".join([str(path) if path.exists() else source, *sorted(options)]))
+    stored["scores"][data] = stored["scores"].get(data, {}) | scores | {"folder": str(path.parent)}
     try:
-        replace_text(folder / _SCORES_FILE, json.dumps(stored, indent=2) + "\n")
+        replace_text(folder / SCORES_FILE, json.dumps(stored, indent=2) + "\n")
     except OSError as error:
         log.warning(f"Cannot write to {folder} ({error.strerror}), so `tune compare` will not show these scores.")
 
@@ -79,7 +85,8 @@ def comparison(runs: list[RunRecord]) -> str:
     keys = dict.fromkeys(key for run in runs for key in run.settings if key not in _BOOKKEEPING)
     values = {key: [run.settings.get(key) for run in runs] for key in keys}
     rows = [[key, *_shown(each)] for key, each in values.items() if any(value != each[0] for value in each)]
-    outcomes = [run.outcome() for run in runs]
+    folders = [each["folder"] for run in runs for data, each in run.scores.items() if os.path.isabs(data)]
+    outcomes = [run.outcome(os.path.join(os.path.commonpath(folders or ["."]), "")) for run in runs]
     names = dict.fromkeys(name for each in outcomes for name in each)
     scores = [[name, *(each.get(name, "-") for each in outcomes)] for name in names]
     return table([["", *short_names([run.folder for run in runs])], *rows, [""] * (len(runs) + 1), *scores])
@@ -98,14 +105,15 @@ def draw_comparison(runs: list[RunRecord], picture: Path) -> None:
     names = [name.replace("$", r"\$") for name in short_names([run.folder for run in runs])]  # or it starts a formula
     figure.legend(lines, names, loc="outside lower center", ncols=min(4, len(runs)), frameon=False)
     try:
+        picture.parent.mkdir(parents=True, exist_ok=True)
         figure.savefig(picture, dpi=110)
     except (OSError, ValueError) as error:
         raise UserError(f"Cannot draw {picture}: {error}.") from None
 
 
 def _stored_scores(folder: Path) -> dict[str, Any]:
-    stored = read_json_if_present(folder / _SCORES_FILE)
-    require_format(stored, _FORMAT, folder / _SCORES_FILE)
+    stored = read_json_if_present(folder / SCORES_FILE)
+    require_format(stored, _FORMAT, folder / SCORES_FILE)
     return {"format_version": _FORMAT, "scores": {}} | stored
 
 

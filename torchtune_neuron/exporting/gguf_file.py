@@ -1,5 +1,7 @@
 """Writes a saved model as one GGUF file, a tensor at a time."""
 
+import re
+import shlex
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
@@ -67,7 +69,8 @@ def export_gguf(saved: SavedModel, file: Path, quantize: str) -> None:
     finally:
         if partial.is_file():
             partial.unlink()
-    log.info(f"Saved {file} ({gib(size)}). To use it in Ollama: ollama create {file.stem} -f {modelfile}")
+    command = shlex.join(["ollama", "create", re.sub(r"[^\w.-]+", "-", file.stem), "-f", str(modelfile)])
+    log.info(f"Saved {file} ({gib(size)}). The Modelfile beside it now names this file. For Ollama: {command}")
 
 
 def _converted(conversion: Conversion, shapes: dict[str, tuple[int, ...]], read: Read) -> Iterator[tuple[str, Tensor]]:

@@ -1,17 +1,19 @@
 """Runs a recipe once for each point of a grid of settings. Run again, it does only what is left."""
 
 import hashlib
+import json
 import math
 import os
 import re
 import signal
 import subprocess
 import sys
+from dataclasses import fields
 from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from torchtune_neuron.config import load_config
+from torchtune_neuron.config import DistributedConfig, load_config
 from torchtune_neuron.config.loading import read_config
 from torchtune_neuron.config.schema import built_in_value
 from torchtune_neuron.console import log, quiet
@@ -51,12 +53,17 @@ class Sweep:
         if not asked.get("dataset_val"):
             log.info(f"Runs are judged by validation, so dataset_val={_HELD_OUT} is held out.")
             self._overrides = [*overrides, f"dataset_val={_HELD_OUT}"]
-        fixed = [self._recipe, self._file, *(word for word in overrides if word.partition("=")[0] not in axes), *axes]
+        fixed = [
+            self._recipe,
+            self._file,
+            sorted(word for word in overrides if word.partition("=")[0] not in axes),
+            *sorted(axes),
+        ]
         with quiet():
             first = load_config(self._schema, self._file, self._overrides_of(grid[0]))
         named, self._remote = first.output_dir, built_in_value(first, "remote_dir")
         self.folder = Path(named or f"runs/sweep-{_digest(fixed)[:8]}").expanduser().resolve()
-        self.points = [Point(self.folder / _folder_name(own), own) for own in grid]
+        self.points = [Point(self.folder / _folder_name(sorted(own)), own) for own in grid]
 
     def run(self) -> list[Point]:
         """Returns the points that finished. One that fails is told of, and the others go on."""
@@ -91,6 +98,10 @@ class Sweep:
             points.append(point._replace(is_finished=(point.folder / last).is_dir()))
         if len(validations) > 1:
             log.warning("The runs' validation tokens differ, so their losses compare only roughly. Use `tune eval`.")
+        shared = {each.name for each in fields(DistributedConfig)}
+        own = [key for key in self._axes if key.partition(".")[0] not in shared]
+        if own and not config.training_method().generation:
+            log.warning(f"{own[0]} may change what the loss measures, so the lowest need not be best. Use `tune eval`.")
         write_json(self.folder / _RECORD, record)
         return points
 
@@ -147,4 +158,4 @@ def _folder_name(own: list[str]) -> str:
 
 
 def _digest(value: object) -> str:
-    return hashlib.sha256(repr(value).encode()).hexdigest()
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()

@@ -20,6 +20,7 @@ from torchtune_neuron.redaction import hidden
 
 STATE_FORMAT = 1
 RESUME_FOLDER, STATE_FILE = "resume", "state.json"
+SCORES_FILE = "scores.json"  # of `final/`, from `tune eval`
 _LOCK_SECONDS = 2  # for a process that is still dying
 
 

@@ -14,7 +14,7 @@ from torchtune_neuron.engine import Engine
 from torchtune_neuron.host_group import HostGroup
 from torchtune_neuron.optim.stored import StoredOptimizer
 from torchtune_neuron.training.background import HostCopies
-from torchtune_neuron.training.output import RESUME_FOLDER, TrainerState, checkpoints
+from torchtune_neuron.training.output import RESUME_FOLDER, SCORES_FILE, TrainerState, checkpoints
 from torchtune_neuron.training.run import Run
 
 
@@ -116,6 +116,7 @@ class Saver:
         """Writes `adapter/` and `final/`. `spare` is a checkpoint of the same weights, whose files can be reused."""
         writer, is_adapter, summary = self._writer, self._job.regime == "lora", self._summary(step)
         first = self._output_dir / ("adapter" if is_adapter else "final")
+        (self._output_dir / SCORES_FILE).unlink(missing_ok=True)
         with atomic_folder(first, self._group) as partial:
             is_same = (is_adapter or writer.exports_as_trained) and len(self._group.keepers) == 1
             if self._group.on_main(lambda: bool(spare and is_same and _link_weights(spare, partial))):
