@@ -146,17 +146,18 @@ def test_losses_norms_and_weights_equal_one_devices(on_ranks, alone, ranks, inde
 
 def test_the_head_is_computed_once_over_all_ranks(model_of, chats, tmp_path):
     def products(name, **layout):
-        with first_rank(tmp_path / name, 2, model=model_of(), dataset=chats, tokens_per_pass=4096, **layout) as rank:
+        job = {"model": model_of(), "dataset": chats, "device": "cuda", "tokens_per_pass": 4096}
+        with first_rank(tmp_path / name, 2, **job, **layout) as rank:
             with mock.patch.object(
                 Vocabulary, "cross_entropy", autospec=True, side_effect=Vocabulary.cross_entropy
             ) as head:
                 rank.model.vocabulary = Vocabulary()
                 rank.step()
-            return sum(len(call.args[1]) for call in head.call_args_list), rank._batch.counts["tokens_trained"]
+            return sum(len(call.args[1]) for call in head.call_args_list), next(rank.run.runtime.forests(None))
 
     assert products("first stage", **PIPELINE)[0] == 0
-    computed, trained = products("half the slots", **CONTEXT)
-    assert computed == -(-trained // 2)
+    computed, forest = products("half the slots", **CONTEXT)
+    assert computed == forest.targets.slot.numel() // 2 > 0
 
 
 @pytest.mark.long

@@ -110,6 +110,10 @@ def estimate_stage(setup: MemoryInputs) -> Memory:
     in_block = (earlier, kept + in_backward + held(2) + reducing * FP32 / (narrow + 2 * FP32))
     in_reduction = (earlier, kept - one_pass * min(1, 2 / model.num_layers) + held(1) + reducing)
     all_gradients = 0 if setup.steps_in_backward else gradients
+    # When backward reaches the first block, the other blocks have traded what they kept for their gradients.
+    done = 1 - 1 / model.num_layers
+    of_blocks = max(0, all_gradients - (not setup.lora_spec) * tables * trained_size / shards) * done
+    in_first_block = (of_blocks, in_block[1] - done * one_pass)
     # What replicas have summed is kept in fp32 until backward ends.
     summed = layers * block * FP32 / shards * (layout.replicate > 1 and trained_size < FP32)
     ending = max(_embedding_backward(setup, table, tables), held_tables + reducing)
@@ -119,7 +123,8 @@ def estimate_stage(setup: MemoryInputs) -> Memory:
     at_the_end = (all_gradients, summed + ending)
     in_update = (gradients if not setup.steps_in_backward else table_gradient, _update(setup, table))
     in_sampling = (0, sampled_copy + setup.cache_bytes + in_backward if setup.cache_bytes else 0)
-    at_the_peak, activations = max(in_head, in_block, in_reduction, at_the_end, in_update, in_sampling, key=sum)
+    moments = in_head, in_block, in_reduction, in_first_block, at_the_end, in_update, in_sampling
+    at_the_peak, activations = max(moments, key=sum)
     return Memory(*map(round, (weights, at_the_peak, state, activations, all_gradients, on_host, setup.cache_bytes)))
 
 
