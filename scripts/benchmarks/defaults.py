@@ -1,6 +1,6 @@
 """Validation loss after a few steps, at the default rate and at a large model's.
 
-python scripts/benchmarks/defaults.py DATA MODEL [MODEL ...]
+python scripts/benchmarks/defaults.py DATA MODEL [key=value ...]
 """
 
 import json
@@ -13,7 +13,7 @@ from torchtune_neuron.config import Config, load_config
 from torchtune_neuron.console import quiet
 from torchtune_neuron.training import Run, Trainer, token_loss
 
-STEPS, VALIDATION_ROWS = 10, 32
+STEPS, VALIDATION_ROWS = 8, 16
 
 
 def trained(settings: list[str]) -> str:
@@ -31,9 +31,10 @@ def trained(settings: list[str]) -> str:
     return f"{last['val_loss']:.3f} at {run.config.optimizer.lr:g}"
 
 
-for name, task, lora in product(sys.argv[2:], ("gsm8k", "banking77"), ("false", "true")):
+data, name, *settings = sys.argv[1:]
+for task, lora in product(("gsm8k", "banking77"), ("false", "true")):
     job = [f"model={name}", f"lora={lora}", f"max_steps={STEPS}", "global_batch_size=4", "val_answers=0"]
-    job += [f"dataset={sys.argv[1]}/{task}_train.jsonl", f"dataset_val={sys.argv[1]}/{task}_test.jsonl"]
-    job += [f"dataset_val.split=train[:{VALIDATION_ROWS}]"]
+    job += [f"dataset={data}/{task}_train.jsonl", f"dataset_val={data}/{task}_test.jsonl"]
+    job += [f"dataset_val.split=train[:{VALIDATION_ROWS}]", *settings]
     usual = f"optimizer.lr={2e-4 if lora == 'true' else 2e-5}"
     print(f"| {name} | {task} | lora={lora} | {trained(job)} | {trained([*job, usual])} |", flush=True)

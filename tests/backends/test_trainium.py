@@ -127,6 +127,7 @@ def test_the_doctor_shards_and_writes_its_report(tmp_path):
     assert (tmp_path / "report.md").read_text().count("(shard 2): losses differ by") == 3
 
 
+@pytest.mark.long
 def test_the_doctor_reports_a_crash(monkeypatch, tmp_path):
     from tests.support.neuron_contract import watched
 

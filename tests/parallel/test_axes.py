@@ -68,6 +68,23 @@ LAYOUTS = {
         ("experts: dpo", EXPERT | {"parallel.replicate": 2}),
     ],
 }
+# Of these, CI leaves out what another case nearly repeats.
+LONG = {
+    2: [
+        *((job, PIPELINE) for job in ("untied", "kto", "own recipe", "some experts")),
+        *((job, CONTEXT) for job in ("untied", "kto", "own recipe", "mixed", "distill", "experts: dpo")),
+    ],
+    4: [
+        *((job, PIPELINE | other) for job in ("lora", "dpo") for other in (ZERO_3, CONTEXT)),
+        ("dpo", PIPELINE | TENSOR),
+        ("dpo", CONTEXT | ZERO_3),
+        ("tied", CONTEXT | TENSOR),
+        ("one row", PIPELINE),
+        ("muon", PIPELINE),
+        ("untied", {"parallel.context": 4}),
+        ("experts: dpo", EXPERT | {"parallel.replicate": 2}),
+    ],
+}
 # A job, the layout on two ranks that saved it, and the one on four that goes on.
 RESUMES = [
     ("tied", PIPELINE, CONTEXT | TENSOR),
@@ -114,11 +131,15 @@ def alone(folder, settings_of):
 
 
 @pytest.fixture(scope="module")
-def on_ranks(folder, settings_of):
+def on_ranks(folder, settings_of, pytestconfig):
     def get(ranks):
         if not (output := folder / f"ranks {ranks}").exists():
             output.mkdir()
-            jobs = {str(index): settings_of(job) | layout for index, (job, layout) in enumerate(LAYOUTS[ranks])}
+            jobs = {
+                str(index): settings_of(job) | layout
+                for index, (job, layout) in enumerate(LAYOUTS[ranks])
+                if pytestconfig.getoption("long") or (job, layout) not in LONG[ranks]
+            }
             for index, (job, saved, layout) in enumerate(RESUMES) if ranks == 4 else ():
                 checkpoint = get(2) / str(LAYOUTS[2].index((job, saved))) / "step_4"
                 jobs[f"resumed {index}"] = settings_of(job) | layout | {"resume_from_checkpoint": checkpoint}
@@ -130,7 +151,11 @@ def on_ranks(folder, settings_of):
 
 @pytest.mark.parametrize(
     ("ranks", "index"),
-    [pytest.param(n, index, id=f"{n}: {case}") for n, cases in LAYOUTS.items() for index, case in enumerate(cases)],
+    [
+        pytest.param(n, index, marks=[pytest.mark.long] * (case in LONG[n]), id=f"{n}: {case}")
+        for n, cases in LAYOUTS.items()
+        for index, case in enumerate(cases)
+    ],
 )
 def test_losses_norms_and_weights_equal_one_devices(on_ranks, alone, ranks, index):
     job, output = LAYOUTS[ranks][index][0], on_ranks(ranks) / str(index)

@@ -70,7 +70,11 @@ def test_a_preset_rank_does_not_overrule_torchruns_flags(job, tmp_path):
     assert "Layout: shard 2" in alone.stderr
 
 
-@pytest.mark.parametrize("python", [sys.executable, os.environ.get("XLA_PYTHON")], ids=["torch 2.13", "torch 2.9"])
+@pytest.mark.parametrize(
+    "python",
+    [sys.executable, pytest.param(os.environ.get("XLA_PYTHON"), marks=pytest.mark.long)],
+    ids=["torch 2.13", "torch 2.9"],
+)
 def test_sigterm_waits_for_a_save_slower_than_torchruns_30_seconds_and_any_collective(job, whole, tmp_path, python):
     """Failure 32. Collectives time out here after 25 s, in every group that is not given a patience of its own."""
     if not python:

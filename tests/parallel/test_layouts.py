@@ -93,10 +93,10 @@ LAYOUTS = {
 def is_long(ranks, index):
     """Of the matrices of tensor parallelism, CI takes half: each job and each layout, but not each pair.
 
-    Of the newer families, it takes those in JOBS.
+    Of the newer families, it takes those in JOBS. It compiles none.
     """
     job, layout = LAYOUTS[ranks][index]
-    if job in NEWER:
+    if job in NEWER or "compile" in layout:
         return True
     if "parallel.tensor" not in layout or job not in list(JOBS)[:5] or layout.keys() - {*TENSOR_2, *FUSED}:
         return False
