@@ -28,6 +28,7 @@ def test_large_models_get_the_usual_rates_and_small_ones_higher():
     assert rates(models["llama3_1_405b"]) == (2e-5, 2e-4)
     small = replace(models["qwen2_0_5b"], hidden_size=576)
     assert rates(small) == (3e-4, 2e-3)
+    assert rates(replace(models["qwen3_30b_a3b"], own_layers=models["qwen3_30b_a3b"].layers[:1])) == (2e-5, 2e-4)
     assert rates(small, adapter=replace(ADAPTER, alpha=128))[1] == 5e-4
     assert rates(small, DPOConfig) == (1e-6, 1e-5)
 

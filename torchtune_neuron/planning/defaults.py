@@ -10,7 +10,7 @@ from torchtune_neuron.modules.lora import LoRASpec
 # The power law runs through two published rates: 2e-5 at the width of Llama 3.1 8B, and 3e-4 at that of SmolLM-135M.
 _USUAL_WIDTH, _SMALL_WIDTH, _SMALL_FACTOR = 4096, 576, 15
 _POWER = math.log(_SMALL_FACTOR) / math.log(_USUAL_WIDTH / _SMALL_WIDTH)
-_LARGE_MODEL = 6e9  # parameters. A large mixture of experts is narrow, and is still tuned at the usual rate.
+_LARGE_MODEL = 6e9  # parameters
 _HIGHEST_LORA_LR, _USUAL_ALPHA = 2e-3, 32
 _SMALLEST_BATCH, _STEPS_AN_EPOCH, _STEPS_WITH_LORA = 8, 100, 200  # an adapter takes large batches less well
 
@@ -20,7 +20,8 @@ def default_lr(method: Method, regime: str, model: Architecture, lora_spec: LoRA
     usual = method.default_lr[regime]
     if regime == "scratch" or not method.lr_follows_width:
         return usual
-    if model.parameters >= _LARGE_MODEL:
+    # A mixture of experts is narrow for its size, and the rate of its width harms it.
+    if model.parameters >= _LARGE_MODEL or any(layer.experts for layer in model.layers):
         return usual
     rate = usual * min(max(1, (_USUAL_WIDTH / model.hidden_size) ** _POWER), _SMALL_FACTOR)
     if lora_spec:  # an adapter's step grows with alpha
