@@ -1,9 +1,12 @@
 """The default learning rate and batch size, and plans that need no files."""
 
 import json
+import shutil
 from dataclasses import replace
 
 import pytest
+import yaml
+from safetensors.torch import load_file, save_file
 
 from tests.support.ready import ready_architectures
 from tests.support.running import assert_same_run, column, train
@@ -28,9 +31,27 @@ def test_large_models_get_the_usual_rates_and_small_ones_higher():
     assert rates(models["llama3_1_405b"]) == (2e-5, 2e-4)
     small = replace(models["qwen2_0_5b"], hidden_size=576)
     assert rates(small) == (3e-4, 2e-3)
-    assert rates(replace(models["qwen3_30b_a3b"], own_layers=models["qwen3_30b_a3b"].layers[:1])) == (2e-5, 2e-4)
     assert rates(small, adapter=replace(ADAPTER, alpha=128))[1] == 5e-4
     assert rates(small, DPOConfig) == (1e-6, 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("size", "settings", "expected"),
+    [
+        (0.02, {}, 4e-5),
+        (0.02, {"lora": True}, 4e-4),
+        (0.005, {}, 2e-5),
+        (0.5, {}, 3e-4),
+        (0.02, {"optimizer.lr": 1e-3}, 1e-3),
+    ],
+)
+def test_small_weights_lower_the_default_rate(size, settings, expected, model_of, chats, tmp_path):
+    file = shutil.copytree(model_of(), tmp_path / "model") / "model.safetensors"
+    weights = {name: each.sign() * size if "proj" in name else each for name, each in load_file(file).items()}
+    save_file(weights, file)
+    job = {"model": file.parent, "dataset": chats, "max_steps": 2, "optimizer.lr": ...} | settings
+    assert max(column(train(tmp_path / "run", **job), "lr")) == expected
+    assert yaml.safe_load((tmp_path / "run/resolved.yaml").read_text())["optimizer"]["lr"] == expected
 
 
 def test_the_batch_grows_with_the_data():

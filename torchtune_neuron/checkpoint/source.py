@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import re
+import statistics
 from collections.abc import Iterable
 from functools import cached_property
 from typing import Any
@@ -177,6 +178,11 @@ class ModelSource:
             names = tuple(self.linear_layers)[:3]
         sample = torch.cat([self.read(name, (slice(0, 16),)).flatten() for name in names])
         return hashlib.sha256(sample.to(torch.bfloat16).view(torch.uint8).numpy().tobytes()).hexdigest()[:16]
+
+    def weight_size(self) -> float:
+        """The typical root mean square of the blocks' linear weights, from the first rows of each."""
+        samples = (self.read(name, (slice(0, 16),)).float() for name in self.linear_layers)
+        return statistics.median(sample.square().mean().sqrt().item() for sample in samples)
 
     @cached_property
     def _template(self) -> tuple[TransformerDecoder, WeightMap]:

@@ -9,7 +9,7 @@ from torchtune_neuron.console import log
 from torchtune_neuron.engine.runtime import Runtime
 from torchtune_neuron.host_group import HostGroup
 from torchtune_neuron.optim.optimizers import check_optimizer
-from torchtune_neuron.planning.job import Job
+from torchtune_neuron.planning.job import Job, settle_lr
 from torchtune_neuron.planning.planner import Planner, found_dtype
 from torchtune_neuron.planning.workload import Workload
 
@@ -26,6 +26,7 @@ def start_runtime(job: Job, workload: Workload, backend: Backend, group: HostGro
     strategy = backend.strategy(has_process_group=is_distributed and dist.is_initialized())
     devices = backend.devices_in_process() if strategy == "spmd" and is_distributed else group.size
     plan = group.on_main(lambda: Planner(job, workload, backend, devices, strategy).resolve())
+    settle_lr(job, group)  # only now, so that a job that cannot fit is refused without its weights
     runtime = Runtime(job, plan, backend, group)
     for line in plan.summary(job.config):
         log.info(line)

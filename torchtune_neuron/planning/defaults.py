@@ -11,6 +11,7 @@ from torchtune_neuron.modules.lora import LoRASpec
 _USUAL_WIDTH, _SMALL_WIDTH, _SMALL_FACTOR = 4096, 576, 15
 _POWER = math.log(_SMALL_FACTOR) / math.log(_USUAL_WIDTH / _SMALL_WIDTH)
 _LARGE_MODEL = 6e9  # parameters
+_WEIGHT_TO_STEP = 500
 _HIGHEST_LORA_LR, _USUAL_ALPHA = 2e-3, 32
 _SMALLEST_BATCH, _STEPS_AN_EPOCH, _STEPS_WITH_LORA = 8, 100, 200  # an adapter takes large batches less well
 
@@ -18,15 +19,22 @@ _SMALLEST_BATCH, _STEPS_AN_EPOCH, _STEPS_WITH_LORA = 8, 100, 200  # an adapter t
 def default_lr(method: Method, regime: str, model: Architecture, lora_spec: LoRASpec | None) -> float:
     """The method's rate, and for supervised finetuning a higher one the narrower the model is."""
     usual = method.default_lr[regime]
-    if regime == "scratch" or not method.lr_follows_width:
-        return usual
-    # A mixture of experts is narrow for its size, and the rate of its width harms it.
-    if model.parameters >= _LARGE_MODEL or any(layer.experts for layer in model.layers):
+    if regime == "scratch" or not method.lr_follows_width or model.parameters >= _LARGE_MODEL:
         return usual
     rate = usual * min(max(1, (_USUAL_WIDTH / model.hidden_size) ** _POWER), _SMALL_FACTOR)
     if lora_spec:  # an adapter's step grows with alpha
         rate = min(rate, max(usual, _HIGHEST_LORA_LR * min(1, _USUAL_ALPHA / lora_spec.alpha)))
     return float(f"{rate:.2g}")
+
+
+def highest_default_lr(method: Method, regime: str, weight_size: float) -> float:
+    """The highest rate that suits weights of this root mean square.
+
+    Adam moves a weight by about the rate, whatever its size. SmolLM2's weights are ten times as large as Granite's, and
+    bear ten times the rate.
+    """
+    factor = weight_size / _WEIGHT_TO_STEP / method.default_lr["full"]
+    return float(f"{method.default_lr[regime] * max(1, factor):.2g}")
 
 
 def default_batch_size(samples: float, *, with_lora: bool) -> int:

@@ -21,10 +21,11 @@ from torchtune_neuron.data.encoding import Pairs
 from torchtune_neuron.data.steps import StoredBatches
 from torchtune_neuron.data.streamed_steps import StreamedBatches, check_streaming
 from torchtune_neuron.errors import HubError, UserError
+from torchtune_neuron.host_group import HostGroup
 from torchtune_neuron.hub import ModelFiles
 from torchtune_neuron.models.published import builder_of
 from torchtune_neuron.modules.lora import LoRASpec
-from torchtune_neuron.planning.defaults import default_batch_size, default_lr
+from torchtune_neuron.planning.defaults import default_batch_size, default_lr, highest_default_lr
 from torchtune_neuron.planning.lora import asked_lora_spec
 from torchtune_neuron.planning.selection import Selection
 from torchtune_neuron.tokenizers import ChatFormat, load_tokenizer
@@ -51,6 +52,7 @@ class Job:
     selection: Selection
     special_tokens: tuple[int, ...]  # the special and added ones that the data uses
     end_tokens: tuple[int, ...]  # that it ends answers with
+    lr_is_provisional: bool  # a default above the method's usual rate, until `settle_lr` has seen the weights
 
 
 class Prepared(NamedTuple):
@@ -104,6 +106,17 @@ def job_from_sizes(config: Config, auto_dtype: str) -> Job:
     draft.config.max_seq_len = config.max_seq_len or min(draft.base.architecture.max_seq_len, _LONGEST_UNSEEN_SAMPLE)
     draft.choose_batch_size(None)
     return draft.finish([], [], 0, None)
+
+
+def settle_lr(job: Job, group: HostGroup) -> None:
+    """Lowers a provisional rate to what the model's weights bear. This fetches them."""
+    if not job.lr_is_provisional:
+        return
+    size = group.on_main(job.base.weight_size)
+    highest = highest_default_lr(job.method, job.regime, size)
+    if highest < attrgetter("optimizer.lr")(job.config):
+        set_key(job.config, "optimizer.lr", highest)
+        log.info(f"Default optimizer.lr={highest:g}, lowered for weights as small as {size:.2g}")
 
 
 def _sized_model(name: str, revision: str | None) -> ModelSource:
@@ -163,11 +176,14 @@ class _Draft:
             lora_spec = asked_lora_spec(config, base.architecture, self.first_adapter, self.method)
             config.lora.rank, config.lora.alpha = lora_spec.rank, lora_spec.alpha
             config.lora.targets, config.lora.dora = list(lora_spec.targets), lora_spec.dora
+        is_provisional = False
         if isinstance(config.optimizer, OptimizerSection) and config.optimizer.lr == "auto":
             config.optimizer.lr = default_lr(self.method, self.regime, base.architecture, lora_spec)
+            is_provisional = config.optimizer.lr > self.method.default_lr[self.regime]
             how = {"full": "all weights", "lora": "LoRA", "scratch": "training from scratch"}[self.regime]
             width = f" at a width of {base.architecture.hidden_size:,}" * self.method.lr_follows_width
-            log.info(f"Default optimizer.lr={config.optimizer.lr:g}, for {how}{width}")
+            proviso = ", unless the weights prove small" * is_provisional
+            log.info(f"Default optimizer.lr={config.optimizer.lr:g}, for {how}{width}{proviso}")
         return Job(
             config=config,
             method=self.method,
@@ -180,6 +196,7 @@ class _Draft:
             selection=Selection.of(config, base, lora_spec),
             special_tokens=tuple(special_tokens),
             end_tokens=tuple(end_tokens),
+            lr_is_provisional=is_provisional,
         )
 
     def _chat_format(self) -> ChatFormat:
