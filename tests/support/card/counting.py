@@ -95,6 +95,7 @@ def count_run(arguments, ranks=1, compiles=None):
             # There are no weights to read or to write.
             (Run, "load", mock.Mock()),
             (ModelSource, "stored", mock.Mock()),
+            (ModelSource, "weight_size", lambda source: 0.02),
             (trained_tokens, "untrained_tokens", lambda *arguments: []),
             (Trainer, "finish", mock.Mock()),
         ):
