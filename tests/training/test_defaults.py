@@ -38,9 +38,11 @@ def test_large_models_get_the_usual_rates_and_small_ones_higher():
 @pytest.mark.parametrize(
     ("size", "settings", "expected"),
     [
-        (0.02, {}, 4e-5),
-        (0.02, {"lora": True}, 4e-4),
-        (0.005, {}, 2e-5),
+        (0.04, {}, 4.7e-5),
+        (0.04, {"lora": True}, 4.7e-4),
+        (0.015, {"lora": True}, 2e-4),  # Granite 3.1
+        (0.185, {}, 3e-4),  # SmolLM2-135M
+        (0.015, {}, 2e-5),
         (0.5, {}, 3e-4),
         (0.02, {"optimizer.lr": 1e-3}, 1e-3),
     ],
@@ -68,7 +70,7 @@ def test_a_run_resumes_with_the_defaults_that_it_recorded(model_of, chats, tmp_p
     assert_same_run(tmp_path / "resumed", tmp_path / "old", 0)
     assert "will not repeat" not in caplog.text
     new = train(tmp_path / "new", **job, **unset)
-    assert (max(column(new, "lr")), new[0]["samples"]) == (3e-4, 8)
+    assert (max(column(new, "lr")), new[0]["samples"]) == (2.4e-4, 8)
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,8 @@ from torchtune_neuron.modules.lora import LoRASpec
 _USUAL_WIDTH, _SMALL_WIDTH, _SMALL_FACTOR = 4096, 576, 15
 _POWER = math.log(_SMALL_FACTOR) / math.log(_USUAL_WIDTH / _SMALL_WIDTH)
 _LARGE_MODEL = 6e9  # parameters
-_WEIGHT_TO_STEP = 500
+_USUAL_WEIGHT, _LARGE_WEIGHT = 0.02, 0.18  # root mean squares: the common initial one, and SmolLM2's
+_WEIGHT_POWER = math.log(_SMALL_FACTOR) / math.log(_LARGE_WEIGHT / _USUAL_WEIGHT)
 _HIGHEST_LORA_LR, _USUAL_ALPHA = 2e-3, 32
 _SMALLEST_BATCH, _STEPS_AN_EPOCH, _STEPS_WITH_LORA = 8, 100, 200  # an adapter takes large batches less well
 
@@ -30,10 +31,10 @@ def default_lr(method: Method, regime: str, model: Architecture, lora_spec: LoRA
 def highest_default_lr(method: Method, regime: str, weight_size: float) -> float:
     """The highest rate that suits weights of this root mean square.
 
-    Adam moves a weight by about the rate, whatever its size. SmolLM2's weights are ten times as large as Granite's, and
-    bear ten times the rate.
+    Adam moves a weight by about the rate, whatever its size. SmolLM2's large weights bear the rate of their width,
+    while Granite's small ones do better at the usual rate than at any higher one that we tried.
     """
-    factor = weight_size / _WEIGHT_TO_STEP / method.default_lr["full"]
+    factor = (weight_size / _USUAL_WEIGHT) ** _WEIGHT_POWER
     return float(f"{method.default_lr[regime] * max(1, factor):.2g}")
 
 
