@@ -12,6 +12,7 @@ long = pytest.mark.long
 pretended = pytest.mark.skipif(not card.is_possible(), reason=card.NEEDS)
 HEADS = sorted({each.head_dim for model in ready_architectures().values() for each in model.attentions})
 PLAIN, WINDOW_AND_CAP = (None, None), (100, 2.0)
+IN_CI = ("t4", "l4", "h100")  # one for each way to choose tiles: plain cores, tensor cores, and Hopper's buffers
 TOLERANCES = {torch.float32: 1e-5, torch.float16: 1e-3, torch.bfloat16: 8e-3}
 
 
@@ -42,7 +43,7 @@ def usual_dtype(name):
 
 
 @pretended
-@pytest.mark.parametrize("name", CARDS)
+@pytest.mark.parametrize("name", [pytest.param(name, marks=[long] * (name not in IN_CI)) for name in CARDS])
 def test_the_kernels_of_every_ready_config_fit(name):
     assert {256, 512} <= set(HEADS)
     # No tile of 512 fits a T4, so there such a model takes a dense mask.
