@@ -101,6 +101,7 @@ def test_an_epoch_of_many_lengths_compiles_only_in_its_first_step(tmp_path, name
         ("h100", "gpt_oss.gpt_oss_20b", 1, ["lora.quantize_base=true"]),
         ("a100", "gemma4.gemma4_e2b", 1, []),
         ("h100", "granite.granite3_1_1b_a400m", 1, []),
+        ("h100", "granite.granite3_1_1b_a400m", 1, ["lora.targets=[q_proj,experts]"]),
         ("rtx5090", "gemma2.gemma2_2b", 1, ["lora=true"]),
     ],
     ids=str,

@@ -68,8 +68,7 @@ def _feed_forward(setup: MemoryInputs, layer: LayerSpec) -> float:
     numbers += (3 + is_plain) * layer.mlp.width / degree if layer.mlp else 0
     if experts := layer.experts:
         inner = 3 + (4 if experts.clamp else 2) * is_plain + 3 * bool(experts.clamp and setup.kernels == "in place")
-        # The compiler gathers the experts' inputs again in backward.
-        keeps_inputs = setup.kernels != "compiled" and (not setup.lora_spec or "experts" in setup.lora_spec.targets)
+        keeps_inputs = not setup.lora_spec or "experts" in setup.lora_spec.targets
         numbers += experts.top_k * (inner * experts.width + keeps_inputs * hidden)
         numbers += hidden * (2 if experts.has_own_norms else bool(layer.mlp))
         wide += FP32 * hidden * (not setup.lora_spec and narrow < FP32) * (1 + bool(layer.mlp))
