@@ -37,9 +37,10 @@ def test_the_tutorial(model, tmp_path, monkeypatch, capsys):
     assert "): optimizer.lr=3e-4" in printed["sweep"]
     assert "exact match on tickets.xlsx" in printed["compare"]
     assert (tmp_path / "compare.png").read_bytes().startswith(b"\x89PNG")
+    scores = json.loads((tmp_path / "runs/tickets/scores.json").read_text())["scores"]
+    exact_match = scores[f"{tmp_path.resolve() / 'tickets.xlsx'} dataset.sheet=Test"]["exact_match"]
     if model == tiny.SMOLLM:
-        scores = json.loads((tmp_path / "runs/tickets/scores.json").read_text())["scores"]
-        assert scores["tickets.xlsx"]["exact_match"] > 0.8
+        assert exact_match > 0.8
 
 
 def test_the_notebook(model, tmp_path):
