@@ -197,6 +197,8 @@ def test_a_fresh_machine_resumes_from_s3_after_the_server_stopped_midway(job, wh
         monkeypatch.setenv(f"AWS_{name}", value)
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
     monkeypatch.setattr(s3fs.S3FileSystem, "retries", 1)
+    # A new server can hold a write for longer than s3fs's 15 s while it makes its volumes, and nothing retries here.
+    monkeypatch.setattr(s3fs.S3FileSystem, "read_timeout", 120)
     job = job | {"remote_dir": "s3://bucket/run", "resume_from_checkpoint": True}
     with s3_server(tmp_path / "s3", ports) as server, monkeypatch.context() as patch:
         sent = []
@@ -208,8 +210,9 @@ def test_a_fresh_machine_resumes_from_s3_after_the_server_stopped_midway(job, wh
                 server.wait()
 
         before(patch, Mirror, "_make_parents", stop_midway)
-        with pytest.raises(TuneError, match="Cannot write to remote_dir s3://bucket/run"):
+        with pytest.raises(TuneError, match="Cannot write to remote_dir s3://bucket/run") as failure:
             train(tmp_path / "first", **job)
+        assert server.returncode is not None, failure.value
     with s3_server(tmp_path / "s3", ports):
         store = fsspec.filesystem("s3", skip_instance_cache=True)
         assert len(store.find("bucket/run/step_6")) == 3
