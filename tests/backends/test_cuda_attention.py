@@ -12,7 +12,7 @@ long = pytest.mark.long
 pretended = pytest.mark.skipif(not card.is_possible(), reason=card.NEEDS)
 HEADS = sorted({each.head_dim for model in ready_architectures().values() for each in model.attentions})
 PLAIN, WINDOW_AND_CAP = (None, None), (100, 2.0)
-IN_CI = ("t4", "l4", "h100")  # one for each way to choose tiles: plain cores, tensor cores, and Hopper's buffers
+IN_CI = ("t4", "h100")  # plain cores, and Hopper's buffers; test_cuda_counts.py fits an L4's tiles
 TOLERANCES = {torch.float32: 1e-5, torch.float16: 1e-3, torch.bfloat16: 8e-3}
 
 

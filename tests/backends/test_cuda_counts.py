@@ -30,7 +30,9 @@ def assert_planned_within_a_tenth(counts):
 
 
 @pytest.mark.parametrize(
-    ("builder", "lora", "launches", "gigabytes"), [(LLAMA, True, 11_500, 1700), (QWEN, False, 3050, 660)], ids=str
+    ("builder", "lora", "launches", "gigabytes"),
+    [(LLAMA, True, 11_500, 1700), pytest.param(QWEN, False, 3050, 660, marks=long)],
+    ids=str,
 )
 def test_a_step_of_32768_tokens_on_an_h100(tmp_path, builder, lora, launches, gigabytes):
     """The bounds lie a little above the counts in docs/performance.md."""

@@ -39,6 +39,7 @@ PROCESSES = {
     "lora": ("mistral", {"lora": True}, {}),
 }
 STYLES = {"spmd": SPMD, "processes": PROCESSES}
+NOT_IN_CI = [("spmd", "mistral"), ("spmd", "distill"), ("processes", "gemma")]
 NEWER = {
     **{
         family: (family, {})
@@ -86,12 +87,16 @@ def run_jobs(folder, style, jobs):
 
 
 @pytest.fixture(scope="module")
-def observed(folder, settings_of):
-    made = {}
+def observed(folder, settings_of, pytestconfig):
+    made, left_out = {}, [] if pytestconfig.getoption("long") else NOT_IN_CI
 
     def get(style):
         if style not in made:
-            jobs = {job: settings_of(style, job) | layout for job, (_, _, layout) in STYLES[style].items()}
+            jobs = {
+                job: settings_of(style, job) | layout
+                for job, (_, _, layout) in STYLES[style].items()
+                if (style, job) not in left_out
+            }
             jobs["resumed"] = jobs["llama"] | {"resume_from_checkpoint": folder / style / "llama/step_7"}
             jobs["diverges"] = jobs["llama"] | {"optimizer.lr": 1e30}
             if style == "spmd":
@@ -105,7 +110,14 @@ def observed(folder, settings_of):
     return get
 
 
-@pytest.mark.parametrize(("style", "job"), [(style, job) for style, jobs in STYLES.items() for job in jobs])
+@pytest.mark.parametrize(
+    ("style", "job"),
+    [
+        pytest.param(style, job, marks=[pytest.mark.long] * ((style, job) in NOT_IN_CI))
+        for style, jobs in STYLES.items()
+        for job in jobs
+    ],
+)
 def test_losses_and_weights_equal_the_cpus(observed, folder, settings_of, tmp_path, style, job):
     """Failures 36 to 38. This environment has no XLA."""
     seen = observed(style)[job]
@@ -166,14 +178,13 @@ def test_a_process_for_each_core_shards_its_state_by_collectives(observed, folde
 
 def test_transformers_4_reads_the_output_as_we_do(observed, folder, tmp_path):
     """Failure 20. That environment has transformers 4, and this one wrote the base with transformers 5."""
-    observed("spmd")
     code = (
         "import sys, torch, transformers; assert transformers.__version__ < '5'\n"
         "load = transformers.AutoModelForCausalLM.from_pretrained\n"
         "models = [load(each, attn_implementation='eager') for each in sys.argv[2:]]\n"
         "torch.save([model(torch.arange(40)[None]).logits for model in models], sys.argv[1])"
     )
-    finals = [folder / "spmd" / job / "final" for job in SPMD]
+    finals = [folder / "spmd" / job / "final" for job in SPMD if job in observed("spmd")]
     subprocess.run([PYTHON, "-c", code, tmp_path / "logits.pt", *finals], check=True, env=environment())
     for final, theirs in zip(finals, torch.load(tmp_path / "logits.pt"), strict=True):
         torch.testing.assert_close(our_model(final)(torch.arange(40)[None]), theirs, atol=1e-4, rtol=1e-4)
@@ -188,6 +199,7 @@ def test_the_oldest_torch_trains_with_no_optional_package(settings_of, tmp_path)
     assert_same_run(tmp_path / "old", tmp_path / "new", 2e-4)
 
 
+@pytest.mark.long
 def test_the_doctor_passes():
     variables = environment(**XLA_ON_CPU)
     done = subprocess.run([PYTHON, "-m", "torchtune_neuron", "doctor"], capture_output=True, text=True, env=variables)

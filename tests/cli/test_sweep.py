@@ -23,7 +23,7 @@ from torchtune_neuron.launcher.sweep import Sweep, _alternatives
 
 def test_a_stopped_sweep_carries_on_and_names_the_best(model_of, chats, tmp_path, capsys, monkeypatch):
     monkeypatch.setenv("TORCHTUNE_NEURON_CACHE", str(tmp_path / "cache"))
-    job = {"model": model_of(), "dataset": chats, "dataset_val": 0.2, "max_steps": 60}
+    job = {"model": model_of(), "dataset": chats, "dataset_val": 0.2, "max_steps": 60, "val_answers": 0}
     words = ["sweep", SINGLE, *overrides(job | {"output_dir": tmp_path / "all", "optimizer.lr": "1e-5,3e-3"})]
     first, second = (tmp_path / "all" / f"optimizer.lr-{rate}" for rate in ("1e-5", "3e-3"))
     with subprocess.Popen(command(*words), env=environment(), stderr=subprocess.PIPE, text=True) as sweep:

@@ -71,12 +71,17 @@ LAYOUTS = {
 # Of these, CI leaves out what another case nearly repeats.
 LONG = {
     2: [
-        *((job, PIPELINE) for job in ("untied", "kto", "own recipe", "some experts")),
+        *((job, PIPELINE) for job in ("untied", "kto", "own recipe", "some experts", "one row", "mixed")),
         *((job, CONTEXT) for job in ("untied", "kto", "own recipe", "mixed", "distill", "experts: dpo")),
+        *((job, CONTEXT) for job in ("lora", "reward model")),
+        *((job, EXPERT) for job in ("some experts", "qlora on experts", "one row of experts")),
     ],
     4: [
         *((job, PIPELINE | other) for job in ("lora", "dpo") for other in (ZERO_3, CONTEXT)),
-        ("dpo", PIPELINE | TENSOR),
+        *((job, PIPELINE | TENSOR) for job in ("tied", "dpo")),
+        ("tied", {"parallel.pipeline": 4}),
+        ("tied", PIPELINE | CONTEXT),
+        ("experts", EXPERT | CONTEXT),
         ("dpo", CONTEXT | ZERO_3),
         ("tied", CONTEXT | TENSOR),
         ("one row", PIPELINE),

@@ -88,15 +88,35 @@ LAYOUTS = {
         ("one row", {}),
     ],
 }
+# Cases whose job and layout CI also meets in others.
+REPEATS = {
+    2: [
+        *((job, ZERO_3) for job in (*list(JOBS)[2:9], "lora on the head", "borrowed keys")),
+        *(("untied, 2 kv heads", layout) for layout in (ZERO_2, {"parallel.replicate": 2})),
+        ("tied, 1 kv head", {"parallel.cpu_offload": True}),
+        ("dora", TENSOR_2 | FUSED),
+        ("qlora", TENSOR_2),
+        *((job, TENSOR_2) for job in ("dpo", "kto")),
+    ],
+    3: [(job, {}) for job in ("untied, 2 kv heads", "kto")],
+    4: [
+        *((job, ZERO_3) for job in list(JOBS)[:2]),
+        ("tied, 1 kv head", TENSOR_2 | {"parallel.replicate": 2}),
+        ("untied, 2 kv heads", {"parallel.replicate": 2}),
+        *((job, TENSOR_2 | fused) for job in list(JOBS)[2:4] for fused in ({}, FUSED)),
+        *((job, TENSOR_2 | FUSED) for job in ("distill", "best model", "muon")),
+        ("one row", {}),
+    ],
+}
 
 
 def is_long(ranks, index):
     """Of the matrices of tensor parallelism, CI takes half: each job and each layout, but not each pair.
 
-    Of the newer families, it takes those in JOBS. It compiles none.
+    Of the newer families, it takes those in JOBS. It compiles none, and leaves out REPEATS.
     """
     job, layout = LAYOUTS[ranks][index]
-    if job in NEWER or "compile" in layout:
+    if job in NEWER or "compile" in layout or (job, layout) in REPEATS.get(ranks, ()):
         return True
     if "parallel.tensor" not in layout or job not in list(JOBS)[:5] or layout.keys() - {*TENSOR_2, *FUSED}:
         return False
@@ -232,6 +252,7 @@ def test_a_run_resumes_on_any_other_layout(on_ranks, alone, settings_of, tmp_pat
         assert_same_run(tmp_path / str(index), expected, 2e-4)
 
 
+@pytest.mark.long
 @pytest.mark.hub
 def test_real_smollm_trains_on_two_ranks_and_reloads(tmp_path):
     rows = tiny.write_rows(

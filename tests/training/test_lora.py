@@ -31,12 +31,31 @@ def dequantised(model):
     return model
 
 
-@pytest.mark.parametrize("kind", [{}, {"dora": True}, {"quantize_base": True}], ids=["lora", "dora", "qlora"])
-@pytest.mark.parametrize("family", tiny.ALL_FAMILIES)
+def has_experts(family):
+    return "expert" in str(tiny.ALL_FAMILIES[family])
+
+
+KINDS = {"lora": {}, "dora": {"dora": True}, "qlora": {"quantize_base": True}}
+
+
+@pytest.mark.parametrize(
+    ("family", "kind"),
+    [
+        # CI takes every family, with each kind in turn, and all kinds where there are experts.
+        pytest.param(
+            family,
+            kind,
+            marks=[pytest.mark.long] * (row % 3 != column and not has_experts(family)),
+            id=f"{family}-{name}",
+        )
+        for row, family in enumerate(tiny.ALL_FAMILIES)
+        for column, (name, kind) in enumerate(KINDS.items())
+    ],
+)
 def test_peft_the_merged_model_and_the_trained_one_agree(model_of, chats, tmp_path, family, kind):
     """Failures 15 and 22."""
     settings = {"model": model_of(family), "dataset": chats, "dataset_val": 0.2, "lora": {"rank": 4, **kind}}
-    if "dora" in kind and "expert" in str(tiny.ALL_FAMILIES[family]):
+    if "dora" in kind and has_experts(family):
         with pytest.raises(UserError, match=r"leave the experts out: lora.targets=\[.*q_proj"):
             train(tmp_path, **settings)
         return
