@@ -88,39 +88,33 @@ LAYOUTS = {
         ("one row", {}),
     ],
 }
-# Cases whose job and layout CI also meets in others.
-REPEATS = {
+# Of these, CI leaves out cases whose job and layout it also meets in others.
+LONG = {
     2: [
         *((job, ZERO_3) for job in (*list(JOBS)[2:9], "lora on the head", "borrowed keys")),
         *(("untied, 2 kv heads", layout) for layout in (ZERO_2, {"parallel.replicate": 2})),
         ("tied, 1 kv head", {"parallel.cpu_offload": True}),
-        ("dora", TENSOR_2 | FUSED),
-        ("qlora", TENSOR_2),
-        *((job, TENSOR_2) for job in ("dpo", "kto")),
+        *((job, TENSOR_2) for job in ("untied, 2 kv heads", "qk norms", "qlora", "dpo", "kto")),
+        *((job, TENSOR_2 | FUSED) for job in ("tied, 1 kv head", "biases, 4 kv heads", "caps", "dora")),
     ],
     3: [(job, {}) for job in ("untied, 2 kv heads", "kto")],
     4: [
         *((job, ZERO_3) for job in list(JOBS)[:2]),
         ("tied, 1 kv head", TENSOR_2 | {"parallel.replicate": 2}),
         ("untied, 2 kv heads", {"parallel.replicate": 2}),
-        *((job, TENSOR_2 | fused) for job in list(JOBS)[2:4] for fused in ({}, FUSED)),
-        *((job, TENSOR_2 | FUSED) for job in ("distill", "best model", "muon")),
+        *((job, TENSOR_2) for job in ("tied, 1 kv head", "biases, 4 kv heads", "qk norms")),
+        *((job, TENSOR_2 | FUSED) for job in (*list(JOBS)[1:4], "distill", "best model", "muon")),
+        *((job, TENSOR_4) for job in ("untied, 2 kv heads", "qk norms")),
+        *((job, TENSOR_4 | FUSED) for job in ("tied, 1 kv head", "biases, 4 kv heads")),
         ("one row", {}),
     ],
 }
 
 
 def is_long(ranks, index):
-    """Of the matrices of tensor parallelism, CI takes half: each job and each layout, but not each pair.
-
-    Of the newer families, it takes those in JOBS. It compiles none, and leaves out REPEATS.
-    """
+    """CI leaves out LONG and compiles nothing. Of the newer families, it takes those in JOBS."""
     job, layout = LAYOUTS[ranks][index]
-    if job in NEWER or "compile" in layout or (job, layout) in REPEATS.get(ranks, ()):
-        return True
-    if "parallel.tensor" not in layout or job not in list(JOBS)[:5] or layout.keys() - {*TENSOR_2, *FUSED}:
-        return False
-    return (list(JOBS).index(job) + ("parallel.fuse" in layout) + layout["parallel.tensor"] // 2 + ranks // 2) % 2 == 1
+    return job in NEWER or "compile" in layout or (job, layout) in LONG.get(ranks, ())
 
 
 CASES = [
