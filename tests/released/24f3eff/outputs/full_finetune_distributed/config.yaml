@@ -1,0 +1,17 @@
+format_version: 1
+model: ../format_1/model
+device: cpu
+dtype: fp32
+global_batch_size: 4
+optimizer:
+  lr: 0.01
+  eps: 0.0001
+dataset_val: 0.15
+save_every_n_steps: 2
+dataset: ../format_1/chats.jsonl
+lora:
+  rank: 2
+  merge: false
+max_steps: 3
+remote_dir: remote
+output_dir: outputs/full_finetune_distributed

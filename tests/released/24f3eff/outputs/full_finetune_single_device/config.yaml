@@ -1,0 +1,19 @@
+format_version: 1
+model: ../format_1/model
+device: cpu
+dtype: fp32
+global_batch_size: 4
+optimizer:
+  lr: 0.01
+  eps: 0.0001
+dataset_val: 0.15
+save_every_n_steps: 2
+dataset:
+  source: tickets.jsonl
+  columns:
+    prompt: Subject
+    completion: Reply
+  system_prompt: red green slow
+chat_template_kwargs:
+  enable_thinking: false
+output_dir: outputs/full_finetune_single_device

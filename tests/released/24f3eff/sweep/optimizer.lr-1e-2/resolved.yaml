@@ -1,0 +1,117 @@
+format_version: 1
+model: ../format_1/model
+model_revision: null
+checkpointer: null
+tokenizer: null
+added_tokens: []
+chat_template: null
+chat_template_kwargs: {}
+chat_template_date: '2026-12-30'
+dataset:
+  source: ../format_1/chats.jsonl
+  name: null
+  split: null
+  revision: null
+  load_options: {}
+  columns: {}
+  system_prompt: null
+  prompt_style: plain
+  train_on: assistant
+  weight: 1.0
+  on_bad_row: null
+  max_lost_share: null
+  format: null
+  sheet: null
+  encoding: null
+  streaming: false
+dataset_val: 0.15
+on_bad_row: error
+max_lost_share: 0.5
+max_seq_len: 512
+packing: tree
+global_batch_size: 4
+global_batch_tokens: null
+epochs: null
+max_steps: 2
+max_steps_per_epoch: null
+shuffle: true
+drop_last: false
+seed: 0
+optimizer:
+  name: adamw
+  lr: 0.01
+  weight_decay: 0.0
+  betas:
+  - 0.9
+  - 0.999
+  eps: 0.0001
+  state_bits: null
+  in_backward: false
+  momentum: 0.95
+  groups: []
+lr_scheduler:
+  name: cosine
+  warmup_steps: null
+  warmup_ratio: null
+  warmup_from_zero: false
+  min_lr_ratio: 0.0
+  decay_ratio: 0.2
+clip_grad_norm: 1.0
+lora:
+  rank: 2
+  alpha: 4.0
+  dropout: 0.0
+  targets:
+  - down_proj
+  - gate_proj
+  - k_proj
+  - o_proj
+  - q_proj
+  - up_proj
+  - v_proj
+  dora: false
+  quantize_base: false
+  init_from: null
+  train_tokens: auto
+  merge: false
+freeze: []
+router_loss_weight: 0.0
+device: cpu
+hardware:
+  profile: auto
+  devices: null
+  nodes: 1
+  memory_gib: null
+  peak_tflops: null
+  capability: null
+  utilisation: 0.4
+  tensor_degrees: null
+  topology: null
+  flash_calls: null
+  link_gb_per_s: null
+  network_gb_per_s: null
+  spmd: false
+dtype: fp32
+fp8: false
+tokens_per_pass: 1280
+compile: false
+activation_checkpointing: false
+activation_offloading: false
+modules: {}
+ray: null
+output_dir: sweep/optimizer.lr-1e-2
+remote_dir: null
+save_in_background: true
+save_every_n_steps: null
+save_every_n_epochs: null
+save_every_n_minutes: 30.0
+keep_last_n: 2
+save_only_model: false
+export_every_epoch: false
+resume_from_checkpoint: true
+run_val_every_n_steps: null
+val_answers: 0
+load_best_model_at_end: false
+early_stopping_patience: null
+log_every_n_steps: 1
+metric_logger: null
