@@ -2,6 +2,10 @@
 
 import json
 import os
+import secrets
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +16,13 @@ from torchtune_neuron.errors import UserError
 def cache_dir() -> Path:
     default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "torchtune_neuron"
     return Path(os.environ.get("TORCHTUNE_NEURON_CACHE") or default)
+
+
+def make_private(folder: Path) -> None:
+    """Makes a folder of the cache that only its owner can enter, since what it holds may come from private files."""
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    if folder.stat().st_mode & 0o077:
+        folder.chmod(0o700)
 
 
 def own_files(folder: Path, pattern: str, *, namesakes: bool = False) -> list[Path]:
@@ -66,11 +77,32 @@ def json_line(value: Any) -> str:
 
 
 def write_json(path: Path, content: Any) -> None:
-    path.write_text(json.dumps(content, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+    write_text(path, json.dumps(content, indent=2, ensure_ascii=False) + "\n")
 
 
-def replace_text(path: Path, text: str) -> None:
-    """Write a file so that a crash leaves the old content or the new."""
-    partial = path.with_name(f".{path.name}.partial")
-    partial.write_text(text, encoding="utf-8")
-    partial.replace(path)
+def write_text(path: Path, text: str) -> None:
+    with atomic_file(path) as partial:
+        partial.write_text(text, encoding="utf-8")
+
+
+@contextmanager
+def atomic_file(path: Path) -> Iterator[Path]:
+    """Yields a hidden file to fill, which then takes the place of `path`. After any failure, `path` is as it was.
+
+    A link is written through, and a file that is replaced keeps its permissions. A device or a pipe is written to.
+    """
+    if path.exists() and not (path.is_file() or path.is_dir()):
+        yield path
+        return
+    target = path.resolve()
+    partial = target.with_name(f".{target.name[:100]}.{secrets.token_hex(4)}.partial")
+    try:
+        partial.touch(exist_ok=False)
+        if target.is_file():
+            shutil.copymode(target, partial)
+        yield partial
+        with partial.open("rb") as file:
+            os.fsync(file.fileno())  # some file systems report a full quota only now
+        partial.replace(target)
+    finally:
+        partial.unlink(missing_ok=True)

@@ -12,7 +12,7 @@ import torch
 
 from tests.support.running import USUAL, assert_same_run, column, metrics, overrides, tensors, their_model, train
 from torchtune_neuron import UserError
-from torchtune_neuron.checkpoint.export import SidecarFiles
+from torchtune_neuron.checkpoint.sidecars import SidecarFiles
 from torchtune_neuron.config import Config, load_config
 from torchtune_neuron.engine import writing
 from torchtune_neuron.errors import TuneError

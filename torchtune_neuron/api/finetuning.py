@@ -1,7 +1,6 @@
 """`finetune`: what `tune run` does, from Python."""
 
 import contextlib
-import json
 import os
 import signal
 import subprocess
@@ -15,6 +14,7 @@ from typing import Any
 import torch
 
 from torchtune_neuron.backends import backend_for
+from torchtune_neuron.checkpoint.step_log import StepLog
 from torchtune_neuron.config import Config
 from torchtune_neuron.config.hardware import with_profiles
 from torchtune_neuron.config.loading import SCHEMAS, config_from_python, python_values, read_config
@@ -23,7 +23,6 @@ from torchtune_neuron.config.yaml_files import to_yaml
 from torchtune_neuron.console import quiet, showing_log
 from torchtune_neuron.data.in_memory import with_rows_in_files
 from torchtune_neuron.errors import Stopped, TuneError, UserError
-from torchtune_neuron.files import read_text
 from torchtune_neuron.launcher.start import implies_lora, processes_to_start
 from torchtune_neuron.parallel.processes import guest_process_group, is_worker
 from torchtune_neuron.training import output
@@ -84,8 +83,7 @@ def finetune(
                 with guest_process_group(backend), torch.random.fork_rng(devices=[]), _interruptible():
                     main(asked)
     final, adapter = (folder / each if (folder / each).is_dir() else None for each in ("final", "adapter"))
-    lines = read_text(folder / "metrics.jsonl").splitlines() if (folder / "metrics.jsonl").is_file() else []
-    return Result(folder, final, adapter, [json.loads(line) for line in lines])
+    return Result(folder, final, adapter, list(StepLog(folder / "metrics.jsonl").lines()))
 
 
 @contextlib.contextmanager

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchtune_neuron.checkpoint.export import GENERATION_CONFIG
 from torchtune_neuron.checkpoint.folders import atomic_folder, remove_folder
 from torchtune_neuron.checkpoint.reading import StoredTensors, listed_files
+from torchtune_neuron.checkpoint.sidecars import GENERATION_CONFIG
 from torchtune_neuron.checkpoint.writing import Header, group_into_files, write_tensors
 from torchtune_neuron.errors import UserError, suggest
 from torchtune_neuron.files import own_files, read_json_if_present, write_json

@@ -9,6 +9,7 @@ from torchtune_neuron.config.typed import BelowOne, Count, Fraction, Natural, No
 from torchtune_neuron.errors import UserError
 
 Auto = Literal["auto"]
+Change = Literal["data", "model"]
 Device = Literal["auto", "cpu", "cuda", "neuron", "xla", "mps", "xpu", "hpu"]
 
 
@@ -32,6 +33,8 @@ class DatasetSection:
     sheet: str | int | None = None  # its name
     encoding: str | None = None  # UTF-8
     streaming: bool = False
+    quoting: bool | None = None  # whether a cell of a table may stand in quotes; told from the file
+    hidden_rows: bool = False  # whether a workbook's are read
 
 
 @dataclass(kw_only=True)
@@ -205,6 +208,7 @@ class Config:
     save_only_model: bool = False
     export_every_epoch: bool = False
     resume_from_checkpoint: bool | str = False
+    resume_with_changed: Change | list[Change] = field(default_factory=list)
 
     run_val_every_n_steps: Count | None = None
     val_answers: Natural = 3  # prompts that are answered at each validation

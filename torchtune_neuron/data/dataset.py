@@ -21,7 +21,7 @@ from torchtune_neuron.data.shapes import ShapeReader
 from torchtune_neuron.data.sources import open_source
 from torchtune_neuron.data.store import Store, StoreWriter, is_whole
 from torchtune_neuron.errors import UserError
-from torchtune_neuron.files import cache_dir
+from torchtune_neuron.files import cache_dir, make_private
 from torchtune_neuron.seeds import derive_seed
 from torchtune_neuron.tokenizers import ChatFormat
 
@@ -37,6 +37,7 @@ class Part:
     weight: float = 1.0  # how often an epoch holds each of them
     files: Sequence[Path] = ()  # that were read
     revision: str | None = None  # of a Hub dataset
+    content: str = ""  # the source's fingerprint, which no tokenizer or template changes
 
     @property
     def size(self) -> float:
@@ -115,11 +116,16 @@ class Data:
         return any(part.store.report.has_chats for part in self.train.parts)
 
 
-def prepare_data(config: Config, chat_format: ChatFormat, max_seq_len: int, pairs: Pairs) -> Data:
-    """Tokenizes the config's datasets, or finds them in the cache."""
+def prepare_data(
+    config: Config, chat_format: ChatFormat, max_seq_len: int, pairs: Pairs, *, to_score: bool = False
+) -> Data:
+    """Tokenizes the config's datasets, or finds them in the cache. With `to_score`, `dataset` is held-out data too."""
 
     def parts_of(key: str) -> list[Part]:
-        return [_prepare(*each, config, chat_format, max_seq_len, pairs) for each in sections_of(config, key)]
+        is_held_out = to_score or key == "dataset_val"
+        return [
+            _prepare(*each, config, chat_format, max_seq_len, pairs, is_held_out) for each in sections_of(config, key)
+        ]
 
     train = parts_of("dataset")
     held_out = [] if isinstance(config.dataset_val, float) else parts_of("dataset_val")
@@ -171,19 +177,36 @@ def sections_of(config: Config, key: str) -> list[tuple[DatasetSection, str]]:
 
 
 def _prepare(
-    section: DatasetSection, name: str, config: Config, chat_format: ChatFormat, max_seq_len: int, pairs: Pairs
+    section: DatasetSection,
+    name: str,
+    config: Config,
+    chat_format: ChatFormat,
+    max_seq_len: int,
+    pairs: Pairs,
+    is_held_out: bool,
 ) -> Part:
     """Tokenizes a source into the cache. Of a stream it takes only the start, to plan by."""
     encoder = encoder_for(section, name, config, chat_format, max_seq_len, pairs)
-    shapes, source = encoder.shapes, open_source(section, chat_format.tokenizer)
+    shapes, source = encoder.shapes, open_source(section, chat_format.tokenizer, held_out=is_held_out)
     content = source.fingerprint()
-    reading = ("split", "columns", "system_prompt", "prompt_style", "format", "sheet", "encoding", "streaming")
-    settings = (encoder.options, *(getattr(section, each) for each in reading))
+    reading = (
+        "split",
+        "columns",
+        "system_prompt",
+        "prompt_style",
+        "format",
+        "sheet",
+        "encoding",
+        "streaming",
+        "quoting",
+        "hidden_rows",
+    )
+    settings = (encoder.options, is_held_out, *(getattr(section, each) for each in reading))
     key = hashlib.sha256(repr((_code_fingerprint(), content, chat_format.fingerprint(), settings)).encode())
     folder = cache_dir() / "data" / key.hexdigest()[:32]
     partial = folder.with_suffix(".partial")
     try:
-        folder.parent.mkdir(parents=True, exist_ok=True)
+        make_private(folder.parent)
         with FileLock(folder.with_suffix(".lock")):
             if not is_whole(folder):
                 shutil.rmtree(folder, ignore_errors=True)
@@ -208,7 +231,7 @@ def _prepare(
     shown = f"{section.source}{', at its start' * section.streaming}"
     store.report.refuse_if_too_few(shown, most_lost(section, config))
     store.report.announce(shown)
-    return Part(store, np.arange(len(store.samples)), section.weight, source.files, source.revision)
+    return Part(store, np.arange(len(store.samples)), section.weight, source.files, source.revision, content)
 
 
 def _start_of(rows: Iterator[tuple[int, Row]], source: Any, encoder: Encoder) -> Iterator[tuple[int, Row]]:
@@ -236,6 +259,6 @@ def _hold_out(parts: list[Part], fraction: float, seed: int) -> tuple[list[Part]
             raise UserError(f"dataset_val={fraction} needs at least 2 samples in each dataset. Remove it, or add rows.")
         order = np.random.RandomState(derive_seed(seed, "validation", number) % 2**32).permutation(part.positions)
         count = min(max(1, round(fraction * len(order))), len(order) - 1)
-        held_out.append(Part(part.store, np.sort(order[:count])))
-        kept.append(Part(part.store, np.sort(order[count:]), part.weight))
+        held_out.append(replace(part, positions=np.sort(order[:count]), weight=1.0))
+        kept.append(replace(part, positions=np.sort(order[count:])))
     return kept, held_out

@@ -142,7 +142,7 @@ class Encoder:
         return Rendered(body + next(filter(text[len(body) :].startswith, self._markers.ends), ""), [])
 
     def _render_chat(self, chat: Chat, notes: set[str]) -> list[Rendered]:
-        self.report.has_chats = True
+        self.report.note_chat(chat)
         if chat.label is False:
             raise Lost("its label is false, which marks a bad answer. To train it anyway, set dataset.columns.label=''")
         if chat.label == 0:

@@ -17,7 +17,7 @@ from torchtune_neuron.data.rows import Row
 from torchtune_neuron.data.sample import Sample
 from torchtune_neuron.data.shapes import ShapeReader
 from torchtune_neuron.errors import UserError
-from torchtune_neuron.files import cache_dir
+from torchtune_neuron.files import cache_dir, make_private
 from torchtune_neuron.tokenizers import ChatFormat
 
 
@@ -99,7 +99,7 @@ def _plain_value(value: Any) -> Any:
 def _written(rows: Iterable[Any], key: str) -> Path:
     folder, digest = cache_dir() / "rows", hashlib.sha256()
     try:
-        folder.mkdir(parents=True, exist_ok=True)
+        make_private(folder)
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
             with (partial := Path(scratch, "rows")).open("wb") as file:
                 for number, row in enumerate(rows):

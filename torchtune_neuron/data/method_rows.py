@@ -32,7 +32,7 @@ class PromptEncoder(Encoder):
             opening = self._tokenizer.named_tokens["bos_token"] if self._tokenizer.adds_bos else ""
             prompt, text = example, opening + self._markers.without_bos(example)
         else:
-            self.report.has_chats = True
+            self.report.note_chat(example)
             if example.messages and example.messages[-1]["role"] == "assistant":
                 said = example.messages.pop()["content"]
                 answer = said if answer is None else answer

@@ -1,8 +1,10 @@
 """The count of everything that preparing a dataset recognised, changed or left out."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from torchtune_neuron.console import log
+from torchtune_neuron.data.shapes import Chat
 from torchtune_neuron.errors import UserError
 
 Tally = dict[str, tuple[int, str]]  # what happened -> how many rows, and where first
@@ -21,12 +23,28 @@ class Report:
     end_tokens: list[int] = field(default_factory=list)  # those that end a trained answer or text
     largest_token: int = 0
     has_chats: bool = False
+    # How the chats are asked: the first two different system prompts (None for a chat without), and for each template
+    # variable that any chat sets, its first two different values (None where a chat does not set it).
+    system_prompts: list[str | None] = field(default_factory=list)
+    variables: dict[str, list[Any]] = field(default_factory=dict)
+    replaces_system_prompts: bool = False
     # Where only the start of a stream was read and more follows: the rows of all of it, or 0 if nothing tells.
     estimated_rows: float | None = None
 
     def recognise(self, shape: str) -> None:
         shape = shape if shape in self.shapes or len(self.shapes) < _MAX_SHAPES_NAMED else "other columns"
         self.shapes[shape] = self.shapes.get(shape, 0) + 1
+
+    def note_chat(self, chat: Chat) -> None:
+        """Notes how a chat is asked, as it goes to the template. What all chats share becomes the model's default."""
+        given, first = chat.variables or {}, chat.messages[0] if chat.messages else {}
+        for name in given:
+            self.variables.setdefault(name, [None] if self.has_chats else [])
+        for name, values in self.variables.items():
+            _add_distinct(values, given.get(name))
+        _add_distinct(self.system_prompts, first["content"] if first.get("role") == "system" else None)
+        self.replaces_system_prompts |= chat.lost_its_system_prompt
+        self.has_chats = True
 
     def lose(self, reason: str, place: str) -> None:
         _count(self.lost, reason, place)
@@ -51,6 +69,11 @@ class Report:
             remedy = f" To go on without them, raise max_lost_share from {max_lost_share:g}." * (lost < self.rows)
             reasons = "".join(f"\n  {line}" for line in _lines(self.lost, "dropped"))
             raise UserError(f"{source}: {lost:,} of {_rows(self.rows)} cannot be trained on.{remedy}{reasons}")
+
+
+def _add_distinct(values: list[Any], value: Any) -> None:
+    if len(values) < 2 and value not in values:
+        values.append(value)
 
 
 def _count(tally: Tally, what: str, place: str) -> None:

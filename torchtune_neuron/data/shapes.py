@@ -24,6 +24,7 @@ class Chat:
     context: int = 0  # this many messages are the prompt, whatever their roles
     variables: dict[str, Any] | None = None  # for the chat template
     label: Any = None  # False marks a bad answer, as in KTO's data
+    lost_its_system_prompt: bool = False  # to `dataset.system_prompt`
 
 
 class Pair(NamedTuple):
@@ -323,6 +324,8 @@ class ShapeReader:
         prompt = self._section.system_prompt
         if prompt is None and (has_one or not from_row.strip()):
             return
+        own = chat.messages[0]["content"] if has_one else from_row
+        chat.lost_its_system_prompt = prompt is not None and own.strip() not in ("", prompt.strip())
         system = [{"role": "system", "content": from_row if prompt is None else prompt}] if prompt != "" else []
         chat.messages = system + chat.messages[has_one:]
         chat.context += len(system) - has_one if chat.context else 0

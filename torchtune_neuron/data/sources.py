@@ -40,7 +40,9 @@ _SAMPLED_BYTES = 1 << 24  # to estimate the rows of a stream by
 _OFFICE_LOCK = "~$"  # starts the name of the file that marks a workbook as open
 
 
-def open_source(section: DatasetSection, tokenizer: Tokenizer) -> "FileSource | ArrowSource | CodeSource":
+def open_source(
+    section: DatasetSection, tokenizer: Tokenizer, *, held_out: bool = False
+) -> "FileSource | ArrowSource | CodeSource":
     source = _opened(section, tokenizer)
     formats = {_format(file) for file in source.files}
     if section.sheet is not None and "xlsx" not in formats:

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 from torchtune_neuron.backends import Backend
 from torchtune_neuron.checkpoint.adapter import AdaptedWeights, StoredAdapter
-from torchtune_neuron.checkpoint.export import SidecarFiles
 from torchtune_neuron.checkpoint.prompting import prompting_of
 from torchtune_neuron.checkpoint.reading import Read
+from torchtune_neuron.checkpoint.sidecars import SidecarFiles
 from torchtune_neuron.checkpoint.weight_map import WeightMap
 from torchtune_neuron.console import progress
 from torchtune_neuron.data import Forest

@@ -5,7 +5,7 @@ from pathlib import Path
 import torch
 
 from torchtune_neuron.checkpoint.adapter import ADAPTER_WEIGHTS, AdaptedWeights, StoredAdapter, write_adapter_config
-from torchtune_neuron.checkpoint.export import write_merged
+from torchtune_neuron.checkpoint.merging import write_merged
 from torchtune_neuron.checkpoint.model_files import write_model
 from torchtune_neuron.checkpoint.weight_map import Shard, WeightMap
 from torchtune_neuron.engine.runtime import Runtime

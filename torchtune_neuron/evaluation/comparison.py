@@ -10,7 +10,7 @@ from torchtune_neuron.config.yaml_files import read_record
 from torchtune_neuron.console import log
 from torchtune_neuron.errors import UserError
 from torchtune_neuron.evaluation.tables import score_cell, score_names, table
-from torchtune_neuron.files import read_json_if_present, read_text, replace_text, require_format
+from torchtune_neuron.files import read_json_if_present, read_text, require_format, write_text
 from torchtune_neuron.redaction import hide
 from torchtune_neuron.training.output import SCORES_FILE
 
@@ -68,7 +68,7 @@ def record_scores(folder: Path, source: str, options: list[str], scores: dict[st
     data = hide(" ".join([str(path) if path.exists() else source, *sorted(options)]))
     stored["scores"][data] = stored["scores"].get(data, {}) | scores | {"folder": str(path.parent)}
     try:
-        replace_text(folder / SCORES_FILE, json.dumps(stored, indent=2) + "\n")
+        write_text(folder / SCORES_FILE, json.dumps(stored, indent=2) + "\n")
     except OSError as error:
         log.warning(f"Cannot write to {folder} ({error.strerror}), so `tune compare` will not show these scores.")
 

@@ -17,7 +17,7 @@ from torchtune_neuron.errors import UserError, suggest
 from torchtune_neuron.exporting.gguf_families import Conversion, conversion_for
 from torchtune_neuron.exporting.gguf_vocabulary import add_vocabulary
 from torchtune_neuron.exporting.modelfile import modelfile_text, require_replaceable
-from torchtune_neuron.files import replace_text
+from torchtune_neuron.files import write_text
 from torchtune_neuron.generation.loading import SavedModel
 from torchtune_neuron.planning.plan import gib
 
@@ -34,14 +34,14 @@ def export_gguf(saved: SavedModel, file: Path, quantize: str) -> None:
     if file.suffix.lower() != ".gguf" or file.is_dir() or not file.name.isprintable():
         raise UserError(f"The output must be a file that ends in .gguf, not {file}.")
     require_replaceable(modelfile := file.with_name("Modelfile"))
-    conversion, system = conversion_for(saved.base.architecture), saved.dataset_options.get("system_prompt")
+    conversion = conversion_for(saved.base.architecture)
     writer = gguf.GGUFWriter(None, gguf.MODEL_ARCH_NAMES[conversion.arch])
     writer.add_name(file.stem)
     writer.add_file_type(gguf.LlamaFileType["ALL_F32" if quantize == "f32" else f"MOSTLY_{quantize.upper()}"])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     conversion.describe(writer)
-    add_vocabulary(writer, saved, system)
-    ollama = modelfile_text(file.name, saved, system)
+    add_vocabulary(writer, saved)
+    ollama = modelfile_text(file.name, saved)
 
     # The header lists every tensor, so the conversion runs first on shapes alone.
     shapes, kinds, size = saved.base.shapes, {}, 0
@@ -63,7 +63,7 @@ def export_gguf(saved: SavedModel, file: Path, quantize: str) -> None:
             writer.write_tensor_data(_encoded(name, tensor, kinds[name]))
         writer.close()
         partial.replace(file)
-        replace_text(modelfile, ollama)
+        write_text(modelfile, ollama)
     except OSError as error:
         raise UserError(f"Cannot write {file}: {error.strerror or error}.") from None
     finally:

@@ -37,7 +37,8 @@ _SPACE = "▁"
 Pieces = dict[int, tuple[str, float, TokenType]]
 
 
-def add_vocabulary(writer: GGUFWriter, saved: SavedModel, system_prompt: str | None) -> None:
+def add_vocabulary(writer: GGUFWriter, saved: SavedModel) -> None:
+    system_prompt = saved.dataset_options.get("system_prompt")
     chat_format, rows = saved.chat_format, saved.base.architecture.vocab_size
     tokenizer = chat_format.tokenizer
     content = read_json(tokenizer.file) if isinstance(tokenizer, JsonTokenizer) else {}

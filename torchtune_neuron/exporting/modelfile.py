@@ -19,7 +19,8 @@ def require_replaceable(modelfile: Path) -> None:
         raise UserError(f"{modelfile} is your own, and would be overwritten. Export to another folder.")
 
 
-def modelfile_text(gguf_name: str, saved: SavedModel, system_prompt: str | None) -> str:
+def modelfile_text(gguf_name: str, saved: SavedModel) -> str:
+    system_prompt = saved.dataset_options.get("system_prompt")
     lines = [_FIRST_LINE, f"FROM ./{gguf_name}", f'TEMPLATE """{_go_template(saved.chat_format, system_prompt)}"""']
     # Ollama's parser has no escapes, and drops what it cannot print. The template holds any prompt exactly.
     if system_prompt and '"' not in system_prompt and system_prompt.replace("\n", "").isprintable():

@@ -8,9 +8,9 @@ import torch
 
 from torchtune_neuron.backends import Backend, backend_for, host_backend
 from torchtune_neuron.checkpoint.adapter import ADAPTER_CONFIG, AdaptedWeights, StoredAdapter
-from torchtune_neuron.checkpoint.export import GENERATION_CONFIG
 from torchtune_neuron.checkpoint.prompting import ROW_OPTIONS, read_prompting
 from torchtune_neuron.checkpoint.reading import Read
+from torchtune_neuron.checkpoint.sidecars import GENERATION_CONFIG
 from torchtune_neuron.checkpoint.source import ModelSource
 from torchtune_neuron.checkpoint.weight_map import Shard, WeightMap
 from torchtune_neuron.config.schema import as_list

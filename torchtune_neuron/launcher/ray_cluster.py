@@ -13,7 +13,7 @@ from typing import Any
 from torchtune_neuron.backends import Backend, backend_of_ray
 from torchtune_neuron.backends.backend import set_defaults
 from torchtune_neuron.config import Config, DistributedConfig, load_config
-from torchtune_neuron.config.schema import RaySection, built_in_value
+from torchtune_neuron.config.schema import RaySection
 from torchtune_neuron.console import log, quiet, showing_log
 from torchtune_neuron.errors import TuneError, UserError
 from torchtune_neuron.files import read_text
@@ -38,7 +38,7 @@ def run_on_ray(recipe: Path, file: str | None, overrides: list[str], config: Con
         raise UserError(f"device={backend.name} does not run under the ray section. Start `tune run` on each node.")
     folder = output.choose_output_dir(config)
     find_start(config, folder)  # workers always resume, so another run's folder is refused here
-    if (url := built_in_value(config, "remote_dir")) and not config.resume_from_checkpoint:
+    if (url := config.remote_dir) and not config.resume_from_checkpoint:
         Mirror(url, folder).refuse_another_run()
     resources = section.resources_per_worker or {backend.ray_resource: 1}
     backend = backend_of_ray(resources, backend)

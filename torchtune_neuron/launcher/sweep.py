@@ -15,7 +15,6 @@ from typing import Any, NamedTuple
 
 from torchtune_neuron.config import DistributedConfig, load_config
 from torchtune_neuron.config.loading import read_config
-from torchtune_neuron.config.schema import built_in_value
 from torchtune_neuron.console import log, quiet
 from torchtune_neuron.errors import Stopped, UserError
 from torchtune_neuron.files import read_json_if_present, require_format, write_json
@@ -61,7 +60,7 @@ class Sweep:
         ]
         with quiet():
             first = load_config(self._schema, self._file, self._overrides_of(grid[0]))
-        named, self._remote = first.output_dir, built_in_value(first, "remote_dir")
+        named, self._remote = first.output_dir, first.remote_dir
         self.folder = Path(named or f"runs/sweep-{_digest(fixed)[:8]}").expanduser().resolve()
         self.points = [Point(self.folder / _folder_name(sorted(own)), own) for own in grid]
 

@@ -11,7 +11,7 @@ from torchtune_neuron.backends import Backend
 from torchtune_neuron.console import log, progress
 from torchtune_neuron.engine.step import Step
 from torchtune_neuron.errors import TuneError
-from torchtune_neuron.files import read_text, replace_text
+from torchtune_neuron.files import read_text, write_text
 from torchtune_neuron.training.loggers import Loggers
 
 # Called in every process, with each line. The Ray launcher listens here.
@@ -114,7 +114,7 @@ class Metrics:
 
     def _rewrite(self) -> None:
         if self._writes:
-            replace_text(self._file, "".join(self._lines))
+            write_text(self._file, "".join(self._lines))
 
 
 def _finite(value: Any) -> Any:

@@ -15,7 +15,7 @@ from torchtune_neuron.config import Config
 from torchtune_neuron.config.typed import unstructure
 from torchtune_neuron.config.yaml_files import escaped, read_record, to_yaml
 from torchtune_neuron.errors import UserError
-from torchtune_neuron.files import read_json, read_text, replace_text, require_format, write_json
+from torchtune_neuron.files import read_json, read_text, require_format, write_json, write_text
 from torchtune_neuron.redaction import hidden
 
 STATE_FORMAT = 1
@@ -99,8 +99,8 @@ def make_new_output_dir(config: Config) -> Path:
 
 def write_configs(folder: Path, config: Config) -> None:
     resolved = hidden(escaped(unstructure(config)))
-    replace_text(folder / "resolved.yaml", to_yaml(resolved))
-    replace_text(folder / "config.yaml", to_yaml(hidden(config.asked) if config.asked else resolved))
+    write_text(folder / "resolved.yaml", to_yaml(resolved))
+    write_text(folder / "config.yaml", to_yaml(hidden(config.asked) if config.asked else resolved))
 
 
 def holds_a_run(folder: Path) -> bool:

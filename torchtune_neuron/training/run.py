@@ -17,7 +17,7 @@ from torchtune_neuron.checkpoint.folders import remove_leftovers
 from torchtune_neuron.checkpoint.reading import Read
 from torchtune_neuron.checkpoint.source import ModelSource
 from torchtune_neuron.config.hardware import with_profiles
-from torchtune_neuron.config.schema import Config, DistributedConfig, built_in_value
+from torchtune_neuron.config.schema import Config, DistributedConfig
 from torchtune_neuron.console import log
 from torchtune_neuron.data.packing import PackedBatch
 from torchtune_neuron.data.steps import cut_into_batches
@@ -125,11 +125,12 @@ class Run:
         config = self.config
         self.output_dir = self.group.on_main(lambda: output.choose_output_dir(config))
         self.mirror = None
-        if url := built_in_value(config, "remote_dir"):
+        if url := config.remote_dir:
             self._restore(url)
         self._start = self.group.on_main(lambda: find_start(config, self.output_dir))
         self.checkpoint = checkpoint = self._start.checkpoint
         if checkpoint and checkpoint.parent == self.output_dir and len(self.group.keepers) > 1:
+            assert url is not None  # or else all nodes share one disk
             self._hand_to_every_disk(checkpoint, Mirror(url, self.output_dir))
         if checkpoint == self.output_dir / "adapter" and config.resume_from_checkpoint is True:
             self.saved = output.TrainerState.of_finished_run(self.output_dir)
@@ -208,7 +209,7 @@ class Run:
             log.warning(f"{checkpoint.name} is damaged: {fault}. It is now {checkpoint.rename(aside).name}.")
         stack.callback(self.loggers.close)
         output.write_configs(folder, self.config)
-        if url := built_in_value(self.config, "remote_dir"):
+        if url := self.config.remote_dir:
             self.mirror = Mirror(url, folder)
             self.mirror.send(failure=UserError)
         self.loggers.open(self.config, folder)

@@ -7,7 +7,6 @@ from pathlib import Path
 
 from torchtune_neuron.checkpoint.folders import atomic_folder, complete_from_other_disks, remove_folder
 from torchtune_neuron.checkpoint.weight_map import Shard
-from torchtune_neuron.config.schema import built_in_value
 from torchtune_neuron.console import log
 from torchtune_neuron.data.streamed_steps import StreamedBatches
 from torchtune_neuron.engine import Engine
@@ -44,7 +43,7 @@ class Saver:
     def _may_copy(self, weights: dict[str, Shard]) -> bool:
         size = sum(each.values.nbytes for each in weights.values() if each.is_primary)
         is_short = not self._copies.has_room(size * (1 if self._config.save_only_model else 3))
-        return built_in_value(self._config, "save_in_background") and not self._group.any(is_short)[0]
+        return self._config.save_in_background and not self._group.any(is_short)[0]
 
     def save_checkpoint(self, state: TrainerState) -> Path:
         """Writes `step_N/`, with the weights in the dtype that they are trained in, so that a resume is exact.

@@ -4,10 +4,9 @@ import json
 
 import numpy as np
 
-from torchtune_neuron.config.schema import built_in_value
 from torchtune_neuron.console import log
 from torchtune_neuron.engine import Engine
-from torchtune_neuron.files import json_line, read_text, replace_text
+from torchtune_neuron.files import json_line, read_text, write_text
 from torchtune_neuron.generation.decoding import Request
 from torchtune_neuron.generation.sampling import Sampling
 from torchtune_neuron.training.run import Run
@@ -19,7 +18,7 @@ class ValidationAnswers:
     def __init__(self, run: Run, engine: Engine) -> None:
         self._run, self._engine, self._file = run, engine, run.output_dir / "val_answers.jsonl"
         self._exchanges: list[tuple[int, list[int], list[int]]] = []  # each a row, its prompt and its answer
-        held_out, count = run.data.validation, built_in_value(run.config, "val_answers")
+        held_out, count = run.data.validation, run.config.val_answers
         if not (held_out and count) or held_out.has_placeholders:
             return
         if obstacle := engine.sampling_obstacle():
@@ -53,4 +52,4 @@ class ValidationAnswers:
             record = {"step": step, "row": row, "prompt": decode(prompt), "expected": expected, "generated": generated}
             lines.append(json_line(record))
             log.info(f"  row {row}: {generated[:_SHOWN_CHARACTERS]!r} (expected {expected[:_SHOWN_CHARACTERS]!r})")
-        replace_text(self._file, "".join(lines))
+        write_text(self._file, "".join(lines))

@@ -3,22 +3,17 @@
 import re
 import shutil
 import tempfile
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 import yaml
 
-from torchtune_neuron.checkpoint.adapter import AdaptedWeights
-from torchtune_neuron.checkpoint.model_files import write_model
 from torchtune_neuron.checkpoint.prompting import write_prompting
 from torchtune_neuron.checkpoint.source import ModelSource
-from torchtune_neuron.checkpoint.writing import Part
 from torchtune_neuron.config.schema import as_list
 from torchtune_neuron.console import log
 from torchtune_neuron.files import own_files, read_json_if_present, write_json
-from torchtune_neuron.host_group import HostGroup
 from torchtune_neuron.hub import LICENCE_FILES, PROCESSOR_FILES
 from torchtune_neuron.tokenizers import ChatFormat
 
@@ -115,22 +110,3 @@ def card_metadata(folder: Path) -> dict[str, Any]:
     except (OSError, ValueError, yaml.YAMLError, RecursionError):
         return {}
     return metadata if isinstance(metadata, dict) else {}
-
-
-def write_merged(folder: Path, base: ModelSource, weights: AdaptedWeights, group: HostGroup) -> float:
-    """Writes the merged weights, each process its share, and returns the relative error of their rounding."""
-    dtypes = base.dtypes(base.shapes, torch.float32)
-    squares = torch.zeros(2, dtype=torch.float64)
-
-    def parts() -> Iterator[Part]:
-        for name in list(base.shapes)[group.rank :: group.size]:
-            rows, step = base.shapes[name][0], max(1, (1 << 24) // base.shapes[name][-1])
-            for region in [(slice(start, min(start + step, rows)),) for start in range(0, rows, step)]:
-                exact = weights.merged(name, region)
-                rounded = exact.to(dtypes[name])
-                squares.add_(torch.stack([(rounded - exact).norm(), exact.norm()]).square())
-                yield name, region, rounded
-
-    write_model(folder, base, base.shapes, parts(), dtypes, group)
-    error, size = group.sum(squares).sqrt().tolist()
-    return error / size
