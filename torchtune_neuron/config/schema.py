@@ -167,7 +167,7 @@ class Config:
     dataset: DatasetSection | list[DatasetSection]
     dataset_val: Fraction | DatasetSection | list[DatasetSection] | None = None
     on_bad_row: Literal["error", "skip"] = "error"
-    max_lost_share: Share = 0.5
+    max_lost_share: Share = 0.05
     max_seq_len: Count | None = None
     packing: Literal["auto", "tree", "none", "concat"] = "auto"
 
