@@ -123,7 +123,12 @@ class ScoredEncoder(Encoder):
         return [[_with_placeholder(chosen.ids), _with_placeholder(rejected.ids)._replace(rejected=True)]]
 
 
-ENCODERS: dict[str, type[Encoder]] = {"prompts": PromptEncoder, "labelled": LabelledEncoder, "scored": ScoredEncoder}
+ENCODERS: dict[str, type[Encoder]] = {
+    "prompts": PromptEncoder,
+    "questions": PromptEncoder,
+    "labelled": LabelledEncoder,
+    "scored": ScoredEncoder,
+}
 
 
 def with_prompt_targets(sample: Sample) -> Sample:

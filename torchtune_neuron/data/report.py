@@ -1,9 +1,11 @@
 """The count of everything that preparing a dataset recognised, changed or left out."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
 from torchtune_neuron.console import log
+from torchtune_neuron.data.marks import LeftOut
 from torchtune_neuron.data.shapes import Chat
 from torchtune_neuron.errors import UserError
 
@@ -17,6 +19,7 @@ class Report:
     first_row: int = 0  # its number, which a sliced split keeps
     shapes: dict[str, int] = field(default_factory=dict)
     lost: Tally = field(default_factory=dict)
+    left_out: Tally = field(default_factory=dict)  # by their own marks
     skipped: Tally = field(default_factory=dict)  # lines that are no rows
     notes: Tally = field(default_factory=dict)
     whole_tokens: list[int] = field(default_factory=list)  # the special and added tokens that occur
@@ -31,6 +34,16 @@ class Report:
     # Where only the start of a stream was read and more follows: the rows of all of it, or 0 if nothing tells.
     estimated_rows: float | None = None
 
+    @property
+    def lost_rows(self) -> int:
+        """How many rows were meant to be used, and could not be."""
+        return _total(self.lost)
+
+    @property
+    def wanted_rows(self) -> int:
+        """How many rows were meant to be used: all but those that their own marks leave out."""
+        return self.rows - _total(self.left_out)
+
     def recognise(self, shape: str) -> None:
         shape = shape if shape in self.shapes or len(self.shapes) < _MAX_SHAPES_NAMED else "other columns"
         self.shapes[shape] = self.shapes.get(shape, 0) + 1
@@ -39,12 +52,22 @@ class Report:
         """Notes how a chat is asked, as it goes to the template. What all chats share becomes the model's default."""
         given, first = chat.variables or {}, chat.messages[0] if chat.messages else {}
         for name in given:
+            if name == "documents":  # they are a row's content, and no way of asking
+                continue
             self.variables.setdefault(name, [None] if self.has_chats else [])
         for name, values in self.variables.items():
             _add_distinct(values, given.get(name))
         _add_distinct(self.system_prompts, first["content"] if first.get("role") == "system" else None)
         self.replaces_system_prompts |= chat.lost_its_system_prompt
         self.has_chats = True
+
+    def check_label(self, chat: Chat) -> None:
+        """Raises `LeftOut` for a chat whose label marks a bad answer."""
+        if chat.label is False:
+            raise LeftOut("its label is false, which marks a bad answer")
+
+    def leave_out(self, reason: str, place: str) -> None:
+        _count(self.left_out, reason, place)
 
     def lose(self, reason: str, place: str) -> None:
         _count(self.lost, reason, place)
@@ -58,17 +81,28 @@ class Report:
     def announce(self, source: str) -> None:
         for shape, count in self.shapes.items():
             log.info(f"{source}: {_rows(count)} of {shape}")
-        for line in _lines(self.skipped, "skipped") + _lines(self.lost, "dropped") + _lines(self.notes, "kept"):
+        dropped = _lines(self.left_out | self.lost, "dropped")
+        for line in _lines(self.skipped, "skipped") + dropped + _lines(self.notes, "kept"):
             log.warning(line)
 
-    def refuse_if_too_few(self, source: str, max_lost_share: float) -> None:
-        lost = sum(count for count, _ in self.lost.values())
+    def refuse_if_too_few(self, source: str, max_lost_share: float, *, held_out: bool = False) -> None:
+        """Refuses a source that leaves no row, or loses too many. Any share above 0 allows one lost row."""
         if not self.rows:
             raise UserError(f"{source} holds no rows.")
-        if lost == self.rows or lost > max_lost_share * self.rows:
-            remedy = f" To go on without them, raise max_lost_share from {max_lost_share:g}." * (lost < self.rows)
-            reasons = "".join(f"\n  {line}" for line in _lines(self.lost, "dropped"))
-            raise UserError(f"{source}: {lost:,} of {_rows(self.rows)} cannot be trained on.{remedy}{reasons}")
+        lost, wanted, use = self.lost_rows, self.wanted_rows, "scored" if held_out else "trained on"
+        reasons = "".join(f"\n  {line}" for line in _lines(self.left_out | self.lost, "dropped"))
+        if lost == wanted:
+            raise UserError(f"{source}: {self.rows:,} of {_rows(self.rows)} cannot be {use}.{reasons}")
+        if lost / wanted > max_lost_share and (lost > 1 or max_lost_share == 0):
+            enough = math.ceil(100 * lost / wanted) / 100
+            raise UserError(
+                f"{source}: {lost:,} of {_rows(wanted)} cannot be {use}. To go on without them, raise max_lost_share "
+                f"from {max_lost_share:g} to {enough:g}.{reasons}"
+            )
+
+
+def _total(tally: Tally) -> int:
+    return sum(count for count, _ in tally.values())
 
 
 def _add_distinct(values: list[Any], value: Any) -> None:
@@ -86,4 +120,4 @@ def _lines(tally: Tally, fate: str) -> list[str]:
 
 
 def _rows(count: int) -> str:
-    return f"{count:,} row{'s' * (count != 1)}"
+    return "1 row" if count == 1 else f"{count:,} rows"

@@ -232,8 +232,12 @@ class ColumnMap(NamedTuple):
 
 
 class ShapeReader:
-    def __init__(self, section: DatasetSection, *, only_prompts: bool = False, key: str = "dataset") -> None:
-        """`key` is the section's place in the config."""
+    def __init__(
+        self, section: DatasetSection, *, kind: str = "kept", only_prompts: bool = False, key: str = "dataset"
+    ) -> None:
+        """`kind` says what is made of the rows, and `key` is the section's place in the config."""
+        only_prompts = only_prompts or kind in ("prompts", "questions")
+        self.ignored = frozenset(name.strip().lower() for name, column in section.columns.items() if not column)
         if section.format and (any(section.columns.values()) or section.prompt_style != "plain"):
             raise UserError(f"{key}.format says all that a row is made of. Remove {key}.columns and .prompt_style.")
         self._key = key
@@ -243,10 +247,14 @@ class ShapeReader:
         self._seen: list[str] = []
         self.layout_of = lru_cache(maxsize=256)(self._find_layout)
         for name in section.columns:
-            if name not in _KNOWN_NAMES:
+            if section.columns[name] and name not in _KNOWN_NAMES:
                 backwards = section.columns[name] in _KNOWN_NAMES
                 remedy = f"Write it as {section.columns[name]}: {name}." if backwards else suggest(name, _KNOWN_NAMES)
                 raise UserError(f"Unknown key '{key}.columns.{name}'. {remedy}")
+
+    def ignoring(self, name: str) -> str:
+        """The override that ignores a column, or a key of the messages, on purpose."""
+        return f"{self._key}.columns.{name}=''"
 
     def is_header(self, names: list[str]) -> bool:
         return self._format.is_header(names) if self._format else self.layout_of(tuple(names)) is not None
