@@ -9,6 +9,8 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from torchtune_neuron.data.answer_tokens import encode_answers
+from torchtune_neuron.data.marks import LeftOut, Refused
 from torchtune_neuron.data.omissions import dropped_by_template, lose_their_calls
 from torchtune_neuron.data.report import Report
 from torchtune_neuron.data.rows import BadRow, Row, require_utf8
@@ -16,7 +18,7 @@ from torchtune_neuron.data.sample import Sample
 from torchtune_neuron.data.shapes import Chat, Example, Pair, Pretokenized, ShapeReader
 from torchtune_neuron.data.store import Spanned, StoreWriter, weighted
 from torchtune_neuron.data.templated import Markers
-from torchtune_neuron.data.turns import Rendered, Span, is_empty, render_turns, trained_turns
+from torchtune_neuron.data.turns import Rendered, Span, is_empty, render_turns, trained_turns, with_breaks
 from torchtune_neuron.errors import UserError
 from torchtune_neuron.tokenizers import ChatFormat
 from torchtune_neuron.tokenizers.base import any_of
@@ -25,7 +27,7 @@ from torchtune_neuron.tokenizers.template import TemplateRefusal
 _BATCH_CHARACTERS = 1 << 20
 
 # What is made of rows. The first three tell what becomes of pairs; data/method_rows.py has the others.
-Pairs = Literal["required", "kept", "chosen only", "with prompts", "scored", "labelled", "prompts"]
+Pairs = Literal["required", "kept", "chosen only", "with prompts", "scored", "labelled", "prompts", "questions"]
 
 
 @dataclass(frozen=True)
@@ -92,6 +94,10 @@ class Encoder:
                 if not self.options.skip_bad_rows:
                     raise UserError(f"{place}: {cause}. To count such rows and go on, set on_bad_row=skip.") from None
                 self.report.lose("broken", f"{place}: {cause}")
+            except Refused as problem:
+                raise UserError(f"{place}: {problem}") from None
+            except LeftOut as reason:
+                self.report.leave_out(str(reason), place)
             except Lost as reason:
                 self.report.lose(str(reason), place)
             else:
@@ -107,7 +113,7 @@ class Encoder:
         example, layout = self.shapes.read(values)
         if self.options.pairs in ("required", "with prompts", "scored") and not isinstance(example, Pair):
             raise BadRow(f"preference training needs 'chosen' and 'rejected' columns, but this is {layout.description}")
-        notes = {layout.doubt} if layout.doubt else set()
+        notes: set[str] = set()
         if isinstance(example, Pair) and self.options.pairs == "chosen only":
             notes.add("only the chosen answer is trained; the dpo recipe uses both")
             example = example.chosen
@@ -142,16 +148,15 @@ class Encoder:
         return Rendered(body + next(filter(text[len(body) :].startswith, self._markers.ends), ""), [])
 
     def _render_chat(self, chat: Chat, notes: set[str]) -> list[Rendered]:
+        self.report.check_label(chat)
         self.report.note_chat(chat)
-        if chat.label is False:
-            raise Lost("its label is false, which marks a bad answer. To train it anyway, set dataset.columns.label=''")
-        if chat.label == 0:
-            notes.add("its label is 0, which is taken for a class. To mark a bad answer, write false")
         if (written := self._markers.as_written(chat)) is None:
             self._markers.refuse_templated(chat)
         chat = self._markers.without_ends(chat)
         answers = trained_turns(chat, last_only=self.options.train_on == "last")
         turns = [index for index in answers if not is_empty(chat.messages[index])]
+        if not answers and any(each.get("weight") == 0 for each in chat.messages if each["role"] == "assistant"):
+            raise LeftOut("every answer is marked as untrained")
         if not turns:
             raise Lost("the answer is empty" if answers else "no assistant message to train on follows a prompt")
         if written:
@@ -171,11 +176,25 @@ class Encoder:
                 raise Lost("the chat template cannot write its tool calls")
             notes.add("the chat template leaves out a tool call, so that turn is not trained")
             texts = render_turns(chat, turns, self._format)
-        for message in chat.messages:
-            self._note_special_text(message["content"], notes)
-            if len(message) > 2:
-                self._note_special_text(f"{message.get('reasoning_content')} {message.get('tool_calls')}", notes)
+        if self._spells_out_framing(chat, turns, notes):
+            return [*map(with_breaks, render_turns(self._markers.with_framing_as_text(chat), turns, self._format))]
         return texts
+
+    def _spells_out_framing(self, chat: Chat, turns: list[int], notes: set[str]) -> bool:
+        """Whether a trained answer holds the text of a token that frames turns. Notes the other special tokens."""
+        found = False
+        for index, message in enumerate(chat.messages):
+            text = message["content"] if len(message) == 2 else " ".join(map(str, message.values()))
+            if framing := self._markers.framing.search(text):
+                if self.options.train_on == "all" and index < turns[-1]:
+                    raise BadRow(
+                        f"message {index + 1} holds {framing[0]}, which train_on=all would train as that token. "
+                        "Remove it, or train only the answers"
+                    )
+                if index in turns:
+                    found, text = True, self._markers.framing.sub("", text)
+            self._note_special_text(text, notes)
+        return found
 
     def _note_special_text(self, text: str, notes: set[str]) -> None:
         if found := self._special_text.search(text):
@@ -183,13 +202,11 @@ class Encoder:
 
     def _tokenize(self, batch: list[Pending]) -> Iterator[tuple[int, list[Spanned]]]:
         texts = [each for pending in batch for side in pending.sides for each in side]
-        ranges = [[span[:2] for span in each.spans] for each in texts]
-        encoded = iter(self._tokenizer.encode_ranges([each.text for each in texts], ranges))
+        encoded = encode_answers(texts, self._tokenizer, self.options.max_seq_len)
         for row, place, example, sides in batch:
-            tokenized = [
-                [_spanned(*next(encoded), each.spans, rejected=bool(index)) for each in side]
-                for index, side in enumerate(sides)
-            ]
+            tokenized = [[sequence for _ in side for sequence in next(encoded)] for side in sides]
+            if len(tokenized) == 2:
+                tokenized[1] = [sequence._replace(rejected=True) for sequence in tokenized[1]]
             try:
                 if isinstance(example, str):
                     samples = self._split_text(tokenized[0][0].ids, place)
@@ -228,7 +245,8 @@ class Encoder:
         spans, start = [], 1
         for trained, run in groupby(example.trained[1:]):
             end = start + len(list(run))
-            spans += [Span(start, end, 1)] * trained
+            if trained:
+                spans.append(Span(start, end, 1))
             start = end
         if not spans:
             raise Lost("no token is labelled")
@@ -239,7 +257,7 @@ class Encoder:
         if not all(fitted):
             raise Lost(self._too_long)
         if len(fitted) == 2 and [each.ids for each in fitted[0]] == [each.ids for each in fitted[1]]:
-            raise Lost("its chosen and rejected answers are the same" + " once cut" * (fitted != sides))
+            raise Lost("its chosen and rejected answers are the same" + ("" if fitted == sides else " once cut"))
         if fitted != sides:
             self.report.note(f"cut at the end of a turn to fit max_seq_len={self.options.max_seq_len}", place)
         self._end_tokens.update(ids[span.end - 1] for side in fitted for ids, spans, _ in side for span in spans)
@@ -267,12 +285,3 @@ def _collecting_by_hand() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
-
-
-def _spanned(ids: list[int], covered: list[tuple[int, int]], characters: list[Span], rejected: bool) -> Spanned:
-    spans, taken = [], 1  # the first token is never a target, and none is one twice
-    for (start, end), span in zip(covered, characters, strict=True):
-        if end > taken:
-            spans.append(Span(max(start, taken), end, span.weight))
-            taken = end
-    return Spanned(ids, spans, rejected)

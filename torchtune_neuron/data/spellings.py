@@ -60,6 +60,9 @@ CALL_NOTES = {"type", "index", "status"}
 TOOL_LIST_KEYS = ("function_declarations", "functiondeclarations", "tools", "toolspec")
 SCHEMA_KEYS = ("input_schema", "inputschema", "parametersjsonschema")
 
+# What opens a thought, and what closes it
+THOUGHT_MARKS = (("<think>", "\n</think>\n\n"), ("<|channel>thought", "\n<channel|>"), ("[THINK]", "[/THINK]"))
+
 # What opens a turn in text that a chat template has written
 TURN_OPENING = re.compile(
     r"\s*(<s>|<bos>|<\|begin_of_text\|>|<｜begin▁of▁sentence｜>)?\s*"  # noqa: RUF001

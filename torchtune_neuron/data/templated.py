@@ -1,14 +1,17 @@
 """Rows whose text a chat template has already written, or ended. They are templated and ended once, or refused."""
 
+import re
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
+from typing import Any
 
 from torchtune_neuron.data.rows import BadRow
 from torchtune_neuron.data.shapes import Chat
-from torchtune_neuron.data.spellings import TURN_OPENING
-from torchtune_neuron.data.turns import Rendered, Span
+from torchtune_neuron.data.spellings import THOUGHT_MARKS, TURN_OPENING
+from torchtune_neuron.data.turns import BREAK, Rendered, Span, missing_end, with_breaks
 from torchtune_neuron.errors import UserError
+from torchtune_neuron.files import read_json_if_present
 from torchtune_neuron.tokenizers import ChatFormat
 from torchtune_neuron.tokenizers.base import any_of
 
@@ -52,10 +55,49 @@ class Markers:
         if not (self._opens_a_turn(prompt) and prompt.rstrip().endswith(after.strip())) or len(chat.messages[1]) > 2:
             return None
         prompt = prompt.strip() + after[len(after.rstrip()) :]
-        prompt = self._bos * (before.startswith(self._bos) and not prompt.startswith(self._bos)) + prompt
+        if before.startswith(self._bos) and not prompt.startswith(self._bos):
+            prompt = self._bos + prompt
         end, trailer = self._format.turn_ending
-        text = prompt + self.without_end(answer) + (end or "")
-        return Rendered(text + trailer, [Span(len(prompt), len(text), 1)])
+        text = prompt + self._broken(self.without_end(answer)) + (end or "")
+        text += missing_end(text, self._format)
+        return with_breaks(Rendered(text + trailer, [Span(len(prompt), len(text), 1)]))
+
+    @cached_property
+    def framing(self) -> re.Pattern[str]:
+        """Matches the tokens that frame a turn or stop the model. In an answer their text is only text.
+
+        The other special tokens, such as those of thoughts and calls, are ones that a model may learn to write.
+        """
+        tokenizer, folder = self._tokenizer, self._format.folder
+        stops = set()
+        for name in ("generation_config.json", "config.json"):
+            listed = read_json_if_present(folder / name).get("eos_token_id")
+            stops.update(listed if isinstance(listed, list) else [listed])
+        tokens = {text for text, token in tokenizer.whole_tokens.items() if token in stops}
+        tokens.update(tokenizer.named_tokens.get(f"{name}_token", "") for name in ("bos", "pad", "unk"))
+        written = any_of(tokenizer.special_tokens).findall("".join(self._around_a_prompt))
+        tokens.update(token for token in written if not any(token in mark for pair in THOUGHT_MARKS for mark in pair))
+        return any_of(token for token in {*tokens, *self.ends} if len(token) > 1 and token in tokenizer.whole_tokens)
+
+    def with_framing_as_text(self, chat: Chat) -> Chat:
+        """Puts a `BREAK` into each framing token that an answer spells out."""
+        said = ("content", "reasoning_content", "thinking", "tool_calls", "function_calls")
+        messages = [
+            message | {key: self._broken(message[key]) for key in said if key in message}
+            if message["role"] == "assistant"
+            else message
+            for message in chat.messages
+        ]
+        return replace(chat, messages=messages)
+
+    def _broken(self, value: Any) -> Any:
+        if isinstance(value, str):
+            return self.framing.sub(lambda found: found[0][0] + BREAK + found[0][1:], value)
+        if isinstance(value, list):
+            return [self._broken(each) for each in value]
+        if isinstance(value, dict) and self.framing.search(str(value)):
+            return {key: self._broken(each) for key, each in value.items()}
+        return value
 
     def refuse_templated(self, chat: Chat) -> None:
         if not self._around_a_prompt[1].strip():  # a template that writes no turns, such as `raw`

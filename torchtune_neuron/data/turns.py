@@ -1,16 +1,19 @@
 """Finds, by position, the text that the model must write for each assistant turn of a chat."""
 
 import re
+from bisect import bisect_left
 from dataclasses import dataclass, replace
-from itertools import takewhile
+from itertools import accumulate, takewhile
 from os.path import commonprefix
 from typing import NamedTuple
 
 from torchtune_neuron.data.rows import BadRow
 from torchtune_neuron.data.shapes import Chat
+from torchtune_neuron.errors import UserError
 from torchtune_neuron.tokenizers import ChatFormat
 from torchtune_neuron.tokenizers.template import Message, TemplateRefusal
 
+BREAK = "Zq7breakZq7"  # put inside a special token's text, to tell it from the one that the template writes
 _BEFORE, _WITHIN = "Zq7beforeZq7", "Zq7withinZq7"
 _ANSWERS_IN_A_SEGMENT = 4
 _OPEN_THOUGHT = re.compile(r"<think>\s*$")
@@ -26,6 +29,19 @@ class Span(NamedTuple):
 class Rendered:
     text: str
     spans: list[Span]  # the trained characters, in order
+    breaks: tuple[int, ...] = ()  # places inside a special token's text, where an answer holds that as plain text
+
+
+def with_breaks(rendered: Rendered) -> Rendered:
+    """Takes each `BREAK` out of a text, and notes where it was."""
+    pieces = rendered.text.split(BREAK)
+    breaks = tuple(accumulate(map(len, pieces[:-1])))
+    found = [place + index * len(BREAK) for index, place in enumerate(breaks)]
+
+    def moved(place: int) -> int:
+        return place - bisect_left(found, place) * len(BREAK)
+
+    return Rendered("".join(pieces), [Span(moved(a), moved(b), weight) for a, b, weight in rendered.spans], breaks)
 
 
 def trained_turns(chat: Chat, last_only: bool) -> list[int]:
@@ -97,13 +113,28 @@ def _turn_by_turn(chat: Chat, turns: list[int], chat_format: ChatFormat) -> list
         texts.append(Rendered(_render(chat, chat.messages, chat_format), []))
     for index in reversed(turns):
         prompt, answer = _prompt_and_answer(chat, index, chat_format)
-        trained = prompt + answer.removesuffix(trailer)
-        if len(trained) == len(prompt):
+        if not (said := answer.removesuffix(trailer)):
             raise BadRow(f"the chat template writes nothing for message {index + 1}")
+        if end := missing_end(said, chat_format):
+            said = answer = said + end
+        trained = prompt + said
         if not texts or not texts[-1].text.startswith(trained):
             texts.append(Rendered(prompt + answer, []))
         texts[-1].spans.insert(0, Span(len(prompt), len(trained), chat.messages[index].get("weight", 1)))
     return [text for text in reversed(texts) if text.spans]
+
+
+def missing_end(answer: str, chat_format: ChatFormat) -> str:
+    """The EOS token, if the template has ended an answer with no token to stop at. Otherwise nothing."""
+    end, tokenizer = chat_format.turn_ending[0], chat_format.tokenizer
+    if end and end.strip() and (answer.endswith(end) or answer.rstrip().endswith(tuple(tokenizer.whole_tokens))):
+        return ""
+    if tokenizer.named_id("eos_token") is None:
+        raise UserError(
+            f"The chat template ({chat_format.description}) ends an answer with no special token, and "
+            f"{chat_format.folder} names no eos_token, so the model could not learn to stop. Set chat_template=chatml."
+        )
+    return tokenizer.named_tokens["eos_token"]
 
 
 def _prompt_and_answer(chat: Chat, index: int, chat_format: ChatFormat) -> tuple[str, str]:

@@ -47,6 +47,10 @@ class Tokenizer(ABC):
         """Encodes texts, and adds no BOS or EOS."""
 
     @abstractmethod
+    def encode_continuation(self, text: str) -> list[int]:
+        """Encodes text that goes on from other tokens, so without the space that some tokenizers put at the start."""
+
+    @abstractmethod
     def decode(self, ids: Sequence[int]) -> str: ...
 
     @abstractmethod

@@ -12,6 +12,7 @@ from typing import Any
 
 import tokenizers
 
+from torchtune_neuron.files import write_text
 from torchtune_neuron.tokenizers.base import Encoded, Range, Tokenizer
 from torchtune_neuron.tokenizers.piecewise import LLAMA3_PATTERN
 
@@ -48,10 +49,16 @@ class JsonTokenizer(Tokenizer):
         self._post_processor, self._backend.post_processor = self._backend.post_processor, None
         self._words: dict[str, Encoded] = {}
         self._remembered_tokens = 0
+        self._continuing: tokenizers.Tokenizer | None = None
 
     def encode_batch(self, texts: Sequence[str]) -> list[Encoded]:
         encodings = self._backend.encode_batch(list(texts), add_special_tokens=False)
         return [Encoded(each.ids, [end for _, end in each.offsets]) for each in encodings]
+
+    def encode_continuation(self, text: str) -> list[int]:
+        if self._continuing is None:
+            self._continuing = _without_opening_space(self._backend)
+        return self._continuing.encode(text, add_special_tokens=False).ids
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._backend.decode(list(ids), skip_special_tokens=False)
@@ -109,7 +116,7 @@ class JsonTokenizer(Tokenizer):
 
     def _register(self, text: str, special: bool) -> int:
         self._backend.add_tokens([tokenizers.AddedToken(text, special=special, normalized=False)])
-        self._words = {}
+        self._words, self._continuing = {}, None
         token = self._backend.token_to_id(text)
         assert token is not None
         return token
@@ -117,7 +124,21 @@ class JsonTokenizer(Tokenizer):
     def save_changes(self, folder: Path) -> None:
         self._backend.post_processor = self._post_processor
         content, self._backend.post_processor = self._backend.to_str(), None
-        (folder / "tokenizer.json").write_text(content, encoding="utf-8")
+        write_text(folder / "tokenizer.json", content)
+
+
+def _without_opening_space(backend: tokenizers.Tokenizer) -> tokenizers.Tokenizer:
+    """The same tokenizer, or a copy if it puts a space before a text."""
+    normalizers, splitters = _stages(backend.normalizer), _stages(backend.pre_tokenizer)
+    kept = [stage for stage in normalizers if stage["type"] != "Prepend"]
+    off = {"prepend_scheme": "never", "add_prefix_space": False}
+    changed = [{key: off.get(key, value) for key, value in stage.items()} for stage in splitters]
+    if (kept, changed) == (normalizers, splitters):
+        return backend
+    state = json.loads(backend.to_str())
+    state["normalizer"] = {"type": "Sequence", "normalizers": kept}
+    state["pre_tokenizer"] = {"type": "Sequence", "pretokenizers": changed}
+    return tokenizers.Tokenizer.from_str(json.dumps(state))
 
 
 def _stages(component: Any) -> list[dict[str, Any]]:

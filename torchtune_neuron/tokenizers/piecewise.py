@@ -1,8 +1,9 @@
 """SentencePiece, tiktoken and Tekken files. Their libraries find no special tokens, so the text is cut at them."""
 
 import base64
+import re
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import accumulate, groupby
 from pathlib import Path
 from typing import Any
@@ -32,6 +33,8 @@ _TEKKEN_SPECIAL = (
 
 
 class PiecewiseTokenizer(Tokenizer):
+    _pattern: re.Pattern[str] | None = None
+
     def _set_vocabulary(self, size: int, built_in: dict[int, str], bos: str, eos: str) -> None:
         declared = self.declared_tokens()
         texts = built_in | {token: entry["content"] for token, entry in declared.items()}
@@ -48,7 +51,7 @@ class PiecewiseTokenizer(Tokenizer):
     def _decode_plain(self, ids: list[int], at_start: bool) -> str: ...
 
     def encode_batch(self, texts: Sequence[str]) -> list[Encoded]:
-        whole = any_of(self.whole_tokens)
+        whole = self._whole_pattern()
         batch = []
         for text in texts:
             encoded, position = Encoded([], []), 0
@@ -63,6 +66,27 @@ class PiecewiseTokenizer(Tokenizer):
                     position += len(part)
             batch.append(encoded)
         return batch
+
+    def encode_continuation(self, text: str) -> list[int]:
+        ids: list[int] = []
+        for index, part in enumerate(self._whole_pattern().split(text)):
+            if index % 2:
+                ids.append(self.whole_tokens[part])
+            elif part:
+                ids += self._encode_plain(part, False).ids if index else self._continue_plain(part)
+        return ids
+
+    def _continue_plain(self, text: str) -> list[int]:
+        return self._encode_plain(text, False).ids
+
+    def _whole_pattern(self) -> re.Pattern[str]:
+        if self._pattern is None:
+            self._pattern = any_of(self.whole_tokens)
+        return self._pattern
+
+    def add_tokens(self, texts: Iterable[str], *, special: bool) -> None:
+        super().add_tokens(texts, special=special)
+        self._pattern = None
 
     def decode(self, ids: Sequence[int]) -> str:
         texts = {token: text for text, token in self.whole_tokens.items()}
@@ -83,8 +107,8 @@ class SentencePieceTokenizer(PiecewiseTokenizer):
         super().__init__(file, settings)
         # The start of a text gets a space put before it. Text after a special token does not, unless `legacy`.
         self._opening = model = SentencePieceProcessor(model_file=str(file))
-        changes = b"" if settings.get("legacy") else _NO_DUMMY_PREFIX
-        self._continuing = SentencePieceProcessor(model_proto=file.read_bytes() + changes)
+        self._continuing = SentencePieceProcessor(model_proto=file.read_bytes() + _NO_DUMMY_PREFIX)
+        self._after_special = model if settings.get("legacy") else self._continuing
         pieces = model.id_to_piece(list(range(model.get_piece_size())))
         control = {
             token: piece
@@ -94,9 +118,12 @@ class SentencePieceTokenizer(PiecewiseTokenizer):
         self._set_vocabulary(len(pieces), control, pieces[model.bos_id()], pieces[model.eos_id()])
 
     def _encode_plain(self, text: str, at_start: bool) -> Encoded:
-        found = (self._opening if at_start else self._continuing).encode_as_offset_mapping(text)
+        found = (self._opening if at_start else self._after_special).encode_as_offset_mapping(text)
         # The leading bytes of a character that has no piece are given an empty range.
         return Encoded(found["ids"], [max(end, start + 1) for start, end in found["offsets"]])
+
+    def _continue_plain(self, text: str) -> list[int]:
+        return self._continuing.encode(text)
 
     def _decode_plain(self, ids: list[int], at_start: bool) -> str:
         text = self._opening.decode(ids)
