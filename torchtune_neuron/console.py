@@ -1,27 +1,29 @@
-"""What the user sees on standard error. Standard output is kept for results."""
+"""What the user sees: the log on standard error, and results on standard output."""
 
+import io
 import logging
 import os
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, redirect_stderr
+from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
 from tqdm import tqdm
 
-from torchtune_neuron.errors import TuneError
+from torchtune_neuron.errors import TuneError, printable
 from torchtune_neuron.redaction import hide
 
 log = logging.getLogger("torchtune_neuron")
 
 
-def _hide_secrets(record: logging.LogRecord) -> bool:
-    record.msg, record.args = hide(record.getMessage()), ()
+def _make_safe(record: logging.LogRecord) -> bool:
+    record.msg, record.args = printable(hide(record.getMessage())), ()
     return True
 
 
-log.addFilter(_hide_secrets)
+log.addFilter(_make_safe)
 
 
 class _AboveProgressBar(logging.Handler):
@@ -35,6 +37,11 @@ def _speaks() -> bool:
     return os.environ.get("RANK", "0") == "0"
 
 
+def show(*lines: object, end: str = "\n") -> None:
+    """Prints lines of a result on standard output, with their control characters spelled out."""
+    print(*(printable(str(line)) for line in lines), sep="\n", end=end, flush=True)
+
+
 def progress(iterable: Any = None, **options: Any) -> tqdm:
     """A progress bar, drawn by one process, and seldom when it goes to a file."""
     in_notebook, bar = "ipykernel" in sys.modules, tqdm
@@ -42,6 +49,8 @@ def progress(iterable: Any = None, **options: Any) -> tqdm:
         from tqdm.notebook import tqdm as bar  # type: ignore[no-redef]
     is_hidden = not _speaks() or log.level > logging.INFO
     interval = 0.2 if in_notebook or sys.stderr.isatty() else 10
+    if options.get("desc"):
+        options["desc"] = printable(hide(options["desc"]), one_line=True)
     return bar(iterable, disable=is_hidden, mininterval=interval, dynamic_ncols=not in_notebook, **options)
 
 
@@ -82,3 +91,13 @@ def command_line() -> Iterator[None]:
         sys.exit(error.exit_status)
     except KeyboardInterrupt:
         sys.exit(130)
+    except Exception:
+        sys.excepthook = partial(_print_safely, sys.excepthook)
+        raise
+
+
+def _print_safely(hook: Callable[..., Any], *exception: Any) -> None:
+    """Prints a traceback, whose message may quote a secret or a row of data."""
+    with redirect_stderr(io.StringIO()) as text:
+        hook(*exception)
+    print(printable(hide(text.getvalue())), end="", file=sys.stderr)

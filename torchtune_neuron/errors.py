@@ -1,9 +1,23 @@
 """Failures that are told in one message, without a traceback."""
 
 import difflib
+import re
 from collections.abc import Iterable
 
 from torchtune_neuron.redaction import hide
+
+_CONTROLS = r"\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff"  # all but the tab and the newline; and what UTF-8 cannot hold
+_LAYOUT = r"\u2028-\u202e\u2066-\u2069"  # these break a line, or reorder the text after them
+
+
+def printable(text: str, *, one_line: bool = False, keep_layout: bool = False) -> str:
+    """Spells out the characters that a terminal would act on, so that an escape reads `\\x1b`.
+
+    Tabs and newlines stay, unless the text must be `one_line`, as a table's cell must. `keep_layout` keeps Unicode's
+    marks of direction, for a document that may be redirected to a file.
+    """
+    unsafe = _CONTROLS + ("" if keep_layout else _LAYOUT) + (r"\t\n" if one_line else "")
+    return re.sub(f"[{unsafe}]", lambda match: match.group().encode("unicode_escape").decode(), text)
 
 
 class TuneError(Exception):
@@ -12,7 +26,7 @@ class TuneError(Exception):
     exit_status = 1
 
     def __init__(self, message: str) -> None:
-        super().__init__(hide(message))
+        super().__init__(printable(hide(message)))
 
 
 class UserError(TuneError, ValueError):

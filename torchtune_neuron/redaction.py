@@ -1,87 +1,209 @@
 """Keeps a config's tokens, keys and passwords out of every file and log.
 
-They are known by the name of their key, by their form, or by coming from the environment. This process remembers each
-one that it has met, so that a message which quotes it is covered too.
+They are known by the name of their key, by their form, or by coming from the environment. A text that was built from
+the environment is recorded as it was written, with its references. This process also remembers each secret that it has
+met, so that a message which quotes one is covered too.
 """
 
 import os
 import re
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
 
 HIDDEN = "<hidden>"
 
 _NAMES_A_SECRET = re.compile(
     r"(.*(api|access|secret|private|account|licen[cs]e)key|(.*(hf|hub|api|auth|access|bearer|session))?token"
-    r"|.*(secret|password|passwd|passphrase|credentials?|authorization)|auth|key)"
+    r"|.*(secret|password|passwd|passphrase|credentials?|authorization)|auth|key|pass|pwd?)"
 )
 _MAY_NAME_A_SECRET = re.compile(r".*(key|token|auth|cookie)")  # so do `sort_key` and `eos_token`
+_SECRET_VARIABLE = re.compile(r"SECRET|PASSW|(^|_)(PASS|PW|PWD|PIN)(_?\d*)$|(API|ACCESS)_?(KEY|TOKEN)", re.IGNORECASE)
 _LOOKS_RANDOM = re.compile(r"(?=.*[\d-])[\w./+=:-]{12,}")
+_PLAIN_WORDS = re.compile(r"[A-Za-z_ ]{0,15}|<.*>")
+_EXAMPLE = re.compile(  # what a manual writes in the place of a secret
+    r"[<{\[$%*.].*|[A-Z_]+|(?i:x+|(your|my|the|example)[_-].*|(your|my)?(pass(word|wd)?|pwd?|secret|token|key))"
+)
 _BY_FORM = re.compile(
     r"(?<=://)[^\s/@:]*:(?P<password>[^\s/]+)@|(?<=://)(?P<user>[\w-]{20,})@"
-    r"|[?&;](?i:[\w-]{0,30}(?:token|key|secret|password|signature|sig))=(?P<query>[^\s&;'\"]+)"
-    r"|\b(?P<token>hf_[A-Za-z0-9]{20,}|sk-[\w-]{20,}|gh[pous]_\w{20,})"
+    r"|[?&;](?P<name>[\w-]{0,30}(?i:token|key|secret|password|passwd|pwd|signature|sig))=(?P<query>[^\s&;'\"]+)"
+    r"|\b(?P<token>hf_[A-Za-z0-9]{20,}|sk-(?=[\w-]*[\dA-Z]|\w{20})[\w-]{20,}|gh[pous]_\w{20,}|github_pat_\w{20,}"
+    r"|AKIA[A-Z0-9]{16}\b|AIza[\w-]{35}|xox[abps]-[\w-]{20,})"
+    r"|-----BEGIN [A-Z ]*PRIVATE KEY-----\s*(?P<private_key>[A-Za-z0-9+/=\s]{40,})"
 )
-_VARIABLE = re.compile(r"\$\{\s*oc\.env:\s*['\"]?(\w+)")
-# These say where things are, or are one of a few words. A run must show them, even if the environment gave them.
-_PUBLIC = re.compile(
-    r"model|tokenizer|dataset(_val)?|source|split|name|init_from|teacher|reference|chat_template(_date)?|path|device"
-    r"|dtype|packing|loss|lr|hardware|profile|lr_scheduler|metric_logger|resume_from_checkpoint|.*(dir|files|revision)"
-)
-_SHORTEST = 8  # a shorter value would be found in other text by chance
+_FORMS = {
+    "password": "a password in a URL",
+    "user": "a token in a URL",
+    "query": "a key, token or password in a URL",
+    "token": "an access token or API key",
+    "private_key": "a private key",
+}
+_IN_A_SECRETS_PLACE = re.compile(rf"^{HIDDEN}$|={HIDDEN}|{HIDDEN}@")
+_WITH_DEFAULT = re.compile(r"\$\{\s*oc\.env:\s*(\w+)\s*,\s*(?!null\s*\}|''|\"\")[^${}\s][^${}]*\}")
+_PROSE_KEYS = {"system_prompt", "new_system_prompt", "format", "chat_template", "chat_template_kwargs"}
+_SHORTEST = 8  # a shorter value would be found inside other words by chance
+_SHORTEST_WORD = 4  # and one shorter than this, as a word of its own
+_SHORTEST_DISTINCT = 6
 
-_known: dict[str, str] = {}  # a secret -> what is written in its place
+KeyPath = tuple[str | int, ...]  # the keys and list indices that lead to a value
 
 
-def note_environment(values: Any) -> None:
-    """Remembers what a config's `${oc.env:...}` references will read."""
-    for key, text in _texts(values):
-        for name in _VARIABLE.findall(text):
-            value = os.environ.get(name, "")
-            is_public = _PUBLIC.fullmatch(key) and not _MAY_NAME_A_SECRET.fullmatch(_plain(name))
-            if len(value) >= _SHORTEST and not is_public and not os.path.exists(value):
-                _known[value] = f"${{oc.env:{name}}}"
+class _Known(NamedTuple):
+    placeholder: str
+    source: str | None  # the key or variable that marks it as secret; None for other text from the environment
+
+
+class _Reference(NamedTuple):
+    written: str
+    source: str | None
+
+
+_known: dict[str, _Known] = {}  # by the value
+_references: dict[tuple[str, str], _Reference] = {}  # by the key, or "" for any key, and the text
+
+
+def is_secret_variable(name: str, value: str) -> bool:
+    """Whether an environment variable's name marks its value as a secret."""
+    if os.path.isabs(value) and os.path.exists(value):  # as PWD, or the name of a file of credentials
+        return False
+    if _SECRET_VARIABLE.search(name) or _NAMES_A_SECRET.fullmatch(_plain(name)):
+        return True
+    return bool(_MAY_NAME_A_SECRET.fullmatch(_plain(name))) and not _PLAIN_WORDS.fullmatch(value)
+
+
+def holds_secret_value(key: str, text: str, value: str) -> bool:
+    """Whether `value`, a part of the key's text, stands where a secret does: under a secret's key, or in a URL."""
+    return _is_secret(key, text) or any(value == secret for _, secret in _by_form(text, is_prose=False))
+
+
+def note_variable(name: str, value: str, *, is_secret: bool) -> None:
+    """Remembers a value from the environment, for the messages that may quote it."""
+    if is_secret or value not in _known:
+        _known[value] = _Known(f"${{oc.env:{name}}}", f"the environment variable {name}" if is_secret else None)
+
+
+def note_reference(key: str, texts: Iterable[str], written: str, secret_variable: str | None) -> None:
+    """Remembers how a text from the environment was written. An empty `key` stands for any."""
+    for text in texts:
+        _references[key, text] = _Reference(written, secret_variable and f"the environment variable {secret_variable}")
 
 
 def note_secrets(values: Any) -> None:
-    for key, text in _texts(values):
-        found = [text] if _is_secret(key, text) else [match[str(match.lastgroup)] for match in _BY_FORM.finditer(text)]
-        _known.update(
-            {each: HIDDEN for each in found if len(each) >= _SHORTEST and each not in _known and _is_new(each)}
-        )
+    for path, text in texts_in(values):
+        key = key_of(path)
+        found = [text] if _is_secret(key, text) else [secret for _, secret in _by_form(text, _is_prose(path))]
+        for secret in filter(_is_new, found):
+            if secret not in _known or not _known[secret].source:
+                _known[secret] = _Known(_known[secret].placeholder if secret in _known else HIDDEN, f"the key {key}")
+
+
+def secret_in(text: str) -> str | None:
+    """Why a prompt may not be stored with a model, as in "it holds a password in a URL". None if it may."""
+    if found := _by_form(text, is_prose=True):
+        return f"it holds {_FORMS[found[0][0]]}"
+    sources = [each.source for (_, resolved), each in _references.items() if resolved == text]
+    sources += [known.source for value, known in _known.items() if _is_distinct(value) and _finder(value).search(text)]
+    sources += [
+        f"the environment variable {name}"
+        for name, value in os.environ.items()
+        if len(value) >= _SHORTEST and value in text and _is_distinct(value) and is_secret_variable(name, value)
+    ]
+    return next((f"it holds a secret from {source}" for source in sources if source), None)
 
 
 def hide(text: str) -> str:
     """Replaces the secrets in a log line or a message."""
-    for secret in sorted(_known, key=len, reverse=True):
-        text = text.replace(secret, _known[secret])
-    return _BY_FORM.sub(_without_secret, text)
+    for (key, resolved), reference in _references.items():
+        if not key and len(resolved) >= _SHORTEST:
+            text = text.replace(resolved, reference.written)
+    quotable = (value for value, known in _known.items() if known.source or len(value) >= _SHORTEST_DISTINCT)
+    return _without_secrets(text, quotable, is_prose=False)
 
 
-def hidden(values: Any, key: str = "") -> Any:
-    """A copy of a config's values to write down. One from the environment becomes a reference to its variable."""
-    if not key:
-        note_secrets(values)
+def hidden(values: Any) -> Any:
+    """A copy of a config's values to write down. Text from the environment keeps its references to the variables."""
+    note_secrets(values)
+    return _hidden(values, ())
+
+
+def is_placeholder(path: KeyPath, text: str) -> bool:
+    """Whether `hidden` has surely taken something out of a text. In a prompt, `<hidden>` may be the user's own word."""
+    return bool(_IN_A_SECRETS_PLACE.search(text)) if _is_prose(path) else HIDDEN in text
+
+
+def texts_in(values: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, str]]:
     if isinstance(values, dict):
-        return {name: hidden(item, str(name) or "?") for name, item in values.items()}
+        for name, item in values.items():
+            yield from texts_in(item, (*path, str(name)))
+    elif isinstance(values, list):
+        for index, item in enumerate(values):
+            yield from texts_in(item, (*path, index))
+    elif isinstance(values, str):
+        yield path, values
+
+
+def key_of(path: KeyPath) -> str:
+    """The innermost key. A list's entries have the list's."""
+    return next((name for name in reversed(path) if isinstance(name, str)), "")
+
+
+def _hidden(values: Any, path: KeyPath) -> Any:
+    if isinstance(values, dict):
+        return {name: _hidden(item, (*path, str(name))) for name, item in values.items()}
     if isinstance(values, list):
-        return [hidden(item, key or "?") for item in values]
+        return [_hidden(item, path) for item in values]
+    key = key_of(path)
     if type(values) is int and _NAMES_A_SECRET.fullmatch(_plain(key)) and "pass" in key.lower():
         return HIDDEN
     if not isinstance(values, str):
         return values
-    if _is_secret(key, values) and _is_new(values):
-        return _known.get(values, HIDDEN)
-    return hide(values)
+    reference = _references.get((key, values)) or _references.get(("", values))
+    text = _WITH_DEFAULT.sub(_without_secret_default, reference.written if reference else values)
+    if _is_secret(key, text) and _is_new(text):
+        return HIDDEN
+    copied = (value for value, known in _known.items() if known.source and _is_distinct(value))
+    return _without_secrets(text, copied, _is_prose(path))
 
 
-def hidden_keys(values: Any, path: str = "") -> Iterator[str]:
-    """The dotted keys whose value `hidden` has taken out, in whole or in part."""
-    if isinstance(values, dict | list):
-        for name, item in values.items() if isinstance(values, dict) else enumerate(values):
-            yield from hidden_keys(item, f"{path}.{name}".lstrip("."))
-    elif isinstance(values, str) and HIDDEN in values:
-        yield path
+def _without_secrets(text: str, known: Iterable[str], is_prose: bool) -> str:
+    for value in sorted((each for each in known if len(each) >= _SHORTEST_WORD and each in text), key=len)[::-1]:
+        text = _known[value].placeholder.join(_finder(value).split(text))
+
+    def without_secret(match: re.Match[str]) -> str:
+        if not _is_real(match, is_prose):
+            return match.group()
+        start, end = match.span(str(match.lastgroup))
+        return text[match.start() : start] + HIDDEN + text[end : match.end()]
+
+    return _BY_FORM.sub(without_secret, text)
+
+
+def _without_secret_default(match: re.Match[str]) -> str:
+    default = match.group().partition(",")[2][:-1].strip()
+    return f"${{oc.env:{match[1]}}}" if is_secret_variable(match[1], default) else match.group()
+
+
+def _finder(value: str) -> re.Pattern[str]:
+    return re.compile(re.escape(value) if len(value) >= _SHORTEST else rf"(?<![^\W_]){re.escape(value)}(?![^\W_])")
+
+
+def _by_form(text: str, is_prose: bool) -> list[tuple[str, str]]:
+    """The form and the text of each secret that shows by its form."""
+    matches = (match for match in _BY_FORM.finditer(text) if _is_real(match, is_prose))
+    return [(str(match.lastgroup), match[str(match.lastgroup)]) for match in matches]
+
+
+def _is_real(match: re.Match[str], is_prose: bool) -> bool:
+    """Whether what has a secret's form is one. A prompt may well explain an API, so there it takes more."""
+    value, name = match[str(match.lastgroup)], _plain(match["name"] or "")
+    if not _is_new(value) or (is_prose and _EXAMPLE.fullmatch(value.rstrip(".,)`"))):
+        return False
+    if not name:
+        return True
+    is_random = any(re.search(r"\d", run) and not run.isdigit() for run in re.findall(r"[A-Za-z0-9]{12,}", value))
+    is_named = bool(_NAMES_A_SECRET.fullmatch(name)) or name.endswith(("sig", "signature"))
+    if is_prose:
+        return is_random or (is_named and name not in ("key", "token", "sig") and _is_distinct(value.rstrip(".,)`")))
+    return is_named or is_random or bool(_LOOKS_RANDOM.fullmatch(value))
 
 
 def _is_secret(key: str, text: str) -> bool:
@@ -91,27 +213,19 @@ def _is_secret(key: str, text: str) -> bool:
     )
 
 
+def _is_distinct(value: str) -> bool:
+    """Whether a value is unlikely to stand in other text by chance, as the password `admin` would."""
+    return len(value) >= _SHORTEST_DISTINCT and not _PLAIN_WORDS.fullmatch(value)
+
+
 def _is_new(text: str) -> bool:
     """Whether a text is more than the placeholder of a secret."""
-    return text != HIDDEN and not re.fullmatch(r"[\w ]{0,8}\$\{[\w.:]+\}", text)
+    return text != HIDDEN and not re.fullmatch(r"[\w ]{0,8}(:?\$\{[\w.:]+(,\s*(null|''|\"\"))?\})+", text)
 
 
-def _without_secret(match: re.Match[str]) -> str:
-    start, end = (each - match.start() for each in match.span(str(match.lastgroup)))
-    whole = match.group()
-    return whole[:start] + HIDDEN + whole[end:] if _is_new(whole[start:end]) else whole
+def _is_prose(path: KeyPath) -> bool:
+    return not _PROSE_KEYS.isdisjoint(path)
 
 
 def _plain(key: str) -> str:
     return re.sub(r"[\W_]", "", key.lower())
-
-
-def _texts(values: Any, key: str = "") -> Iterator[tuple[str, str]]:
-    if isinstance(values, dict):
-        for name, item in values.items():
-            yield from _texts(item, str(name))
-    elif isinstance(values, list):
-        for item in values:
-            yield from _texts(item, key)
-    elif isinstance(values, str):
-        yield key, values

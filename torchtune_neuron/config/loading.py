@@ -6,15 +6,14 @@ from typing import Any, TypeVar
 
 from torchtune_neuron.catalog import CONFIGS
 from torchtune_neuron.config import torchtune
-from torchtune_neuron.config.component import COMPONENT_KEY
 from torchtune_neuron.config.overrides import apply_override, set_value
 from torchtune_neuron.config.reward_methods import GRPOConfig, KTOConfig, RewardModelConfig
 from torchtune_neuron.config.schema import Config, DistillConfig, DistributedConfig, DPOConfig
 from torchtune_neuron.config.typed import structure
-from torchtune_neuron.config.yaml_files import escaped, read_yaml, resolved
+from torchtune_neuron.config.yaml_files import escaped, is_saved, read_yaml, resolved
 from torchtune_neuron.console import log
 from torchtune_neuron.errors import UserError
-from torchtune_neuron.redaction import HIDDEN, hidden_keys
+from torchtune_neuron.redaction import HIDDEN, is_placeholder, texts_in
 
 AnyConfig = TypeVar("AnyConfig", bound=Config)
 
@@ -47,9 +46,8 @@ def _typed(schema: type[AnyConfig], file: str | None, asked: dict[str, Any], not
     for note in notes:
         log.info(note)
     values = resolved(asked)
-    if lacking := list(hidden_keys(values)):
-        log.warning(f"{file} does not record {', '.join(lacking)}. Give what the run needs of that as key=value.")
-    config = structure(_without_hidden(values), schema)
+    _refuse_placeholders(file, asked)
+    config = structure(values, schema)
     config.asked = asked
     return config
 
@@ -87,12 +85,15 @@ def built_in_schema(file: str | None, overrides: Sequence[str]) -> type[Config]:
     return next((schema for section, schema in SCHEMAS.items() if section in keys), DistributedConfig)
 
 
-def _without_hidden(value: Any) -> Any:
-    """Takes out the placeholders of secrets.
-
-    A key whose secret a run did not record takes its default, or as a component's argument is null.
-    """
-    if isinstance(value, dict):
-        kept = {key: item for key, item in value.items() if item != HIDDEN or COMPONENT_KEY in value}
-        return {key: None if item == HIDDEN else _without_hidden(item) for key, item in kept.items()}
-    return [_without_hidden(item) for item in value] if isinstance(value, list) else value
+def _refuse_placeholders(file: str | None, asked: dict[str, Any]) -> None:
+    """Refuses a saved config whose secrets have not been given again."""
+    doubtful = {path: text for path, text in texts_in(asked) if HIDDEN in text}
+    saved = set()
+    if doubtful and file and not torchtune.config_alias(file) and is_saved(source := CONFIGS.find(file)):
+        saved = {text for _, text in texts_in(read_yaml(source)) if "</hidden>" not in text}
+    keys = [".".join(map(str, path)) for path, text in doubtful.items() if text in saved or is_placeholder(path, text)]
+    if keys:
+        raise UserError(
+            f"{file or 'The config'} has {HIDDEN} in place of a secret in {', '.join(keys)}, since secrets are not "
+            f"saved. Give each whole value again, as in {keys[0]}=VALUE or '{keys[0]}=${{oc.env:NAME}}'."
+        )

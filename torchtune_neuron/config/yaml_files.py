@@ -1,6 +1,5 @@
 """Config files as plain values, within limits."""
 
-import re
 from pathlib import Path
 from typing import Any
 
@@ -8,15 +7,15 @@ import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from torchtune_neuron.config.references import REFERENCE, escaped_text, note_environment, note_secret_variables
 from torchtune_neuron.errors import UserError
 from torchtune_neuron.files import read_text, require_format
-from torchtune_neuron.redaction import HIDDEN, note_environment, note_secrets
+from torchtune_neuron.redaction import KeyPath, is_placeholder, note_secrets
 
 MAX_CONFIG_BYTES = 1 << 20
 MAX_CONFIG_VALUES = 20_000  # with YAML's aliases written out
 FORMAT_VERSION = 1
 _VERSION_KEY = "format_version"
-_REFERENCE = re.compile(r"(?<!\\)(\\*)\$\{")  # an odd number of backslashes makes it plain text
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
@@ -31,20 +30,32 @@ def read_yaml(path: Path) -> dict[str, Any]:
             raise UserError(f"{path} must hold `key: value` lines.")
         _limit_values(root, path)
         values: Any = OmegaConf.to_container(OmegaConf.create(text))
+    except yaml.MarkedYAMLError as error:  # its own text quotes the line, which may hold a secret
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        cause = ", ".join(filter(None, (error.context, error.problem)))
+        raise UserError(f"{path} is not a valid config{line}: {cause}.") from None
     except (yaml.YAMLError, OmegaConfBaseException, RecursionError) as error:
         raise UserError(f"{path} is not a valid config: {' '.join(str(error).split())}") from None
     require_format({_VERSION_KEY: values.pop(_VERSION_KEY, FORMAT_VERSION)}, FORMAT_VERSION, path)
     return values
 
 
+def is_saved(path: Path) -> bool:
+    """Whether `to_yaml` wrote the file."""
+    return any(line.startswith(f"{_VERSION_KEY}:") for line in read_text(path).splitlines())
+
+
 def resolved(values: dict[str, Any]) -> Any:
     """Returns the values with each `${reference}` replaced by what it refers to."""
-    note_environment(values)
+    note_secret_variables(values)
     try:
         plain = OmegaConf.to_container(OmegaConf.create(values), resolve=True, throw_on_missing=True)
     except OmegaConfBaseException as error:
         cause = str(error).splitlines()[0]
-        raise UserError(f"{error.full_key}: {cause}. For the plain characters ${{, write \\${{.") from None
+        is_unset = "Environment variable" in cause
+        remedy = "Set it, or give the key another value" if is_unset else "For the plain characters ${, write \\${"
+        raise UserError(f"{error.full_key}: {cause}. {remedy}.") from None
+    note_environment(values, plain)
     note_secrets(plain)
     return plain
 
@@ -52,14 +63,14 @@ def resolved(values: dict[str, Any]) -> Any:
 def read_record(path: Path) -> dict[str, Any]:
     """A run's resolved.yaml. It may be someone else's, so no reference is followed; such a value reads as null."""
 
-    def plain(value: Any) -> Any:
+    def plain(value: Any, keys: KeyPath = ()) -> Any:
         if isinstance(value, dict):
-            return {key: plain(item) for key, item in value.items()}
+            return {key: plain(item, (*keys, key)) for key, item in value.items()}
         if not isinstance(value, str):
-            return [plain(item) for item in value] if isinstance(value, list) else value
-        if value == HIDDEN or any(len(slashes) % 2 == 0 for slashes in _REFERENCE.findall(value)):
+            return [plain(item, keys) for item in value] if isinstance(value, list) else value
+        if is_placeholder(keys, value) or any(len(slashes) % 2 == 0 for slashes in REFERENCE.findall(value)):
             return None
-        return _REFERENCE.sub(lambda match: match[1][: len(match[1]) // 2] + "${", value)
+        return REFERENCE.sub(lambda match: match[1][: len(match[1]) // 2] + "${", value)
 
     return plain(read_yaml(path))
 
@@ -75,7 +86,7 @@ def escaped(value: Any) -> Any:
         return {key: escaped(item) for key, item in value.items()}
     if isinstance(value, list):
         return [escaped(item) for item in value]
-    return _REFERENCE.sub(r"\1\1\\${", value) if isinstance(value, str) else value
+    return escaped_text(value) if isinstance(value, str) else value
 
 
 def _limit_values(root: yaml.Node, path: Path) -> None:
