@@ -13,16 +13,16 @@ from tests.support import tiny
 from tests.support.peft_checks import IDS, assert_all_agree, with_adapter
 from tests.support.running import assert_same_run, column, tensors, their_model, train
 from tests.support.sequences import prepared, summed_loss
-from torchtune_neuron import UserError
+from torchtune_neuron import Engine, UserError, export
 from torchtune_neuron.cli import main
 from torchtune_neuron.generation.loading import SavedModel
 from torchtune_neuron.planning.job import _Draft
 
 
-def made_by_peft(base, folder, **options):
+def made_by_peft(base, folder, trained="", **options):
     model = peft.get_peft_model(base, peft.LoraConfig(**{"r": 2, "target_modules": ["q_proj"]} | options))
     for name, parameter in model.named_parameters():
-        if "lora_B" in name:
+        if "lora_B" in name and trained in name:
             parameter.data.normal_(std=0.1)
     model.save_pretrained(folder)
     return model.eval()
@@ -62,15 +62,30 @@ def test_our_adapter_works_in_peft_on_a_multimodal_base(wrapped, chats, tmp_path
 
 
 @pytest.mark.parametrize("older", [False, True], ids=["transformers 5", "before transformers 4.52"])
-def test_pefts_adapter_for_a_multimodal_base_is_read(wrapped, chats, tmp_path, older, caplog):
+def test_pefts_adapter_for_a_multimodal_base_is_read(wrapped, chats, tmp_path, older):
+    """Trained on text alone, it has matrices for the vision tower that change nothing."""
     folder, load = wrapped
-    theirs = made_by_peft(load(), tmp_path / "start")
+    theirs = made_by_peft(load(), tmp_path / "start", trained="language_model")
+    assert any("vision_tower" in name for name in tensors(tmp_path / "start"))
     if older:
         stored = tensors(tmp_path / "start").items()
         renamed = {name.replace(".model.language_model.", ".language_model.model."): x.clone() for name, x in stored}
         save_file(renamed, tmp_path / "start/adapter_model.safetensors")
     assert_read_as_peft_does(theirs, folder, tmp_path / "start", chats)
-    assert "also adapts the vision tower" in caplog.text
+
+
+def test_an_adapter_that_changes_the_vision_tower_answers_text_but_is_never_written(wrapped, chats, tmp_path):
+    folder, load = wrapped
+    theirs = made_by_peft(load(), start := tmp_path / "start")
+    ours = SavedModel(str(start)).load("cpu", "fp32").model
+    torch.testing.assert_close(ours(IDS), theirs(IDS).logits, atol=3e-5, rtol=0)
+    for write in (
+        lambda: train(tmp_path / "run", model=folder, dataset=chats, lora__init_from=start),
+        lambda: Engine.open(folder, lora={"init_from": str(start)}).__enter__(),
+        lambda: export(start, tmp_path / "model.gguf"),
+    ):
+        with pytest.raises(UserError, match=r"also changes a vision tower.*Merge it with PEFT"):
+            write()
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning:peft")

@@ -15,6 +15,7 @@ from torchtune_neuron.checkpoint.peft_options import (
     require_supported_tensors,
 )
 from torchtune_neuron.checkpoint.reading import Region, StoredTensors
+from torchtune_neuron.checkpoint.rounding import Reader
 from torchtune_neuron.checkpoint.source import ModelSource
 from torchtune_neuron.console import log
 from torchtune_neuron.errors import UserError
@@ -44,6 +45,7 @@ class StoredAdapter:
         self.base_name: str = config.get("base_model_name_or_path") or ""
         self.base_revision: str | None = config.get("revision")
         self.vocab_size: int = self._record.get("vocab_size", 0)
+        self.seed: int = self._record.get("seed", 0)  # of its run, so that every merge of it is rounded alike
 
     @property
     def has_tokenizer(self) -> bool:
@@ -56,9 +58,22 @@ class StoredAdapter:
         self.files.fetch_weights()
         tensors = StoredTensors.find(self.files.folder, (ADAPTER_WEIGHTS, "adapter_model.bin"))
         require_supported_tensors(tensors.shapes, self._config, self.files.name)
-        if tensors.left_out:
-            log.warning(f"The adapter {self.files.name} also adapts the vision tower. That part is left out.")
         return tensors
+
+    def require_only_text_model(self) -> None:
+        """Refuses an adapter that changes more, such as a vision tower, since what we write would lack that part.
+
+        Training on text alone leaves a tower's B matrices at zero, and such a part changes nothing.
+        """
+        for name in self.tensors.left_out:
+            if ".lora_A." in name or ".lora_magnitude_vector" in name:
+                continue
+            if ".lora_B." not in name or self.tensors.read_stored(name).any():
+                raise UserError(
+                    f"The adapter {self.files.name} also changes a vision tower or another part outside the text model "
+                    f"({name}), and the result would lack that change. Merge it with PEFT first, and use the merged "
+                    "model."
+                )
 
     @cached_property
     def lora_spec(self) -> LoRASpec:
@@ -155,7 +170,7 @@ def _is_the_bases(table: Tensor, base: ModelSource, module: str) -> bool:
     return table.shape == own.shape and (table.equal(own.to(table.dtype)) or own.equal(table.to(own.dtype)))
 
 
-def write_adapter_config(folder: Path, lora_spec: LoRASpec, base: ModelSource) -> None:
+def write_adapter_config(folder: Path, lora_spec: LoRASpec, base: ModelSource, seed: int) -> None:
     tokens = list(lora_spec.tokens)
     config: dict[str, object] = {
         "peft_type": "LORA",
@@ -175,7 +190,7 @@ def write_adapter_config(folder: Path, lora_spec: LoRASpec, base: ModelSource) -
         both = {"embed_tokens": tokens, "lm_head": tokens}
         config["trainable_token_indices"] = tokens if base.architecture.tied else both
     write_json(folder / ADAPTER_CONFIG, config)
-    record = {"fingerprint": base.fingerprint, "vocab_size": base.architecture.vocab_size}
+    record = {"fingerprint": base.fingerprint, "vocab_size": base.architecture.vocab_size, "seed": seed}
     write_json(
         folder / _BASE_RECORD,
         {"format_version": _FORMAT_VERSION, **record, "quantize_base": lora_spec.quantize_base},
@@ -188,7 +203,29 @@ class AdaptedWeights:
     def __init__(self, base: ModelSource, lora_spec: LoRASpec, adapter: StoredAdapter | None, seed: int = 0) -> None:
         self._base, self._lora_spec, self._adapter, self._seed = base, lora_spec, adapter, seed
 
-    def read(self, name: str, region: Region = ()) -> Tensor:
+    @property
+    def read(self) -> Reader:
+        """Reads the base's tensors and the adapter's, apart."""
+        return Reader(self._read, self._seed_for_loading)
+
+    @property
+    def merged(self) -> Reader:
+        """Reads the base's tensors with the adapter merged in, in fp32."""
+        return Reader(self._merged, self._seed_for_merging)
+
+    def _seed_for_loading(self, name: str, dtype: torch.dtype) -> int | None:
+        return self._base.read.rounding_seed(name, dtype) if name in self._base.shapes else None
+
+    def _seed_for_merging(self, name: str, dtype: torch.dtype) -> int | None:
+        assert self._adapter is not None
+        base, module, stored = self._base, PEFT_PREFIX + name.removesuffix(".weight"), self._adapter.tensors.shapes
+        if f"{module}.lora_A.weight" not in stored and f"{module}.{TRAINED_ROWS}" not in stored:
+            return self._seed_for_loading(name, dtype)
+        if self._lora_spec.quantize_base or not base.is_stored_wider(name, dtype) or base.lies_near_values_of(dtype):
+            return base.rounding_seed(self._adapter.seed)
+        return None
+
+    def _read(self, name: str, region: Region) -> Tensor:
         module, _, kind = name.rpartition(".")
         if kind in ("codes", "scales"):
             return self._quantized(f"{module}.weight", kind, region)
@@ -199,8 +236,7 @@ class AdaptedWeights:
             return self._adapter.tensors.read(stored, region)
         return self._new(name)[region] if name.startswith(PEFT_PREFIX) else self._base.read(name, region)
 
-    def merged(self, name: str, region: Region = ()) -> Tensor:
-        """Rows of a tensor of the base with the adapter merged in, in fp32."""
+    def _merged(self, name: str, region: Region) -> Tensor:
         assert self._adapter is not None
         module, rows = name.removesuffix(".weight"), region[:1]
         weight = self.read(name, rows).float() if name == SCORE else self._frozen(name, rows)

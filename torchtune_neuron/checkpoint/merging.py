@@ -7,6 +7,7 @@ import torch
 
 from torchtune_neuron.checkpoint.adapter import AdaptedWeights
 from torchtune_neuron.checkpoint.model_files import write_model
+from torchtune_neuron.checkpoint.rounding import round_stochastically
 from torchtune_neuron.checkpoint.source import ModelSource
 from torchtune_neuron.checkpoint.writing import Part
 from torchtune_neuron.host_group import HostGroup
@@ -20,9 +21,11 @@ def write_merged(folder: Path, base: ModelSource, weights: AdaptedWeights, group
     def parts() -> Iterator[Part]:
         for name in list(base.shapes)[group.rank :: group.size]:
             rows, step = base.shapes[name][0], max(1, (1 << 24) // base.shapes[name][-1])
+            dtype = dtypes[name]
+            seed = weights.merged.rounding_seed(name, dtype)
             for region in [(slice(start, min(start + step, rows)),) for start in range(0, rows, step)]:
                 exact = weights.merged(name, region)
-                rounded = exact.to(dtypes[name])
+                rounded = exact.to(dtype) if seed is None else round_stochastically(exact, dtype, seed, name, region)
                 squares.add_(torch.stack([(rounded - exact).norm(), exact.norm()]).square())
                 yield name, region, rounded
 

@@ -81,6 +81,8 @@ def require_supported_tensors(names: Iterable[str], config: dict[str, Any], name
         raise UserError(
             f"The adapter {name} adapts {lone[0].partition('.experts')[0]}.experts in part, or one by one. {_MERGE}"
         )
-    kinds = ("lora_A.weight", "lora_B.weight", *["lora_magnitude_vector"] * bool(config.get("use_dora")))
+    kinds = ["lora_A.weight", "lora_B.weight"]
+    if config.get("use_dora"):
+        kinds.append("lora_magnitude_vector")
     if missing := sorted({f"{PEFT_PREFIX}{module}.{kind}" for module in modules for kind in kinds}.difference(names)):
         raise UserError(f"The adapter {name} lacks {missing[0]}. Save it again.")

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from torchtune_neuron.checkpoint.model_config import exported_config, stored_architecture
 from torchtune_neuron.checkpoint.reading import Region, StoredTensors, listed_files
+from torchtune_neuron.checkpoint.rounding import Reader, in_gaps, is_narrower, nearest_is_biased
 from torchtune_neuron.checkpoint.weight_map import WeightMap
 from torchtune_neuron.config.component import Component
 from torchtune_neuron.config.schema import Config
@@ -25,6 +26,7 @@ from torchtune_neuron.modules import Architecture, Linear, TransformerDecoder
 from torchtune_neuron.seeds import derive_seed
 
 _ROWS_AT_ONCE = 4096
+_SAMPLE = 1 << 20  # elements that stand for all the weights
 
 
 class ModelSource:
@@ -48,6 +50,7 @@ class ModelSource:
                 self._original = _agreeing(self._original, stored_architecture(files), builder, files)
         self.architecture = self._original
         self._mean_rows: dict[str, Tensor] = {}
+        self._near_values_of: dict[torch.dtype, bool] = {}
 
     @classmethod
     def of(cls, config: Config) -> "ModelSource":
@@ -148,7 +151,30 @@ class ModelSource:
             )
         return stored
 
-    def read(self, name: str, region: Region = ()) -> Tensor:
+    @property
+    def read(self) -> Reader:
+        return Reader(self._read, self._seed_for_loading)
+
+    def rounding_seed(self, seed: int) -> int:
+        """The seed for rounding a model trained from this one. Stages with one seed would pile up the same noise."""
+        return derive_seed("rounding", seed, self.fingerprint if self.stored else None)
+
+    def is_stored_wider(self, name: str, dtype: torch.dtype) -> bool:
+        return is_narrower(dtype, self.dtypes([name], dtype)[name])
+
+    def lies_near_values_of(self, dtype: torch.dtype) -> bool:
+        """Whether the weights look like those of a model in `dtype` plus a small update, as a checkpoint's do."""
+        if dtype not in self._near_values_of:
+            names = [name for name, shape in self.shapes.items() if len(shape) == 2]
+            rows = {name: -(-_SAMPLE // (len(names) * self.shapes[name][1])) for name in names}
+            sample = torch.cat([self._read(name, (slice(0, rows[name]),)).float().flatten() for name in names])
+            self._near_values_of[dtype] = nearest_is_biased(in_gaps(sample, dtype))
+        return self._near_values_of[dtype]
+
+    def _seed_for_loading(self, name: str, dtype: torch.dtype) -> int | None:
+        return self.rounding_seed(0) if self.is_stored_wider(name, dtype) and self.lies_near_values_of(dtype) else None
+
+    def _read(self, name: str, region: Region) -> Tensor:
         if name not in self.shapes:
             raise UserError(f"The model has a parameter stored as {name}, but {self.name} has no such tensor.")
         name = EMBEDDING if name == HEAD and self._original.tied else name

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from torchtune_neuron.checkpoint.reading import Read, Region
+from torchtune_neuron.checkpoint.rounding import for_dtype
 from torchtune_neuron.checkpoint.writing import Header, Part, only_finite, write_tensors
 from torchtune_neuron.errors import UserError
 from torchtune_neuron.models.names import hf_name
@@ -22,6 +23,7 @@ class Shard(NamedTuple):
     region: Region  # with every bound given
     is_primary: bool = True  # among the processes that hold the same region, this one saves and counts it
     to_host: Callable[[Tensor], Tensor] = Tensor.cpu
+    master_dtype: torch.dtype | None = None  # where these values are a plain cast of master weights
 
     @classmethod
     def whole(cls, tensor: Tensor, is_primary: bool = True) -> "Shard":
@@ -47,7 +49,7 @@ class WeightMap:
         self._require_inverse()
 
     def load(self, name: str, shard: Shard, read: Read) -> None:
-        overlaps = list(self._overlaps(name, shard))
+        overlaps, read = list(self._overlaps(name, shard)), for_dtype(read, shard.master_dtype or shard.values.dtype)
         if len(overlaps) == 1 and overlaps[0][2] == slice(0, len(shard.values)):
             values = read(*overlaps[0][:2])
         else:  # put together on the host, since a device may compile a program for each slice

@@ -18,7 +18,7 @@ from torchtune_neuron.checkpoint.folders import atomic_folder
 from torchtune_neuron.config import DistributedConfig
 from torchtune_neuron.config.hardware import with_profiles
 from torchtune_neuron.config.loading import config_from_python
-from torchtune_neuron.console import showing_log
+from torchtune_neuron.console import log, showing_log
 from torchtune_neuron.data import Forest, Sample
 from torchtune_neuron.data.in_memory import tokenize_rows
 from torchtune_neuron.data.packing import PackedBatch
@@ -48,6 +48,7 @@ class Engine:
         self._steps = 0
         self._open: Step | None = None  # between `forward_backward` and `optim_step`
         self._calls: list[tuple[PackedBatch, Objective, Per]] = []  # of that step, to do again if fp16 overflows
+        self._can_train = True  # a failure in a step can leave the ranks in a state that cannot be undone
 
     @classmethod
     @contextmanager
@@ -103,32 +104,48 @@ class Engine:
     def forward_backward(
         self, samples: Sequence[Sample], objective: Objective = token_loss, per: Per = "token"
     ) -> dict[str, float]:
-        """Adds the gradient of these samples to the next `optim_step`, and returns the objective's sums over them."""
+        """Adds the gradient of these samples to the next `optim_step`, and returns the objective's sums over them.
+
+        If it raises or is interrupted, the whole step is dropped, with the gradient of its earlier calls.
+        """
+        if not self._can_train:
+            raise UserError("After a failed step, this sharded model cannot go on. Open a new Engine.")
         if self.runtime.config.steps_in_backward:
             raise UserError("optimizer.in_backward needs the learning rate before backward. Use a recipe for it.")
         if per not in DIVISORS or any(per != earlier for _, _, earlier in self._calls):
             raise UserError("per must be 'token' or 'sample', and the same in all calls of one step.")
-        self._calls.append(call := (self._packed(samples), objective, per))
-        return self._accumulate(*call)
+        call = self._packed(samples), objective, per
+        with self._dropping_the_step_on_failure():
+            sums = self._accumulate(*call)
+            self._calls.append(call)
+        return sums
 
     def optim_step(self, lr: float | None = None) -> dict[str, float]:
         """Updates the weights by the mean over the step's trained tokens or samples, and returns its means.
 
-        `lr` is by default `optimizer.lr`. The result also has `grad_norm`, before clipping.
+        `lr` is by default `optimizer.lr`. The result also has `grad_norm`, before clipping. A step that is not
+        finite raises, and is dropped without changing a weight.
         """
         if self._open is None:
             raise UserError("Call forward_backward before optim_step.")
         if lr is not None and not (lr >= 0 and self.optimizer.peak_lr):
             raise UserError("lr must be at least 0, and optimizer.lr above 0.")
-        while step := self._open:
-            self._open, step.lr_factor = None, 1.0 if lr is None else lr / self.optimizer.peak_lr
-            step.update()
-            for call in self._calls if step.overflowed else ():
-                self._accumulate(*call)
-            means = step.means()
-        self._calls, self._steps = [], self._steps + 1
+        scale_before = replace(self.loss_scale)
+        with self._dropping_the_step_on_failure():
+            while step := self._open:
+                self._open, step.lr_factor = None, 1.0 if lr is None else lr / self.optimizer.peak_lr
+                step.update(only_if_finite=True)
+                for call in self._calls if step.overflowed else ():
+                    self._accumulate(*call)
+                means = step.means()
+            self._calls = []
         if not math.isfinite(means["loss"] + means["grad_norm"]):
-            raise TuneError(f"Step {self._steps} is not finite: {means}. Try a lower learning rate, or dtype=mixed.")
+            self.loss_scale = scale_before
+            raise TuneError(
+                f"Step {self._steps + 1} is not finite, and changed no weight: {means}. "
+                "Try a lower learning rate, or dtype=mixed."
+            )
+        self._steps += 1
         return means
 
     def log_probs(
@@ -240,6 +257,20 @@ class Engine:
         if not batch.counts["tokens_trained"]:
             raise UserError("These samples have no token to train on: all their weights are 0.")
         return batch
+
+    @contextmanager
+    def _dropping_the_step_on_failure(self) -> Iterator[None]:
+        """A part of a gradient cannot be taken back, so all of it goes. Running the step again then counts it once."""
+        try:
+            yield
+        except BaseException:
+            if self._calls:
+                log.warning("The step failed, and its gradient is dropped. Repeat all its forward_backward calls.")
+            self._open, self._calls, self.model.routings, self._can_train = None, [], None, False
+            is_reset = self.runtime.placement.abandon_step(self.model)
+            self.model.zero_grad(set_to_none=not self.runtime.backend.keeps_gradients)
+            self._can_train = is_reset
+            raise
 
     def _accumulate(self, batch: PackedBatch, objective: Objective, per: Per) -> dict[str, float]:
         if self._open:

@@ -125,8 +125,11 @@ class Step:
         self.record |= values
 
     @torch.no_grad()
-    def update(self) -> None:
-        """Sums the gradients over the ranks, clips them, and updates the weights."""
+    def update(self, *, only_if_finite: bool = False) -> None:
+        """Sums the gradients over the ranks, clips them, and updates the weights.
+
+        With `only_if_finite` it waits for the device, and a loss or gradient that is not finite changes no weight.
+        """
         if self.is_cut_short:
             return
         if self._passes_left:
@@ -141,7 +144,8 @@ class Step:
         unscale = self._on_device(self._divisor / self._count / self._scale.value)
         norm = totals[0].sqrt() * unscale
         self.overflowed = config.dtype == "fp16" and not self._scale.accepts(norm.item())
-        if not self.overflowed and not config.steps_in_backward:
+        is_refused = only_if_finite and not (norm + totals[1 + list(self.sums).index("loss")]).isfinite().item()
+        if not (self.overflowed or is_refused or config.steps_in_backward):
             clipping = (config.clip_grad_norm / (norm + 1e-6)).clamp(max=1) if config.clip_grad_norm else 1
             optimizer.begin(self._update_number, self.lr_factor, unscale * clipping)
             optimizer.update(list(optimizer.parameters))

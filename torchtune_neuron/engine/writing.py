@@ -1,5 +1,6 @@
 """Writes a placed model as a Hugging Face folder or a PEFT adapter. Every process writes its own part."""
 
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
@@ -7,7 +8,9 @@ import torch
 from torchtune_neuron.checkpoint.adapter import ADAPTER_WEIGHTS, AdaptedWeights, StoredAdapter, write_adapter_config
 from torchtune_neuron.checkpoint.merging import write_merged
 from torchtune_neuron.checkpoint.model_files import write_model
+from torchtune_neuron.checkpoint.rounding import round_stochastically
 from torchtune_neuron.checkpoint.weight_map import Shard, WeightMap
+from torchtune_neuron.checkpoint.writing import Part
 from torchtune_neuron.engine.runtime import Runtime
 from torchtune_neuron.hub import ModelFiles
 from torchtune_neuron.models.names import PEFT_PREFIX, SCORE, in_wrapper, transformers_name
@@ -23,6 +26,7 @@ class ModelWriter:
         runtime.placement.reshard(model)
         self.weight_map = WeightMap(model)
         self.trained_dtype = PRECISIONS[runtime.config.dtype].trained
+        self._rounding_seed = runtime.job.base.rounding_seed(runtime.config.seed)
 
     @property
     def final_dtype(self) -> torch.dtype:
@@ -67,7 +71,7 @@ class ModelWriter:
         else:
             shapes = self.weight_map.shapes
             dtypes = dict.fromkeys(shapes, self.trained_dtype) if as_trained else self._final_dtypes()
-            write_model(folder, base, shapes, self.weight_map.parts(shards), dtypes, runtime.group)
+            write_model(folder, base, shapes, self._rounded(shards, dtypes), dtypes, runtime.group)
         self.write_sidecars(folder, self.trained_dtype if as_trained else self.final_dtype, summary)
 
     def write_sidecars(self, folder: Path, dtype: torch.dtype, summary: str) -> None:
@@ -75,7 +79,7 @@ class ModelWriter:
         if runtime.group.is_main:
             runtime.sidecars.write(folder, None if runtime.lora_spec else dtype, summary)
             if runtime.lora_spec:
-                write_adapter_config(folder, runtime.lora_spec, runtime.job.base)
+                write_adapter_config(folder, runtime.lora_spec, runtime.job.base, runtime.config.seed)
 
     def write_merged(self, folder: Path, adapter: Path, summary: str) -> float:
         """Writes the base with a stored adapter merged in, and returns the relative error of its rounding."""
@@ -85,6 +89,10 @@ class ModelWriter:
         if runtime.group.is_main:
             runtime.sidecars.write(folder, self.final_dtype, summary)
         return write_merged(folder, runtime.job.base, weights, runtime.group)
+
+    def _rounded(self, shards: dict[str, Shard], dtypes: dict[str, torch.dtype]) -> Iterator[Part]:
+        for name, region, values in self.weight_map.parts(shards):
+            yield name, region, round_stochastically(values, dtypes[name], self._rounding_seed, name, region)
 
     def _final_dtypes(self) -> dict[str, torch.dtype]:
         return self._runtime.job.base.dtypes(self.weight_map.shapes, self.trained_dtype)

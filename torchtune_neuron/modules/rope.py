@@ -14,7 +14,7 @@ class Rotation(NamedTuple):
     cos: Tensor  # [b, n, 1, head_dim]
     sin: Tensor  # the same, with its first half negated
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def apply(self, x: Tensor) -> Tensor:
         """Rotates `x`, [b, n, heads, head_dim], by its positions."""
         first, second = x.chunk(2, -1)
         return torch.addcmul(x * self.cos, torch.cat([second, first], -1), self.sin)

@@ -130,6 +130,12 @@ class FSDPPlacement(Placement):
         if not self._section.reshard_after_forward:
             model.set_reshard_after_backward(is_last_pass)
 
+    def abandon_step(self, model: TransformerDecoder) -> bool:
+        if not hasattr(FSDPModule, "reset_iter_state"):  # older versions of torch lack it
+            return False
+        model.reset_iter_state()  # type: ignore[operator]
+        return True
+
     def reduce_gradients(self, model: TransformerDecoder) -> None:
         # An expert's gradient has summed its group's tokens before FSDP averages it.
         for name, parameter in self.trainable(model).items() if self._experts else ():

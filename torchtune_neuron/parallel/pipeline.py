@@ -116,6 +116,9 @@ class PipelinePlacement(FSDPPlacement):
         if is_last_pass:
             self._back.wait()
 
+    def abandon_step(self, model: TransformerDecoder) -> bool:
+        return False  # what the stages have sent one another cannot be called back
+
     def reduce_gradients(self, model: TransformerDecoder) -> None:
         super().reduce_gradients(model)
         is_shared = self.stage in (0, self.layout.pipeline - 1) and _ties_ends(model)

@@ -76,6 +76,10 @@ class Placement:
 
     def before_backward(self, model: TransformerDecoder, *, is_last_pass: bool) -> None: ...
 
+    def abandon_step(self, model: TransformerDecoder) -> bool:
+        """Forgets the passes that a failure left under way, and returns whether a new step can follow."""
+        return True
+
     def reduce_gradients(self, model: TransformerDecoder) -> None: ...
 
     def after_update(self, model: TransformerDecoder) -> None: ...

@@ -58,7 +58,8 @@ class Zero1Placement(Placement):
     def held(self, model: TransformerDecoder) -> Iterator[tuple[str, Shard]]:
         for name, parameter in model.named_parameters():
             part = self._part(name, parameter)
-            yield name, part._replace(is_primary=part.is_primary and self._data.rank == 0)
+            master_dtype = self._masters[name].dtype if name in self._masters else None
+            yield name, part._replace(is_primary=part.is_primary and self._data.rank == 0, master_dtype=master_dtype)
         yield from ((name, self.shard(name, master)) for name, master in self._masters.items())
 
     def before_backward(self, model: TransformerDecoder, *, is_last_pass: bool) -> None:

@@ -38,6 +38,7 @@ def asked_lora_spec(
     )
     if first_adapter is None:
         return _checked(asked)
+    first_adapter.require_only_text_model()
     stored, given = first_adapter.lora_spec, config.asked.get("lora")
     if stored.dora and HEAD_TARGET in stored.targets:
         raise UserError(f"lora.init_from has DoRA on {HEAD_TARGET}, which cannot be trained here. Merge it first.")

@@ -57,4 +57,4 @@ class Attention(nn.Module):
         return RMSNorm(self.head_dim, architecture.norm_eps, architecture.norm_offset)
 
     def _rotated(self, x: Tensor, rotation: Rotation) -> Tensor:
-        return rotation(x)
+        return rotation.apply(x)

@@ -77,6 +77,6 @@ class VariantAttention(Attention):
     def _rotated(self, x: Tensor, rotation: Rotation) -> Tensor:
         turn, width = Rotation(*rotation[:2]), self.spec.rope.dim
         if width in (0, self.head_dim):
-            return turn(x) if width else x
+            return turn.apply(x) if width else x
         turned, kept = x.tensor_split([width], -1)
-        return torch.cat([turn(turned), kept], -1)
+        return torch.cat([turn.apply(turned), kept], -1)

@@ -1,0 +1,31 @@
+"""llama.cpp's q8_0 format: blocks of 32 weights, each an fp16 scale and an int8 for each weight."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchtune_neuron.checkpoint.rounding import Noise, nearest_is_biased, to_integers
+
+_BLOCK, _LARGEST_CODE = 32, 127
+_SAMPLE = 1 << 18  # elements
+
+
+def needs_stochastic_rounding(rows: Tensor) -> bool:
+    """Whether a matrix would lose a small update in llama.cpp's own rounding, as one that began in 4 or 8 bits does.
+
+    Other weights do not, and stochastic rounding would only double their squared error.
+    """
+    blocks = rows[:: max(1, rows.numel() // _SAMPLE)].reshape(-1, _BLOCK).abs()
+    largest = blocks.amax(1, keepdim=True)
+    return nearest_is_biased((blocks / largest * _LARGEST_CODE)[blocks < largest])
+
+
+def quantize_stochastically(rows: Tensor, seed: int, name: str, first_row: int) -> np.ndarray:
+    """The bytes of some rows of the matrix `name`."""
+    blocks = rows.unflatten(1, (-1, _BLOCK))
+    exact = blocks.abs().amax(2, keepdim=True) / _LARGEST_CODE
+    scales = exact.half()
+    scales.view(torch.int16).add_(scales < exact)  # rounded up, so that the largest weight has a code on each side
+    noise = Noise(seed, name, rows.shape, (slice(first_row, None),)).of_rows(slice(None)).view(blocks.shape)
+    codes = to_integers(blocks / scales.float().clamp(min=1e-30), noise).clamp_(-_LARGEST_CODE, _LARGEST_CODE)
+    return torch.cat([scales.view(torch.uint8), codes.to(torch.int8).view(torch.uint8)], 2).flatten(1).numpy()
