@@ -101,7 +101,8 @@ class StoredAdapter:
                 raise UserError(f"The adapter {self.files.name} has task_type=SEQ_CLS, but no head with one output.")
             base.add_score()
 
-    def require_base(self, base: ModelSource) -> None:
+    def require_base(self, base: ModelSource, *, any_weights: bool = False) -> None:
+        """Refuses a base that it was not made for. With `any_weights`, the shapes need only fit."""
         other = f"The adapter {self.files.name} is for {self.base_name or 'another base'}, and does not fit {base.name}"
         for name, shape in self.tensors.shapes.items():
             if match := LORA_TENSOR.fullmatch(name):
@@ -120,6 +121,8 @@ class StoredAdapter:
                     f"The adapter {self.files.name} brings its own {match['module']}, which differs from that of "
                     f"{base.name}. Merge it with PEFT first, and use the merged model."
                 )
+        if any_weights:
+            return
         if self._record and self._record.get("fingerprint") != base.fingerprint:
             raise UserError(f"{other}: the shapes agree, but the weights are not those that it was trained on.")
         if not self._record and Path(self.base_name).name != Path(base.name).name:
