@@ -140,7 +140,9 @@ def test_the_merge_is_rounded_once_and_can_be_turned_off(model_of, chats, tmp_pa
     exact = with_adapter(their_model(base), tmp_path / "a/adapter").merge_and_unload().state_dict()
     merged = tensors(tmp_path / "a/final")
     assert {each.dtype for each in merged.values()} == {torch.bfloat16}
-    torch.testing.assert_close({name: each.float() for name, each in merged.items()}, dict(exact), rtol=2**-7, atol=1e-7)
+    torch.testing.assert_close(
+        {name: each.float() for name, each in merged.items()}, dict(exact), rtol=2**-7, atol=1e-7
+    )
     errors, weights = (
         torch.cat([(exact[name] - share * merged[name]).flatten() for name in exact]) for share in (1, 0)
     )
