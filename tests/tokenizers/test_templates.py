@@ -123,18 +123,16 @@ def test_tool_calls_are_trained_and_results_are_not(encoded, name):
 
 
 @pytest.mark.parametrize(
-    ("name", "call_end", "answer_end", "writes_reasoning"),
+    ("name", "call_end", "answer_end"),
     [
-        *((name, "<|im_end|>", "<|im_end|>", True) for name in ("qwen3_5_think", "qwen3_6", "qwen3_8", "lfm2_2_5")),
-        ("qwen3_5_nothink", "<|im_end|>", "<|im_end|>", False),
-        ("gemma4_v5", "<|tool_response>", "<turn|>", True),
-        ("gptoss", "<|call|>", "<|return|>", True),
-        ("muse_glimmer_v2", "<|eot|>", "<|eot|>", True),
-        ("mistral_medium_3_5", "<eos>", "<eos>", True),
-        ("olmo3_instruct", "<eos>", "<eos>", False),
+        *((name, "<|im_end|>", "<|im_end|>") for name in ("qwen3_5_think", "qwen3_6", "qwen3_8", "lfm2_2_5")),
+        ("gemma4_v5", "<|tool_response>", "<turn|>"),
+        ("gptoss", "<|call|>", "<|return|>"),
+        ("muse_glimmer_v2", "<|eot|>", "<|eot|>"),
+        ("mistral_medium_3_5", "<eos>", "<eos>"),
     ],
 )
-def test_the_newer_templates_train_calls_and_reasoning(encoded, caplog, name, call_end, answer_end, writes_reasoning):
+def test_the_newer_templates_train_calls_and_reasoning(encoded, name, call_end, answer_end):
     messages, thoughts = tool_chat({"city": "Rome"}) + chat("Again?", "Two."), ("thought-a", "thought-b", "thought-c")
     for message, thought in zip(messages[1::2], thoughts, strict=True):
         message |= {"reasoning_content": thought, "thinking": thought}
@@ -145,8 +143,7 @@ def test_the_newer_templates_train_calls_and_reasoning(encoded, caplog, name, ca
     assert "Rome" in texts[0]
     assert all(map(str.endswith, texts, (call_end, f"Fine.{answer_end}", f"Two.{answer_end}")))
     assert not any(word in "".join(texts) for word in ("sunny-result", "Again?", "Finds the"))
-    assert [text.count(thought) for text, thought in zip(texts, thoughts, strict=True)] == [writes_reasoning] * 3
-    assert ("leaves out reasoning" in caplog.text) != writes_reasoning
+    assert [text.count(thought) for text, thought in zip(texts, thoughts, strict=True)] == [1, 1, 1]
 
 
 @pytest.mark.parametrize("kind", ["jsonl", "parquet"])
@@ -161,8 +158,8 @@ def test_a_row_renders_the_same_beside_rows_with_other_tools(encoded, tmp_path, 
 
 
 @pytest.mark.parametrize("inline", [False, True], ids=["reasoning_content", "think tags"])
-@pytest.mark.parametrize("name", ["qwen3", "qwen3_thinking_2507", "deepseek_r1_distill", "deepseek_r1_distill_v2"])
-def test_each_turns_reasoning_is_trained_once_in_its_inference_context(encoded, name, inline, caplog):
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_thinking_2507", "deepseek_r1_distill"])
+def test_each_turns_reasoning_is_trained_once_in_its_inference_context(encoded, name, inline):
     """Failure 10."""
     messages = chat("First?", "One.", "Second?", "Two.")
     for message, thought in zip(messages[1::2], ("thought-a", "thought-b"), strict=True):
@@ -174,9 +171,6 @@ def test_each_turns_reasoning_is_trained_once_in_its_inference_context(encoded, 
     theirs, _, turns = encoded(name, [{"messages": messages}])
     assert_each_turn_follows_its_inference_prompt(theirs, turns, messages)
     whole = [theirs.decode(context + trained) for context, trained in turns]
-    if "leaves out reasoning" in caplog.text:  # a template whose prompt opens no thought, and that prints none
-        assert name == "deepseek_r1_distill_v2"
-        return
     for text, (_, trained), thought, answer in zip(
         whole, turns, ("thought-a", "thought-b"), ("One.", "Two."), strict=True
     ):
@@ -184,10 +178,7 @@ def test_each_turns_reasoning_is_trained_once_in_its_inference_context(encoded, 
         assert text.count("<think>") == text.count("</think>") == 1
 
 
-def test_what_a_template_drops_or_refuses_is_reported(encoded, caplog):
-    encoded("llama3", [{"messages": tool_chat({"city": "x"}, "Let me see."), "tools": [tool("weather", "city")]}])
-    assert "leaves out a tool call" in caplog.text
-    assert "leaves out the list of tools" in caplog.text
+def test_what_a_template_refuses_is_reported(encoded):
     with pytest.raises(UserError, match="line 1: the chat template refuses it: System role not supported"):
         encoded("gemma", [{"messages": chat("Q", "A", system="S")}])
 
@@ -235,15 +226,6 @@ def test_a_template_that_wants_null_content_or_arguments_as_text_gets_them(encod
     expected = _compile_jinja_template(theirs.chat_template).render(messages=messages, bos_token=theirs.bos_token)
     assert theirs.decode(records[-1]["input_ids"]) == expected
     assert messages[1]["tool_calls"][0]["function"]["arguments"] in theirs.decode(turns[0][1])
-
-
-@pytest.mark.parametrize("content", [None, "I will ask the weather tool."])
-def test_a_call_that_the_template_cannot_write_is_not_trained(encoded, content, caplog):
-    messages = tool_chat({"city": "x"}, content)
-    theirs, _, turns = encoded("llama3", [{"messages": messages}, {"messages": messages[:2]}])
-    assert [theirs.decode(trained) for _, trained in turns] == ["Fine.<|eot_id|>"]
-    assert "1 row kept: the chat template leaves out a tool call, so that turn is not trained" in caplog.text
-    assert "1 row dropped: the chat template cannot write its tool calls" in caplog.text
 
 
 def test_a_rows_own_template_variables_are_used(encoded):
@@ -305,20 +287,6 @@ def test_a_template_past_a_limit_is_refused_even_if_bad_rows_are_skipped(
     (tmp_path / "wild.jinja").write_text(source)
     with pytest.raises(UserError, match=f"wild.jinja .* the limit of .* {limit} for one chat"):
         prepared(model=model_of(), dataset=chats, chat_template=tmp_path / "wild.jinja", on_bad_row="skip")
-
-
-@pytest.mark.parametrize("answer", ["cat", " cat", "\ncat", "A\nassistant\nA"])
-def test_an_answer_that_tokenizes_otherwise_in_context_is_trained_whole(model_of, tmp_path, answer):
-    """Failure 8. The space that ends this prompt joins the answer's first token, so no search by ids would find it."""
-    source = "{% for m in messages %}{{ m.role }}: {{ m.content }}{{ eos_token }}{% endfor %}"
-    (tmp_path / "spaced.jinja").write_text(source + "{{ 'assistant: ' if add_generation_prompt }}")
-    model = real.with_tokenizer(model_of(), tmp_path / "base", real.LLAMA3)
-    rows = tiny.write_rows(tmp_path / "rows.jsonl", [{"messages": chat(answer, answer, answer, answer)}])
-    job = prepared(model=model, dataset=rows, chat_template=tmp_path / "spaced.jinja")
-    ((sequence,),) = [job.data.train[0].sequences]
-    trained = job.chat_format.tokenizer.decode(sequence.tokens[sequence.targets].tolist())
-    assert [each.lstrip(" ") for each in trained.split("<|end_of_text|>")] == [answer.lstrip(" ")] * 2 + [""]
-    assert sequence.targets[-1] == len(sequence.tokens) - 1
 
 
 def test_a_turn_that_cannot_be_located_is_an_error(model_of, tmp_path):

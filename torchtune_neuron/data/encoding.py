@@ -11,14 +11,14 @@ import numpy as np
 
 from torchtune_neuron.data.answer_tokens import encode_answers
 from torchtune_neuron.data.marks import LeftOut, Refused
-from torchtune_neuron.data.omissions import dropped_by_template, lose_their_calls
+from torchtune_neuron.data.omissions import CHATML_CAN, TemplateLimits
 from torchtune_neuron.data.report import Report
 from torchtune_neuron.data.rows import BadRow, Row, require_utf8
 from torchtune_neuron.data.sample import Sample
 from torchtune_neuron.data.shapes import Chat, Example, Pair, Pretokenized, ShapeReader
 from torchtune_neuron.data.store import Spanned, StoreWriter, weighted
 from torchtune_neuron.data.templated import Markers
-from torchtune_neuron.data.turns import Rendered, Span, is_empty, render_turns, trained_turns, with_breaks
+from torchtune_neuron.data.turns import Rendered, Span, is_empty, render_chat, render_turns, trained_turns, with_breaks
 from torchtune_neuron.errors import UserError
 from torchtune_neuron.tokenizers import ChatFormat
 from torchtune_neuron.tokenizers.base import any_of
@@ -54,6 +54,7 @@ class Encoder:
         self.report = Report()
         self._format, self._tokenizer = chat_format, chat_format.tokenizer
         self.shapes, self.options, self._markers = shapes, options, Markers(chat_format)
+        self._template_limits = TemplateLimits(chat_format, shapes.ignoring, options.train_on == "last")
         self._special_text = any_of(self._tokenizer.special_tokens)
         self._special_ids = {self._tokenizer.whole_tokens[text] for text in self._tokenizer.special_tokens}
         self._end_tokens: set[int] = set()
@@ -123,8 +124,11 @@ class Encoder:
             self._require_known_ids(example.ids)
         elif isinstance(example, str):
             sides = [[self._render_text(example, notes)]]
+        elif isinstance(example, Pair):
+            self._template_limits.turn_thinking_on(example)  # for both, since they share their prompt
+            sides = [self._render_chat(chat, notes) for chat in example]
         else:
-            sides = [self._render_chat(chat, notes) for chat in (example if isinstance(example, Pair) else [example])]
+            sides = [self._render_chat(example, notes)]
         for rendered in (each for side in sides for each in side):
             require_utf8(rendered.text)
         for note in sorted(notes):
@@ -149,6 +153,7 @@ class Encoder:
 
     def _render_chat(self, chat: Chat, notes: set[str]) -> list[Rendered]:
         self.report.check_label(chat)
+        self._template_limits.turn_thinking_on([chat])
         self.report.note_chat(chat)
         if (written := self._markers.as_written(chat)) is None:
             self._markers.refuse_templated(chat)
@@ -166,19 +171,48 @@ class Encoder:
             notes.add("an empty answer is not trained")
         if any(message["role"] == "user" and is_empty(message) for message in chat.messages):
             notes.add("a user's message is empty")
-        if self.options.train_on == "all" and any(message.get("weight") == 0 for message in chat.messages):
-            notes.add("train_on=all trains a turn that is marked as untrained")
-        texts = render_turns(chat, turns, self._format)
-        notes.update(f"the chat template leaves out {kind}" for kind in dropped_by_template(chat, turns, texts))
-        if without_calls := lose_their_calls(chat, turns, texts):
-            turns = [index for index in turns if index not in without_calls]
-            if not turns or self.options.train_on == "all":
-                raise Lost("the chat template cannot write its tool calls")
-            notes.add("the chat template leaves out a tool call, so that turn is not trained")
-            texts = render_turns(chat, turns, self._format)
+        self._require_consistent_marks(chat, turns)
+        texts = self._render_whole(chat, turns)
         if self._spells_out_framing(chat, turns, notes):
             return [*map(with_breaks, render_turns(self._markers.with_framing_as_text(chat), turns, self._format))]
         return texts
+
+    def _render_prompt(self, chat: Chat) -> str:
+        """The text of a chat that has no answer yet, if the template writes all of it."""
+        return self._render_whole(chat, [])[0].text
+
+    def _render_whole(self, chat: Chat, turns: list[int]) -> list[Rendered]:
+        try:
+            if turns:
+                texts = render_turns(chat, turns, self._format)
+            else:
+                texts = [Rendered(render_chat(chat, chat.messages, self._format, prompt=True), [])]
+        except TemplateRefusal as refusal:
+            if chat.tools or any("tool_calls" in each or each["role"] == "tool" for each in chat.messages):
+                raise BadRow(f"{str(refusal).rstrip('.')}. It may not write such use of tools. {CHATML_CAN}") from None
+            raise
+        if lost := self._template_limits.check(chat, turns, texts):
+            raise Lost(f"the chat template leaves out {lost}. chat_template=chatml writes it")
+        return texts
+
+    def _require_consistent_marks(self, chat: Chat, turns: list[int]) -> None:
+        """Refuses a message whose mark on its loss says otherwise than `train_on`."""
+        trains_all, last_weight = self.options.train_on == "all", chat.messages[turns[-1]].get("weight", 1)
+        for index, message in enumerate(chat.messages[: turns[-1] + 1]):
+            if "weight_keys" not in message:
+                continue
+            weight = message["weight"]
+            if trains_all and weight != last_weight:
+                problem = "train_on=all trains every token alike. Set train_on=assistant"
+            elif not trains_all and weight and message["role"] != "assistant":
+                problem = f"the {message['role']}'s messages are trained only with train_on=all. Set that"
+            else:
+                continue
+            key = message["weight_keys"][0]
+            raise BadRow(
+                f"'{key}' gives message {index + 1} a weight of {weight:g}, but {problem}, or ignore the key with "
+                f"{self.shapes.ignoring(key)}"
+            )
 
     def _spells_out_framing(self, chat: Chat, turns: list[int], notes: set[str]) -> bool:
         """Whether a trained answer holds the text of a token that frames turns. Notes the other special tokens."""
@@ -262,7 +296,7 @@ class Encoder:
             self.report.note(f"cut at the end of a turn to fit max_seq_len={self.options.max_seq_len}", place)
         self._end_tokens.update(ids[span.end - 1] for side in fitted for ids, spans, _ in side for span in spans)
         if self.options.train_on == "all":
-            return [side[-1]._replace(spans=[Span(1, side[-1].spans[-1].end, 1)]) for side in fitted]
+            return [side[-1]._replace(spans=[side[-1].spans[-1]._replace(start=1)]) for side in fitted]
         return [sequence for side in fitted for sequence in side]
 
     def _cut(self, sequence: Spanned) -> Spanned | None:

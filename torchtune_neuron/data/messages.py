@@ -1,6 +1,7 @@
 """Messages in any of their spellings become the one form that chat templates read.
 
-That form has `role` and `content`, which is text, and may have `tool_calls`, `reasoning_content` and `weight`.
+That form has `role` and `content`, which is text, and may have `tool_calls`, `reasoning_content` and `weight`, with
+the keys that gave the weight as `weight_keys`. Other keys are passed on.
 """
 
 import re
@@ -8,6 +9,7 @@ from typing import Any
 
 from torchtune_neuron.data import spellings
 from torchtune_neuron.data.cells import (
+    as_json,
     as_reasoning_switch,
     as_structure,
     as_text,
@@ -20,7 +22,7 @@ from torchtune_neuron.data.cells import (
 )
 from torchtune_neuron.data.rows import BadRow
 from torchtune_neuron.data.spellings import first_of
-from torchtune_neuron.data.tools import read_calls, read_result, result_text
+from torchtune_neuron.data.tools import read_calls, read_responses, read_result, result_text
 from torchtune_neuron.tokenizers.template import Message
 
 MAX_MESSAGES = 2000
@@ -29,7 +31,7 @@ _OPENS_AS_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|from|content)["']\s*:
 _OPENS_AS_OBJECTS = re.compile(r"""\s*\[?\s*\{\s*["']""")
 _NAMES_A_ROLE = re.compile(rf"""["'](role|from)["']\s*:\s*["']({"|".join(spellings.ROLES)})["']""", re.IGNORECASE)
 _NAMES_CONTENT = re.compile(r"""["'](content|value|parts|tool_calls)["']\s*:""", re.IGNORECASE)
-_MARKS = {*spellings.WEIGHT_KEYS, *spellings.UNTRAINED_KEYS, *spellings.PARTLY_TRAINED_KEYS}
+_MARKS = {*spellings.WEIGHT_KEYS, *spellings.UNTRAINED_KEYS}
 
 
 def holds_messages(value: Any) -> bool:
@@ -44,7 +46,8 @@ def holds_messages(value: Any) -> bool:
     return "role" in keys or keys >= {"from", "value"}
 
 
-def read_messages(value: Any, column: str) -> list[Message]:
+def read_messages(value: Any, column: str, ignored: frozenset[str] = frozenset()) -> list[Message]:
+    """Reads a cell's messages, without the keys that are `ignored`."""
     messages = as_structure(value, column)
     if isinstance(messages, dict):
         messages = [messages]
@@ -55,7 +58,8 @@ def read_messages(value: Any, column: str) -> list[Message]:
     read: list[Message] = []
     for number, given in enumerate(messages, 1):
         try:
-            for message in _read_message(given):
+            own = _read_message(_without(given, ignored) if ignored else given)
+            for message in map(without_reasoning, own) if "reasoning" in ignored else own:
                 if "tool_calls" in message and read and read[-1]["role"] == "assistant":
                     read[-1:] = _as_one_turn(read[-1], message)
                 else:
@@ -68,6 +72,30 @@ def read_messages(value: Any, column: str) -> list[Message]:
 def with_reasoning(message: Message, reasoning: str) -> Message:
     """Adds reasoning to a message, under both names that templates read."""
     return message | dict.fromkeys(("reasoning_content", "thinking"), reasoning) if reasoning else message
+
+
+def without_reasoning(message: Message) -> Message:
+    bare = {key: value for key, value in message.items() if key not in spellings.REASONING_KEYS}
+    return bare | {"content": split_reasoning(message)[1]}
+
+
+def split_reasoning(message: Message) -> tuple[str, str]:
+    """An answer's reasoning, from its own key or from the start of its content, and the rest of the content."""
+    content = message["content"]
+    for opening, closing in spellings.THOUGHT_MARKS if message["role"] == "assistant" else ():
+        thought, closed, rest = content.partition(closing.strip())
+        # Data for a prompt that opens the thought has only the </think>.
+        if closed and (thought.lstrip().startswith(opening) or (opening == "<think>" and opening not in thought)):
+            return thought.lstrip().removeprefix(opening).strip("\n"), rest.lstrip("\n")
+    return message.get("reasoning_content", "").strip("\n"), content
+
+
+def _without(given: Any, ignored: frozenset[str]) -> Any:
+    """A message without those keys. Its role and its content stay, since a column may have the same name."""
+    if not isinstance(given, dict):
+        return given
+    dropped = ignored - {*spellings.ROLE_KEYS, *spellings.CONTENT_KEYS}
+    return {key: value for key, value in given.items() if str(key).strip().lower() not in dropped}
 
 
 def _read_message(given: Any) -> list[Message]:
@@ -84,13 +112,24 @@ def _read_message(given: Any) -> list[Message]:
     if not fields and type(content) is str and alias not in spellings.CALLING_ROLES:
         return [{"role": role, "content": content}]
 
-    weight = _take_weight(fields)
+    weight, responses = _take_weight(fields), fields.pop("tool_responses", None)
+    content = content or fields.pop("refusal", None) or content
+    if isinstance(more := fields.pop("additional_kwargs", None), dict):  # LangChain's
+        fields |= {key: value for key, value in fields_of(more).items() if not fields.get(key)}
+    if isinstance(fields.get("function_calls"), list | dict):  # as text, they are in the template's own syntax
+        fields["tool_calls"] = fields.get("tool_calls") or fields["function_calls"]
+        del fields["function_calls"]
+    for key in fields.keys() & {"functions", "function_calls"}:
+        if not (listed := fields.pop(key)):
+            continue
+        fields[key] = listed if isinstance(listed, str) else as_json(listed)
     calls = next(filter(None, [fields.pop(key, None) for key in spellings.CALLS_KEYS]), None)
     if alias in spellings.CALLING_ROLES and not calls:
         calls, content, fields = (content, "", fields) if content else (fields, "", {})
     thoughts = [fields.pop(key, None) for key in spellings.REASONING_KEYS]
     reasoning = next((as_text(each) for each in thoughts if each and as_reasoning_switch(each) is None), "")
-    if content is None and not calls and not reasoning and "content" not in map(str.lower, given):
+    says_more = calls or reasoning or responses or "function_calls" in fields
+    if content is None and not says_more and "content" not in map(str.lower, given):
         raise BadRow(f"it has no 'content'; its keys are {list(given)}")
     if role == "tool" and "call_id" in fields:
         fields["tool_call_id"] = fields.pop("call_id")
@@ -99,13 +138,19 @@ def _read_message(given: Any) -> list[Message]:
     calls = (read_calls(calls) if calls else []) + blocks["call"]
     if calls and role != "assistant":
         raise BadRow(f"only the assistant can call a tool, and its role is {role}")
-    message = {"role": role, "content": "".join(blocks["text"]), **fields, **({"tool_calls": calls} if calls else {})}
+    text = blocks["text"][0] if len(blocks["text"]) == 1 else "".join(blocks["text"])  # joining loses an ObjectResult
+    message = {"role": role, "content": text, **fields, **({"tool_calls": calls} if calls else {})}
     message = with_reasoning(message | weight, reasoning or "".join(blocks["reasoning"]))
+    if responses:  # the content is what follows the results
+        before, after = (
+            ([message | {"content": ""}], {"role": role, "content": text} | weight) if calls else ([], message)
+        )
+        return [*before, *read_responses(responses), *([after] if text else [])]
     if not blocks["result"]:
         return [message]
     if role == "assistant":
         raise BadRow("it is the assistant's, but holds a tool's result. Give that a message of its own")
-    return blocks["result"] + [message] * bool(message["content"])
+    return [*blocks["result"], message] if text else blocks["result"]
 
 
 def _take(fields: dict[str, Any], keys: tuple[str, ...]) -> Any:
@@ -118,10 +163,7 @@ def _take_weight(fields: dict[str, Any]) -> dict[str, float]:
     for key in marks:
         value = fields.pop(key)
         truth = as_truth(value)
-        if key in spellings.PARTLY_TRAINED_KEYS:
-            if value:
-                raise BadRow(f"'{key}' trains only part of a turn, which is not supported. Remove it")
-        elif key in spellings.UNTRAINED_KEYS:
+        if key in spellings.UNTRAINED_KEYS:
             if truth is None:  # to some tools a mask of 1 hides a turn, and to others it trains it
                 raise BadRow(f"'{key}' must be true, to leave the turn untrained, or false, not {shown(value)}")
             weight *= not truth
@@ -129,7 +171,7 @@ def _take_weight(fields: dict[str, Any]) -> dict[str, float]:
             raise BadRow(f"{key} must be a number of at least 0, or true or false, not {shown(value)}")
         else:
             weight *= value if truth is None else truth
-    return {"weight": weight} if marks else {}
+    return {"weight": weight, "weight_keys": marks} if marks else {}
 
 
 def _read_blocks(content: Any, role: str) -> dict[str, list[Any]]:
@@ -143,7 +185,7 @@ def _read_blocks(content: Any, role: str) -> dict[str, list[Any]]:
     for block in content:
         fields = fields_of(block) if isinstance(block, dict) else {}
         kind = block_kind(fields) or "text"
-        if _take_weight(dict(fields)).get("weight", 1) != 1:
+        if _take_weight(dict(fields)).get("weight", 1) != 1 or first_of(fields, spellings.PARTLY_TRAINED_KEYS):
             raise BadRow("one part of its content has a mark on its loss. Only a whole turn can have one")
         if kind in ("text", "reasoning"):
             if (text := block if isinstance(block, str) else text_of_block(block, kind)) is None:

@@ -18,12 +18,30 @@ ROLES = _meanings(
     system="system developer",
     user="user human prompter",
     assistant="assistant gpt model bot ai chatgpt bing bard function_call tool_call",
-    tool="tool function observation ipython tool_response function_response function_call_output",
+    tool="tool function observation ipython tool_response function_response function_call_output environment",
 )
 CALLING_ROLES = ("function_call", "tool_call")  # their content is the call
 CONTENT_KEYS = ("content", "value", "text", "parts", "output")
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 CALLS_KEYS = ("tool_calls", "function_call", "tool_call", "toolcalls", "functioncall")
+THINKING_SWITCHES = ("enable_thinking", "thinking")  # variables of a template
+
+# A message's other keys that mean something. Each must be read by the chat template, or the row is refused.
+TEXT_KEYS = (
+    "function_calls", "functions", "tools", "documents", "context", "tool_plan", "thought", "thoughts", "analysis",
+    "content_blocks", "response_format", "train_on_eos",
+)  # fmt: skip
+MEDIA_KEYS = ("image", "images", "image_url", "audio", "audios", "video", "videos", "files", "attachments")
+REASONING_DETAILS_KEYS = ("reasoning_details", "thinking_blocks")  # beside plain reasoning they only restate it
+USUAL_VALUES: dict[str, tuple[Any, ...]] = {  # with which the key changes nothing
+    "channel": ("final",),
+    "recipient": ("all", "user", "assistant"),
+    "eot": (True,),
+    "end_turn": (True,),
+    "ipython": (False,),
+    "prefix": (False,),
+    "partial": (False,),
+}
 
 # Marks on a turn's loss
 WEIGHT_KEYS = (

@@ -14,6 +14,7 @@ from torchtune_neuron.errors import UserError
 from torchtune_neuron.files import read_json_if_present
 from torchtune_neuron.tokenizers import ChatFormat
 from torchtune_neuron.tokenizers.base import any_of
+from torchtune_neuron.tokenizers.message_form import CALLING, QUESTION
 
 _MARK = "Zq7markZq7"
 
@@ -75,7 +76,11 @@ class Markers:
             stops.update(listed if isinstance(listed, list) else [listed])
         tokens = {text for text, token in tokenizer.whole_tokens.items() if token in stops}
         tokens.update(tokenizer.named_tokens.get(f"{name}_token", "") for name in ("bos", "pad", "unk"))
-        written = any_of(tokenizer.special_tokens).findall("".join(self._around_a_prompt))
+        special = any_of(tokenizer.special_tokens)
+        written = special.findall("".join(self._around_a_prompt))
+        with suppress(UserError):
+            if self._format.turn_ending[0]:  # a call may end with a token of its own
+                written += special.findall(self._format.render([QUESTION, CALLING]))[-1:]
         tokens.update(token for token in written if not any(token in mark for pair in THOUGHT_MARKS for mark in pair))
         return any_of(token for token in {*tokens, *self.ends} if len(token) > 1 and token in tokenizer.whole_tokens)
 

@@ -6,6 +6,7 @@ from torchtune_neuron.data import spellings
 from torchtune_neuron.data.cells import as_json, as_structure, as_text, fields_of, shown, text_of_block
 from torchtune_neuron.data.rows import BadRow
 from torchtune_neuron.data.spellings import first_of
+from torchtune_neuron.tokenizers.message_form import ObjectResult
 from torchtune_neuron.tokenizers.template import Message
 from torchtune_neuron.tokenizers.tool_calls import ParsedArguments
 
@@ -75,13 +76,27 @@ def read_result(block: Any) -> Message:
     return {"role": "tool", "content": content, **{key: value for key, value in named.items() if value}}
 
 
+def read_responses(value: Any) -> list[Message]:
+    """The tools' messages for a message's `tool_responses`. Each keeps its own, for a template that reads that key."""
+    given = as_structure(value, "tool_responses")
+    responses = given if isinstance(given, list) else [given]
+    results = [read_result(each) for each in responses]
+    for result, response in zip(results, responses, strict=True):
+        if not fields_of(response).keys() & spellings.RESULT_KEYS:
+            raise BadRow(f"each of 'tool_responses' needs a 'response', but one is {shown(response)}")
+        said = first_of(fields_of(response), spellings.RESULT_KEYS)
+        result["tool_responses"] = [{"name": result.get("name", "unknown"), "response": said}]
+    return results
+
+
 def result_text(content: Any) -> str:
     """Returns a tool's result as text.
 
     A result may be any JSON, so only a list of nothing but text blocks is read as blocks.
     """
     if isinstance(content, list) and len(content) == 1 and isinstance(content[0], dict) and [*content[0]] == ["json"]:
-        return as_json(content[0]["json"])
+        content = content[0]["json"]
+        return ObjectResult.of(content, as_json(content))
     if isinstance(content, dict) or (isinstance(content, list) and None in map(text_of_block, content)):
-        return as_json(content)
+        return ObjectResult.of(content, as_json(content))
     return "" if content is None else as_text(content)

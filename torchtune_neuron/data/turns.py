@@ -1,14 +1,16 @@
 """Finds, by position, the text that the model must write for each assistant turn of a chat."""
 
-import re
 from bisect import bisect_left
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import accumulate, takewhile
 from os.path import commonprefix
 from typing import NamedTuple
 
+from torchtune_neuron.data.messages import split_reasoning, with_reasoning, without_reasoning
 from torchtune_neuron.data.rows import BadRow
 from torchtune_neuron.data.shapes import Chat
+from torchtune_neuron.data.spellings import THOUGHT_MARKS
 from torchtune_neuron.errors import UserError
 from torchtune_neuron.tokenizers import ChatFormat
 from torchtune_neuron.tokenizers.template import Message, TemplateRefusal
@@ -16,7 +18,6 @@ from torchtune_neuron.tokenizers.template import Message, TemplateRefusal
 BREAK = "Zq7breakZq7"  # put inside a special token's text, to tell it from the one that the template writes
 _BEFORE, _WITHIN = "Zq7beforeZq7", "Zq7withinZq7"
 _ANSWERS_IN_A_SEGMENT = 4
-_OPEN_THOUGHT = re.compile(r"<think>\s*$")
 
 
 class Span(NamedTuple):
@@ -58,7 +59,7 @@ def trained_turns(chat: Chat, last_only: bool) -> list[int]:
 
 
 def is_empty(message: Message) -> bool:
-    return not (message["content"].strip() or "tool_calls" in message or "reasoning_content" in message)
+    return not (message["content"].strip() or message.keys() & {"tool_calls", "function_calls", "reasoning_content"})
 
 
 def render_turns(chat: Chat, turns: list[int], chat_format: ChatFormat) -> list[Rendered]:
@@ -78,7 +79,7 @@ def _by_segments(chat: Chat, turns: list[int], chat_format: ChatFormat) -> Rende
     must give the text of the whole chat.
     """
     messages, trailer = chat.messages, chat_format.turn_ending[1]
-    whole = Rendered(_render(chat, messages, chat_format), [])
+    whole = Rendered(render_chat(chat, messages, chat_format), [])
     system = list(takewhile(lambda message: message["role"] == "system", messages))
     lead: list[Message] = []
     question: list[Message] = []
@@ -88,7 +89,7 @@ def _by_segments(chat: Chat, turns: list[int], chat_format: ChatFormat) -> Rende
         end = len(messages) if own[-1] == turns[-1] else own[-1] + 1
         segment = replace(chat, messages=lead + messages[start:end])
         try:
-            before = _render(chat, lead, chat_format).removesuffix(trailer) if lead else ""
+            before = render_chat(chat, lead, chat_format).removesuffix(trailer) if lead else ""
             text, *others = _turn_by_turn(segment, [index - start + len(lead) for index in own], chat_format)
         except (BadRow, TemplateRefusal):
             return None
@@ -102,7 +103,7 @@ def _by_segments(chat: Chat, turns: list[int], chat_format: ChatFormat) -> Rende
     return whole if position == len(whole.text.removesuffix(trailer)) else None
 
 
-def _render(chat: Chat, messages: list[Message], chat_format: ChatFormat, *, prompt: bool = False) -> str:
+def render_chat(chat: Chat, messages: list[Message], chat_format: ChatFormat, *, prompt: bool = False) -> str:
     return chat_format.render(messages, chat.tools, prompt=prompt, variables=chat.variables)
 
 
@@ -110,7 +111,7 @@ def _turn_by_turn(chat: Chat, turns: list[int], chat_format: ChatFormat) -> list
     trailer = chat_format.turn_ending[1]
     texts: list[Rendered] = []
     if turns[-1] < len(chat.messages) - 1:
-        texts.append(Rendered(_render(chat, chat.messages, chat_format), []))
+        texts.append(Rendered(render_chat(chat, chat.messages, chat_format), []))
     for index in reversed(turns):
         prompt, answer = _prompt_and_answer(chat, index, chat_format)
         if not (said := answer.removesuffix(trailer)):
@@ -139,38 +140,51 @@ def missing_end(answer: str, chat_format: ChatFormat) -> str:
 
 def _prompt_and_answer(chat: Chat, index: int, chat_format: ChatFormat) -> tuple[str, str]:
     history, turn = chat.messages[:index], chat.messages[index]
-    prompt = _render(chat, history, chat_format, prompt=True)
-    whole = _render(chat, [*history, turn], chat_format)
+    prompt, answer = _after_history(chat, history, turn, chat_format)
+    reasoning, content = split_reasoning(turn)
+    if content != turn["content"]:
+        # A template may drop a thought that is in the content, or write an empty one before it.
+        is_doubled = any(
+            answer.count(end.strip()) > max(turn["content"].count(end.strip()), 1) for _, end in THOUGHT_MARKS
+        )
+        if is_doubled or reasoning.strip() not in answer:
+            return _after_history(chat, history, with_reasoning(without_reasoning(turn), reasoning), chat_format)
+    return prompt, answer
+
+
+def _after_history(chat: Chat, history: list[Message], turn: Message, chat_format: ChatFormat) -> tuple[str, str]:
+    prompt = render_chat(chat, history, chat_format, prompt=True)
+    whole = render_chat(chat, [*history, turn], chat_format)
     if whole.startswith(prompt):
         return prompt, whole[len(prompt) :]
 
     # The history changes once the answer follows it, or the prompt opens the turn in its own way.
     # A mark at the end of the history gives the texts a common point to be compared from.
     marked = [*history[:-1], {**history[-1], "content": history[-1]["content"] + _BEFORE}]
+    if responses := history[-1].get("tool_responses"):
+        marked[-1]["tool_responses"] = [response | {"response": _BEFORE} for response in responses]
 
     def after_mark(messages: list[Message], *, prompt: bool = False) -> str:
-        _, found, after = _render(chat, messages, chat_format, prompt=prompt).rpartition(_BEFORE)
+        _, found, after = render_chat(chat, messages, chat_format, prompt=prompt).rpartition(_BEFORE)
         if not found:
-            raise BadRow(f"the chat template gives no way to tell where message {index + 1} starts")
+            raise BadRow(f"the chat template gives no way to tell where message {len(history) + 1} starts")
         return after
 
     opening, written = after_mark(marked, prompt=True), after_mark([*marked, turn])
     if written.startswith(opening):
         return prompt, written[len(opening) :]
-    reasoning, content = split_reasoning(turn)
-    bare = {key: value for key, value in turn.items() if key not in ("reasoning_content", "thinking")}
-    written = after_mark([*marked, {**bare, "content": content}])
-    header = after_mark([*marked, {"role": "assistant", "content": _WITHIN}]).partition(_WITHIN)[0]
+    reasoning, bare = split_reasoning(turn)[0], without_reasoning(turn)
+    with suppress(TemplateRefusal):
+        # If the prompt opens a thought, the template shows how it is closed when there is one to write.
+        before, found, after = after_mark([*marked, with_reasoning(bare, _WITHIN)]).partition(_WITHIN)
+        if found and before.startswith(opening) and not before[len(opening) :].strip():
+            answer = before[len(opening) :] + reasoning + after
+            return prompt, answer.lstrip("\n") if opening.endswith("\n") and not reasoning else answer
+    written = after_mark([*marked, bare])
+    if written.startswith(opening):
+        return prompt, written[len(opening) :]
     # Whatever the template writes before any content is replaced by the prompt's own opening.
-    skipped = opening if written.startswith(opening) else commonprefix([header, written])
-    answer = written[len(skipped) :]
-    if _OPEN_THOUGHT.search(opening) and not written.startswith(opening):
-        answer = f"{reasoning}\n</think>\n\n{answer}"
-    return prompt, answer
-
-
-def split_reasoning(message: Message) -> tuple[str, str]:
-    thought, closed, content = message["content"].rpartition("</think>")
-    if not closed or message["role"] != "assistant":
-        return message.get("reasoning_content", "").strip("\n"), content if not closed else message["content"]
-    return thought.rpartition("<think>")[2].strip("\n"), content.lstrip("\n")
+    header = after_mark([*marked, {"role": "assistant", "content": _WITHIN}]).partition(_WITHIN)[0]
+    answer = written[len(commonprefix([header, written])) :]
+    closing = next((end for start, end in THOUGHT_MARKS if opening.rstrip().endswith(start)), None)
+    return prompt, reasoning + closing + answer if closing else answer

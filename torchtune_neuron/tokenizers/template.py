@@ -10,6 +10,7 @@ import jinja2
 from jinja2.ext import Extension, loopcontrols
 
 from torchtune_neuron.errors import UserError
+from torchtune_neuron.tokenizers.message_form import ReasoningForm, ResultForm, find_reasoning_form, find_result_form
 from torchtune_neuron.tokenizers.sandbox import PastLimit, Sandbox
 from torchtune_neuron.tokenizers.tool_calls import CallForm, find_call_form
 
@@ -50,10 +51,31 @@ class Template:
 
         With `prompt`, the text ends where the assistant's answer starts. `variables` are one chat's own.
         """
-        if any("tool_calls" in message for message in messages):
-            messages = [self._call_form.apply(message) for message in messages]
+        if any(len(message) > 2 or message["role"] == "tool" for message in messages):
+            messages = self._in_its_own_form(list(messages))
         own = {**(variables or {}), "messages": messages, "add_generation_prompt": prompt}
         return self._render(own | {"tools": tools} if tools else own)
+
+    def _in_its_own_form(self, messages: list[Message]) -> list[Message]:
+        if any(message["role"] == "tool" for message in messages):
+            messages = self._result_form.apply(messages)
+        if any("tool_calls" in message for message in messages):
+            messages = [self._call_form.apply(message) for message in messages]
+        if any("reasoning_content" in message for message in messages):
+            messages = [self._reasoning_form.apply(message) for message in messages]
+        return messages
+
+    @cached_property
+    def _reasoning_form(self) -> ReasoningForm:
+        thinking = {"enable_thinking": True, "add_generation_prompt": False}
+        return find_reasoning_form(lambda messages: self._render({"messages": messages} | thinking), TemplateRefusal)
+
+    @cached_property
+    def _result_form(self) -> ResultForm:
+        def render(messages: list[Message]) -> str:
+            return self._render({"messages": [self._call_form.apply(message) for message in messages]})
+
+        return find_result_form(render, self.source, TemplateRefusal)
 
     @cached_property
     def _call_form(self) -> CallForm:
