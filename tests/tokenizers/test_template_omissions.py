@@ -97,7 +97,7 @@ def test_a_stock_template_trains_all_of_a_chat_after_transformers_prompts_or_ref
         try:
             turns = found.turns(row)
         except UserError as refusal:
-            assert kind != "plain" and name not in WRITE_ALL and "chat_template=chatml" in str(refusal)  # noqa: PT017, PT018
+            assert kind != "plain" and name not in WRITE_ALL and "chat_template=chatml" in str(refusal)
             continue
         variables = {variable: values[0] for variable, values in found.report.variables.items()}
         for index, (context, answer) in zip((1, 3), turns, strict=True):
@@ -247,3 +247,19 @@ def test_chatml_writes_calls_and_results_as_qwen_does(trial):
     messages = [ASKED, CALLING | {"content": "Wait.", "tool_calls": [CALL, CALL]}, RESULT, RESULT, SAID | THOUGHT]
     ours, qwens = (trial(name).theirs.apply_chat_template(messages, tokenize=False) for name in ("chatml", "qwen3"))
     assert ours == qwens
+
+
+@needs("llama-server")
+def test_llama_cpp_renders_chatml_as_we_do(tmp_path):
+    source = real.packaged("torchtune_neuron", "tokenizers/templates/chatml.jinja").read_text()
+    tiny.write_model(tmp_path, "llama", template=source)
+    ours = ChatFormat(load_tokenizer(tmp_path / "tokenizer.json"))
+    sent = CALL | {"function": {"name": "tide", "arguments": json.dumps(CALL["function"]["arguments"])}}
+    with llama_server(export(tmp_path, tmp_path / "model.gguf")) as post:
+        assert post("apply-template", messages=[ASKED])["prompt"] == ours.render([ASKED], prompt=True)
+        for system in ([], chat(system="Be brief.")):
+            given, read = (
+                [*system, ASKED, CALLING | {"tool_calls": [call, call], "reasoning_content": "Hm"}, RESULT, RESULT]
+                for call in (sent, CALL)
+            )
+            assert post("apply-template", messages=given, tools=TOOLS)["prompt"] == ours.render(read, TOOLS, prompt=True)

@@ -105,16 +105,14 @@ class TemplateLimits:
 
     def _require_keys(self, chat: Chat, index: int, written: "_Text") -> None:
         message = chat.messages[index]
-        for key, value in message.items():
+        for key in message:
             if not _has_meaning(key, message):
                 continue
             if key in spellings.MEDIA_KEYS:
                 problem = "and only text can be trained on"
             elif key in spellings.PARTLY_TRAINED_KEYS:
                 problem = "which trains only part of a turn, and that is not supported"
-            elif key in spellings.TEXT_KEYS and isinstance(value, str) and written.holds(value):
-                continue
-            elif self._reads_key(chat, index, key):
+            elif self._reads_key(chat, index, key, written):
                 continue
             else:
                 problem = "which the chat template does not read"
@@ -122,8 +120,10 @@ class TemplateLimits:
                     problem += ". Give 'tool_calls' and a 'tools' column instead, which chat_template=chatml writes"
             raise BadRow(f"message {index + 1} has '{key}', {problem}. To ignore that key, set {self._ignoring(key)}")
 
-    def _reads_key(self, chat: Chat, index: int, key: str) -> bool:
+    def _reads_key(self, chat: Chat, index: int, key: str, written: "_Text") -> bool:
         message = chat.messages[index]
+        if key in spellings.TEXT_KEYS and isinstance(message[key], str) and written.holds(message[key]):
+            return True
         without = {name: value for name, value in message.items() if name != key}
         return self._as_changed(chat, index, without) != self._as_changed(chat, index, message)
 

@@ -29,7 +29,7 @@ THINKING_SWITCHES = ("enable_thinking", "thinking")  # variables of a template
 # A message's other keys that mean something. Each must be read by the chat template, or the row is refused.
 TEXT_KEYS = (
     "function_calls", "functions", "tools", "documents", "context", "tool_plan", "thought", "thoughts", "analysis",
-    "content_blocks", "response_format", "train_on_eos",
+    "content_blocks", "response_format",
 )  # fmt: skip
 MEDIA_KEYS = ("image", "images", "image_url", "audio", "audios", "video", "videos", "files", "attachments")
 REASONING_DETAILS_KEYS = ("reasoning_details", "thinking_blocks")  # beside plain reasoning they only restate it
@@ -41,6 +41,7 @@ USUAL_VALUES: dict[str, tuple[Any, ...]] = {  # with which the key changes nothi
     "ipython": (False,),
     "prefix": (False,),
     "partial": (False,),
+    "train_on_eos": ("turn", "all"),
 }
 
 # Marks on a turn's loss
