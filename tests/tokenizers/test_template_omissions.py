@@ -7,9 +7,10 @@ import pytest
 import tokenizers
 import transformers
 
-from tests.support import real
+from tests.support import real, tiny
+from tests.support.programs import llama_server, needs
 from tests.support.tiny import chat
-from torchtune_neuron import UserError
+from torchtune_neuron import UserError, export
 from torchtune_neuron.config.schema import DatasetSection
 from torchtune_neuron.data.encoding import Encoder, EncodingOptions
 from torchtune_neuron.data.shapes import ShapeReader
@@ -262,4 +263,6 @@ def test_llama_cpp_renders_chatml_as_we_do(tmp_path):
                 [*system, ASKED, CALLING | {"tool_calls": [call, call], "reasoning_content": "Hm"}, RESULT, RESULT]
                 for call in (sent, CALL)
             )
-            assert post("apply-template", messages=given, tools=TOOLS)["prompt"] == ours.render(read, TOOLS, prompt=True)
+            assert post("apply-template", messages=given, tools=TOOLS)["prompt"] == ours.render(
+                read, TOOLS, prompt=True
+            )
