@@ -112,8 +112,7 @@ def copied(model_of, tmp_path_factory):
     return shutil.copytree(folder / "run/final", folder / "elsewhere/model")
 
 
-def test_the_system_prompt_travels_with_a_copy(copied, model_of, chats, tmp_path):
-    assert SavedModel(str(copied)).dataset_options == {"system_prompt": SYSTEM}
+def test_the_system_prompt_travels_with_a_copy_until_a_stage_drops_it(copied, model_of, chats, tmp_path):
     assert load(copied, dtype="fp32").generate(["green"]) == ["dog sleeps today"]
     assert SYSTEM in (copied / "README.md").read_text()
     base, ours = (transformers.AutoTokenizer.from_pretrained(each) for each in (model_of(), copied))
@@ -121,7 +120,7 @@ def test_the_system_prompt_travels_with_a_copy(copied, model_of, chats, tmp_path
         chat = ours.apply_chat_template(tiny.chat("red", system=given), tokenize=False)
         assert chat == base.apply_chat_template(tiny.chat("red", system=expected), tokenize=False)
 
-    train(tmp_path, model=copied, dataset=chats, max_steps=1)  # whose rows have their own, or none
+    train(tmp_path, model=copied, dataset=chats, dataset__system_prompt="", max_steps=1)
     assert transformers.AutoTokenizer.from_pretrained(tmp_path / "final").chat_template == base.chat_template
 
 

@@ -1,7 +1,7 @@
 """`load`: what `tune generate` does, from Python."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torchtune_neuron.config.typed import Count, Natural, NonNegative, Share, structure
@@ -19,8 +19,8 @@ Prompt = str | Sequence[dict[str, Any]]
 class TextModel:
     """A model on one device, with its tokenizer and chat template."""
 
-    def __init__(self, loaded: LoadedModel, system_prompt: str | None) -> None:
-        self._loaded, self._system_prompt = loaded, system_prompt
+    def __init__(self, loaded: LoadedModel) -> None:
+        self._loaded = loaded
 
     def generate(
         self,
@@ -37,7 +37,7 @@ class TextModel:
     ) -> list[str]:
         """Returns an answer for each prompt, which is text or a list of messages. A temperature of 0 is greedy.
 
-        `system` is by default the system prompt that the run's config gave. `raw` continues text with no template.
+        `system` is by default the system prompt of training. `raw` continues text with no template.
         """
         sampling = Sampling(
             temperature=structure(temperature, NonNegative, "temperature"),
@@ -46,30 +46,37 @@ class TextModel:
             seed=structure(seed, Natural | None, "seed"),
         )
         most, loaded = structure(max_new_tokens, Count, "max_new_tokens"), self._loaded
-        if not hasattr(prompts, "__iter__"):
-            raise UserError(f"prompts must be a list of texts or of chats, not {type(prompts).__name__}.")
-        listed: list[Any] = [prompts] if isinstance(prompts, str | dict) else list(prompts)
-        listed = [listed] if listed and isinstance(listed[0], dict) else listed
         encoded = []
-        for number, prompt in enumerate(listed):
+        for number, prompt in enumerate(_listed(prompts)):
             try:
-                given = prompt if raw and isinstance(prompt, str) else self._messages(prompt, system)
-                encoded.append(encode_prompt(loaded, given, read_tools(tools)))
+                given = prompt if raw and isinstance(prompt, str) else _messages(prompt)
+                encoded.append(encode_prompt(loaded, given, read_tools(tools), system))
             except (BadRow, UserError) as problem:
                 raise UserError(f"Prompt {number}: {str(problem).rstrip('.')}.") from None
         return [text_of(loaded, each.tokens) for each in complete(loaded, encoded, [most] * len(encoded), sampling)]
 
-    def _messages(self, prompt: Any, system: str | None) -> list[dict[str, Any]]:
-        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else read_messages(prompt, "prompt")
-        if not messages:
-            raise BadRow("it has no message")
-        system = self._system_prompt if system is None else system
-        return [{"role": "system", "content": system}] * bool(system and messages[0]["role"] != "system") + messages
+
+def _listed(prompts: Any) -> list[Any]:
+    """One prompt or several, as a list of prompts."""
+    if hasattr(prompts, "columns") or hasattr(prompts, "column_names"):  # iterating gives its names, or its rows
+        names = list(getattr(prompts, "column_names", None) or prompts.columns)
+        raise UserError(f"prompts is a table with the columns {names}. Give the column that holds the prompts.")
+    if not hasattr(prompts, "__iter__") or isinstance(prompts, bytes | set | frozenset):
+        raise UserError(f"prompts must be a list of texts or of chats, not {type(prompts).__name__}.")
+    listed = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
+    return [listed] if listed and isinstance(listed[0], Mapping) else listed
+
+
+def _messages(prompt: Any) -> list[dict[str, Any]]:
+    prompt = prompt.tolist() if hasattr(prompt, "tolist") else prompt  # as pandas holds a list
+    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else read_messages(prompt, "prompt")
+    if not messages:
+        raise BadRow("it has no message")
+    return messages
 
 
 def load(model: str | os.PathLike[str], *, device: str = "auto", dtype: str = "auto") -> TextModel:
     """Loads a Hub id, or the folder of a model, an adapter or a run. A mistake raises `UserError`."""
     if not isinstance(model, str | os.PathLike):
         raise UserError(f"load takes a Hub id or a folder, not {model!r}.")
-    saved = SavedModel(os.fspath(model))
-    return TextModel(saved.load(device, dtype), saved.dataset_options.get("system_prompt"))
+    return TextModel(SavedModel(os.fspath(model)).load(device, dtype))

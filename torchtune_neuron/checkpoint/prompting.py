@@ -1,53 +1,57 @@
-"""`prompting.json`: how a model's prompts were built in training, so that a copy of it is asked in the same way."""
+"""`prompting.json`: the one record of how a model was asked in training. Every later use of the model reads it."""
 
+from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-from torchtune_neuron.config.schema import Config, DatasetSection, as_list
-from torchtune_neuron.config.typed import structure, unstructure
-from torchtune_neuron.console import log
+from torchtune_neuron.config.typed import Count, structure
+from torchtune_neuron.config.yaml_files import read_record
 from torchtune_neuron.errors import UserError
 from torchtune_neuron.files import read_json_if_present, require_format, write_json
-from torchtune_neuron.redaction import hidden
+from torchtune_neuron.tokenizers import ChatFormat, Tokenizer
+from torchtune_neuron.tokenizers.chat_format import PROMPTING_FILE
 
-PROMPTING_FILE, _FORMAT = "prompting.json", 1
-ROW_OPTIONS = ("system_prompt", "prompt_style", "columns", "format")
-
-
-def prompting_of(config: Config) -> dict[str, Any]:
-    """The options that all of a config's datasets agree on, and the template's."""
-    sections = [unstructure(each) for each in as_list(config.dataset)]
-    found = {name: sections[0][name] for name in ROW_OPTIONS if all(x[name] == sections[0][name] for x in sections)}
-    found = {name: value for name, value in found.items() if value not in (None, {}, "plain")}
-    systems = {each["system_prompt"] or _fixed_system_prompt(each["format"] or {}) or None for each in sections}
-    if len(systems) > 1:
-        log.warning("The datasets have different system prompts, so none is saved with the model.")
-    elif system := systems.pop():
-        found.setdefault("system_prompt", system)
-    found |= {"chat_template_kwargs": config.chat_template_kwargs, "chat_template_date": config.chat_template_date}
-    for name in [name for name, value in found.items() if hidden({name: value}) != {name: value}]:
-        log.warning(f"{name} holds a secret or text from the environment, so it is not saved with the model.")
-        del found[name]
-    return found
+_FORMAT = 1
 
 
-def write_prompting(folder: Path, prompting: dict[str, Any]) -> None:
-    write_json(folder / PROMPTING_FILE, {"format_version": _FORMAT, **prompting})
+@dataclass(frozen=True, kw_only=True)
+class Prompting:
+    system_prompt: str | None = None  # for a chat that has none
+    replaces_system_prompt: bool = False  # training put it in place of the rows' own, or removed those
+    chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
+    chat_template_date: str | None = None
+    prompt_style: Literal["plain", "alpaca"] = "plain"
+    columns: dict[str, str] = field(default_factory=dict)
+    format: dict[str, str] | None = None
+    context_is_for_rewards: bool = False  # a row's `context` or `input` was no part of its prompt
+    longest_sequence: Count | None = None  # in tokens, over all stages of training
 
+    @classmethod
+    def read(cls, folder: Path) -> "Prompting | None":
+        """None for a model that was not trained here."""
+        found = read_json_if_present(file := folder / PROMPTING_FILE)
+        require_format(found, _FORMAT, file)
+        if not found and (file := folder.parent / "resolved.yaml").is_file():  # the first release kept it only there
+            run = read_record(file)
+            found = run | (run["dataset"] if isinstance(run.get("dataset"), dict) else {})
+        if not found:
+            return None
+        found = {"replaces_system_prompt": found.get("system_prompt") is not None} | found
+        try:
+            return structure({x.name: found[x.name] for x in fields(cls) if found.get(x.name) is not None}, cls)
+        except UserError as error:
+            raise UserError(f"{file}: {error}") from None
 
-def read_prompting(folder: Path) -> dict[str, Any]:
-    """Empty for a model that has no such file."""
-    found = read_json_if_present(file := folder / PROMPTING_FILE)
-    require_format(found, _FORMAT, file)
-    try:
-        structure({"source": "rows"} | {name: found[name] for name in ROW_OPTIONS if name in found}, DatasetSection)
-        structure(found.get("chat_template_kwargs", {}), dict[str, Any], "chat_template_kwargs")
-        structure(found.get("chat_template_date"), str | None, "chat_template_date")
-    except UserError as error:
-        raise UserError(f"{file}: {error}") from None
-    return found
+    def write(self, folder: Path) -> None:
+        write_json(folder / PROMPTING_FILE, {"format_version": _FORMAT, **asdict(self)})
 
+    def chat_format(self, tokenizer: Tokenizer, template: str | None = None) -> ChatFormat:
+        return ChatFormat(
+            tokenizer, template, self.chat_template_kwargs, self.chat_template_date, system_prompt=self.system_prompt
+        )
 
-def _fixed_system_prompt(templates: dict[str, str]) -> str | None:
-    text = templates.get("system", "")
-    return None if "{" in text.replace("{{", "") else text.replace("{{", "{").replace("}}", "}")
+    @property
+    def row_options(self) -> dict[str, Any]:
+        """The dataset options that made a chat out of a row."""
+        options = {"prompt_style": self.prompt_style, "columns": dict(self.columns), "format": self.format}
+        return {name: value for name, value in options.items() if value and value != "plain"}

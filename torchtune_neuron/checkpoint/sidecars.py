@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import yaml
 
-from torchtune_neuron.checkpoint.prompting import write_prompting
+from torchtune_neuron.checkpoint.prompting import Prompting
 from torchtune_neuron.checkpoint.source import ModelSource
 from torchtune_neuron.config.schema import as_list
 from torchtune_neuron.console import log
@@ -24,16 +24,14 @@ _LICENCE_KEYS = ("license", "license_name", "license_link")
 class SidecarFiles:
     """The files beside the weights. All are read and checked before training, so that none can fail a save."""
 
-    def __init__(
-        self, base: ModelSource, chat_format: ChatFormat, end_tokens: list[int], prompting: dict[str, Any]
-    ) -> None:
+    def __init__(self, base: ModelSource, chat_format: ChatFormat, end_tokens: list[int], prompting: Prompting) -> None:
         """`end_tokens` are those that the data ends its answers with."""
         self.base, self.chat_format, self.end_tokens = base, chat_format, end_tokens
-        self._system_prompt = prompting.get("system_prompt")
+        self._system_prompt = prompting.system_prompt
         self._inherited = card_metadata(base.files.folder) if base.files else {}
         with tempfile.TemporaryDirectory() as name:
-            chat_format.save(folder := Path(name), self._system_prompt)
-            write_prompting(folder, prompting)
+            chat_format.save(folder := Path(name), keeps_class=bool(base.wrapper))
+            prompting.write(folder)
             self._write_generation_config(folder)
             self._files = {file.relative_to(folder): file.read_bytes() for file in folder.rglob("*") if file.is_file()}
         copied = LICENCE_FILES + (PROCESSOR_FILES if base.wrapper else ())
@@ -54,11 +52,13 @@ class SidecarFiles:
         (folder / "README.md").write_text(self._card(summary, is_adapter=dtype is None), encoding="utf-8")
 
     def _with_padding(self, config: dict[str, Any]) -> dict[str, Any]:
-        """transformers scores the last token that is not padding, so one that ends a text must not count as such."""
+        """transformers scores the last token that is not padding, so no token that training read may count as such."""
         if not self.base.architecture.has_score:
             return config
-        token = self.chat_format.tokenizer.named_id("pad_token")
-        padding = {"pad_token_id": None if token in self.end_tokens else token}
+        token, named = self.chat_format.padding, self.chat_format.tokenizer.named_id("pad_token")
+        if token is None and named not in self.end_tokens:
+            token = named
+        padding = {"pad_token_id": token}
         return config | ({"text_config": config["text_config"] | padding} if self.base.wrapper else padding)
 
     def _named_ids(self) -> dict[str, int | None]:

@@ -4,14 +4,13 @@ import argparse
 import json
 import sys
 from collections.abc import Iterator
-from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from torchtune_neuron.cli.arguments import add_model, number
-from torchtune_neuron.cli.data_files import read_dataset, require_free
+from torchtune_neuron.cli.data_files import open_output, read_dataset, require_free
 from torchtune_neuron.console import log, progress
-from torchtune_neuron.errors import UserError
+from torchtune_neuron.errors import UserError, printable
 from torchtune_neuron.files import json_line
 
 if TYPE_CHECKING:
@@ -26,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("prompt", nargs="?", help="without one, each line that you type is a turn of a chat")
     parser.add_argument("--file", nargs="+", help="a dataset of prompts, and any key=value that describes it")
     parser.add_argument("--output", help="where --file's answers go; by default, standard output")
-    parser.add_argument("--system", help="a system prompt; by default, the one that the run's config gave")
+    parser.add_argument("--system", help="a system prompt; by default, the one that it was trained with")
     parser.add_argument("--raw", action="store_true", help="continue the text, with no chat template")
     parser.add_argument("--max-new-tokens", type=number(int, 1), default=512)
     parser.add_argument("--temperature", type=number(float, 0), default=0.0, help="0, the default, is greedy")
@@ -50,15 +49,14 @@ def run(arguments: argparse.Namespace) -> None:
         _answer_file(saved, sampling, arguments)
         return
     loaded = saved.load(arguments.device, arguments.dtype)
-    system = saved.dataset_options.get("system_prompt") if arguments.system is None else arguments.system
-    messages = [{"role": "system", "content": system}] if system else []
+    messages = []
     for question in [arguments.prompt] if arguments.prompt is not None else _typed_lines():
         messages.append({"role": "user", "content": question})
-        prompt = encode_prompt(loaded, question if arguments.raw else messages)
+        prompt = encode_prompt(loaded, question if arguments.raw else messages, system=arguments.system)
         answer = ""
         for piece in stream_answer(loaded, prompt, arguments.max_new_tokens, sampling):
             answer += piece
-            print(piece, end="", flush=True)
+            print(printable(piece) if sys.stdout.isatty() else piece, end="", flush=True)
         print()
         messages.append({"role": "assistant", "content": answer})
 
@@ -68,7 +66,7 @@ def _answer_file(saved: "SavedModel", sampling: "Sampling", arguments: argparse.
     from torchtune_neuron.generation.answering import complete, text_of
 
     system = [] if arguments.system is None else [f"dataset.system_prompt={json.dumps(arguments.system)}"]
-    dataset = read_dataset("generate", saved, saved, [*arguments.file, *system])
+    dataset = read_dataset("generate", saved, saved, ["max_lost_share=1", *arguments.file, *system])
     if len(dataset.parts) > 1:
         raise UserError("--file takes one dataset, so that `row` is clear. A folder or a glob counts as one.")
     is_file = arguments.output not in (None, "-")
@@ -79,7 +77,7 @@ def _answer_file(saved: "SavedModel", sampling: "Sampling", arguments: argparse.
     rows = range(report.first_row, report.first_row + report.rows)
     index_of = {row: index for index, row in enumerate(dataset.rows.tolist())}
     with (
-        open(arguments.output, "w", encoding="utf-8") if is_file else nullcontext(sys.stdout) as output,
+        open_output(arguments.output if is_file else None) as output,
         progress(total=len(dataset), desc="Answering", unit=" rows") as bar,
     ):
         for window in (rows[start : start + _ROWS_AT_ONCE] for start in range(0, len(rows), _ROWS_AT_ONCE)):

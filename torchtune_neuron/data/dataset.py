@@ -4,7 +4,7 @@ import hashlib
 import shutil
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -50,7 +50,11 @@ class Part:
 class Dataset:
     def __init__(self, parts: list[Part], kind: Pairs = "kept") -> None:
         self.parts, self._scores_prompts = parts, kind == "with prompts"
-        self.has_placeholders = kind in ("prompts", "scored")  # each sequence's last token only marks a slot
+        self.has_placeholders = kind in (
+            "prompts",
+            "questions",
+            "scored",
+        )  # each sequence's last token only marks a slot
         self.starts = np.cumsum([0, *(len(part.positions) for part in parts)])
         self.tokens, self.trained, self.sequences, self.rows, self.digests = (
             np.concatenate([part.store.samples[name][part.positions] for part in parts])
@@ -107,6 +111,8 @@ class Data:
     train: Dataset
     validation: Dataset | None
     revisions: dict[str, list[str | None]]  # for the sources under each of the config's two keys
+    chat_format: ChatFormat  # with what all training chats share as its defaults
+    replaces_system_prompt: bool  # all got one system prompt, or none, in place of their own
 
     def tokens_in_reports(self, field: str) -> list[int]:
         return sorted({token for part in self.train.parts for token in getattr(part.store.report, field)})
@@ -121,25 +127,80 @@ def prepare_data(
 ) -> Data:
     """Tokenizes the config's datasets, or finds them in the cache. With `to_score`, `dataset` is held-out data too."""
 
-    def parts_of(key: str) -> list[Part]:
-        is_held_out = to_score or key == "dataset_val"
-        return [
-            _prepare(*each, config, chat_format, max_seq_len, pairs, is_held_out) for each in sections_of(config, key)
-        ]
+    def part_of(section: DatasetSection, name: str, chat_format: ChatFormat) -> Part:
+        is_held_out = to_score or name.startswith("dataset_val")
+        return _prepare(section, name, config, chat_format, max_seq_len, pairs, is_held_out)
 
-    train = parts_of("dataset")
-    held_out = [] if isinstance(config.dataset_val, float) else parts_of("dataset_val")
+    train = [part_of(*each, chat_format) for each in sections_of(config, "dataset")]
+    chat_format, replaces = _shared_defaults(chat_format, as_list(config.dataset), train)
+    held_out: list[Part] = []
+    if not isinstance(config.dataset_val, float):
+        for section, name in sections_of(config, "dataset_val"):
+            if replaces and section.system_prompt is None:
+                section = replace(section, system_prompt=chat_format.system_prompt or "")
+            held_out.append(_read_as_training(section, config, partial(part_of, name=name, chat_format=chat_format)))
     revisions = {
         key: [part.revision for part in parts] for key, parts in (("dataset", train), ("dataset_val", held_out))
     }
     if isinstance(config.dataset_val, float):
         train, held_out = _hold_out(train, config.dataset_val, config.seed)
-    data = Data(Dataset(train, pairs), Dataset(held_out, pairs) if held_out else None, revisions)
-    if data.has_chats and chat_format.turn_ending[0] is None:
-        log.warning("The chat template ends an answer with no special token, so the model will not learn to stop.")
-    if data.validation and (leaked := np.isin(data.validation.digests, data.train.digests).sum()):
-        log.warning(f"{leaked:,} of {len(data.validation):,} validation samples also occur in the training data.")
-    return data
+    validation = Dataset(held_out, pairs) if held_out else None
+    if validation and not is_streamed(config):
+        train = _without(train, validation)
+    return Data(Dataset(train, pairs), validation, revisions, chat_format, replaces)
+
+
+def _shared_defaults(
+    chat_format: ChatFormat, sections: list[DatasetSection], parts: list[Part]
+) -> tuple[ChatFormat, bool]:
+    """Makes what all chats share the default, and says whether that system prompt took the place of their own."""
+    chats = [(section, part.store.report) for section, part in zip(sections, parts, strict=True)]
+    chats = [(section, report) for section, report in chats if report.has_chats]
+    prompts = {
+        _format_for(section, chat_format).system_prompt if prompt is None else prompt
+        for section, report in chats
+        for prompt in report.system_prompts
+    }
+    variables = {}
+    for name in sorted({name for _, report in chats for name in report.variables}):
+        first, *others = (value for _, report in chats for value in report.variables.get(name, [None]))
+        if first is not None and all(value == first for value in others):
+            variables[name] = first
+    if len(prompts) == 1:
+        replaces = any(report.replaces_system_prompts for _, report in chats)
+        return chat_format.with_defaults(prompts.pop(), variables), replaces
+    if any(section.system_prompt == "" for section, _ in chats):  # those chats were trained without any
+        return chat_format.with_defaults(None, variables), False
+    return chat_format.with_defaults(chat_format.system_prompt, variables), False
+
+
+def _format_for(section: DatasetSection, chat_format: ChatFormat) -> ChatFormat:
+    return chat_format.with_defaults(None) if section.system_prompt == "" else chat_format
+
+
+def shared_row_options(sections: list[DatasetSection]) -> dict[str, Any]:
+    """The options that make a chat out of a row, as far as all sections agree on them."""
+    values = {name: [getattr(each, name) for each in sections] for name in ("prompt_style", "columns", "format")}
+    return {name: first for name, (first, *others) in values.items() if all(each == first for each in others)}
+
+
+def _read_as_training(section: DatasetSection, config: Config, read: Callable[[DatasetSection], Part]) -> Part:
+    """Reads validation rows with the training data's options, unless they have their own, or other columns."""
+    shared = shared_row_options(as_list(config.dataset))
+    ignored = {name: "" for name, column in shared.get("columns", {}).items() if not column}
+    if not section.format and section.prompt_style == "plain":
+        section = replace(section, prompt_style=shared.get("prompt_style", "plain"))
+    mapped = replace(section, format=shared.get("format"), columns=shared.get("columns", {}) | section.columns)
+    section = replace(section, columns=ignored | section.columns)
+    if section.format or any(section.columns.values()) or mapped == section:
+        return read(section)
+    try:
+        return read(mapped)
+    except UserError as error:
+        try:
+            return read(section)
+        except UserError:
+            raise error from None
 
 
 def is_streamed(config: Config) -> bool:
@@ -153,8 +214,8 @@ def encoder_for(
     """`name` is the section's dotted key."""
     skip = (section.on_bad_row or config.on_bad_row) == "skip"
     options = EncodingOptions(max_seq_len, "last" if pairs == "labelled" else section.train_on, skip, pairs)
-    shapes = ShapeReader(section, only_prompts=pairs == "prompts", key=name)
-    return ENCODERS.get(pairs, Encoder)(chat_format, shapes, options)
+    shapes = ShapeReader(section, kind=pairs, key=name)
+    return ENCODERS.get(pairs, Encoder)(_format_for(section, chat_format), shapes, options)
 
 
 def most_lost(section: DatasetSection, config: Config) -> float:
@@ -162,14 +223,8 @@ def most_lost(section: DatasetSection, config: Config) -> float:
 
 
 def sections_of(config: Config, key: str) -> list[tuple[DatasetSection, str]]:
-    """The datasets under a key, each with its own dotted key. Validation's take the format of training's."""
-    sections, model = as_list(getattr(config, key)), config.dataset
-    if isinstance(model, DatasetSection) and model.format:
-        inherited: dict[str, Any] = {"format": model.format, "system_prompt": model.system_prompt}
-        sections = [
-            each if each.columns else replace(each, **{k: v for k, v in inherited.items() if getattr(each, k) is None})
-            for each in sections
-        ]
+    """The datasets under a key, each with its own dotted key."""
+    sections = as_list(getattr(config, key))
     if key == "dataset" and is_streamed(config):
         sections = [replace(each, streaming=True) for each in sections]
     is_list = isinstance(getattr(config, key), list)
@@ -189,47 +244,36 @@ def _prepare(
     encoder = encoder_for(section, name, config, chat_format, max_seq_len, pairs)
     shapes, source = encoder.shapes, open_source(section, chat_format.tokenizer, held_out=is_held_out)
     content = source.fingerprint()
-    reading = (
-        "split",
-        "columns",
-        "system_prompt",
-        "prompt_style",
-        "format",
-        "sheet",
-        "encoding",
-        "streaming",
-        "quoting",
-        "hidden_rows",
-    )
-    settings = (encoder.options, is_held_out, *(getattr(section, each) for each in reading))
+    reading = replace(section, source="", weight=1.0, max_lost_share=None, revision=None, on_bad_row=None)
+    settings = (encoder.options, is_held_out, reading)
     key = hashlib.sha256(repr((_code_fingerprint(), content, chat_format.fingerprint(), settings)).encode())
     folder = cache_dir() / "data" / key.hexdigest()[:32]
-    partial = folder.with_suffix(".partial")
+    unfinished = folder.with_suffix(".partial")
     try:
         make_private(folder.parent)
         with FileLock(folder.with_suffix(".lock")):
             if not is_whole(folder):
                 shutil.rmtree(folder, ignore_errors=True)
-                partial.mkdir(exist_ok=True)
+                unfinished.mkdir(exist_ok=True)
                 try:
                     rows = source.rows(shapes.is_header, encoder.report.skip)
                     rows = _start_of(rows, source, encoder) if section.streaming else rows
                     bar = progress(rows, desc="Tokenizing", unit=" rows", leave=False, delay=1)
-                    with bar, StoreWriter(partial) as writer:
+                    with bar, StoreWriter(unfinished) as writer:
                         encoder.write(bar, writer)
                     shapes.require_mapped_columns()
                     if source.fingerprint() != content:
                         raise UserError(f"{section.source} changed while it was being read. Run the command again.")
-                    partial.rename(folder)
+                    unfinished.rename(folder)
                 finally:
-                    shutil.rmtree(partial, ignore_errors=True)
+                    shutil.rmtree(unfinished, ignore_errors=True)
     except OSError as error:
         raise UserError(
             f"Cannot write to {folder.parent}: {error.strerror}. TORCHTUNE_NEURON_CACHE moves it."
         ) from None
     store = Store(folder)
     shown = f"{section.source}{', at its start' * section.streaming}"
-    store.report.refuse_if_too_few(shown, most_lost(section, config))
+    store.report.refuse_if_too_few(shown, most_lost(section, config), held_out=is_held_out)
     store.report.announce(shown)
     return Part(store, np.arange(len(store.samples)), section.weight, source.files, source.revision, content)
 
@@ -253,12 +297,33 @@ def _code_fingerprint() -> str:
 
 
 def _hold_out(parts: list[Part], fraction: float, seed: int) -> tuple[list[Part], list[Part]]:
+    """Holds out a fraction of each part's distinct samples."""
     kept, held_out = [], []
     for number, part in enumerate(parts):
-        if len(part.positions) < 2:
-            raise UserError(f"dataset_val={fraction} needs at least 2 samples in each dataset. Remove it, or add rows.")
         order = np.random.RandomState(derive_seed(seed, "validation", number) % 2**32).permutation(part.positions)
-        count = min(max(1, round(fraction * len(order))), len(order) - 1)
-        held_out.append(replace(part, positions=np.sort(order[:count]), weight=1.0))
-        kept.append(replace(part, positions=np.sort(order[count:])))
+        distinct = order[np.sort(np.unique(part.store.samples["digest"][order], return_index=True)[1])]
+        if len(distinct) < 2:
+            raise UserError(
+                f"dataset_val={fraction} needs at least 2 different samples in each dataset. Remove it, or add rows."
+            )
+        chosen = np.sort(distinct[: min(max(1, round(fraction * len(distinct))), len(distinct) - 1)])
+        held_out.append(replace(part, positions=chosen, weight=1.0))
+        kept.append(replace(part, positions=np.setdiff1d(part.positions, chosen)))
     return kept, held_out
+
+
+def _without(parts: list[Part], validation: Dataset) -> list[Part]:
+    """Takes out the training samples that are validation samples too."""
+    kept = []
+    for part in parts:
+        is_held_out = np.isin(part.store.samples["digest"][part.positions], validation.digests)
+        kept.append(replace(part, positions=part.positions[~is_held_out]))
+    before, after = (sum(len(part.positions) for part in each) for each in (parts, kept))
+    if not all(len(part.positions) for part in kept):
+        raise UserError(
+            "Every row of a training dataset is in dataset_val too, and validation rows are never trained. "
+            "Give dataset_val other rows, or a fraction such as 0.05."
+        )
+    if after < before:
+        log.warning(f"{before - after:,} of {before:,} training samples are left out: they are validation samples too.")
+    return kept

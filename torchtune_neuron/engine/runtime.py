@@ -5,7 +5,6 @@ from dataclasses import replace
 
 from torchtune_neuron.backends import Backend
 from torchtune_neuron.checkpoint.adapter import AdaptedWeights, StoredAdapter
-from torchtune_neuron.checkpoint.prompting import prompting_of
 from torchtune_neuron.checkpoint.reading import Read
 from torchtune_neuron.checkpoint.sidecars import SidecarFiles
 from torchtune_neuron.checkpoint.weight_map import WeightMap
@@ -30,7 +29,7 @@ class Runtime:
         self.job, self.plan, self.backend, self.group = job, plan, backend, group
         self.config = plan.render(job.config)
         self.placement = placement_for(plan.strategy, backend, plan.mesh, self.config)
-        self.sidecars = SidecarFiles(job.base, job.chat_format, list(job.end_tokens), prompting_of(job.config))
+        self.sidecars = SidecarFiles(job.base, job.chat_format, list(job.end_tokens), job.prompting)
         self.lora_spec = job.lora_spec  # `build_model` adds the trained tokens, which the base's weights decide
 
     def build_model(self, resumed: StoredAdapter | None = None) -> TransformerDecoder:

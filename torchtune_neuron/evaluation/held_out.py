@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 
+from torchtune_neuron.checkpoint.prompting import Prompting
 from torchtune_neuron.config import Config
 from torchtune_neuron.config.schema import as_list
 from torchtune_neuron.data.dataset import Dataset, prepare_data
@@ -19,11 +20,21 @@ def require_data_keys(keys: Collection[str], command: str) -> None:
 
 
 def read_like(finetuned: SavedModel, config: Config, model: SavedModel, kind: Pairs = "chosen only") -> Dataset:
-    """The config's dataset, tokenized for `model`, with those options of `finetuned` that the config does not set."""
+    """The config's dataset, tokenized for `model`, with those options of `finetuned` that the config does not set.
+
+    A model that was trained here is asked with its own system prompt, and any other with that of `finetuned`.
+    """
+    asking = model.prompting or finetuned.prompting or Prompting()
     for section, asked in zip(as_list(config.dataset), as_list(config.asked["dataset"]), strict=True):
-        given = asked.keys() if isinstance(asked, dict) else set()
-        for name, value in finetuned.dataset_options.items():
+        given, options = set(asked) if isinstance(asked, dict) else set(), finetuned.dataset_options
+        if section.columns and not any(section.columns.values()):  # these only name columns to ignore
+            given.discard("columns")
+            options["columns"] = options.get("columns", {}) | section.columns
+        if asking.replaces_system_prompt:
+            options["system_prompt"] = asking.system_prompt or ""
+        for name, value in options.items():
             if not given & {name, *_RIVALS.get(name, ())}:
                 setattr(section, name, value)
+    chat_format = model.chat_format.with_defaults(asking.system_prompt, asking.chat_template_kwargs)
     max_seq_len = config.max_seq_len or model.base.architecture.max_seq_len
-    return prepare_data(config, model.chat_format, max_seq_len, kind).train
+    return prepare_data(config, chat_format, max_seq_len, kind, to_score=True).train

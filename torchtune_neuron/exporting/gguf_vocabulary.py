@@ -8,6 +8,7 @@ from gguf import GGUFWriter, TokenType
 
 from torchtune_neuron.console import log
 from torchtune_neuron.errors import UserError
+from torchtune_neuron.exporting.gguf_template import gguf_templates
 from torchtune_neuron.files import read_json
 from torchtune_neuron.generation.loading import SavedModel
 from torchtune_neuron.tokenizers import ChatFormat, Tokenizer
@@ -38,7 +39,6 @@ Pieces = dict[int, tuple[str, float, TokenType]]
 
 
 def add_vocabulary(writer: GGUFWriter, saved: SavedModel) -> None:
-    system_prompt = saved.dataset_options.get("system_prompt")
     chat_format, rows = saved.chat_format, saved.base.architecture.vocab_size
     tokenizer = chat_format.tokenizer
     content = read_json(tokenizer.file) if isinstance(tokenizer, JsonTokenizer) else {}
@@ -54,10 +54,11 @@ def add_vocabulary(writer: GGUFWriter, saved: SavedModel) -> None:
     texts, scores, kinds = zip(*(pieces.get(n, (f"[PAD{n}]", 0.0, TokenType.UNUSED)) for n in range(rows)), strict=True)
     writer.add_token_list(texts)
     writer.add_token_types(kinds)
+    if content:  # Ollama splits Gemma 4's text by its merges, where llama.cpp goes by the scores
+        writer.add_token_merges([" ".join(pair) for pair in _merges(content["model"])])
     if content and not content["model"].get("byte_fallback"):
         writer.add_tokenizer_model("gpt2")
         writer.add_tokenizer_pre(_splitter(content, tokenizer))
-        writer.add_token_merges([" ".join(pair) for pair in _merges(content["model"])])
     else:
         writer.add_tokenizer_model("llama")
         writer.add_token_scores(scores)
@@ -65,7 +66,7 @@ def add_vocabulary(writer: GGUFWriter, saved: SavedModel) -> None:
         after_bos = tokenizer.encode(tokenizer.named_tokens.get("bos_token", "") + "a")
         writer.add_add_space_prefix(any(texts[token].startswith(_SPACE) for token in after_bos))
     _add_named_tokens(writer, saved)
-    sources = chat_format.sources(system_prompt).items()
+    sources = gguf_templates(chat_format).items()
     writer.add_chat_template([{"name": name, "template": source} for name, source in sources])
 
 
@@ -84,13 +85,12 @@ def _add_named_tokens(writer: GGUFWriter, saved: SavedModel) -> None:
     for name, add in (named | {"unk_token": writer.add_unk_token_id}).items():
         if (token := tokenizer.named_id(name)) is not None:
             add(token)
-    ending = tokenizer.whole_tokens.get(saved.chat_format.turn_ending[0] or "")
-    stops = sorted(saved.stop_tokens, key=lambda token: (token != ending, token))
+    stops = list(dict.fromkeys([*saved.chat_format.end_tokens, *sorted(saved.stop_tokens)]))
     places = (writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id)
     for add, token in zip(places, stops, strict=False):
         add(token)
-    if others := stops[len(places) :]:
-        log.warning(f"GGUF holds three stop tokens, so only the Modelfile has {tokenizer.decode(others)}.")
+    if others := stops[len(places) :]:  # the ones that training ends answers with come first
+        log.info(f"GGUF holds three stop tokens, so only the Modelfile has {tokenizer.decode(others)}.")
 
 
 def _scored_pieces(tokenizer: Tokenizer) -> Pieces:

@@ -1,17 +1,24 @@
-"""Ollama's Modelfile. Ollama reads no Jinja, so a Go template is pieced together from what ours renders."""
+"""Ollama's Modelfile, with which Ollama asks the model as training did."""
 
-import re
 from pathlib import Path
 
 from torchtune_neuron.console import log
 from torchtune_neuron.errors import UserError
+from torchtune_neuron.exporting.gguf_template import swallowed, swallowing_markers
 from torchtune_neuron.exporting.gguf_vocabulary import opening_token
+from torchtune_neuron.exporting.go_template import go_template
 from torchtune_neuron.generation.loading import SavedModel
 from torchtune_neuron.tokenizers import ChatFormat
-from torchtune_neuron.tokenizers.template import TemplateRefusal
+from torchtune_neuron.tokenizers.json_tokenizer import JsonTokenizer
+from torchtune_neuron.tokenizers.template import Message, TemplateRefusal
 
 _FIRST_LINE = "# Written by `tune export`, which will overwrite this file while this line is here."
-_MARK = "Zq7mark{}Zq7"
+_SHORTEST_CONTEXT, _CONTEXT_WITHOUT_RECORD = 4096, 32768
+_ROLES = ("system", "user", "assistant", "user")
+
+
+class NotForOllama(Exception):
+    """Why Ollama would give this model other prompts than it was trained on."""
 
 
 def require_replaceable(modelfile: Path) -> None:
@@ -20,51 +27,71 @@ def require_replaceable(modelfile: Path) -> None:
 
 
 def modelfile_text(gguf_name: str, saved: SavedModel) -> str:
-    system_prompt = saved.dataset_options.get("system_prompt")
-    lines = [_FIRST_LINE, f"FROM ./{gguf_name}", f'TEMPLATE """{_go_template(saved.chat_format, system_prompt)}"""']
-    # Ollama's parser has no escapes, and drops what it cannot print. The template holds any prompt exactly.
-    if system_prompt and '"' not in system_prompt and system_prompt.replace("\n", "").isprintable():
-        lines.append(f'SYSTEM """{system_prompt}"""')
-    stops = (saved.chat_format.tokenizer.decode([token]) for token in sorted(saved.stop_tokens))
+    """Where Ollama would ask the model otherwise than training did, a Modelfile that says so, which Ollama refuses."""
+    chat_format = saved.chat_format
+    has_renderer = str(saved.base.architecture.hf_config.get("model_type")).startswith("gemma4")
+    try:
+        prompting = _gemma4_renderer(chat_format) if has_renderer else _template(chat_format)
+    except NotForOllama as reason:
+        log.warning(refusal := f"{gguf_name} is for llama.cpp only, and Ollama will refuse its Modelfile: {reason}.")
+        return f"{_FIRST_LINE}\n# {refusal}\n"
+    lines = [_FIRST_LINE, f"FROM ./{gguf_name}", *prompting]
+    stops = (chat_format.tokenizer.decode([token]) for token in sorted(saved.stop_tokens))
     lines += [f'PARAMETER stop "{text}"' for text in stops if text and text.isprintable() and '"' not in text]
+    lines += [f"PARAMETER num_ctx {_context(saved)}"]
     lines += ["PARAMETER temperature 0", "PARAMETER repeat_penalty 1"]  # as `tune generate` and `tune eval` answer
     return "\n".join(lines) + "\n"
 
 
-def _go_template(chat_format: ChatFormat, system_prompt: str | None) -> str:
-    alone, turns = _between(chat_format, "user"), _between(chat_format, "user", "assistant", "user")
-    if not (alone and turns):
-        raise UserError("The chat template does not write each message once and in order, so Ollama cannot use it.")
-    (opening, asking), (_, before_answer, before_question, _) = alone, turns
-    system = _between(chat_format, "system", "user")
-    expected = system and [*system[:2], before_answer, before_question, asking]
-    if turns[0] != opening or expected != _between(chat_format, "system", "user", "assistant", "user"):
-        log.warning("The chat template rewrites earlier turns, which Ollama cannot. Only its first answer is exact.")
-    start = _printed(opening)
-    if system:
-        default = _printed(system[0] + system_prompt + system[1]) if system_prompt else start
-        start = (
-            f"{{{{ if .System }}}}{_printed(system[0])}{{{{ .System }}}}{_printed(system[1])}{{{{ else }}}}{default}"
+def _context(saved: SavedModel) -> int:
+    """Room for twice the longest sequence of training, since Ollama cuts a longer prompt in silence."""
+    longest = saved.prompting and saved.prompting.longest_sequence
+    wanted = max(_SHORTEST_CONTEXT, 1024 * -(-2 * longest // 1024)) if longest else _CONTEXT_WITHOUT_RECORD
+    return min(wanted, max(saved.base.architecture.max_seq_len, longest or 0))
+
+
+def _template(chat_format: ChatFormat) -> list[str]:
+    markers, opening = swallowing_markers(chat_format.tokenizer), opening_token(chat_format)
+
+    def render(messages: list[Message]) -> str:
+        return swallowed(chat_format.render(messages, prompt=True), markers).removeprefix(opening)
+
+    if (template := go_template(render)) is None:
+        raise NotForOllama("its chat template writes the turns of a chat in a way that Ollama's templates cannot")
+    return [f'TEMPLATE """{template}"""', *_system_line(chat_format)]  # the template holds any system prompt exactly
+
+
+def _system_line(chat_format: ChatFormat) -> list[str]:
+    """Nothing for a system prompt that a Modelfile cannot hold: it has no escapes, and drops what cannot be printed."""
+    prompt = chat_format.system_prompt
+    if not prompt or '"""' in prompt or not prompt.replace("\n", "").replace("\t", "").isprintable():
+        return []
+    return [f'SYSTEM """{prompt}"""']
+
+
+def _gemma4_renderer(chat_format: ChatFormat) -> list[str]:
+    """Ollama ignores a template for Gemma 4, so this picks the one of its own renderers that writes what ours does."""
+    if chat_format.system_prompt and not _system_line(chat_format):
+        raise NotForOllama(
+            'a Modelfile cannot hold its system prompt, which has """ or a character that is not printed'
         )
-        start += "{{ end }}"
-    answer = f"{_printed(before_answer)}{{{{ .Content }}}}{_printed(before_question)}"
-    each = f'{{{{ if eq .Role "user" }}}}{{{{ .Content }}}}{{{{ else if eq .Role "assistant" }}}}{answer}{{{{ end }}}}'
-    return f"{start}{{{{ range .Messages }}}}{each}{{{{ end }}}}{_printed(asking)}"
-
-
-def _between(chat_format: ChatFormat, *roles: str) -> list[str] | None:
-    """What the template writes before, between and after messages of these roles, if it writes each once."""
-    messages = [{"role": role, "content": _MARK.format(index)} for index, role in enumerate(roles)]
+    if not isinstance(chat_format.tokenizer, JsonTokenizer):
+        raise NotForOllama("Ollama needs the merges of a tokenizer.json for Gemma 4, and this model has none")
+    messages = [{"role": role, "content": text} for role, text in zip(_ROLES, "SQAR", strict=True)]
     try:
-        text = chat_format.render(messages, prompt=True).removeprefix(opening_token(chat_format))
+        text = chat_format.render(messages, prompt=True).removeprefix(
+            chat_format.tokenizer.named_tokens.get("bos_token", "")
+        )
     except TemplateRefusal:
-        return None
-    pieces = re.split(_MARK.format(r"(\d)"), text)
-    return pieces[::2] if pieces[1::2] == [str(index) for index in range(len(roles))] else None
-
-
-def _printed(text: str) -> str:
-    """An action that prints text as it is, whatever quotes and braces it holds."""
-    escapes = {"\n": r"\n", "\\": r"\\"}
-    escaped = (escapes.get(x) or (x if x.isprintable() and x != '"' else rf"\U{ord(x):08x}") for x in text)
-    return f'{{{{ "{"".join(escaped)}" }}}}' if text else ""
+        text = ""
+    turns = "S<turn|>\n<|turn>user\nQ<turn|>\n<|turn>model\nA<turn|>\n<|turn>user\nR<turn|>\n<|turn>model\n"
+    # Thinking is on by default under one parser, and off under the other.
+    choices = {
+        f"<|turn>system\n{turns}": ("gemma4-small", "gemma4-no-thinking"),
+        f"<|turn>system\n{turns}<|channel>thought\n<channel|>": ("gemma4-large", "gemma4-no-thinking"),
+        f"<|turn>system\n<|think|>\n{turns}": ("gemma4-small", "gemma4"),
+    }
+    if text not in choices:
+        raise NotForOllama("Ollama writes every Gemma 4 prompt in its own way, which differs from this chat template")
+    renderer, parser = choices[text]
+    return [f"RENDERER {renderer}", f"PARSER {parser}", *_system_line(chat_format)]

@@ -23,11 +23,17 @@ def on_device(loaded: LoadedModel, samples: Sequence[Sample]) -> Forest:
     return to_device(host_forest(samples, loaded.backend), loaded.model, loaded.backend)
 
 
-def encode_prompt(loaded: LoadedModel, prompt: str | list[Message], tools: list[Any] | None = None) -> list[int]:
-    """The ids of a chat, up to where its answer starts, or of text to be continued."""
-    tokenizer, context = loaded.chat_format.tokenizer, loaded.model.architecture.max_seq_len
+def encode_prompt(
+    loaded: LoadedModel, prompt: str | list[Message], tools: list[Any] | None = None, system: str | None = None
+) -> list[int]:
+    """The ids of a chat, up to where its answer starts, or of text to be continued.
+
+    `system` takes the place of the model's default system prompt, and "" turns that off.
+    """
+    chat_format = loaded.chat_format if system is None else loaded.chat_format.with_defaults(system)
+    tokenizer, context = chat_format.tokenizer, loaded.model.architecture.max_seq_len
     opening = tokenizer.named_tokens["bos_token"] if tokenizer.adds_bos else ""
-    text = opening + prompt if isinstance(prompt, str) else loaded.chat_format.render(prompt, tools, prompt=True)
+    text = opening + prompt if isinstance(prompt, str) else chat_format.render(prompt, tools, prompt=True)
     if not 0 < len(ids := tokenizer.encode(text)) < context:
         raise UserError(f"The prompt has {len(ids):,} tokens. The model takes from 1 to {context - 1:,}.")
     return ids

@@ -8,7 +8,7 @@ import torch
 
 from torchtune_neuron.backends import Backend, backend_for, host_backend
 from torchtune_neuron.checkpoint.adapter import ADAPTER_CONFIG, AdaptedWeights, StoredAdapter
-from torchtune_neuron.checkpoint.prompting import ROW_OPTIONS, read_prompting
+from torchtune_neuron.checkpoint.prompting import Prompting
 from torchtune_neuron.checkpoint.reading import Read
 from torchtune_neuron.checkpoint.sidecars import GENERATION_CONFIG
 from torchtune_neuron.checkpoint.source import ModelSource
@@ -51,15 +51,11 @@ class SavedModel:
         )
         record = files.folder.parent / "resolved.yaml"
         self.run: dict[str, Any] = read_record(record) if record.is_file() else {}
-        section = self.run.get("dataset")  # a release before prompting.json kept these options only with the run
-        self._prompting = read_prompting(files.folder) or self.run | (section if isinstance(section, dict) else {})
+        self.prompting = Prompting.read(files.folder)  # None for a model that was not trained here
         self._own = files if not self._adapter or self._adapter.has_tokenizer else self.base.files or files
-        self.chat_format = chat_format or ChatFormat(
-            load_tokenizer(self._own.folder),
-            None,
-            self._prompting.get("chat_template_kwargs"),
-            self._prompting.get("chat_template_date"),
-        )
+        if self._adapter and not self.prompting and self.base.files:
+            self.prompting = Prompting.read(self.base.files.folder)
+        self.chat_format = chat_format or (self.prompting or Prompting()).chat_format(load_tokenizer(self._own.folder))
         if self._adapter:
             self._adapter.prepare(self.base)
 
@@ -70,8 +66,8 @@ class SavedModel:
 
     @property
     def dataset_options(self) -> dict[str, Any]:
-        """The dataset options that shaped its prompts in training."""
-        return {name: self._prompting[name] for name in ROW_OPTIONS if self._prompting.get(name) is not None}
+        """The dataset options that made chats out of its training rows."""
+        return self.prompting.row_options if self.prompting else {}
 
     @property
     def stop_tokens(self) -> frozenset[int]:
@@ -91,6 +87,7 @@ class SavedModel:
         if not isinstance(name, str):
             return None
         origin = SavedModel(name, revision, self.chat_format)
+        origin.prompting = self.prompting
         origin.cover(min(self.base.architecture.vocab_size, self.chat_format.tokenizer.vocab_size) - 1)
         return origin
 
@@ -130,7 +127,5 @@ class SavedModel:
 
 def stop_tokens(folder: Path | None, chat_format: ChatFormat) -> frozenset[int]:
     """The tokens that end an answer: those that a model's folder lists, and those that its template writes."""
-    tokenizer = chat_format.tokenizer
     listed = as_list(read_json_if_present(folder / GENERATION_CONFIG).get("eos_token_id")) if folder else []
-    named = (tokenizer.named_id("eos_token"), tokenizer.whole_tokens.get(chat_format.turn_ending[0] or ""))
-    return frozenset(token for token in (*listed, *named) if token is not None)
+    return frozenset((*listed, *chat_format.end_tokens))

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from torchtune_neuron.checkpoint.adapter import StoredAdapter, stored_vocab_size
+from torchtune_neuron.checkpoint.prompting import Prompting
 from torchtune_neuron.checkpoint.source import ModelSource
 from torchtune_neuron.config import Config
 from torchtune_neuron.config.component import Component
@@ -27,8 +28,10 @@ from torchtune_neuron.models.published import builder_of
 from torchtune_neuron.modules.lora import LoRASpec
 from torchtune_neuron.planning.defaults import default_batch_size, default_lr, highest_default_lr
 from torchtune_neuron.planning.lora import asked_lora_spec
+from torchtune_neuron.planning.prompting import starting_prompting, trained_prompting
 from torchtune_neuron.planning.selection import Selection
 from torchtune_neuron.tokenizers import ChatFormat, load_tokenizer
+from torchtune_neuron.tokenizers.loading import tokenizer_folder
 
 _LONGEST_UNSEEN_SAMPLE = 2048  # the default `max_seq_len` where there is no data to plan by
 _UNSEEN_BATCH = 32
@@ -47,6 +50,7 @@ class Job:
     base: ModelSource
     frozen_models: Mapping[str, ModelSource]
     chat_format: ChatFormat
+    prompting: Prompting  # the record of it, which goes with every model that the job writes
     first_adapter: StoredAdapter | None  # that of `lora.init_from`
     lora_spec: LoRASpec | None
     selection: Selection
@@ -66,11 +70,13 @@ def prepare(
 ) -> Prepared:
     """Reads the model's small files and tokenizes the data. `config` is left as it is."""
     draft = _Draft(config, auto_dtype)
-    config, chat_format = draft.config, draft.chat_format
+    config = draft.config
     config.max_seq_len = _max_seq_len(config, draft.base)
     pairs = pairs or _ENCODINGS[draft.method.rows]
     check_streaming(config, pairs)
-    data = prepare_data(config, chat_format, config.max_seq_len, pairs)
+    data = prepare_data(config, draft.chat_format, config.max_seq_len, pairs)
+    chat_format = draft.chat_format = data.chat_format
+    draft.prompting = trained_prompting(draft.prompting, config, data, _longest_sequence(config, draft.method, data))
     for key, revisions in data.revisions.items():
         for section, revision in zip(as_list(getattr(config, key)), revisions, strict=False):
             section.revision = revision
@@ -78,9 +84,10 @@ def prepare(
         log.info(f"Chat template: {chat_format.description}")
     draft.choose_batch_size(sum(sizes) if all(sizes := [part.size for part in data.train.parts]) else None)
     largest = max(each.largest_token for each in (data.train, data.validation) if each)
-    job = draft.finish(
-        data.tokens_in_reports("whole_tokens"), data.tokens_in_reports("end_tokens"), largest, checkpoint
-    )
+    end_tokens = data.tokens_in_reports("end_tokens")
+    if draft.method.generation:  # its answers are sampled, and end where the sampler stops
+        end_tokens = chat_format.end_tokens if data.has_chats else as_list(chat_format.tokenizer.named_id("eos_token"))
+    job = draft.finish(data.tokens_in_reports("whole_tokens"), end_tokens, largest, checkpoint)
     if is_streamed(config):
         return Prepared(
             job, data, StreamedBatches(data.train, config, chat_format, pairs, job.base.architecture.vocab_size)
@@ -96,8 +103,8 @@ def job_without_data(config: Config, auto_dtype: str) -> Job:
     draft.config.global_batch_size = None if config.global_batch_tokens else config.global_batch_size or _UNSEEN_BATCH
     chat = draft.chat_format.render([{"role": role, "content": "Hello"} for role in ("user", "assistant")])
     used = sorted(set(tokenizer.encode(chat)) & set(tokenizer.whole_tokens.values()))
-    end = tokenizer.whole_tokens.get(draft.chat_format.turn_ending[0] or "")
-    return draft.finish(used, [] if end is None else [end], max(used, default=0), None)
+    draft.prompting = trained_prompting(draft.prompting, draft.config, None, draft.config.max_seq_len)
+    return draft.finish(used, draft.chat_format.end_tokens, max(used, default=0), None)
 
 
 def job_from_sizes(config: Config, auto_dtype: str) -> Job:
@@ -144,6 +151,7 @@ class _Draft:
                 log.warning(f"The model's {key} of {amount} is not applied.")
         init_from = config.lora and config.lora.init_from
         self.first_adapter = StoredAdapter(ModelFiles.find(init_from)) if init_from else None
+        self.prompting = Prompting()
         self.chat_format: Any = None if only_sizes else self._chat_format()
 
         config.model_revision = base.files.revision if base.files else None
@@ -191,6 +199,7 @@ class _Draft:
             base=base,
             frozen_models={role: self._frozen_model(role, keys) for role, keys in self.method.frozen_models.items()},
             chat_format=self.chat_format,
+            prompting=self.prompting,
             first_adapter=self.first_adapter,
             lora_spec=lora_spec,
             selection=Selection.of(config, base, lora_spec),
@@ -212,7 +221,11 @@ class _Draft:
             raise UserError("A model trained from scratch needs tokenizer=, a folder, a file or a Hub id.")
         tokenizer = load_tokenizer(place)
         tokenizer.add_tokens(config.added_tokens, special=False)
-        return ChatFormat(tokenizer, config.chat_template, config.chat_template_kwargs, config.chat_template_date)
+        models = [each.files.folder for each in (self.first_adapter, self.base) if each and each.files]
+        self.prompting = starting_prompting(config, [tokenizer_folder(tokenizer.file), *models])
+        chat_format = self.prompting.chat_format(tokenizer, config.chat_template)
+        chat_format.padding = self.base.architecture.hf_config.get("pad_token_id")  # which transformers will read
+        return chat_format
 
     def _cover_vocabulary(self, largest: int, checkpoint: Path | None) -> None:
         """Grows the table, but only for tokens that the data or the user brings: its adapter will not fit the base."""
@@ -244,6 +257,15 @@ class _Draft:
                 f"({size:,}), so their predictions cannot be compared. Choose one with the same tokenizer."
             )
         return model
+
+
+def _longest_sequence(config: Config, method: Method, data: Data) -> int:
+    """In tokens. The rest of a stream is unknown, so there it is the limit."""
+    assert config.max_seq_len is not None
+    if any(part.store.report.estimated_rows is not None for part in data.train.parts):
+        return config.max_seq_len
+    longest = 1 + data.train.largest(lambda sample: max(len(each.inputs) for each in sample.sequences))
+    return min(config.max_seq_len, longest + (method.generation.max_new_tokens if method.generation else 0))
 
 
 def _max_seq_len(config: Config, base: ModelSource) -> int:

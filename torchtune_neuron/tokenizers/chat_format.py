@@ -1,9 +1,8 @@
-"""A tokenizer with the chat template chosen for it, and the files that carry both into a model folder."""
+"""How a model is asked: its tokenizer, its chat template, and the defaults that it was trained with."""
 
+import copy
 import hashlib
 import json
-import re
-import shutil
 from collections.abc import Sequence
 from datetime import datetime
 from functools import cached_property
@@ -11,11 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from torchtune_neuron.errors import UserError, suggest
-from torchtune_neuron.files import own_files, read_json_if_present, read_text, write_json
-from torchtune_neuron.hub import TOKENIZER_FILES
+from torchtune_neuron.files import read_json_if_present, read_text
+from torchtune_neuron.tokenizers import exported_template
 from torchtune_neuron.tokenizers.base import Tokenizer, any_of
 from torchtune_neuron.tokenizers.loading import tokenizer_folder
 from torchtune_neuron.tokenizers.template import Message, Template
+from torchtune_neuron.tokenizers.tokenizer_files import save_tokenizer
 
 # The special tokens that each built-in template writes. A model without a template gets the first that suits it.
 BUILT_IN_TEMPLATES = {
@@ -30,10 +30,7 @@ BUILT_IN_TEMPLATES = {
     "tekken_v3": ("[INST]", "[/INST]"),
 }
 _MARK = "Zq7markZq7"
-# An exported template starts with this line, so that every program that reads it gives the system prompt of training.
-_SYSTEM_OPENING = "{%- if messages[0]['role'] != 'system' %}{%- set messages = [{'role': 'system', 'content': "
-_SYSTEM_CLOSING = "}] + messages %}{%- endif %}{{- '' }}"
-_SYSTEM_LINE = re.compile(rf'\A{re.escape(_SYSTEM_OPENING)}"(?:[^"\\]|\\.)*"{re.escape(_SYSTEM_CLOSING)}')
+PROMPTING_FILE = "prompting.json"
 
 
 class ChatFormat:
@@ -43,9 +40,15 @@ class ChatFormat:
         template: str | None = None,
         variables: dict[str, Any] | None = None,
         date: str | None = None,
+        *,
+        system_prompt: str | None = None,
     ) -> None:
-        """`template` is a built-in name or a Jinja file; without it, the model's own is used."""
-        self.tokenizer = tokenizer
+        """`template` is a built-in name or a Jinja file; without it, the model's own is used.
+
+        `variables` are the template's, and `system_prompt` opens each chat that has none.
+        """
+        self.tokenizer, self.system_prompt = tokenizer, system_prompt
+        self.padding: int | None = None  # the token that a reward model passes over at the end of a chat
         self.folder = tokenizer_folder(tokenizer.file)
         self.variables = variables or {}
         try:
@@ -53,10 +56,9 @@ class ChatFormat:
         except ValueError:
             raise UserError(f"chat_template_date must be a date such as 2026-01-31, not '{date}'.") from None
         self.date = self.date.replace(hour=0, minute=0, second=0, microsecond=0)
-        sources = {} if template else self._stock_templates()
-        self._had_system_line = any(map(_SYSTEM_LINE.match, sources.values()))
-        sources = {name: _SYSTEM_LINE.sub("", source) for name, source in sources.items()}
-        self.is_stock = bool(sources)
+        sources = self._stored_sources = {} if template else self._stock_templates()
+        if (self.folder / PROMPTING_FILE).is_file():  # which holds the defaults that an export wrote into the template
+            sources = {name: exported_template.without_defaults(source) for name, source in sources.items()}
         self.description = "the model's own"
         if not sources:
             whole = tokenizer.whole_tokens.keys()
@@ -64,9 +66,14 @@ class ChatFormat:
             name = template or tokenizer.template_name or suited
             self.description = template or f"built-in '{name}', as the model has none"
             sources = {"default": self._chosen_template(name)}
-        given = tokenizer.named_tokens | self.variables
-        origin = template or str(self.folder)
+        given, origin = tokenizer.named_tokens | self.variables, template or str(self.folder)
         self._templates = {name: Template(source, origin, given, self.date) for name, source in sources.items()}
+
+    def with_defaults(self, system_prompt: str | None, variables: dict[str, Any] | None = None) -> "ChatFormat":
+        """A copy with another default system prompt, or none, and with more variables for the template."""
+        other = copy.copy(self)
+        other.system_prompt, other.variables = system_prompt or None, self.variables | (variables or {})
+        return other
 
     def render(
         self,
@@ -77,7 +84,11 @@ class ChatFormat:
         variables: dict[str, Any] | None = None,
     ) -> str:
         name = "tool_use" if tools and "tool_use" in self._templates else "default"
-        return self._templates[name].render(messages, tools, prompt=prompt, variables=variables)
+        if self.system_prompt and not (messages and messages[0]["role"] == "system"):
+            messages = [{"role": "system", "content": self.system_prompt}, *messages]
+        return self._templates[name].render(
+            messages, tools, prompt=prompt, variables=self.variables | (variables or {})
+        )
 
     @cached_property
     def turn_ending(self) -> tuple[str | None, str]:
@@ -89,54 +100,41 @@ class ChatFormat:
         end = any_of(self.tokenizer.whole_tokens).search(after)
         return (end.group(), after[end.end() :]) if end else (None, "")
 
+    @property
+    def end_tokens(self) -> list[int]:
+        """The ids that end an answer: that of the template's turn, and EOS."""
+        ids = self.tokenizer.whole_tokens.get(self.turn_ending[0] or ""), self.tokenizer.named_id("eos_token")
+        return [token for token in dict.fromkeys(ids) if token is not None]
+
     def fingerprint(self) -> str:
         """Hashes all that decides the token ids of a conversation."""
         sources = {name: template.source for name, template in self._templates.items()}
         date = str(self.date) if any("strftime_now" in source for source in sources.values()) else None
         tokenizer = self.tokenizer
-        parts = [sources, date, self.variables, tokenizer.settings, tokenizer.named_tokens, tokenizer.new_tokens]
+        parts = [
+            sources,
+            date,
+            self.system_prompt,
+            self.variables,
+            self.padding,
+            tokenizer.settings,
+            tokenizer.named_tokens,
+            tokenizer.new_tokens,
+        ]
         return hashlib.sha256(tokenizer.file.read_bytes() + json.dumps(parts, default=str).encode()).hexdigest()
 
-    def sources(self, system_prompt: str | None = None) -> dict[str, str]:
-        """The templates by name, changed to give `system_prompt` to a chat that has none."""
-        line = _SYSTEM_OPENING + json.dumps(system_prompt, ensure_ascii=False) + _SYSTEM_CLOSING
-        return {name: line * bool(system_prompt) + each.source for name, each in self._templates.items()}
-
-    def save(self, folder: Path, system_prompt: str | None = None) -> None:
-        """Writes the tokenizer and the template.
-
-        Files are copied byte for byte, except those that a chosen template, a system prompt or new tokens must change.
-        """
-        is_stock = self.is_stock and not (system_prompt or self._had_system_line)
-        for pattern in TOKENIZER_FILES:
-            for file in own_files(self.folder, pattern, namesakes=True):
-                if file.suffix != ".py" and (is_stock or "chat_template" not in pattern):
-                    target = folder / file.relative_to(self.folder)
-                    target.parent.mkdir(exist_ok=True)
-                    shutil.copyfile(file, target)
-        shutil.copyfile(self.tokenizer.file, folder / self.tokenizer.file_name)
-        settings_file = folder / "tokenizer_config.json"
-        if is_stock and not self.tokenizer.new_tokens and settings_file.is_file():
-            return
-        settings = self.tokenizer.named_tokens | read_json_if_present(settings_file)
-        if not is_stock:
-            sources = self.sources(system_prompt)
-            settings["chat_template"] = sources.pop("default")
-            (folder / "chat_template.jinja").write_text(settings["chat_template"], encoding="utf-8")
-            for name, source in sources.items():
-                (folder / "additional_chat_templates").mkdir(exist_ok=True)
-                (folder / "additional_chat_templates" / f"{Path(name).name}.jinja").write_text(source, encoding="utf-8")
-        if self.tokenizer.new_tokens:
-            self.tokenizer.save_changes(folder)
-            settings["added_tokens_decoder"] = self._all_added_tokens()
-        write_json(settings_file, settings)
-
-    def _all_added_tokens(self) -> dict[str, dict[str, Any]]:
-        declared, special = self.tokenizer.declared_tokens(), self.tokenizer.special_tokens
+    def exported_templates(self) -> dict[str, str]:
+        """The templates by name, changed so that any program renders a chat as `render` does."""
         return {
-            str(token): declared.get(token) or {"content": text, "special": text in special, "normalized": False}
-            for text, token in sorted(self.tokenizer.whole_tokens.items(), key=lambda item: item[1])
+            name: exported_template.with_defaults(each.source, self.system_prompt, self.variables, self.date)
+            for name, each in self._templates.items()
         }
+
+    def save(self, folder: Path, *, keeps_class: bool = False) -> None:
+        """Writes the tokenizer and the template. A multimodal model's processor needs the tokenizer's own class."""
+        templates = self.exported_templates()
+        changed = None if templates == self._stored_sources else templates
+        save_tokenizer(self.tokenizer, folder, changed, keeps_class=keeps_class)
 
     def _stock_templates(self) -> dict[str, str]:
         stored = self.tokenizer.settings.get("chat_template")
