@@ -1,16 +1,27 @@
 """Rows from the Hub or from a saved dataset, through `datasets`."""
 
-from collections.abc import Iterator
+import hashlib
+import re
+from collections import deque
+from collections.abc import Iterable, Iterator
+from functools import cached_property
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from torchtune_neuron.config.schema import DatasetSection
+from torchtune_neuron.console import log
 from torchtune_neuron.data.csv_header import HeaderTest
 from torchtune_neuron.data.rows import Row, Skip
-from torchtune_neuron.data.splits import rows_within, sliced_split
+from torchtune_neuron.data.splits import HeldOut, rows_within, sliced_split
 from torchtune_neuron.errors import HubError, TuneError, UserError
 from torchtune_neuron.hub import hub_remedy
+
+# A shuffled stream takes turns between several of its files. A stored place counts on these numbers.
+_OPEN_SHARDS, _ROWS_A_TURN = 8, 1000
+_STREAM_MARK_ROWS = 1024  # of a saved dataset that is streamed, that tell it from another
 
 
 class ArrowSource:
@@ -18,26 +29,37 @@ class ArrowSource:
 
     files = ()
 
-    def __init__(self, section: DatasetSection, folder: Path | None) -> None:
+    def __init__(self, section: DatasetSection, folder: Path | None, held_out: HeldOut | None = None) -> None:
         import datasets
 
         self._name, self.revision = str(section.source), section.revision
-        split, self._bounds = section.split or "train", []
+        self._section, self._is_saved = section, folder is not None
         self._is_streamed = section.streaming and not folder  # a saved one is memory-mapped as it is
+        split, self._bounds = (section.split or "").strip(), []
         if self._is_streamed:
             split, *self._bounds = sliced_split(section)
-            split = split or "train"
-        self._split, self._options = split, (section.name, section.load_options)
+        is_unnamed = not split or split.startswith("[")
+        if is_unnamed and not held_out:
+            split, is_unnamed = f"train{split}", False
         try:
             if folder:
-                self._table = _saved_split(datasets.load_from_disk(str(folder)), split)
+                loaded = datasets.load_from_disk(str(folder))
             else:
                 self.revision = section.revision or _hub_revision(self._name)
                 options = section.load_options | ({"streaming": True} if self._is_streamed else {})
-                self._table = datasets.load_dataset(
-                    self._name, section.name, split=split, revision=self.revision, **options
+                loaded = datasets.load_dataset(
+                    self._name, section.name, split=None if is_unnamed else split, revision=self.revision, **options
                 )
-            self._ordered = self._table
+            if is_unnamed and held_out and isinstance(loaded, dict):
+                split = held_out.choose(self._name, list(map(str, loaded))) + split
+                log.info(f"{self._name}: using split '{split}'")
+            elif is_unnamed:  # one table, with no splits
+                split = f"train{split}"
+            if self._is_streamed:
+                self._table = loaded[split] if isinstance(loaded, dict) else loaded
+            else:
+                self._table = _saved_split(loaded, split) if folder or is_unnamed else loaded
+            self._split, self._shards = split, [self._table]
         except OSError as error:
             raise (UserError if folder else HubError)(
                 f"dataset: {error if folder else hub_remedy(self._name, error, 'dataset', self.revision)}"
@@ -46,13 +68,24 @@ class ArrowSource:
             raise UserError(f"Cannot load the dataset {section.source}, split {split}: {error}") from None
 
     def fingerprint(self) -> str:
-        if self._is_streamed:
-            return f"{self._name}:{self.revision}:{self._options}"
-        files = [Path(entry["filename"]).stat() for entry in self._table.cache_files]
-        return f"{self._name}:{self._table._fingerprint}:{[(file.st_size, file.st_mtime_ns) for file in files]}"
+        is_pinned = not self._is_saved and re.fullmatch("[0-9a-f]{40}", self.revision or "")
+        if self._is_streamed or (is_pinned and not self._section.load_options):  # a commit stands for its content
+            options = {name: value for name, value in self._section.load_options.items() if name != "token"}
+            named = (self._name, self.revision, self._section.name, self._split, sorted(options.items()))
+            return hashlib.sha256(repr(named).encode()).hexdigest()
+        return self._digest_of_rows
+
+    @cached_property
+    def _digest_of_rows(self) -> str:
+        digest = hashlib.sha256(f"{len(self._table)}:".encode())
+        for batch in self._table.with_format("arrow").iter(_STREAM_MARK_ROWS):
+            digest.update(repr(batch.to_pydict()).encode())
+            if self._section.streaming:
+                break
+        return digest.hexdigest()
 
     def rows(self, is_header: HeaderTest, skip: Skip) -> Iterator[tuple[int, Row]]:
-        rows = enumerate(self._ordered.with_format(None))
+        rows = enumerate(_in_turns(shard.with_format(None) for shard in self._shards))
         try:
             for number, row in islice(rows, *(each and int(each) for each in self._bounds or [None])):
                 yield number, Row(f"{self._name}, row {number}", without_nulls(row))
@@ -66,8 +99,27 @@ class ArrowSource:
         return rows_within(known.num_examples, self._bounds) if known and known.num_examples else None
 
     def shuffle_parts(self, seed: int) -> None:
+        """Changes the order of the files, unless a slice counts on it."""
         if self._is_streamed and not any(self._bounds):
-            self._ordered = self._table.shuffle(seed, buffer_size=1)
+            count = self._table.num_shards
+            self._shards = [
+                self._table.shard(count, int(each)) for each in np.random.RandomState(seed).permutation(count)
+            ]
+
+    def shuffle_through_datasets(self, seed: int) -> None:
+        """The library's own order, which a stored place that names no order counts on."""
+        if self._is_streamed and not any(self._bounds):
+            self._shards = [self._table.shuffle(seed, buffer_size=1)]
+
+
+def _in_turns(shards: Iterator[Iterable[Any]]) -> Iterator[Any]:
+    opened = deque(map(iter, islice(shards, _OPEN_SHARDS)))
+    while opened:
+        shard, taken = opened.popleft(), 0
+        for row in islice(shard, _ROWS_A_TURN):
+            taken += 1
+            yield row
+        opened.extend([shard] if taken == _ROWS_A_TURN else map(iter, islice(shards, 1)))
 
 
 def _hub_revision(name: str) -> str | None:

@@ -2,14 +2,16 @@
 
 import csv
 import re
-import shlex
+from collections import Counter
 from collections.abc import Callable
 from typing import NamedTuple
 
-from torchtune_neuron.data.rows import BadRow
+from torchtune_neuron.data.rows import BadRow, Skip
+from torchtune_neuron.errors import UserError
 
 _SEPARATORS = ",\t;|"
-ROWS_SEARCHED, _TITLE_ROWS = 30, 5
+ROWS_SEARCHED, _ROWS_SEARCHED_BY_NAME, _TITLE_ROWS = 30, 500, 5
+_LONGEST_NAME = 200
 _NAME = re.compile(r"\s*(\S+ ?){0,3}")  # what a column may be called, where there is doubt
 
 HeaderTest = Callable[[list[str]], bool]
@@ -34,21 +36,67 @@ class Record(NamedTuple):
         return all(len(cell) < 40 and _NAME.fullmatch(cell) and cell[-1:] not in (*".?!",) for cell in self.cells)
 
 
-def find_header(lines: list[str], is_header: HeaderTest) -> Record:
+class Columns:
+    """A table's header. Where tables were joined it comes again, and the rows below follow its new order."""
+
+    def __init__(self, cells: dict[int, str], is_header: HeaderTest, place: str) -> None:
+        """`cells` are by the number of their column."""
+        self._is_header = is_header
+        self._first_spellings = {_spelled(name): name for name in cells.values() if name.strip()}
+        self._set(cells, place)
+
+    def take_as_header(self, cells: dict[int, str], skip: Skip, place: str) -> bool:
+        """Whether a row repeats the header, in any case or order, and perhaps with more columns or fewer."""
+        known = self._first_spellings.keys()
+        filled = [cell for cell in cells.values() if cell.strip()]
+        if any(len(cell) > _LONGEST_NAME and cell not in self._first_spellings.values() for cell in filled):
+            return False
+        names = set(map(_spelled, filled))
+        is_nested = len(names & known) > 1 and (names < known or names > known)
+        if len(names) < len(filled) or not (names == known or (is_nested and self._is_header(filled))):
+            return False
+        before = self.names
+        self._set(cells, place)
+        skip("it repeats the header" + ("" if self.names == before else ", with the columns of the rows below"), place)
+        return True
+
+    def _set(self, cells: dict[int, str], place: str) -> None:
+        counts = Counter(name.strip().lower() for name in cells.values() if name.strip())
+        if repeated := [name for name, count in counts.items() if count > 1]:
+            raise UserError(f"{place}: two columns are named '{repeated[0]}'. Rename one.")
+        self.width = max(cells, default=-1) + 1
+        self.names = {
+            column: self._first_spellings.get(_spelled(name), name) for column, name in cells.items() if name.strip()
+        }
+
+
+def _spelled(name: str) -> str:
+    return name.strip().lower()
+
+
+def rows_to_search(is_named: bool) -> int:
+    """How far down a header may lie. `is_named` if the user has named its columns."""
+    return _ROWS_SEARCHED_BY_NAME if is_named else ROWS_SEARCHED
+
+
+def find_header(lines: list[str], is_header: HeaderTest, is_named: bool) -> Record:
     """The first line that names usable columns. Without one, the first that has several cells."""
-    return _header_among({separator: _records(lines, separator) for separator in _SEPARATORS}, is_header)
+    return _header_among({separator: _records(lines, separator) for separator in _SEPARATORS}, is_header, is_named)
 
 
-def find_header_row(rows: list[list[str]], is_header: HeaderTest) -> Record:
-    """The same for rows whose cells are apart already."""
-    records = (Record(line, ",", cells) for line, cells in enumerate(rows))
-    return _header_among({",": {each.line: each for each in records if each.filled}}, is_header)
+def find_header_row(rows: dict[int, list[str]], is_header: HeaderTest, is_named: bool) -> Record:
+    """The same for rows whose cells are apart already, by their numbers from 0."""
+    records = (Record(line, ",", cells) for line, cells in rows.items())
+    return _header_among({",": {each.line: each for each in records if each.filled}}, is_header, is_named)
 
 
-def _header_among(tables: dict[str, dict[int, Record]], is_header: HeaderTest) -> Record:
+def _header_among(tables: dict[str, dict[int, Record]], is_header: HeaderTest, is_named: bool) -> Record:
     records = sorted((each for table in tables.values() for each in table.values()), key=lambda r: (r.line, -r.filled))
-    header, doubtful = None, None
+    header: Record | None = None
+    doubtful = None
     for record in records:
+        if header and record.line > header.line + ROWS_SEARCHED:
+            break
         if any("\t" in cell.strip() for cell in record.cells) or not is_header(record.cells):
             continue
         # A column such as `text` is usable alone, and a sentence can hold that word between two commas.
@@ -60,20 +108,23 @@ def _header_among(tables: dict[str, dict[int, Record]], is_header: HeaderTest) -
             and record.filled > 1
         ):
             continue
-        if rival := _table_above(record, tables, is_weak):
+        # What lies above the columns that the user named is notes, even if it has the shape of a table.
+        if (header or not is_named) and (rival := _table_above(record, tables, is_weak)):
             doubtful = doubtful or (rival, record)
         # A title such as "Text" can pass for a header of one column.
         elif header is None or (record.filled > header.filled and record.is_names and not record.is_spaced):
             header = record
+            if not is_weak and not record.is_spaced:
+                break
     if header is None and doubtful:
         rival, record = doubtful
-        asked, answered = [shlex.quote(cell.strip()) for cell in rival.cells if cell.strip()][:2]
+        names = [cell.strip()[:40] for cell in rival.cells if cell.strip()][:30]
         raise BadRow(
             f"line {rival.line + 1} and line {record.line + 1} could each be the header. For the first, say which "
-            f"column is which, for example dataset.columns.prompt={asked} dataset.columns.completion={answered}. "
+            f"of {names} is which, with dataset.columns.prompt=NAME dataset.columns.completion=NAME. "
             "For the second, delete the lines above it"
         )
-    several = [each for each in records if each.filled > 1]
+    several = [each for each in records if each.filled > 1 and each.line < records[0].line + ROWS_SEARCHED]
     # A title may have several cells too, but fewer than a header that an empty line sets apart from it.
     for index, each in enumerate(several[1:], 1):
         is_set_apart = each.line - 1 not in tables[each.separator] and each.is_names and not each.is_spaced

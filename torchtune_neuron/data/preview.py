@@ -15,6 +15,7 @@ from torchtune_neuron.tokenizers import Tokenizer
 
 _OPEN, _CLOSE = "[[", "]]"
 _LONGEST_SHOWN, _BINS, _WIDEST_BAR, _STEPS_SAMPLED = 1200, 8, 40, 32
+_SEQUENCES_SHOWN, _CONTEXT_TOKENS = 4, 8
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a terminal would obey them
 
 
@@ -36,8 +37,13 @@ def describe(data: Data, schedule: StoredBatches, tokenizer: Tokenizer, shown: i
     train = data.train
     yield f"Trained tokens are {_OPEN}in double brackets{_CLOSE}."
     for index in np.unique(np.linspace(0, len(train) - 1, min(shown, len(train))).astype(int)):
-        for sequence in _sequences(train, index):
-            side = ", rejected" * sequence.rejected
+        sequences = _sequences(train, index)
+        for number, sequence in enumerate(sequences):
+            if _SEQUENCES_SHOWN - 1 <= number < len(sequences) - 1:
+                if number == _SEQUENCES_SHOWN - 1:
+                    yield f"\n--- row {train.rows[index]}: {len(sequences) - _SEQUENCES_SHOWN:,} more sequences (--json)"
+                continue
+            side = ", rejected" if sequence.rejected else ""
             counts = f"{len(sequence.tokens):,} tokens, {len(sequence.targets):,} trained"
             yield f"\n--- row {train.rows[index]}{side}: {counts}"
             yield _marked(sequence, tokenizer, in_colour)
@@ -52,8 +58,7 @@ def describe(data: Data, schedule: StoredBatches, tokenizer: Tokenizer, shown: i
         f"{held // len(batches):,} tokens ({computed / held:.0%})."
     )
     if data.validation:
-        repeated = np.isin(data.validation.digests, train.digests).sum()
-        yield f"{len(data.validation):,} samples are for validation, and {repeated:,} of them also occur in training."
+        yield f"{len(data.validation):,} samples are for validation."
 
 
 def _sequences(dataset: Dataset, index: int) -> list[TokenSequence]:
@@ -64,12 +69,13 @@ def _sequences(dataset: Dataset, index: int) -> list[TokenSequence]:
 
 
 def _marked(sequence: TokenSequence, tokenizer: Tokenizer, in_colour: bool) -> str:
-    pieces, end, before = [], 0, 0
+    pieces, end = [], 0
     for is_trained, run in groupby(sequence.weights > 0):
-        end += len(list(run))
-        # Decoded from the start, since a token's text can depend on what it follows.
-        whole = tokenizer.decode(sequence.tokens[:end].tolist())
-        text, before = _CONTROL.sub(lambda found: repr(found[0])[1:-1], whole[before:]), len(whole)
+        start, end = end, end + len(list(run))
+        # Decoded with some tokens before it, since a token's text can depend on what it follows.
+        first = max(0, start - _CONTEXT_TOKENS)
+        before, whole = (tokenizer.decode(sequence.tokens[first:stop].tolist()) for stop in (start, end))
+        text = _CONTROL.sub(lambda found: repr(found[0])[1:-1], whole[len(before) :])
         if len(text) > _LONGEST_SHOWN:
             half = _LONGEST_SHOWN // 2
             text = f"{text[:half]} (... {len(text) - 2 * half:,} more characters ...) {text[-half:]}"

@@ -16,7 +16,7 @@ def quality_warnings(dataset: Dataset, tokenizer: Tokenizer) -> Iterator[str]:
     whole = Dataset([Part(part.store, np.arange(len(part.store.samples))) for part in dataset.parts])
 
     def row(index: int) -> str:
-        return f"row {whole.rows[index]}" + f" of dataset {whole.part_of(index)}" * (len(whole.parts) > 1)
+        return f"row {whole.rows[index]}" + (f" of dataset {whole.part_of(index)}" if len(whole.parts) > 1 else "")
 
     def answer(index: int) -> str:
         exchange = whole[index].last_exchange()
@@ -28,7 +28,7 @@ def quality_warnings(dataset: Dataset, tokenizer: Tokenizer) -> Iterator[str]:
     if len(repeats := np.flatnonzero(firsts[groups] != np.arange(len(whole)))):
         yield (
             f"{len(repeats):,} of {len(whole):,} samples are duplicates (first: {row(repeats[0])} repeats "
-            f"{row(firsts[groups[repeats[0]]])}). They count several times, and can reach both training and validation."
+            f"{row(firsts[groups[repeats[0]]])}). They count several times."
         )
     if dataset.has_placeholders:
         return

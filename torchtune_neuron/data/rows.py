@@ -27,6 +27,18 @@ class Unreadable(str):
     """What a cell holds in place of a value, such as an error. It spoils a row only if its column is used."""
 
 
+class FileOptions(NamedTuple):
+    """What a dataset's section says about how to read its files."""
+
+    encoding: str | None = None  # None for UTF-8
+    sheet: str | None = None
+    quoting: bool | None = None
+    hidden_rows: bool = False
+    names_columns: bool = False  # by `format` or `columns`, which settles what the header is
+    is_document: bool = False  # even if it looks like a table
+    is_streamed: bool = False
+
+
 class Row(NamedTuple):
     place: str  # such as "chats.jsonl, line 7"
     values: Any  # a BadRow, when the row could not be read

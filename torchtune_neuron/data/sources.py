@@ -17,34 +17,30 @@ from pathlib import Path
 
 from torchtune_neuron.config.component import Component
 from torchtune_neuron.config.schema import DatasetSection
-from torchtune_neuron.console import log
 from torchtune_neuron.data.arrow_source import ArrowSource, without_nulls
 from torchtune_neuron.data.csv_header import HeaderTest
 from torchtune_neuron.data.csv_rows import csv_rows
+from torchtune_neuron.data.folders import FORMATS, OFFICE_LOCK, files_of_split, format_of
 from torchtune_neuron.data.json_rows import json_rows
-from torchtune_neuron.data.rows import MAX_ROW_CHARACTERS, NAME_THE_ENCODING, Row, Skip, open_text
-from torchtune_neuron.data.splits import rows_within, sliced_split
+from torchtune_neuron.data.rows import NAME_THE_ENCODING, FileOptions, Row, Skip, open_text
+from torchtune_neuron.data.splits import FOR_SCORING, FOR_VALIDATION, HeldOut, rows_within, sliced_split
+from torchtune_neuron.data.text_rows import text_rows
 from torchtune_neuron.errors import UserError
 from torchtune_neuron.tokenizers import Tokenizer
 
-_FORMATS = {
-    ".jsonl": "json", ".json": "json", ".ndjson": "json", ".csv": "csv", ".tsv": "csv", ".txt": "text",
-    ".text": "text", ".md": "text", ".parquet": "parquet", ".xlsx": "xlsx", ".xlsm": "xlsx",
-}  # fmt: skip
-# README.md, LICENSE-MIT.txt and readme.zh.md, but not license_questions.txt.
-_NOT_DATA = re.compile(r"((README|LICEN[CS]E).*|(?i:readme|licen[cs]e)(\.\w+)?)\.(?i:md|txt|text)|dataset_infos?\.json")
-_SPLIT_NAME = re.compile(r"(?<![a-z])(train|test|validation|valid|val|dev|eval)(?![a-z])")
-_DOCUMENT_CHARACTERS = 1 << 20
 _STREAM_MARK_BYTES = 1 << 24  # of a streamed file, that tell it from another
 _SAMPLED_BYTES = 1 << 24  # to estimate the rows of a stream by
-_OFFICE_LOCK = "~$"  # starts the name of the file that marks a workbook as open
 
 
 def open_source(
-    section: DatasetSection, tokenizer: Tokenizer, *, held_out: bool = False
+    section: DatasetSection, tokenizer: Tokenizer, *, held_out: bool = False, to_score: bool = False
 ) -> "FileSource | ArrowSource | CodeSource":
-    source = _opened(section, tokenizer)
-    formats = {_format(file) for file in source.files}
+    """Unless the section names a split, `held_out` reads the validation split, and `to_score` the test split.
+
+    Each takes the other's where its own is missing. A source's `fingerprint` changes only with its content.
+    """
+    source = _opened(section, tokenizer, FOR_SCORING if to_score else FOR_VALIDATION if held_out else None)
+    formats = {format_of(file) for file in source.files}
     if section.sheet is not None and "xlsx" not in formats:
         raise UserError(f"dataset.sheet is for an Excel workbook, and {section.source} is none.")
     if section.encoding and not formats & {"csv", "json", "text"}:
@@ -52,42 +48,52 @@ def open_source(
     return source
 
 
-def _opened(section: DatasetSection, tokenizer: Tokenizer) -> "FileSource | ArrowSource | CodeSource":
+def _opened(
+    section: DatasetSection, tokenizer: Tokenizer, held_out: HeldOut | None
+) -> "FileSource | ArrowSource | CodeSource":
     if isinstance(section.source, Component):
         if section.streaming:
             raise UserError("dataset.streaming is for files and Hub datasets, not for a _component_.")
         return CodeSource(section.source, tokenizer)
     path = Path(section.source).expanduser()
     if (path / "state.json").is_file() or (path / "dataset_dict.json").is_file():
-        return ArrowSource(section, path)
+        return ArrowSource(section, path, held_out)
     if path.exists() or glob.has_magic(section.source):
         if section.name or section.revision or section.load_options:
             raise UserError(f"{path} is on this machine, and name, revision and load_options are for Hub datasets.")
-        return FileSource(section, path)
-    if _format(path) or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", section.source):
+        return FileSource(section, path, held_out)
+    if format_of(path) or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", section.source):
         raise UserError(f"There is no file or folder {section.source} (looked for {path.absolute()}).")
-    return ArrowSource(section, None)
+    return ArrowSource(section, None, held_out)
 
 
 class FileSource:
     revision = None
 
-    def __init__(self, section: DatasetSection, path: Path) -> None:
+    def __init__(self, section: DatasetSection, path: Path, held_out: HeldOut | None = None) -> None:
         split, *self._bounds = sliced_split(section)
         self._is_streamed = section.streaming
-        self._sheet, self._encoding = None if section.sheet is None else str(section.sheet), _codec(section.encoding)
+        self._options = FileOptions(
+            encoding=_codec(section.encoding),
+            sheet=None if section.sheet is None else str(section.sheet),
+            quoting=section.quoting,
+            hidden_rows=section.hidden_rows,
+            names_columns=bool(section.format or any(section.columns.values())),
+            is_document=section.columns.get("text") == "text",
+            is_streamed=section.streaming,
+        )
         if path.is_dir():
-            self.files = _files_of_split(path, split or "train")
+            self.files = files_of_split(path, split, held_out)
         else:
             found = [path] if path.exists() else map(Path, sorted(glob.glob(str(path), recursive=True)))
-            self.files = [file for file in found if file.is_file() and not file.name.startswith(_OFFICE_LOCK)]
+            self.files = [file for file in found if file.is_file() and not file.name.startswith(OFFICE_LOCK)]
             if split not in ("", "train"):
                 raise UserError(f"{path} has no split '{split}': a file is one split. Slice it, as in train[90%:].")
         if not self.files:
-            raise UserError(f"No data files are at {section.source}. Data files end in {', '.join(_FORMATS)}.")
+            raise UserError(f"No data files are at {section.source}. Data files end in {', '.join(FORMATS)}.")
         for file in self.files:
-            if not _format(file):
-                raise UserError(f"Cannot tell the format of {file}. Save it as one of {', '.join(_FORMATS)}.")
+            if not format_of(file):
+                raise UserError(f"Cannot tell the format of {file}. Save it as one of {', '.join(FORMATS)}.")
 
     def fingerprint(self) -> str:
         digest = hashlib.sha256()
@@ -95,7 +101,7 @@ class FileSource:
             try:
                 with path.open("rb") as file:
                     content = io.BytesIO(file.read(_STREAM_MARK_BYTES)) if self._is_streamed else file
-                    digest.update(f"{path}:{path.stat().st_size}:".encode())
+                    digest.update(f"{path.stat().st_size}:".encode())
                     digest.update(hashlib.file_digest(content, "sha256").digest())
             except OSError as error:
                 raise UserError(f"Cannot read {path}: {error.strerror}.") from None
@@ -117,11 +123,11 @@ class FileSource:
         """Counts the rows of tables. Of text files it counts those in the first bytes, and scales that up."""
         in_tables = in_sample = sampled = unread = 0
         for path in self.files:
-            if _format(path) == "parquet":
+            if format_of(path) == "parquet":
                 import pyarrow.parquet
 
                 in_tables += pyarrow.parquet.read_metadata(path).num_rows
-            elif _format(path) == "xlsx":
+            elif format_of(path) == "xlsx":
                 in_tables += self._readable_rows(path, is_header)
             elif sampled < _SAMPLED_BYTES / 4:
                 with tempfile.TemporaryDirectory() as folder, path.open("rb") as file, self._explaining(path):
@@ -156,26 +162,28 @@ class FileSource:
         try:
             yield
         except UnicodeError as error:
-            raise UserError(f"{path} is not in dataset.encoding={self._encoding}: {error}.") from None
+            raise UserError(f"{path} is not in dataset.encoding={self._options.encoding}: {error}.") from None
+        except PermissionError as error:
+            raise UserError(f"Cannot read {path}: {error.strerror}.") from None
         except (gzip.BadGzipFile, EOFError, zlib.error) as error:
             raise UserError(f"{path} is not a whole gzip file: {error}.") from None
 
     def _file_rows(self, path: Path, is_header: HeaderTest, skip: Skip) -> Iterator[Row]:
-        kind, encoding = _format(path), self._encoding
+        kind, encoding = format_of(path), self._options.encoding
         if kind == "parquet":
             return _parquet_rows(path)
         if kind == "xlsx":
             from torchtune_neuron.data.xlsx_rows import xlsx_rows
 
-            return xlsx_rows(path, is_header, skip, self._sheet)
+            return xlsx_rows(path, is_header, skip, self._options)
         with open_text(path, encoding) as file:
             if "\0" in (start := file.read(200)):
                 raise UserError(f"{path} is not {encoding or 'UTF-8'} text; it may be UTF-16. {NAME_THE_ENCODING}.")
         if encoding and start.encode(encoding, "replace").startswith(codecs.BOM_UTF8):
             raise UserError(f"{path} is marked as UTF-8. Remove dataset.encoding.")
         if kind == "csv":
-            return csv_rows(path, is_header, skip, encoding)
-        return json_rows(path, encoding) if kind == "json" else _text_rows(path, encoding)
+            return csv_rows(path, is_header, skip, self._options)
+        return json_rows(path, encoding) if kind == "json" else text_rows(path, is_header, skip, self._options)
 
 
 class CodeSource:
@@ -194,36 +202,13 @@ class CodeSource:
         self._digest = digest.hexdigest()
 
     def fingerprint(self) -> str:
-        return f"{self._name}:{self._digest}"
+        return self._digest
 
     def rows(self, is_header: HeaderTest, skip: Skip) -> Iterator[tuple[int, Row]]:
         self._spool.seek(0)
         return (
             (number, Row(f"{self._name}, row {number}", json.loads(line))) for number, line in enumerate(self._spool)
         )
-
-
-def _format(path: Path) -> str | None:
-    return _FORMATS.get(Path(path.name.lower().removesuffix(".gz")).suffix)
-
-
-def _files_of_split(folder: Path, split: str) -> list[Path]:
-    """Every data file, except those named after another split: test.jsonl is not for training."""
-    files = [
-        file
-        for file in sorted(folder.rglob("*"))
-        if file.is_file() and not any(part.startswith((".", _OFFICE_LOCK)) for part in file.relative_to(folder).parts)
-    ]
-    data = [file for file in files if _format(file) and not _NOT_DATA.fullmatch(file.name)]
-    # Beside other data, a workbook is most often what that was exported from.
-    data = [file for file in data if _format(file) != "xlsx"] or data
-    if others := sorted({file.name for file in set(files).difference(data)}):
-        log.info(f"{folder}: these are not taken for data: {', '.join(others[:8])}{', ...' * (len(others) > 8)}")
-    named = {file: _SPLIT_NAME.findall(str(file.relative_to(folder)).lower()) for file in data}
-    chosen = [file for file, names in named.items() if split in names or (split == "train" and not names)]
-    if others := [file.name for file in named if file not in chosen]:
-        log.info(f"{folder}: {len(others)} files are not of split '{split}' and are left out: {', '.join(others[:5])}")
-    return chosen
 
 
 def _codec(name: str | None) -> str | None:
@@ -233,15 +218,6 @@ def _codec(name: str | None) -> str | None:
     except (LookupError, ValueError):
         raise UserError(f"dataset.encoding: there is no encoding '{name}'. Examples: cp1252, utf-16, gbk.") from None
     return None if (known := codecs.lookup(name or "utf-8").name).startswith("utf-8") else known
-
-
-def _text_rows(path: Path, encoding: str | None) -> Iterator[Row]:
-    """Yields a file as one document, cut at the end of a line every million characters."""
-    with open_text(path, encoding) as file:
-        line = 1
-        while text := file.read(_DOCUMENT_CHARACTERS) + file.readline(MAX_ROW_CHARACTERS - _DOCUMENT_CHARACTERS):
-            yield Row(f"{path}, line {line}", {"text": text})
-            line += text.count("\n")
 
 
 def _parquet_rows(path: Path) -> Iterator[Row]:

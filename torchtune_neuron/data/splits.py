@@ -1,12 +1,43 @@
-"""A split's name and slice, such as `train[:1000]`."""
+"""A split's name and slice, such as `train[:1000]`, and which split is held-out data."""
 
 import re
-from typing import Any
+from collections.abc import Collection
+from typing import Any, NamedTuple
 
 from torchtune_neuron.config.schema import DatasetSection
 from torchtune_neuron.errors import UserError
 
 _SLICE = re.compile(r"(\w*)(?:\[(-?\d+%?)?:(-?\d+%?)?\])?")
+# The words for each kind of split. Where a dataset has two of a kind, the earlier is chosen.
+TRAINING = ("train", "training")
+VALIDATION = ("validation", "valid", "val", "dev", "eval", "evaluation")
+TEST = ("test", "testing", "holdout", "heldout")
+
+
+class HeldOut(NamedTuple):
+    """What held-out data is wanted for."""
+
+    key: str  # of its section in the config
+    words: tuple[str, ...]  # for the splits that will do, the best first
+
+    def choose(self, source: object, splits: Collection[str]) -> str:
+        for word in self.words:
+            named = [name for name in splits if name.lower() == word]
+            named = named or [name for name in splits if word in re.findall("[a-z]+", name.lower())]
+            if len(named) > 1:
+                raise UserError(f"{source} has the splits {', '.join(named)}. Choose one: {self.key}.split={named[0]}.")
+            if named:
+                return named[0]
+        first = next(iter(splits))
+        if len(splits) == 1 and not set(re.findall("[a-z]+", first.lower())) & set(TRAINING):
+            return first
+        raise UserError(
+            f"{source} has no test or validation split, only {', '.join(splits)}, and a score on training data "
+            f"flatters a model. Give other data, or name the split to use it anyway: {self.key}.split={first}."
+        )
+
+
+FOR_VALIDATION, FOR_SCORING = HeldOut("dataset_val", VALIDATION + TEST), HeldOut("dataset", TEST + VALIDATION)
 
 
 def sliced_split(section: DatasetSection) -> tuple[Any, ...]:

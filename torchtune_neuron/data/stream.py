@@ -3,20 +3,29 @@
 import copy
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import islice
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
+from torchtune_neuron.console import log
+from torchtune_neuron.data.arrow_source import ArrowSource
 from torchtune_neuron.data.encoding import Encoder
 from torchtune_neuron.data.report import Report
 from torchtune_neuron.data.rows import Row, first_rows
 from torchtune_neuron.data.sample import Sample
+from torchtune_neuron.data.sorted_streams import MOST_BYTES, Labels, RowsOnDisk
+from torchtune_neuron.errors import UserError
 from torchtune_neuron.seeds import derive_seed
 
 # Rows are shuffled within a window, before they are tokenized. A stored place counts on these numbers.
 _WINDOW_ROWS, _WINDOW_CHARACTERS = 10_000, 1 << 25
 _ROWS_THAT_SHOW_LOSSES = 1000
+
+# How a run shuffles, from its first step to its last: the files and then each window, or all rows at once.
+# A stored place that names no order has "windows", with a Hub dataset's files in the order of `datasets`.
+Order = Literal["undecided", "windows", "whole"] | None
 
 
 @dataclass
@@ -27,6 +36,7 @@ class Place:
     rows: int = 0  # from there, which are tokenized and in use
     used: int = 0  # of their samples
     report: Report = field(default_factory=Report)  # of the first lap, up to `row`
+    order: Order = None
 
 
 class Stream:
@@ -44,7 +54,7 @@ class Stream:
 
     def seek(self, stored: dict[str, Any] | None) -> None:
         """Goes to a stored place, or the start. The rows before it are read past, and not tokenized."""
-        stored = copy.deepcopy(stored or {})
+        stored = copy.deepcopy(stored or {"order": "undecided"})
         stored["report"] = Report(**stored.get("report", {}))
         self._place = Place(**stored)
         self._rows: Iterator[tuple[int, Row]] | None = None
@@ -78,16 +88,73 @@ class Stream:
 
     def next_lap(self) -> None:
         self._report.refuse_if_too_few(self._name, self._most_lost)
-        self.seek({"lap": self.lap + 1, "report": vars(self._report)})
+        self.seek({"lap": self.lap + 1, "report": vars(self._report), "order": self._place.order})
 
     def announce(self) -> None:
         self._report.announce(f"{self._name}, as far as it was read")
 
+    def decide_order(self) -> None:
+        """Refuses a source that is sorted, and too large to shuffle as a whole."""
+        if self._place.order == "undecided":
+            self._place.order = self._order_of_a_new_run
+
+    @cached_property
+    def _order_of_a_new_run(self) -> Order:
+        if self._seed is None:
+            return "windows"
+        shapes = self._encoder.shapes
+        self._source.shuffle_parts(self._lap_seed(0))
+        rows = self._source.rows(shapes.is_header, lambda reason, place: None)
+        window = first_rows(rows, _WINDOW_ROWS, _WINDOW_CHARACTERS)
+        if next(rows, None) is None:
+            return "windows"
+        first = Labels((row for _, row in window), shapes)
+        if not (first.are_sorted or first.are_alike):
+            return "windows"
+        if self._on_disk.is_whole:
+            log.info(f"{self._name} has long runs of rows with one answer, so it is shuffled as a whole, on disk.")
+            return "whole"
+        if first.are_sorted or Labels(self._on_disk.spread(), shapes).are_sorted:
+            raise self._too_large()
+        del self._on_disk
+        return "windows"
+
+    @cached_property
+    def _on_disk(self) -> RowsOnDisk:
+        self._source.shuffle_parts(self._lap_seed(0))
+        try:
+            return RowsOnDisk(self._source, self._encoder.shapes.is_header)
+        except OSError as error:
+            raise UserError(f"Cannot shuffle {self._name} on disk: {error.strerror}. TMPDIR says where.") from None
+
+    def _too_large(self) -> UserError:
+        return UserError(
+            f"{self._name} is sorted by its answers or labels, so a step would hold only one or a few of them, and it "
+            f"is past the {MOST_BYTES >> 20} MiB that a stream can shuffle as a whole. Shuffle its rows beforehand, or "
+            "remove dataset.streaming. To train in this order, set shuffle=false."
+        )
+
+    def _lap_seed(self, lap: int) -> int:
+        assert self._seed is not None
+        return derive_seed(self._seed, lap) % 2**32
+
+    def _shuffled_source(self) -> Any:
+        source, order = self._source, self._place.order
+        if self._seed is None:
+            return source
+        if order == "whole" and not (source := self._on_disk).is_whole:
+            raise self._too_large()
+        if order is None and isinstance(source, ArrowSource):
+            source.shuffle_through_datasets(self._lap_seed(self.lap))
+        else:
+            source.shuffle_parts(self._lap_seed(self.lap))
+        return source
+
     def _open(self) -> None:
         place, self._counts = self._place, False
-        if self._seed is not None:
-            self._source.shuffle_parts(derive_seed(self._seed, place.lap) % 2**32)
-        self._rows = islice(self._source.rows(self._encoder.shapes.is_header, self._skip), place.window, None)
+        self.decide_order()
+        rows = self._shuffled_source().rows(self._encoder.shapes.is_header, self._skip)
+        self._rows = islice(rows, place.window, None)
         self._read_window(counts=not (place.window or place.row or place.rows))
         place.row = min(place.row, len(self._window))  # the file may have changed, which a resume warns of
         self._tokenize(min(place.rows, len(self._window) - place.row))

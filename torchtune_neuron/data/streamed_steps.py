@@ -81,6 +81,9 @@ class StreamedBatches(StoredBatches):
         self._most_a_step = config.global_batch_size or (config.global_batch_tokens or 1) // 2
         self.sample_count = 0
         self.seek(0, None)
+        if not config.resume_from_checkpoint:  # a resumed run has its order already
+            for stream in self._streams:
+                stream.decide_order()
 
     @cached_property
     def fingerprint(self) -> str:
