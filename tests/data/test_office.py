@@ -14,6 +14,7 @@ from torchtune_neuron import UserError
 from torchtune_neuron.checkpoint.prompting import prompting_of
 from torchtune_neuron.cli import main
 from torchtune_neuron.config import Config, load_config
+from torchtune_neuron.tokenizers.json_tokenizer import JsonTokenizer
 
 FORMAT = {"prompt": "{Subject}: {body}", "completion": "{Team}"}
 HEADER, ROWS = ["ID", "Subject", "Body", "Team"], [[1, "red", "a {Team} ${x} }{", "cat"], [2, None, "blue", "dog"]]
@@ -64,7 +65,7 @@ def test_a_cell_reads_as_it_is_shown(read, tmp_path):
         (1200, '"$"#,##0.00', "$1,200.00"),
         (2.5, "0.0#", "2.5"),
     ]
-    cells += [(9.5, "#,##0.00\\ [$€-407]", "9.50 €"), (1500, "0.0E+00", "1500"), (0.5, "# ?/?", "0.5")]
+    cells += [(9.5, "#,##0.00\\ [$€-407]", "9.50 €"), (1500, "0.0E+00", "1.5E+03"), (0.5, "# ?/?", "1/2")]
     cells += [
         (day.replace(hour=9), "d/m/yy", "2026-01-31"),
         (day.replace(hour=9), "d/m/yy h:mm", "2026-01-31 09:00:00"),
@@ -186,3 +187,14 @@ def test_tune_data_warns_of_what_spoils_a_result(model_of, tmp_path, capsys):
     assert "'cat' in row 0, and 'dog' in row 12" in warnings(*clean, ("red", "dog"))
     assert "'cat' is that of 86%" in warnings(*clean, *((str(number), "cat") for number in range(30)))
     assert "'cat' and 'Cat'" in warnings(*clean, ("1", "Cat"))
+
+
+def test_the_preview_decodes_each_token_a_few_times_and_prints_no_escapes(model_of, tmp_path, monkeypatch, capsys):
+    rows = tiny.write_rows(tmp_path / "rows.jsonl", [{"messages": tiny.chat(*["red \x1b[2J", "cat"] * 100)}])
+    decoded, decode = [], JsonTokenizer.decode
+    monkeypatch.setattr(JsonTokenizer, "decode", lambda self, ids: (decoded.append(len(ids)), decode(self, ids))[1])
+    main(["data", *overrides({"model": model_of(), "dataset": rows, "max_seq_len": 8192})])
+    shown = capsys.readouterr().out
+    assert shown.count("[[cat<") == 100
+    assert "\x1b" not in shown
+    assert sum(decoded) < 10 * int(re.search(r"row 0: ([\d,]+) tokens", shown)[1].replace(",", ""))

@@ -189,7 +189,7 @@ def test_a_row_past_the_size_limit_is_refused(texts, tmp_path):
 
 def test_broken_rows_can_be_skipped_up_to_a_share(texts, tmp_path, caplog):
     (tmp_path / "a.jsonl").write_text("oops\n" + JSONL + "{}\n")
-    assert texts(tmp_path / "a.jsonl", on_bad_row="skip") == CLEAN
+    assert texts(tmp_path / "a.jsonl", on_bad_row="skip", max_lost_share=0.5) == CLEAN
     assert "2 rows dropped: broken (first: " in caplog.text
     with pytest.raises(UserError, match=r"2 of 5 rows cannot be trained on.*raise max_lost_share"):
         texts(tmp_path / "a.jsonl", on_bad_row="skip", max_lost_share=0.2)
@@ -236,14 +236,14 @@ def test_every_line_that_is_no_row_is_counted(texts, tmp_path, caplog):
     assert "1 row skipped: it repeats the header" in caplog.text
 
 
-def test_a_folder_leaves_out_only_its_readme_and_licence(texts, tmp_path, caplog):
+def test_a_folder_leaves_out_only_its_notes(texts, tmp_path, caplog):
     (tmp_path / "licenses").mkdir()
     for name, row in zip(("License_questions.jsonl", "licenses/a.jsonl", "readme.jsonl"), ROWS, strict=True):
         tiny.write_rows(tmp_path / name, [row])
-    for name in ("README.md", "LICENSE-MIT.txt", "licence.txt", "more.xlsx"):
+    for name in ("README.md", "LICENSE-MIT.txt", "licence.txt", "notes.txt"):
         (tmp_path / name).write_text("no data")
     assert texts(tmp_path) == CLEAN
-    assert "not taken for data: LICENSE-MIT.txt, README.md, licence.txt, more.xlsx" in caplog.text
+    assert "not taken for data: LICENSE-MIT.txt, README.md, licence.txt, notes.txt" in caplog.text
 
 
 def test_a_mapped_column_must_be_in_some_row(texts, tmp_path):

@@ -52,7 +52,7 @@ def files_of_split(folder: Path, split: str, held_out: HeldOut | None) -> list[P
         if file.is_file() and not any(part.startswith((".", OFFICE_LOCK)) for part in file.relative_to(folder).parts)
     ]
     names = _names(_without_notes([file for file in files if _may_be_data(file)]))
-    if not split and held_out and (splits := _splits(names)):
+    if not split and held_out and (splits := _splits(folder, names)):
         split = held_out.choose(folder, splits)
     is_for_training = not split or split in TRAINING
     chosen = _for_training(folder, names) if is_for_training else _of_named_split(folder, names, split)
@@ -93,40 +93,49 @@ def _without_notes(files: list[Path]) -> list[Path]:
 def _names(files: list[Path]) -> dict[Path, _Name]:
     parts = {file: [_words(part) for part in (*file.parts[:-1], _stem(file))] for file in files}
     # Files whose names differ only in the word for a split, as gsm8k_train and gsm8k_test do, are counterparts.
-    counterparts: dict[tuple[str, ...], set[str | None]] = defaultdict(set)
+    counterparts: dict[tuple[str, ...], set[str]] = defaultdict(set)
     mentions: dict[Path, list[tuple[str, tuple[str, ...]]]] = {}
     for file in files:
         words = [word for part in parts[file] for word in part]
         mentions[file] = [(word, (*words[:i], *words[i + 1 :])) for i, word in enumerate(words) if word in _SPLIT_WORDS]
         for word, rest in mentions[file]:
             counterparts[rest].add(word)
-        if not mentions[file] and format_of(file) != "text":
-            counterparts[tuple(words)].add(None)
+    table_names = {tuple(parts[file][-1]) for file in files if format_of(file) != "text"}
+    mentions_training = any(part[-1:] == ["train"] for each in parts.values() for part in each)
     has_training = any(part == ["train"] for each in parts.values() for part in each)
 
     def name_of(file: Path) -> _Name:
         is_document = format_of(file) == "text"
         if file.suffix.lower() == ".md" and _stem(file).lower() in ("training", "testing", "evaluation"):
-            parts[file].pop()  # a page about that subject
+            parts[file][-1] = []  # a page about that subject
+        own = parts[file][-1]
         if alone := [part[0] for part in parts[file] if len(part) == 1 and part[0] in _SPLIT_WORDS]:
             return _Name(alone[-1], True)
         if paired := [word for word, rest in mentions[file] if rest and len(counterparts[rest]) > 1]:
             return _Name(paired[-1], True)
+        if len(own) > 1 and own[-1] in _SPLIT_WORDS and (*own[:-1],) in table_names:
+            return _Name(own[-1], True)  # tickets_test beside tickets
         for part in filter(None, reversed(parts[file])):
             if part[0] in _SPLIT_WORDS and has_training:  # such as validation_matched
                 return _Name(part[0], True)
             # In the middle of a name, or in a document's, the word is its subject: blood_test_faq.
             if not is_document and (ends := [word for word in (part[-1], part[0]) if word in _SPLIT_WORDS]):
                 return _Name(ends[0])
-        return _Name()
+        # Beside a file for training, it may mark a split wherever it stands.
+        return _Name(mentions[file][0][0]) if mentions_training and mentions[file] else _Name()
 
     return {file: name_of(file) for file in files}
 
 
-def _splits(names: dict[Path, _Name]) -> list[str]:
+def _splits(folder: Path, names: dict[Path, _Name]) -> list[str]:
     """The splits that held-out data may be chosen from. A doubtful name counts where no plain one is held out."""
     plain = {name.split for name in names.values() if name.split and name.is_plain}
-    return sorted(plain if plain.difference(TRAINING) else {name.split for name in names.values() if name.split})
+    if plain.difference(TRAINING):
+        return sorted(plain)
+    doubtful = [file for file, name in names.items() if name.split not in (None, *TRAINING)]
+    if doubtful and any(name.split is None for name in names.values()):
+        raise _doubt(folder, doubtful, "may or may not be the held-out split", [])
+    return sorted({name.split for name in names.values() if name.split})
 
 
 def _for_training(folder: Path, names: dict[Path, _Name]) -> list[Path]:

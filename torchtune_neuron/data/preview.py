@@ -1,6 +1,5 @@
 """Prepared data as a person can check it."""
 
-import re
 from collections.abc import Iterator
 from itertools import groupby
 from typing import Any
@@ -11,12 +10,12 @@ from torchtune_neuron.data.dataset import Data, Dataset
 from torchtune_neuron.data.passes import slots_needed
 from torchtune_neuron.data.sample import TokenSequence
 from torchtune_neuron.data.steps import StoredBatches
+from torchtune_neuron.errors import printable
 from torchtune_neuron.tokenizers import Tokenizer
 
 _OPEN, _CLOSE = "[[", "]]"
 _LONGEST_SHOWN, _BINS, _WIDEST_BAR, _STEPS_SAMPLED = 1200, 8, 40, 32
 _SEQUENCES_SHOWN, _CONTEXT_TOKENS = 4, 8
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a terminal would obey them
 
 
 def records(dataset: Dataset) -> Iterator[dict[str, Any]]:
@@ -41,7 +40,8 @@ def describe(data: Data, schedule: StoredBatches, tokenizer: Tokenizer, shown: i
         for number, sequence in enumerate(sequences):
             if _SEQUENCES_SHOWN - 1 <= number < len(sequences) - 1:
                 if number == _SEQUENCES_SHOWN - 1:
-                    yield f"\n--- row {train.rows[index]}: {len(sequences) - _SEQUENCES_SHOWN:,} more sequences (--json)"
+                    others = len(sequences) - _SEQUENCES_SHOWN
+                    yield f"\n--- row {train.rows[index]}: {others:,} more sequences, which --json prints"
                 continue
             side = ", rejected" if sequence.rejected else ""
             counts = f"{len(sequence.tokens):,} tokens, {len(sequence.targets):,} trained"
@@ -75,7 +75,7 @@ def _marked(sequence: TokenSequence, tokenizer: Tokenizer, in_colour: bool) -> s
         # Decoded with some tokens before it, since a token's text can depend on what it follows.
         first = max(0, start - _CONTEXT_TOKENS)
         before, whole = (tokenizer.decode(sequence.tokens[first:stop].tolist()) for stop in (start, end))
-        text = _CONTROL.sub(lambda found: repr(found[0])[1:-1], whole[len(before) :])
+        text = printable(whole[len(before) :])
         if len(text) > _LONGEST_SHOWN:
             half = _LONGEST_SHOWN // 2
             text = f"{text[:half]} (... {len(text) - 2 * half:,} more characters ...) {text[-half:]}"
