@@ -10,10 +10,9 @@ import pytest
 from tests.support import tiny
 from tests.support.rows import shown_sequences
 from tests.support.running import overrides
+from tests.support.sequences import prepared
 from torchtune_neuron import UserError
-from torchtune_neuron.checkpoint.prompting import prompting_of
 from torchtune_neuron.cli import main
-from torchtune_neuron.config import Config, load_config
 from torchtune_neuron.tokenizers.json_tokenizer import JsonTokenizer
 
 FORMAT = {"prompt": "{Subject}: {body}", "completion": "{Team}"}
@@ -167,12 +166,10 @@ def test_labels_beside_plain_text_are_not_dropped_without_a_word(model_of, tmp_p
     assert "is not trained" not in capsys.readouterr().err
 
 
-def test_a_system_prompt_that_two_formats_share_is_saved(tmp_path):
-    sections = [
-        {"source": "rows", "format": FORMAT | {"prompt": each, "system": "Route it."}} for each in ("{a}", "{b}")
-    ]
-    config = load_config(Config, None, overrides({"model": tmp_path, "dataset": sections}))
-    assert prompting_of(config)["system_prompt"] == "Route it."
+def test_a_system_prompt_that_two_formats_share_is_saved(model_of, tmp_path):
+    rows = str(tiny.write_rows(tmp_path / "rows.jsonl", [{"a": "red", "b": "blue", "Team": "cat"}]))
+    sections = [{"source": rows, "format": FORMAT | {"prompt": each, "system": "Route it."}} for each in ("{a}", "{b}")]
+    assert prepared(model=model_of(), dataset=sections).prompting.system_prompt == "Route it."
 
 
 def test_tune_data_warns_of_what_spoils_a_result(model_of, tmp_path, capsys):

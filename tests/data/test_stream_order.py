@@ -66,6 +66,16 @@ def test_a_stored_place_that_names_no_order_keeps_its_windows(model_of, tmp_path
     assert labels(texts(2)) == labels(texts(31)) == {"cat"}
 
 
+def test_a_stream_trains_no_validation_row(model_of, tmp_path, caplog):
+    rows, held_out = numbered(tmp_path / "rows.jsonl", range(40)), numbered(tmp_path / "val.jsonl", range(30, 50))
+    batches, texts = batches_of(model_of(), dataset=rows, dataset_val=held_out, **JOB)
+    assert {text.partition("user\n")[2][:4] for step in (1, 2) for text in texts(step)} == {"0000", "0001", "0002"}
+    batches.announce()
+    assert "10 samples were not trained" in caplog.text
+    with pytest.raises(UserError, match="is also in dataset_val"):
+        batches_of(model_of(), dataset=rows, dataset_val=rows, **JOB)[1](1)
+
+
 def test_a_hub_stream_is_shuffled_by_us_and_from_several_files(model_of, tmp_path, monkeypatch):
     files = [numbered(tmp_path / f"{part}.jsonl", range(1000 * part, 1000 * part + 25)) for part in range(12)]
     table = datasets.load_dataset("json", data_files=files, streaming=True, split="train")

@@ -53,7 +53,8 @@ def batches_of(model, **settings):
 )
 def test_in_file_order_it_equals_the_unstreamed_run(model_of, chats, pairs, tmp_path, settings):
     rows = pairs if "recipe" in settings or settings.get("global_batch_size") == 7 else chats
-    job = {"model": model_of(), "dataset": rows, "dataset_val": rows, "shuffle": False, "max_steps": 8} | settings
+    job = {"model": model_of(), "dataset": rows, "shuffle": False, "max_steps": 8} | settings
+    job["dataset_val"] = {"source": str(rows), "split": "train[2:4]"}
     train(tmp_path / "whole", **job)
     train(tmp_path / "streamed", **job, dataset__streaming=True)
     assert_same_run(tmp_path / "streamed", tmp_path / "whole", 1e-4)

@@ -1,6 +1,7 @@
 """One source's samples, tokenized as they are asked for, from a place that can be stored."""
 
 import copy
+import hashlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -37,11 +38,16 @@ class Place:
     used: int = 0  # of their samples
     report: Report = field(default_factory=Report)  # of the first lap, up to `row`
     order: Order = None
+    held_out: int = 0  # samples of the first lap that were passed over, since validation has them
+    has_given: bool = False  # any sample
 
 
 class Stream:
-    def __init__(self, name: str, source: Any, encoder: Encoder, seed: int | None, most_lost: float) -> None:
-        """Without a seed, rows keep their order."""
+    def __init__(
+        self, name: str, source: Any, encoder: Encoder, seed: int | None, most_lost: float, held_out: set[int]
+    ) -> None:
+        """Without a seed, rows keep their order. `held_out` has the digests of the samples to pass over."""
+        self._held_out = held_out
         self._name, self._source, self._encoder, self._seed, self._most_lost = name, source, encoder, seed, most_lost
         self.seek(None)
 
@@ -64,6 +70,20 @@ class Stream:
 
     def peek(self, wanted: int = 1) -> Sample | None:
         """The next sample, or None at the end of a lap. It tokenizes up to `wanted` rows at once."""
+        while (sample := self._next(wanted)) and self._is_held_out(sample):
+            self._place.used += 1
+            if not self.lap:
+                self._place.held_out += 1
+        return sample
+
+    def _is_held_out(self, sample: Sample) -> bool:
+        # A run whose place names no order has numbered its samples with these among them.
+        if not self._held_out or self._place.order is None:
+            return False
+        tokens = np.concatenate([each.tokens for each in sample.sequences]).astype(np.int32)
+        return int.from_bytes(hashlib.sha1(tokens.tobytes(), usedforsecurity=False).digest()[:8]) in self._held_out
+
+    def _next(self, wanted: int) -> Sample | None:
         place = self._place
         if self._rows is None:
             self._open()
@@ -85,13 +105,19 @@ class Stream:
 
     def advance(self) -> None:
         self._place.used += 1
+        self._place.has_given = True
 
     def next_lap(self) -> None:
         self._report.refuse_if_too_few(self._name, self._most_lost)
-        self.seek({"lap": self.lap + 1, "report": vars(self._report), "order": self._place.order})
+        if self._place.held_out and not self._place.has_given:
+            raise UserError(f"Every sample of {self._name} is also in dataset_val. Validate on other rows.")
+        kept = {name: getattr(self._place, name) for name in ("order", "held_out", "has_given")}
+        self.seek(kept | {"lap": self.lap + 1, "report": vars(self._report)})
 
     def announce(self) -> None:
         self._report.announce(f"{self._name}, as far as it was read")
+        if self._place.held_out:
+            log.warning(f"{self._name}: {self._place.held_out:,} samples were not trained, since dataset_val has them.")
 
     def decide_order(self) -> None:
         """Refuses a source that is sorted, and too large to shuffle as a whole."""

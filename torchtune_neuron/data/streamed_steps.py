@@ -55,8 +55,18 @@ class StreamedBatches(StoredBatches):
     they are read in turn, an epoch at a time. A sample's index is the number of those before it.
     """
 
-    def __init__(self, start: Dataset, config: Config, chat_format: ChatFormat, pairs: Pairs, vocab_size: int) -> None:
+    def __init__(
+        self,
+        start: Dataset,
+        config: Config,
+        chat_format: ChatFormat,
+        pairs: Pairs,
+        vocab_size: int,
+        held_out: Dataset | None = None,
+    ) -> None:
+        """No sample of `held_out` is trained."""
         super().__init__(start, config)
+        digests = set(held_out.digests.tolist()) if held_out else set()
         self._pairs, self._vocab_size, self._decode = pairs, vocab_size, chat_format.tokenizer.decode
         self._streams = [
             Stream(
@@ -65,6 +75,7 @@ class StreamedBatches(StoredBatches):
                 encoder_for(section, name, config, chat_format, config.max_seq_len or 1, pairs),
                 derive_seed(config.seed, "stream", number) if config.shuffle else None,
                 most_lost(section, config),
+                digests,
             )
             for number, (section, name) in enumerate(sections_of(config, "dataset"))
         ]
