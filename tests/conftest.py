@@ -1,4 +1,6 @@
+import gc
 import os
+import sys
 
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 os.environ.setdefault("WANDB_MODE", "offline")
@@ -8,7 +10,7 @@ import torch
 
 pytest.register_assert_rewrite("tests.support")
 
-from tests.support import tiny  # noqa: E402
+from tests.support import forking, tiny  # noqa: E402
 
 if os.environ.get("PYTEST_XDIST_WORKER"):
     torch.set_num_threads(1)
@@ -22,6 +24,26 @@ def pytest_collection_modifyitems(config, items):
     long = [item for item in items if item.get_closest_marker("long") and not config.getoption("long")]
     config.hook.pytest_deselected(items=long)
     items[:] = [item for item in items if item not in long]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Imports make a million objects that stay, which the garbage collector would walk again and again."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.collect()
+        gc.freeze()
+        gc.enable()
+
+
+@pytest.fixture
+def forked_children(monkeypatch):
+    """When the product starts `tune` from this process, as a sweep does, the child has torch imported already."""
+    monkeypatch.setattr(sys, "executable", forking.python())
+    for name, value in forking.VARIABLES.items():
+        monkeypatch.setenv(name, value)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -10,6 +10,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from tests.support import forking
+from tests.support.curves import blank_curves
 from torchtune_neuron import allocator
 from torchtune_neuron.checkpoint.source import ModelSource
 from torchtune_neuron.checkpoint.weight_map import Shard, WeightMap
@@ -37,23 +39,24 @@ def overrides(settings):
 def train(output, recipe=SINGLE, **settings):
     """In this process. Returns the lines of metrics.jsonl."""
     main = load_recipe(find_recipe(str(recipe)))
-    main(load_config(schema_of(main), None, overrides({"output_dir": output, **settings})))
+    with blank_curves():
+        main(load_config(schema_of(main), None, overrides({"output_dir": output, **settings})))
     return metrics(output)
 
 
 def command(*arguments):
+    """For a new process, where the process itself is under test. `tune` is seconds quicker."""
     return [sys.executable, "-m", "torchtune_neuron", *map(str, arguments)]
 
 
 def environment(**variables):
-    return os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT)} | variables
+    return os.environ | forking.VARIABLES | variables
 
 
 def tune(*arguments, cwd=None, **variables):
-    """In a process of its own."""
-    return subprocess.run(
-        command(*arguments), capture_output=True, text=True, timeout=400, cwd=cwd, env=environment(**variables)
-    )
+    """In a process of its own, which has torch imported already."""
+    words = [forking.python(), *command(*arguments)[1:]]
+    return subprocess.run(words, capture_output=True, text=True, timeout=400, cwd=cwd, env=environment(**variables))
 
 
 def train_on_ranks(folder, ranks, jobs, worker="worker"):
@@ -63,7 +66,7 @@ def train_on_ranks(folder, ranks, jobs, worker="worker"):
         for name, each in ((name, dict(job)) for name, job in jobs.items())
     }
     (folder / "jobs.json").write_text(json.dumps(listed))
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    launcher = [forking.python(), "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     launcher += [f"--nproc-per-node={ranks}", "-m", f"tests.support.{worker}", str(folder / "jobs.json")]
     done = subprocess.run(launcher, capture_output=True, text=True, timeout=600, env=environment(**allocator.VARIABLES))
     told = [line for line in done.stderr.splitlines() if line.startswith(("job", "[rank")) or "Signal" in line]

@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
+from tests.support.curves import blank_curves
 from torchtune_neuron.config import load_config
 from torchtune_neuron.training.recipe import find_recipe, load_recipe, schema_of
 
@@ -20,6 +21,7 @@ if __name__ == "__main__":
     for name, (recipe, overrides) in json.loads(Path(sys.argv[1]).read_text()).items():
         print("job", name, file=sys.stderr)
         main = load_recipe(find_recipe(recipe))
-        main(load_config(schema_of(main), None, overrides))
+        with blank_curves():
+            main(load_config(schema_of(main), None, overrides))
     dist.barrier()
     dist.destroy_process_group()

@@ -6,6 +6,7 @@ import weakref
 import pytest
 import torch
 import transformers
+from matplotlib.image import imread
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.support import tiny
@@ -101,6 +102,7 @@ def test_the_output_folder_has_what_the_manual_lists(job, plain):
 def test_a_saved_config_repeats_the_run(plain, tmp_path, file):
     assert tune("run", SINGLE, "--config", plain / file, f"output_dir={tmp_path}").returncode == 0
     assert_same_run(tmp_path, plain, 1e-5)
+    assert imread(tmp_path / "curves.png").std() > 0.01  # `train` leaves it blank, and `tune` does not
 
 
 def test_final_has_the_bases_dtype_and_files(chats, tmp_path):

@@ -8,12 +8,13 @@ import pickle
 import re
 import shutil
 import subprocess
-import sys
 import tempfile
 from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
+
+from tests.support import forking
 
 
 class Card(NamedTuple):
@@ -63,8 +64,8 @@ def on_gpu(card, function, /, *arguments, **named):
 def _call(card, mode, function, arguments, named):
     with tempfile.NamedTemporaryFile() as file:
         Path(file.name).write_bytes(pickle.dumps((function, arguments, named)))
-        variables = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(Path(__file__).parents[3])}
-        command = [sys.executable, "-m", __name__, card, mode, file.name]
+        variables = os.environ | forking.VARIABLES
+        command = [forking.python(("torch",)), "-m", __name__, card, mode, file.name]  # dynamo comes after the card
         done = subprocess.run(command, capture_output=True, text=True, timeout=1500, env=variables)
         assert done.returncode == 0, done.stderr[-6000:]
         return pickle.loads(Path(file.name).read_bytes())
