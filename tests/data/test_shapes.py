@@ -7,7 +7,7 @@ from tests.support import tiny
 from tests.support.sequences import prepared
 from tests.support.tiny import chat
 from torchtune_neuron import UserError
-from torchtune_neuron.data import preview, shapes
+from torchtune_neuron.data import examples, preview
 
 
 def sharegpt(*turns):
@@ -88,7 +88,7 @@ def test_labels_of_token_ids_say_what_is_trained(model_of, tmp_path):
 def test_a_long_chat_is_cut_at_a_turn_or_dropped_and_counted(shown, caplog):
     """Failure 11."""
     rows = [chat("Q", "A", "R", "cat " * 50), chat("cat " * 50, "A"), chat("Q", "B"), chat("Q", "C"), chat("Q", "")]
-    assert shown(*({"messages": each} for each in rows), max_seq_len=40) == [
+    assert shown(*({"messages": each} for each in rows), max_seq_len=40, max_lost_share=0.4) == [
         f"user Q. assistant [[{answer}.]]" for answer in "ABC"
     ]
     for words in (
@@ -131,5 +131,5 @@ def test_a_bad_row_says_why(shown, row, message):
 
 @pytest.mark.parametrize(("context", "length", "digest"), [("C", 157, "0c66b5461fd0"), ("", 105, "1678ff0c9fe5")])
 def test_the_alpaca_preamble_is_stanfords_to_the_letter(context, length, digest):
-    preamble = shapes._alpaca_prompt("Q", context).partition("\n\n")[0]
+    preamble = examples.alpaca_prompt("Q", context).partition("\n\n")[0]
     assert (len(preamble), hashlib.sha256(preamble.encode()).hexdigest()[:12]) == (length, digest)

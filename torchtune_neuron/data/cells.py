@@ -18,6 +18,15 @@ def is_missing(value: Any) -> bool:
     return value is None or (isinstance(value, float) and math.isnan(value))
 
 
+def is_blank(value: Any) -> bool:
+    """Whether a cell holds nothing: it is missing, white space, or an empty list or object, as such or as text."""
+    if isinstance(value, str):
+        return value.strip() in ("", "[]", "{}")
+    if isinstance(value, list | dict):
+        return all(map(is_blank, value.values() if isinstance(value, dict) else value))
+    return is_missing(value) or (isinstance(value, bytes) and not value)
+
+
 def fields_of(value: dict[Any, Any]) -> dict[str, Any]:
     """An object's keys in lower case, without those whose value is missing."""
     return {str(key).strip().lower(): item for key, item in value.items() if not is_missing(item)}

@@ -1,19 +1,22 @@
 """Rows for the methods that need more than trained tokens: prompts, labelled answers, and pairs to be scored whole."""
 
 import math
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from torchtune_neuron.data.cells import as_truth, is_missing
+from torchtune_neuron.data.cells import fields_of, is_missing
 from torchtune_neuron.data.encoding import Encoder, Lost, Pending
-from torchtune_neuron.data.rows import BadRow, require_utf8
+from torchtune_neuron.data.examples import Chat, Pair, Pretokenized
+from torchtune_neuron.data.marks import as_verdict
+from torchtune_neuron.data.rows import BadRow, Unreadable, require_utf8, require_value
 from torchtune_neuron.data.sample import Sample
-from torchtune_neuron.data.shapes import Chat, Pair, Pretokenized
 from torchtune_neuron.data.store import Spanned
-from torchtune_neuron.data.turns import Rendered, Span
+from torchtune_neuron.data.turns import Rendered, Span, is_empty
 
-_NUMBERED_TRUTHS = {"0": False, "0.0": False, "1": True, "1.0": True}
+_SPREADSHEET_ERROR = re.compile(r"#(DIV/0!|N/A|NAME\?|NULL!|NUM!|REF!|VALUE!|SPILL!|CALC!|ERROR!)")
+_MARK = "Zq7markZq7"
 
 
 class PromptEncoder(Encoder):
@@ -21,9 +24,9 @@ class PromptEncoder(Encoder):
 
     def _render(self, number: int, place: str, values: Any) -> Pending:
         example, layout = self.shapes.read(values)
-        self.report.recognise(layout.description.replace("ignored", "other"))
+        self.report.recognise(layout.description)
         columns = dict(values) if isinstance(values, dict) else {}
-        prompt, answer = columns.pop("prompt", None), self.shapes.answer_in(columns)
+        prompt, said = columns.pop("prompt", None), None
         example = example.chosen if isinstance(example, Pair) else example
         if isinstance(example, Pretokenized):
             self._require_known_ids(example.ids)
@@ -33,24 +36,54 @@ class PromptEncoder(Encoder):
             prompt, text = example, opening + self._markers.without_bos(example)
         else:
             self.report.note_chat(example)
-            if example.messages and example.messages[-1]["role"] == "assistant":
+            is_started = _ends_in_the_start_of_an_answer(example)
+            if not is_started and example.messages and example.messages[-1]["role"] == "assistant":
                 said = example.messages.pop()["content"]
-                answer = said if answer is None else answer
             if not any(message["content"].strip() for message in example.messages if message["role"] != "system"):
                 raise Lost("the prompt is empty")
             given = self.shapes.cell(values, layout, "prompt")
-            prompt = given if isinstance(given, str) else example.messages
-            text = self._prompt_text(example)
+            prompt = given if isinstance(given, str) and not is_started else example.messages
+            text = self._started_text(example) if is_started else self._prompt_text(example)
         require_utf8(text or "")
-        self._extras[number] = {"prompt": prompt, "columns": ({} if answer is None else {"answer": answer}) | columns}
+        if self.options.pairs == "prompts":
+            self._extras[number] = {"prompt": prompt, "columns": self._for_rewards(columns, said)}
         return Pending(number, place, example, [] if text is None else [[Rendered(text, [])]])
+
+    def _for_rewards(self, columns: dict[str, Any], said: str | None) -> dict[str, Any]:
+        """A row's columns, with its right answer as `answer`. An empty one is None, which no built-in reward scores."""
+        name = self.shapes.answer_column(columns)
+        answer = require_value(name, columns.get(name)) if name else None
+        if name is None and said is None and isinstance(columns.get("reward_model"), dict):  # as verl writes it
+            name, answer = "reward_model", columns["reward_model"].get("ground_truth")
+        if _is_empty(answer):
+            answer = None if _is_empty(said) else said
+        if isinstance(answer, str) and _SPREADSHEET_ERROR.fullmatch(answer.strip()):
+            raise BadRow(f"its answer is the spreadsheet error {answer.strip()}")
+        columns = {key: None if isinstance(value, Unreadable) else value for key, value in columns.items()}
+        return columns if name is None and said is None else columns | {"answer": answer}
 
     def _prompt_text(self, chat: Chat) -> str:
         answered = replace(chat, messages=[*chat.messages, {"role": "assistant", "content": "."}])
         if written := self._markers.as_written(answered):
             return written.text[: written.spans[0].start]
         self._markers.refuse_templated(chat)
-        return self._format.render(chat.messages, chat.tools, prompt=True, variables=chat.variables)
+        return self._render_prompt(chat)
+
+    def _started_text(self, chat: Chat) -> str:
+        """The chat up to the end of its last message's text, which the model is to continue."""
+        self._markers.refuse_templated(chat)
+        *asked, last = chat.messages
+        opening = self._render_prompt(replace(chat, messages=asked))
+        marked = [*asked, last | {"content": last["content"] + _MARK}]
+        text, found, _ = self._format.render(marked, chat.tools, variables=chat.variables).rpartition(_MARK)
+        if not found or "tool_calls" in last or not text.endswith(start := last["content"].lstrip()):
+            raise BadRow(
+                "the prompt ends in a message of the assistant's, which the chat template cannot leave open to be "
+                "continued. End the prompt with a user's message or a tool's result"
+            )
+        if start.startswith("<think>") and "</think>" not in start:  # in place of any thought that the template opens
+            return re.sub(r"<think>\s*(</think>\s*)?$", "", opening) + start
+        return text
 
     def _tokenize(self, batch: list[Pending]) -> Iterator[tuple[int, list[Spanned]]]:
         encoded = iter(self._tokenizer.encode_batch([each.sides[0][0].text for each in batch if each.sides]))
@@ -72,14 +105,14 @@ class LabelledEncoder(Encoder):
         example, layout = self.shapes.read(values)
         if isinstance(example, Pair):
             chats = list(zip(example, (True, False), strict=True))
-        elif isinstance(example, Chat) and "label" in layout.columns:
-            label = self.shapes.cell(values, layout, "label")
-            if (is_good := _NUMBERED_TRUTHS.get(str(label).strip(), as_truth(label))) is None:
-                raise BadRow(f"'{layout.columns['label']}' must be true or false, not {str(label)[:40]!r}")
+        elif isinstance(example, Chat) and (label := example.label):
+            if (is_good := as_verdict(label.value)) is None:
+                raise BadRow(f"'{label.column}' must be true or false, not {str(label.value)[:40]!r}")
             chats = [(example, is_good)]
         else:
             raise BadRow(f"KTO needs a 'label' of true or false, or a pair, but this is {layout.description}")
         self.report.recognise(layout.description)
+        self._template_limits.turn_thinking_on([chat for chat, _ in chats])
         notes: set[str] = set()
         sides: list[list[Rendered]] = [[], []]
         for chat, is_good in chats:
@@ -99,7 +132,7 @@ class ScoredEncoder(Encoder):
 
     def _render(self, number: int, place: str, values: Any) -> Pending:
         pending = super()._render(number, place, values)
-        margin = next((value for name, value in values.items() if name.strip().lower() == "margin"), None)
+        margin = None if "margin" in self.shapes.ignored else fields_of(values).get("margin")
         try:
             margin = 0.0 if is_missing(margin) or margin == "" else float(margin)  # type: ignore[arg-type]
         except (TypeError, ValueError):
@@ -140,6 +173,17 @@ def with_prompt_targets(sample: Sample) -> Sample:
     is_answer, answers[answers == 0] = answers != 0, 1
     sequences[place] = replace(sequences[place], weights=weights, values={"is_answer": is_answer})
     return replace(sample, sequences=sequences)
+
+
+def _is_empty(answer: Any) -> bool:
+    return is_missing(answer) or (isinstance(answer, str) and not answer.strip())
+
+
+def _ends_in_the_start_of_an_answer(chat: Chat) -> bool:
+    """Whether a chat's last message is the assistant's, and is part of the prompt."""
+    if not chat.messages or (last := chat.messages[-1])["role"] != "assistant":
+        return False
+    return chat.context == len(chat.messages) and not is_empty(last)
 
 
 def _with_placeholder(ids: list[int]) -> Spanned:

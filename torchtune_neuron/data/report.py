@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from torchtune_neuron.console import log
-from torchtune_neuron.data.marks import LeftOut
-from torchtune_neuron.data.shapes import Chat
+from torchtune_neuron.data.examples import Chat
+from torchtune_neuron.data.marks import LabelCounts, check_label, doubt_about_labels, no_labels
 from torchtune_neuron.errors import UserError
 
 Tally = dict[str, tuple[int, str]]  # what happened -> how many rows, and where first
@@ -22,6 +22,7 @@ class Report:
     left_out: Tally = field(default_factory=dict)  # by their own marks
     skipped: Tally = field(default_factory=dict)  # lines that are no rows
     notes: Tally = field(default_factory=dict)
+    labels: LabelCounts = field(default_factory=no_labels)
     whole_tokens: list[int] = field(default_factory=list)  # the special and added tokens that occur
     end_tokens: list[int] = field(default_factory=list)  # those that end a trained answer or text
     largest_token: int = 0
@@ -51,9 +52,7 @@ class Report:
     def note_chat(self, chat: Chat) -> None:
         """Notes how a chat is asked, as it goes to the template. What all chats share becomes the model's default."""
         given, first = chat.variables or {}, chat.messages[0] if chat.messages else {}
-        for name in given:
-            if name == "documents":  # they are a row's content, and no way of asking
-                continue
+        for name in sorted(given.keys() - {"documents"}):  # they are a row's content, and no way of asking
             self.variables.setdefault(name, [None] if self.has_chats else [])
         for name, values in self.variables.items():
             _add_distinct(values, given.get(name))
@@ -62,9 +61,9 @@ class Report:
         self.has_chats = True
 
     def check_label(self, chat: Chat) -> None:
-        """Raises `LeftOut` for a chat whose label marks a bad answer."""
-        if chat.label is False:
-            raise LeftOut("its label is false, which marks a bad answer")
+        """Counts a chat's label, and raises unless the chat is to be trained."""
+        if chat.label:
+            check_label(chat.label, chat.messages[-1]["content"], self.labels)
 
     def leave_out(self, reason: str, place: str) -> None:
         _count(self.left_out, reason, place)
@@ -86,9 +85,14 @@ class Report:
             log.warning(line)
 
     def refuse_if_too_few(self, source: str, max_lost_share: float, *, held_out: bool = False) -> None:
-        """Refuses a source that leaves no row, or loses too many. Any share above 0 allows one lost row."""
+        """Refuses a source that leaves no row, loses too many, or would lose a whole class to its labels.
+
+        Any share above 0 allows one lost row.
+        """
         if not self.rows:
             raise UserError(f"{source} holds no rows.")
+        if doubt := doubt_about_labels(self.labels):
+            raise UserError(f"{source}: {doubt}")
         lost, wanted, use = self.lost_rows, self.wanted_rows, "scored" if held_out else "trained on"
         reasons = "".join(f"\n  {line}" for line in _lines(self.left_out | self.lost, "dropped"))
         if lost == wanted:
