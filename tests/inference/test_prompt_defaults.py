@@ -67,7 +67,7 @@ def test_the_next_stage_inherits_it_unless_another_is_given(first_stage, model_o
         model = {"model": model_of(), "lora": {"init_from": str(first_stage / "adapter")}}
     found = prepared(**model, dataset={"source": rows("a", None, "own"), "system_prompt": given})
     assert systems(found.data.train, model_of()) == expected
-    assert found.job.prompting.system_prompt == expected[0]
+    assert found.prompting.system_prompt == expected[0]
 
 
 def test_dpo_hands_it_on(first_stage, pairs, tmp_path):

@@ -128,8 +128,7 @@ def prepare_data(
     """Tokenizes the config's datasets, or finds them in the cache. With `to_score`, `dataset` is held-out data too."""
 
     def part_of(section: DatasetSection, name: str, chat_format: ChatFormat) -> Part:
-        is_held_out = to_score or name.startswith("dataset_val")
-        return _prepare(section, name, config, chat_format, max_seq_len, pairs, is_held_out)
+        return _prepare(section, name, config, chat_format, max_seq_len, pairs, to_score)
 
     train = [part_of(*each, chat_format) for each in sections_of(config, "dataset")]
     chat_format, replaces = _shared_defaults(chat_format, as_list(config.dataset), train)
@@ -238,14 +237,17 @@ def _prepare(
     chat_format: ChatFormat,
     max_seq_len: int,
     pairs: Pairs,
-    is_held_out: bool,
+    to_score: bool,
 ) -> Part:
     """Tokenizes a source into the cache. Of a stream it takes only the start, to plan by."""
     encoder = encoder_for(section, name, config, chat_format, max_seq_len, pairs)
-    shapes, source = encoder.shapes, open_source(section, chat_format.tokenizer, held_out=is_held_out)
+    shapes, is_held_out = encoder.shapes, to_score or name.startswith("dataset_val")
+    source = open_source(section, chat_format.tokenizer, held_out=is_held_out, to_score=to_score)
     content = source.fingerprint()
-    reading = replace(section, source="", weight=1.0, max_lost_share=None, revision=None, on_bad_row=None)
-    settings = (encoder.options, is_held_out, reading)
+    reading = replace(
+        section, source=str(section.source), weight=1.0, max_lost_share=None, revision=None, on_bad_row=None
+    )
+    settings = (encoder.options, name, to_score, reading, source.files)
     key = hashlib.sha256(repr((_code_fingerprint(), content, chat_format.fingerprint(), settings)).encode())
     folder = cache_dir() / "data" / key.hexdigest()[:32]
     unfinished = folder.with_suffix(".partial")

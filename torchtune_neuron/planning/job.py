@@ -89,9 +89,9 @@ def prepare(
         end_tokens = chat_format.end_tokens if data.has_chats else as_list(chat_format.tokenizer.named_id("eos_token"))
     job = draft.finish(data.tokens_in_reports("whole_tokens"), end_tokens, largest, checkpoint)
     if is_streamed(config):
-        return Prepared(
-            job, data, StreamedBatches(data.train, config, chat_format, pairs, job.base.architecture.vocab_size)
-        )
+        vocab_size = job.base.architecture.vocab_size
+        batches = StreamedBatches(data.train, config, chat_format, pairs, vocab_size, held_out=data.validation)
+        return Prepared(job, data, batches)
     return Prepared(job, data, StoredBatches(data.train, job.config))
 
 

@@ -97,7 +97,7 @@ class ChatFormat:
         if _MARK not in text:
             raise UserError(f"The chat template ({self.description}) does not write the assistant's messages.")
         after = text.rpartition(_MARK)[2]
-        end = any_of(self.tokenizer.whole_tokens).search(after)
+        end = any_of(filter(str.strip, self.tokenizer.whole_tokens)).search(after)
         return (end.group(), after[end.end() :]) if end else (None, "")
 
     @property
