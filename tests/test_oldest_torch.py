@@ -12,13 +12,17 @@ from tests.support.running import ROOT, environment
 PYTHON = os.environ.get("XLA_PYTHON")
 STEPS = """
 import json, sys
-from functools import partial
 
 import torch
 from torchtune_neuron import Engine
+from torchtune_neuron.backends import Backend, cpu, gpu
+from torchtune_neuron.compiling import compiled
 
-# Generating C++ would take minutes. With `fullgraph`, a part that Dynamo cannot trace is an error.
-torch.compile = partial(torch.compile, backend="aot_eager", fullgraph=True)
+# The CPU compiles the functions that a GPU does. Generating code for them would take minutes.
+for name in ("compile_half", "compile_by_rows", "tuned_classes", "vocabulary"):
+    setattr(cpu.CPU, name, getattr(gpu.GPU, name))
+cpu.CPU.attention = Backend.attention
+cpu.CPU.compile = lambda self, function: compiled(function, dynamic=False, backend="aot_eager", fullgraph=True)
 rows, results = json.loads(sys.argv[2]), []
 for compiles in (False, True):
     with Engine.open(sys.argv[1], device="cpu", dtype="fp32", compile=compiles, lora=sys.argv[3] == "True") as engine:
@@ -40,6 +44,6 @@ def test_a_compiled_step_equals_a_plain_one(model_of, family, lora):
     command = [PYTHON, "-c", STEPS, model_of(family), json.dumps(tiny.chat_rows(2)), str(lora)]
     done = subprocess.run(command, capture_output=True, text=True, env=environment(), timeout=400)
     assert done.returncode == 0, done.stderr[-4000:]
-    version, graphs, plain, compiled = json.loads(done.stdout.splitlines()[-1])
+    version, graphs, plain, found = json.loads(done.stdout.splitlines()[-1])
     assert f'"torch>={".".join(version.split(".")[:2])}' in (ROOT / "pyproject.toml").read_text()
-    assert graphs and compiled == pytest.approx(plain, rel=1e-4)
+    assert graphs and found == pytest.approx(plain, rel=1e-4)

@@ -18,6 +18,7 @@ from torchtune_neuron.console import log, progress
 from torchtune_neuron.errors import UserError, suggest
 from torchtune_neuron.exporting import q8_0
 from torchtune_neuron.exporting.gguf_families import Conversion, conversion_for
+from torchtune_neuron.exporting.gguf_template import model_name
 from torchtune_neuron.exporting.gguf_vocabulary import add_vocabulary
 from torchtune_neuron.exporting.modelfile import modelfile_text, require_replaceable
 from torchtune_neuron.files import atomic_file
@@ -42,7 +43,7 @@ def export_gguf(saved: SavedModel, file: Path, quantize: str) -> None:
         StoredAdapter(saved.files).require_only_text_model()
     conversion = conversion_for(saved.base.architecture)
     writer = gguf.GGUFWriter(None, gguf.MODEL_ARCH_NAMES[conversion.arch])
-    writer.add_name(file.stem)
+    writer.add_name(model_name(file.stem))
     writer.add_file_type(gguf.LlamaFileType["ALL_F32" if quantize == "f32" else f"MOSTLY_{quantize.upper()}"])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     conversion.describe(writer)
@@ -83,7 +84,8 @@ def export_gguf(saved: SavedModel, file: Path, quantize: str) -> None:
     except OSError as error:
         raise UserError(f"Cannot write {file}: {error.strerror or error}.") from None
     command = shlex.join(["ollama", "create", re.sub(r"[^\w.-]+", "-", file.stem), "-f", str(modelfile)])
-    log.info(f"Saved {file} ({gib(size)}). The Modelfile beside it now names this file. For Ollama: {command}")
+    hint = f" The Modelfile beside it now names this file. For Ollama: {command}" if "\nFROM " in ollama else ""
+    log.info(f"Saved {file} ({gib(size)}).{hint}")
 
 
 def _converted(
