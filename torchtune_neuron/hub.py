@@ -1,6 +1,7 @@
 """A model's files, from a folder or the Hugging Face Hub. Weights are fetched apart, and last."""
 
 import glob
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,8 +12,8 @@ from huggingface_hub import errors as hub_errors
 from tqdm import tqdm
 
 from torchtune_neuron.console import log
-from torchtune_neuron.errors import HubError, TuneError, UserError
-from torchtune_neuron.files import cache_dir, read_json, read_text
+from torchtune_neuron.errors import HubError, UserError
+from torchtune_neuron.files import cache_dir, make_private, read_json, read_text, write_text
 
 # In order of preference: a repository often holds the same weights in several formats.
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
@@ -45,6 +46,11 @@ class ModelFiles:
     @classmethod
     def find(cls, name: str, revision: str | None = None) -> "ModelFiles":
         """Finds a folder, or fetches all but the weights from the Hub."""
+        if not name:
+            raise UserError(
+                "No model is named. Give a folder or a Hub id: for an adapter's base, as base_model_name_or_path in "
+                "its adapter_config.json."
+            )
         path = Path(name).expanduser()
         if path.is_dir():
             if revision and revision != _commit_in(path):
@@ -78,37 +84,25 @@ def download(
     folder = _fetch(name, _SMALL_FILES, **options)
     _fetch_weights(name, folder, anew=bool(earlier) and earlier != _commit_in(folder), **options)
     record = _download_record(name, revision)
-    for other in record.parent.glob("*"):  # a folder holds one revision of one model
-        if other == record or read_text(other) == str(folder.resolve()):
+    for other in _download_records():  # a folder holds one revision of one model
+        if other != record and read_text(other) == str(folder.resolve()):
             other.unlink()
     if output_dir:
-        record.parent.mkdir(parents=True, exist_ok=True)
-        record.write_text(str(folder.resolve()), encoding="utf-8")
+        make_private(record.parent)
+        write_text(record, str(folder.resolve()))
+    else:
+        record.unlink(missing_ok=True)
     return folder
 
 
-def upload(folder: Path, name: str, token: str | None, *, private: bool) -> str:
-    """Uploads a folder without its resume state, and returns the repository's address."""
-    api = huggingface_hub.HfApi(token=token)
-    try:
-        repository = api.create_repo(name, private=private, exist_ok=True)
-        if private and not api.model_info(repository.repo_id).private:
-            raise UserError(f"{name} exists and is public. Add --public to upload there, or choose another name.")
-        api.upload_folder(repo_id=repository.repo_id, folder_path=folder, ignore_patterns=["resume/*", ".*"])
-    except hub_errors.HFValidationError:
-        raise UserError(f"'{name}' is not a Hub id such as your-name/your-model.") from None
-    except UserError:
-        raise
-    except Exception as error:  # those of its HTTP client have no common base, and their text may quote the token
-        status = getattr(getattr(error, "response", None), "status_code", None)
-        if status in (401, 403):
-            raise UserError(
-                f"You may not write to {name}. Log in with `hf auth login`, with a token that can."
-            ) from None
-        raise TuneError(
-            f"The upload to {name} failed ({status or type(error).__name__}). Run it again to go on."
-        ) from None
-    return str(repository)
+def hub_origin(folder: Path) -> tuple[str, str | None] | None:
+    """The Hub id and the commit of a folder that is in the Hub's cache, or that `tune download` filled."""
+    if cached := re.search(r"(?:^|/)models--([^/]+)/snapshots/([^/]+)/?$", folder.as_posix()):
+        return cached[1].replace("--", "/"), cached[2]
+    for record in _download_records():
+        if read_text(record) == str(folder.resolve()):
+            return record.name.partition("@")[0].replace("--", "/"), _commit_in(folder)
+    return None
 
 
 def shard_names(index: Path) -> list[str]:
@@ -121,6 +115,10 @@ def shard_names(index: Path) -> list[str]:
 def _download_record(name: str, revision: str | None) -> Path:
     suffix = "" if revision in (None, "main") else f"@{revision}"
     return cache_dir() / "downloads" / (name + suffix).replace("/", "--")
+
+
+def _download_records() -> list[Path]:
+    return sorted((cache_dir() / "downloads").glob("[!.]*"))
 
 
 def _downloaded(name: str, revision: str | None) -> Path | None:

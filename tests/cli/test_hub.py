@@ -26,7 +26,7 @@ def hub(model_of, tmp_path):
 
 @pytest.mark.parametrize("elsewhere", [False, True], ids=["to the cache", "to a folder"])
 def test_a_download_has_one_copy_of_the_weights_and_serves_offline(hub, chats, tmp_path, elsewhere):
-    done = hub.tune("download", "org/tiny", *["--output-dir", tmp_path / "here"] * elsewhere)
+    done = hub.tune("download", "org/tiny", *(["--output-dir", tmp_path / "here"] if elsewhere else []))
     assert done.returncode == 0, done.stderr
     assert {path for path in hub.fetched if "model" in path or "original" in path} == {"model.safetensors"}
     settings = overrides({"model": "org/tiny", "dataset": chats, "max_steps": 1, "output_dir": tmp_path / "run"})

@@ -21,7 +21,7 @@ class _Handler(BaseHTTPRequestHandler):
         for name, value in {"Content_Length": len(content), **headers}.items():
             self.send_header(name.replace("_", "-"), str(value))
         self.end_headers()
-        self.wfile.write(content * (self.command != "HEAD"))
+        self.wfile.write(b"" if self.command == "HEAD" else content)
 
     def do_GET(self):
         name, rest = re.match(r"(?:/api/models)?/([^/]+/[^/?]+)([^?]*)", unquote(self.path)).groups()
@@ -76,8 +76,13 @@ class _Handler(BaseHTTPRequestHandler):
                     ]
                 }
             )
-        files = [line["value"] for line in map(json.loads, body.splitlines()) if line["key"] == "file"]
-        self.server.repositories[name] |= {each["path"]: base64.b64decode(each["content"]) for each in files}
+        files = self.server.repositories[name]
+        for line in map(json.loads, body.splitlines()):
+            if line["key"] == "file":
+                files[line["value"]["path"]] = base64.b64decode(line["value"]["content"])
+            elif line["key"] == "deletedFile":
+                del files[line["value"]["path"]]
+        self.server.commits += 1
         return self.reply({"commitUrl": f"{self.server.address}/{name}/commit/{COMMIT}", "commitOid": COMMIT})
 
 
@@ -85,6 +90,7 @@ class _Handler(BaseHTTPRequestHandler):
 def local_hub():
     with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
         server.repositories, server.private, server.fetched, server.old_files = {}, {}, set(), {}
+        server.commits = 0
         server.address = f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, daemon=True).start()
         yield server

@@ -15,6 +15,7 @@ _COMMANDS = (
     "validate", "migrate", "doctor",
 )  # fmt: skip
 _COMPUTING = ("run", "generate", "eval")
+_ONLY_READING = ("validate", "cat", "migrate")
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -29,7 +30,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
     name, *rest = arguments
     if name in _COMPUTING:
         keep_freed_memory()  # before any import starts a thread
-    if os.getcwd() not in sys.path:
+    # Even an optional import of torch's could find a file that came with someone else's config.
+    only_reads = name in _ONLY_READING and not any(word.startswith("--r") for word in rest)  # --recipe is run
+    if os.getcwd() not in sys.path and not only_reads:
         sys.path.append(os.getcwd())  # for a `_component_` beside the config
     with command_line():
         if find_spec("torchtune"):

@@ -35,7 +35,8 @@ def add_model(parser: argparse.ArgumentParser) -> None:
 def number(kind: type, low: float, high: float = float("inf")) -> Callable[[str], float]:
     def parse(text: str) -> float:
         if not low <= (value := kind(text)) <= high:
-            raise argparse.ArgumentTypeError(f"must be at least {low}" + f" and at most {high}" * (high < float("inf")))
+            limit = f" and at most {high}" if high < float("inf") else ""
+            raise argparse.ArgumentTypeError(f"must be at least {low}{limit}")
         return value
 
     parse.__name__ = kind.__name__  # argparse puts it in its message

@@ -3,6 +3,7 @@
 import argparse
 
 from torchtune_neuron.catalog import CONFIGS
+from torchtune_neuron.errors import printable
 from torchtune_neuron.files import read_text
 
 
@@ -12,7 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    print(config_text(arguments.config, sort=arguments.sort), end="")
+    print(printable(config_text(arguments.config, sort=arguments.sort), keep_layout=True), end="")
 
 
 def config_text(name: str, *, sort: bool = False) -> str:

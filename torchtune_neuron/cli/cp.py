@@ -4,7 +4,9 @@ import argparse
 from pathlib import Path
 
 from torchtune_neuron.catalog import CONFIGS, PROFILES, RECIPES
+from torchtune_neuron.console import show
 from torchtune_neuron.errors import UserError, suggest
+from torchtune_neuron.files import write_text
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,13 +31,13 @@ def run(arguments: argparse.Namespace) -> None:
     elif target.suffix != source.suffix:
         target = target.with_name(target.name + source.suffix)
     if target.exists() and arguments.no_clobber:
-        print(f"{target} exists, and was left as it is.")
+        show(f"{target} exists, and was left as it is.")
         return
     if not (target.parent.is_dir() or arguments.make_parents):
         raise UserError(f"There is no folder {target.parent}. Create it, or add --make-parents.")
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
-        target.write_text(config_text(name) if alias else source.read_text(encoding="utf-8"), encoding="utf-8")
+        write_text(target, config_text(name) if alias else source.read_text(encoding="utf-8"))
     except OSError as error:
         raise UserError(f"Cannot write {target}: {error.strerror}.") from None
-    print(f"Copied to {target}")
+    show(f"Copied to {target}")

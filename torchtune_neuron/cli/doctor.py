@@ -8,8 +8,9 @@ from importlib import metadata
 from pathlib import Path
 
 from torchtune_neuron.cli.arguments import number
-from torchtune_neuron.errors import TuneError, UserError
-from torchtune_neuron.files import cache_dir
+from torchtune_neuron.console import show
+from torchtune_neuron.errors import TuneError, UserError, printable
+from torchtune_neuron.files import cache_dir, write_text
 from torchtune_neuron.redaction import hide
 
 _PACKAGES = (
@@ -53,14 +54,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     file, lines = arguments.output or cache_dir() / "doctor.md", []
     for line in map(hide, _report(arguments)):
-        print(line, flush=True)
-        lines.append(line)
+        show(line)
+        lines.append(printable(line))
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
-        file.write_text("\n".join(["### `tune doctor`", "", "```text", *lines, "```", ""]), encoding="utf-8")
+        write_text(file, "\n".join(["### `tune doctor`", "", "```text", *lines, "```", ""]))
     except OSError as error:
         raise UserError(f"Cannot write {file}: {error.strerror}.") from None
-    print(f"This report is in {file}, ready to paste into a bug report.")
+    show(f"This report is in {file}, ready to paste into a bug report.")
     if any(line.startswith(_FAILED) for line in lines):
         raise TuneError("Some checks failed. Please report them.")
 
@@ -80,6 +81,7 @@ def _report(arguments: argparse.Namespace) -> Iterator[str]:
     for name, value in sorted(os.environ.items()):
         if name.startswith(_SETTINGS):
             yield f"  {name}={'(hidden)' if '@' in value or any(word in name for word in _SECRETS) else value}"
-    yield f"Training a tiny model on {backend.name}{f' in {processes} processes' * (processes > 1)}, and on the CPU:"
+    spread = f" in {processes} processes" if processes > 1 else ""
+    yield f"Training a tiny model on {backend.name}{spread}, and on the CPU:"
     for finding, is_sound in compare_with_cpu(backend, processes):
         yield f"{'  ok    ' if is_sound else _FAILED} {finding}"

@@ -5,6 +5,7 @@ import contextlib
 import tempfile
 from pathlib import Path
 
+from torchtune_neuron.console import show
 from torchtune_neuron.errors import UserError
 
 
@@ -29,5 +30,5 @@ def run(arguments: argparse.Namespace) -> None:
     if not (target or revision):
         with contextlib.suppress(OSError):  # torchtune's configs look here, and whatever is here already stays
             Path(tempfile.gettempdir(), name.rpartition("/")[2]).symlink_to(folder)
-    keys = f"model={name}" + f" model_revision={revision}" * bool(revision)
-    print(f"{name} is in {folder}\n{keys} now works offline.")
+    keys = f"model={name} model_revision={revision}" if revision else f"model={name}"
+    show(f"{name} is in {folder}\n{keys} now works offline.")

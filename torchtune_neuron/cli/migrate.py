@@ -4,6 +4,7 @@ import argparse
 
 from torchtune_neuron.cli.arguments import number
 from torchtune_neuron.console import log
+from torchtune_neuron.errors import printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -13,6 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    from torchtune_neuron.config.component import without_foreign_code
     from torchtune_neuron.config.loading import built_in_schema, read_config
     from torchtune_neuron.config.typed import structure, without_defaults
     from torchtune_neuron.config.yaml_files import resolved, to_yaml
@@ -20,7 +22,8 @@ def run(arguments: argparse.Namespace) -> None:
 
     schema = built_in_schema(arguments.config, arguments.overrides)
     values, notes = read_config(schema, arguments.config, arguments.overrides, arguments.devices)
-    structure(resolved(values), schema)
+    with without_foreign_code():
+        structure(resolved(values), schema)
     for note in notes:
         log.info(note)
-    print(to_yaml(hidden(without_defaults(values, schema))), end="")
+    print(printable(to_yaml(hidden(without_defaults(values, schema))), keep_layout=True), end="")

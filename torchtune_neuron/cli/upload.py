@@ -3,6 +3,7 @@
 import argparse
 from pathlib import Path
 
+from torchtune_neuron.console import show
 from torchtune_neuron.errors import UserError
 
 
@@ -10,13 +11,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("repo_id", help="such as your-name/your-model")
     parser.add_argument("--public", action="store_true", help="by default, the repository is private")
+    parser.add_argument("--base-model", help="the Hub id to name as the base, if it was trained from a local folder")
     parser.add_argument("--hf-token", help="by default, HF_TOKEN or the token of `hf auth login`")
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from torchtune_neuron.hub import upload
+    from torchtune_neuron.exporting.upload import upload
 
     folder = arguments.folder.expanduser()
     if not any((folder / name).is_file() for name in ("config.json", "adapter_config.json")):
         raise UserError(f"{folder} holds no model or adapter. Name a run's final/ or adapter/ folder.")
-    print(upload(folder, arguments.repo_id, arguments.hf_token, private=not arguments.public))
+    show(upload(folder, arguments.repo_id, arguments.hf_token, private=not arguments.public, base=arguments.base_model))

@@ -1,8 +1,9 @@
-"""Check a config's keys, types and ranges. It may be torchtune's. Nothing is downloaded."""
+"""Check a config's keys, types and ranges. It may be torchtune's. It downloads nothing, and runs no foreign code."""
 
 import argparse
 
 from torchtune_neuron.cli.arguments import add_config, config_of
+from torchtune_neuron.console import log, show
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -10,7 +11,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    from torchtune_neuron.config.component import without_foreign_code
     from torchtune_neuron.config.hardware import with_profiles
+    from torchtune_neuron.config.loading import check_named_code
 
-    with_profiles(config_of(arguments), parameters=10**15)  # so that every rule of a profile is tried
-    print(f"{arguments.config} is valid.")
+    with without_foreign_code() as unchecked:
+        config = with_profiles(config_of(arguments), parameters=10**15)  # so that every rule of a profile is tried
+        check_named_code(config)
+    if unchecked:
+        log.warning(
+            f"A run of this config imports {', '.join(dict.fromkeys(unchecked))}, which is code from outside torch "
+            "and this package. It is not imported or checked here. Run only a config that you trust."
+        )
+    show(f"{arguments.config} is valid.")

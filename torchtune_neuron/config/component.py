@@ -1,32 +1,88 @@
-"""A `_component_` section: a callable named by its dotted path, with its arguments."""
+"""Code that a config names by its dotted path. Only this file imports it, and checks it against its role."""
 
+import builtins
 import inspect
 import pkgutil
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
+from typing import Any, NoReturn
 
+from torchtune_neuron.config.origins import Origin, module_name, origin_of, origin_of_file, origin_of_package, unwrapped
+from torchtune_neuron.config.roles import USERS_DATASET, role_of
 from torchtune_neuron.console import log
 from torchtune_neuron.errors import UserError, suggest
 
 COMPONENT_KEY = "_component_"
-_OWN_PACKAGES = ("torch", "torchtune_neuron")
+_unchecked: ContextVar[list[str] | None] = ContextVar("unchecked", default=None)
+
+
+@contextmanager
+def without_foreign_code() -> Iterator[list[str]]:
+    """While it lasts, a config's components are imported only from torch and this package. Yields the others' paths."""
+    paths: list[str] = []
+    token = _unchecked.set(paths)
+    try:
+        yield paths
+    finally:
+        _unchecked.reset(token)
+
+
+def check_name(path: str, key: str) -> Origin | None:
+    """Refuses what the path alone rules out, and imports nothing. Returns its package's origin, if there is one."""
+    parts = re.split("[.:]", path)
+    # To import a package's __main__ is to run its command.
+    if not all(part.isidentifier() for part in parts) or any(part.startswith("__") for part in parts[1:]):
+        raise UserError(f"{key}: cannot use '{path}'. Give a dotted path, such as my_module.MyClass.")
+    origin = origin_of_package(parts[0])
+    if origin is None and hasattr(builtins, parts[0]):
+        origin = Origin.STANDARD_LIBRARY
+    if origin is Origin.STANDARD_LIBRARY or (origin is Origin.BUILT_IN and not role_of(key).is_home(".".join(parts))):
+        _refuse(path, key, origin)
+    return origin
 
 
 def import_announced(path: str, key: str) -> Any:
-    """Imports what a config names by its dotted path, and warns if that is neither torch's code nor ours."""
-    notice = f"{key} runs {path}, which is code from outside torch and this package. Use only a config that you trust."
-    if is_foreign := path.replace(":", ".").partition(".")[0] not in _OWN_PACKAGES:
-        log.warning(notice)
-    found = pkgutil.resolve_name(path)
-    # A path such as torch.os.system only starts in torch.
-    if not is_foreign and str(getattr(found, "__module__", "")).partition(".")[0] not in _OWN_PACKAGES:
-        log.warning(notice)
-    return found
+    """Imports what a config names, and refuses it unless it fits the key. Warns if it is not torch's code or ours."""
+    if check_name(path, key) in (Origin.INSTALLED, Origin.USER):
+        log.warning(
+            f"{key} runs {path}, which is code from outside torch and this package. Use only a config that you trust."
+        )
+    with _explaining(path, key):
+        return checked(_resolved(path), path, key)
+
+
+def checked(code: Any, path: str, key: str) -> Any:
+    """Returns what `path` led to, if it can do what the key is for."""
+    origin, role = origin_of(code), role_of(key)
+    full_name = f"{module_name(code)}.{getattr(unwrapped(code), '__name__', '')}"
+    is_barred = origin is Origin.STANDARD_LIBRARY or (origin is Origin.BUILT_IN and not role.is_home(full_name))
+    if is_barred or not callable(code) or not role.fits(code, origin):
+        _refuse(path, key, origin)
+    return code
+
+
+def check_file(file: Path, path: str, key: str) -> None:
+    """Refuses a Python file of the standard library, of torch or of this package, before it is run."""
+    if (origin := origin_of_file(file)) in (Origin.STANDARD_LIBRARY, Origin.BUILT_IN):
+        _refuse(path, key, origin)
+
+
+def check_later_import(path: str, key: str) -> None:
+    """Checks a path that is imported only when the run needs it."""
+    if check_name(path, key) is Origin.BUILT_IN:
+        import_announced(path, key)
+    elif (unchecked := _unchecked.get()) is not None:
+        unchecked.append(path)
 
 
 @dataclass
 class Component:
+    """A `_component_` section: a callable, with its arguments."""
+
     path: str
     arguments: dict[str, Any]
 
@@ -40,22 +96,48 @@ class Component:
         return self.resolve()(*args, **(defaults | self.arguments))
 
     def check(self, key: str) -> None:
-        """Refuse a path that does not import, and arguments that the callable does not take."""
-        try:
-            parameters = inspect.signature(import_announced(self.path, f"{key}.{COMPONENT_KEY}")).parameters
-        except (ImportError, AttributeError, ValueError, TypeError) as error:
-            raise UserError(f"{key}.{COMPONENT_KEY}: cannot use '{self.path}': {error}.{self._nearest()}") from None
-        if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+        """Refuses a path that does not import or does not fit the key, and arguments that the callable lacks."""
+        origin, unchecked = check_name(self.path, key), _unchecked.get()
+        if origin is None:
+            raise UserError(f"{key}: cannot use '{self.path}': there is no module {re.split('[.:]', self.path)[0]}.")
+        if unchecked is not None and origin is not Origin.BUILT_IN:
+            unchecked.append(self.path)
+            return
+        found = import_announced(self.path, key)
+        with _explaining(self.path, key):
+            parameters = {} if inspect.isbuiltin(found) else inspect.signature(found).parameters
+        if f"{module_name(found)}.{getattr(found, '__name__', '')}" == USERS_DATASET:
+            check_later_import(str(self.arguments.get("builder")), f"{key}.builder")
+        if inspect.isbuiltin(found) or any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
             return
         for name in self.arguments:
             if name not in parameters and (key, name) != ("optimizer", "groups"):
-                remedy = suggest(name, parameters) if parameters else "It takes none."
+                remedy = suggest(str(name), parameters) if parameters else "It takes none."
                 raise UserError(f"Unknown key '{key}.{name}': {self.path} has no such argument. {remedy}")
 
-    def _nearest(self) -> str:
-        module, _, name = self.path.rpartition(".")
-        try:
-            names = dir(pkgutil.resolve_name(module))
-        except (ImportError, AttributeError, ValueError):
-            return ""
-        return " " + suggest(name, [each for each in names if not each.startswith("_")])
+
+@contextmanager
+def _explaining(path: str, key: str) -> Iterator[None]:
+    try:
+        yield
+    except UserError:
+        raise
+    except (ImportError, AttributeError, ValueError, TypeError) as error:
+        stop = "" if str(error).endswith((".", "?")) else "."
+        raise UserError(f"{key}: cannot use '{path}': {error}{stop}") from None
+
+
+def _resolved(path: str) -> Any:
+    try:
+        return pkgutil.resolve_name(path)
+    except AttributeError as error:
+        names = [each for each in dir(error.obj) if not each.startswith("_")]
+        if not (error.name and names and error.name in re.split("[.:]", path)):
+            raise
+        raise AttributeError(f"{error}. {suggest(error.name, names)}") from None
+
+
+def _refuse(path: str, key: str, origin: Origin) -> NoReturn:
+    is_standard = origin is Origin.STANDARD_LIBRARY
+    why = ", which is from Python's standard library" if is_standard else ""
+    raise UserError(f"{key}: cannot use '{path}'{why}. It must be {role_of(key).wanted}.")

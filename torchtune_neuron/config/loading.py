@@ -2,13 +2,15 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, TypeVar
 
 from torchtune_neuron.catalog import CONFIGS
 from torchtune_neuron.config import torchtune
+from torchtune_neuron.config.component import check_file, check_later_import
 from torchtune_neuron.config.overrides import apply_override, set_value
 from torchtune_neuron.config.reward_methods import GRPOConfig, KTOConfig, RewardModelConfig
-from torchtune_neuron.config.schema import Config, DistillConfig, DistributedConfig, DPOConfig
+from torchtune_neuron.config.schema import Config, DistillConfig, DistributedConfig, DPOConfig, as_list
 from torchtune_neuron.config.typed import structure
 from torchtune_neuron.config.yaml_files import escaped, is_saved, read_yaml, resolved
 from torchtune_neuron.console import log
@@ -20,7 +22,9 @@ AnyConfig = TypeVar("AnyConfig", bound=Config)
 
 def load_config(schema: type[AnyConfig], file: str | None = None, overrides: Sequence[str] = ()) -> AnyConfig:
     """Reads a config, and applies overrides. `file` is a path or a built-in name, and may be torchtune's."""
-    return _typed(schema, file, *read_config(schema, file, overrides))
+    config = _typed(schema, file, *read_config(schema, file, overrides))
+    check_named_code(config)
+    return config
 
 
 def config_from_python(schema: type[AnyConfig], file: str | None, settings: Mapping[str, Any]) -> AnyConfig:
@@ -50,6 +54,20 @@ def _typed(schema: type[AnyConfig], file: str | None, asked: dict[str, Any], not
     config = structure(values, schema)
     config.asked = asked
     return config
+
+
+def check_named_code(config: Config) -> None:
+    """Checks the keys that name code without a `_component_`, as far as that takes no foreign code."""
+    for path in config.modules.values():
+        check_later_import(path, "modules")
+    for name in as_list(config.grpo.rewards) if isinstance(config, GRPOConfig) else ():
+        place = name.rpartition(":")[0]
+        if name.startswith(("model:", "regex:")):
+            continue
+        if place.endswith(".py"):
+            check_file(Path(place).expanduser(), name, "grpo.rewards")
+        elif place:
+            check_later_import(name, "grpo.rewards")
 
 
 def read_config(

@@ -1,9 +1,12 @@
-"""Which of a config's texts came from the environment, and how to write them down without the variables' values."""
+"""A config's `${references}`: they import nothing, and what they read from the environment is not written down."""
 
 import os
 import re
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
+
+from omegaconf.basecontainer import BaseContainer
 
 from torchtune_neuron import redaction
 
@@ -26,6 +29,29 @@ class _Text(NamedTuple):
 
 def escaped_text(text: str) -> str:
     return REFERENCE.sub(r"\1\1\\${", text)
+
+
+@contextmanager
+def without_imports() -> Iterator[None]:
+    """OmegaConf 2.4's `${oc.coerce:TYPE,VALUE}` imports the module of TYPE. Here it takes plain types only.
+
+    The resolver itself is guarded, since a reference can put its name together from other keys.
+    """
+    resolvers: dict[str, Any] = BaseContainer._resolvers  # no public call returns a resolver, to put it back
+    if not (coerce := resolvers.get("oc.coerce")):
+        yield
+        return
+
+    def guarded(config: Any, parent: Any, node: Any, arguments: tuple[Any, ...], *rest: Any) -> Any:
+        if not arguments or arguments[0] not in ("bool", "int", "float", "str"):
+            raise ValueError("oc.coerce takes only bool, int, float or str, since another type would be imported")
+        return coerce(config, parent, node, arguments, *rest)
+
+    resolvers["oc.coerce"] = guarded
+    try:
+        yield
+    finally:
+        resolvers["oc.coerce"] = coerce
 
 
 def note_secret_variables(written: Any) -> None:

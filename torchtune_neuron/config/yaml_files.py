@@ -7,7 +7,13 @@ import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from torchtune_neuron.config.references import REFERENCE, escaped_text, note_environment, note_secret_variables
+from torchtune_neuron.config.references import (
+    REFERENCE,
+    escaped_text,
+    note_environment,
+    note_secret_variables,
+    without_imports,
+)
 from torchtune_neuron.errors import UserError
 from torchtune_neuron.files import read_text, require_format
 from torchtune_neuron.redaction import KeyPath, is_placeholder, note_secrets
@@ -49,7 +55,8 @@ def resolved(values: dict[str, Any]) -> Any:
     """Returns the values with each `${reference}` replaced by what it refers to."""
     note_secret_variables(values)
     try:
-        plain = OmegaConf.to_container(OmegaConf.create(values), resolve=True, throw_on_missing=True)
+        with without_imports():
+            plain = OmegaConf.to_container(OmegaConf.create(values), resolve=True, throw_on_missing=True)
     except OmegaConfBaseException as error:
         cause = str(error).splitlines()[0]
         is_unset = "Environment variable" in cause

@@ -1,1 +1,1 @@
-"""Models in the formats of other programs: GGUF for llama.cpp, and a Modelfile for Ollama."""
+"""Models for other programs: GGUF for llama.cpp, a Modelfile for Ollama, and a repository on the Hub."""

@@ -30,10 +30,7 @@ def swap_classes(model: nn.Module, classes: dict[str, str]) -> None:
     A module keeps its parameters and gets a subclass's methods, and then its `after_swap()` is called, if any.
     """
     for pattern, path in classes.items():
-        try:
-            subclass = import_announced(path, "modules")
-        except (ImportError, AttributeError, ValueError) as error:
-            raise UserError(f"modules: cannot use '{path}': {error}.") from None
+        subclass = import_announced(path, "modules")
         for name, module in matching_modules(model, pattern, "modules"):
             if not (isinstance(subclass, type) and issubclass(subclass, type(module))):
                 raise UserError(f"modules: {path} must be a subclass of {type(module).__name__}, to replace {name}.")

@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 from torchtune_neuron.backends import Backend
-from torchtune_neuron.errors import Stopped, TuneError
+from torchtune_neuron.errors import Stopped, TuneError, printable
 from torchtune_neuron.host_group import PATIENCE, HostGroup
 from torchtune_neuron.redaction import hide
 
@@ -114,7 +114,7 @@ class _Watchdog:
         cause = (
             f"error: {error}"
             if is_told
-            else hide(f"rank {self._group.rank} failed:\n{''.join(traceback.format_exception(error))}")
+            else printable(hide(f"rank {self._group.rank} failed:\n{''.join(traceback.format_exception(error))}"))
         )
         try:
             if self._store.add(_FAILURES, 1) > 1:

@@ -1,10 +1,10 @@
 """torchtune's dataset builders as our dataset sections, and a user's own builder behind their interface."""
 
-import pkgutil
 from collections.abc import Iterator
 from typing import Any
 
-from torchtune_neuron.config.component import COMPONENT_KEY
+from torchtune_neuron.config.component import COMPONENT_KEY, import_announced
+from torchtune_neuron.config.roles import USERS_DATASET
 from torchtune_neuron.config.schema import as_list
 from torchtune_neuron.config.torchtune.names import refuse
 from torchtune_neuron.config.torchtune.sections import Keys, Values, split
@@ -50,7 +50,7 @@ def _sections(section: Any, key: str, max_seq_len: int | None) -> list[Values]:
     name = component.rpartition(".")[2].removesuffix("_dataset")
     if component and not component.startswith("torchtune."):
         own = {"builder": component, "arguments": given, "max_seq_len": max_seq_len}
-        return [{"source": {COMPONENT_KEY: f"{__name__}.users_dataset", **own}}]
+        return [{"source": {COMPONENT_KEY: USERS_DATASET, **own}}]
     if component and name not in _BUILDERS:
         refuse(f"the dataset {component}")
     if given.pop("filter_fn", None) or given.pop("add_eos", True) is False:
@@ -93,16 +93,13 @@ class _TheirTokenizer:
         self.special_tokens, self.decode = tokenizer.whole_tokens, tokenizer.decode
 
     def encode(self, text: str, add_bos: bool = True, add_eos: bool = True) -> list[int]:
-        ids = [self.bos_id] * add_bos + self._tokenizer.encode(text) + [self.eos_id] * add_eos
+        ids = [self.bos_id if add_bos else None, *self._tokenizer.encode(text), self.eos_id if add_eos else None]
         return [token for token in ids if token is not None]
 
 
 def users_dataset(tokenizer: Any, builder: str, arguments: Values, max_seq_len: int | None = None) -> Iterator[Values]:
     """Rows of `tokens` and `labels`. torchtune 0.7 shifts labels in the dataset, and 0.6 in the recipe."""
-    try:
-        build = pkgutil.resolve_name(builder)
-    except (ImportError, AttributeError, ValueError) as error:
-        raise UserError(f"dataset.{COMPONENT_KEY}: cannot use '{builder}': {error}.") from None
+    build = import_announced(builder, "dataset.builder")
     dataset = build(_TheirTokenizer(tokenizer, max_seq_len), **arguments)
     is_shifted = False
     for row in (dataset[index] for index in range(len(dataset))) if hasattr(dataset, "__len__") else dataset:

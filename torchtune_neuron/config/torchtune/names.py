@@ -53,8 +53,8 @@ def config_alias(name: str) -> Alias | None:
     if not (parts := _NAME.fullmatch(name)):
         return None
     job, ours = parts["job"], f"{parts['family']}_{parts['size'].replace('.', '_')}b"
-    overrides = ["lora.dora=true"] * ("dora" in job) + ["lora.quantize_base=true"] * bool(re.search("q[ld]ora", job))
-    overrides += ["lora.rank=16"] * ("ora" in job)
+    implied = {"dora": "lora.dora=true", "q[ld]ora": "lora.quantize_base=true", "ora": "lora.rank=16"}
+    overrides = [override for pattern, override in implied.items() if re.search(pattern, job)]
     if "dpo" in job:
         overrides += ["dataset=trl-lib/ultrafeedback_binarized", "dpo.beta=0.1"]
     if parts["teacher"]:

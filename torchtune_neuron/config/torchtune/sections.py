@@ -78,7 +78,8 @@ def model(theirs: Values, needless: list[str]) -> Keys:
             for name in arguments.get("lora_attn_modules", ["q_proj", "v_proj", "o_proj"])
         ]
         mlp = ["gate_proj", "up_proj", "down_proj"] if arguments.get("apply_lora_to_mlp", not builder) else []
-        yield "lora.targets", attention + mlp + ["lm_head"] * bool(arguments.get("apply_lora_to_output"))
+        head = ["lm_head"] if arguments.get("apply_lora_to_output") else []
+        yield "lora.targets", attention + mlp + head
     if theirs.get("save_adapter_weights_only"):
         yield "lora.merge", False
 
@@ -105,7 +106,8 @@ def optimizer(theirs: Values, needless: list[str], devices: int) -> Keys:
     name = component.rpartition(".")[2]
     if component and not re.fullmatch(r"(Paged)?AdamW(8bit|32bit)?", name):
         yield "optimizer", theirs["optimizer"]
-        needless += ["optimizer_in_bwd"] * bool(theirs.get("optimizer_in_bwd"))
+        if theirs.get("optimizer_in_bwd"):
+            needless.append("optimizer_in_bwd")
         return
     needless += [f"optimizer.{key}" for key in ("fused", "foreach") if arguments.pop(key, None) is not None]
     defaults = {"lr": 1e-3, "weight_decay": 0.01} if component else {}
@@ -142,7 +144,8 @@ def loss(theirs: Values, needless: list[str]) -> Keys:
     elif name in ("", "CEWithChunkedOutputLoss", "LinearCrossEntropyLoss", "CrossEntropyLoss") and not arguments.get(
         "label_smoothing"
     ):
-        needless += ["loss"] * ("loss" in theirs)
+        if "loss" in theirs:
+            needless.append("loss")
     else:
         refuse(f"the loss {component}. A copied recipe can have any objective: see docs/recipes.md")
     if (kd_loss := split(theirs.get("kd_loss"), "kd_loss")[0]) and "ForwardKL" not in kd_loss:
@@ -156,7 +159,8 @@ def logger(theirs: Values, needless: list[str]) -> Keys:
         project = arguments.get("project") or arguments.get("experiment_name")
         yield "metric_logger", {"name": _LOGGERS[name], **({"project": project} if project else {})}
     elif name in ("", "DiskLogger", "StdoutLogger"):
-        needless += ["metric_logger"] * ("metric_logger" in theirs)
+        if "metric_logger" in theirs:
+            needless.append("metric_logger")
     elif component.startswith("torchtune."):
         refuse(f"{name}. It logs to metrics.jsonl, TensorBoard, W&B and MLflow")
     else:
