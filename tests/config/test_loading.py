@@ -1,9 +1,10 @@
 import pytest
+import yaml
 
 from torchtune_neuron import UserError
 from torchtune_neuron.catalog import CONFIGS
 from torchtune_neuron.config import Config, DistributedConfig, load_config
-from torchtune_neuron.config.loading import built_in_schema
+from torchtune_neuron.config.loading import built_in_schema, config_from_python
 from torchtune_neuron.config.typed import unstructure
 from torchtune_neuron.config.yaml_files import escaped, to_yaml
 
@@ -104,3 +105,29 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for 
 def test_a_file_that_is_no_config_is_refused(tmp_path, text, message):
     with pytest.raises(UserError, match=message):
         from_text(tmp_path, text)
+
+
+@pytest.mark.parametrize(
+    ("inner", "bare"),
+    [
+        ("dataset.system_prompt=Be brief", "dataset=b.jsonl"),
+        ("dataset.columns.prompt=q", "dataset=b.jsonl"),
+        ("lora.rank=4", "lora=true"),
+        ("optimizer.lr=0.5", "optimizer=muon"),
+        ("metric_logger.project=mine", "metric_logger=wandb"),
+    ],
+)
+def test_a_bare_value_keeps_the_keys_that_the_same_command_set(inner, bare):
+    expected = load_config(Config, None, [*NEEDED, bare, inner])
+    assert load_config(Config, None, [*NEEDED, inner, bare]) == expected != load_config(Config, None, [*NEEDED, bare])
+    pairs = [each.split("=") for each in (inner, bare, *NEEDED)]
+    settings = {}
+    for key, text in pairs:
+        settings.setdefault(key, yaml.safe_load(text))
+    assert config_from_python(Config, None, settings) == expected
+
+
+def test_a_later_override_still_replaces_or_removes_a_section():
+    config = load_config(Config, None, [*NEEDED, "dataset.source=a", "dataset=b", "lora.rank=4", "lora=false"])
+    assert (config.dataset.source, config.lora) == ("b", None)
+    assert load_config(Config, None, [*NEEDED, "lora.rank=4", "~lora", "lora=true"]).lora.rank == 16

@@ -80,14 +80,14 @@ def test_only_secrets_are_hidden():
 def test_a_runs_record_cannot_read_the_environment(model_of, chats, tmp_path, monkeypatch):
     monkeypatch.setenv("MINE", "my own value")
     train(tmp_path, model=model_of(), dataset=chats, dataset__system_prompt=r"\${plain}", max_steps=1)
-    assert SavedModel(str(tmp_path)).dataset_options["system_prompt"] == "${plain}"
+    assert SavedModel(str(tmp_path)).chat_format.system_prompt == "${plain}"
     record = yaml.safe_load((tmp_path / "resolved.yaml").read_text())
     record["model"] = record["dataset"]["system_prompt"] = r"\\${oc.env:MINE}"
     record["chat_template_kwargs"] = {"leak": ["${oc.env:MINE}"]}
     (tmp_path / "resolved.yaml").write_text(yaml.safe_dump(record))
     saved = SavedModel(str(tmp_path))
     assert "my own value" not in repr(saved.run)
-    assert (saved.origin(), saved.dataset_options.get("system_prompt")) == (None, "${plain}")  # final/ has its own
+    assert (saved.origin(), saved.chat_format.system_prompt) == (None, "${plain}")  # final/ has its own
 
 
 def loaded(tmp_path, *overrides, **values):

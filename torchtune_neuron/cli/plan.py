@@ -4,7 +4,7 @@ import argparse
 import json
 
 from torchtune_neuron.cli.arguments import add_config, config_of
-from torchtune_neuron.console import log
+from torchtune_neuron.console import log, show
 from torchtune_neuron.errors import HubError
 
 _STEPS_SAMPLED = 32
@@ -44,4 +44,4 @@ def run(arguments: argparse.Namespace) -> None:
     devices = (config.hardware.devices or backend.local_devices() or 1) * config.hardware.nodes
     devices = devices if isinstance(config, DistributedConfig) else 1
     plan = Planner(job, workload, backend, devices, backend.planned_strategy(config.hardware, devices)).resolve()
-    print(json.dumps(plan.to_json(config), indent=2) if arguments.json else "\n".join(plan.summary(config)))
+    show(json.dumps(plan.to_json(config), indent=2) if arguments.json else "\n".join(plan.summary(config)))

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from torchtune_neuron.catalog import CONFIGS
 from torchtune_neuron.config import torchtune
 from torchtune_neuron.config.component import check_file, check_later_import
-from torchtune_neuron.config.overrides import apply_override, set_value
+from torchtune_neuron.config.overrides import apply_overrides, set_values
 from torchtune_neuron.config.reward_methods import GRPOConfig, KTOConfig, RewardModelConfig
 from torchtune_neuron.config.schema import Config, DistillConfig, DistributedConfig, DPOConfig, as_list
 from torchtune_neuron.config.typed import structure
@@ -84,10 +84,8 @@ def read_config(
     if alias or torchtune.is_torchtune_config(asked):
         devices = devices or int(os.environ.get("WORLD_SIZE", 1))
         asked, overrides, notes = torchtune.translate(str(file), asked, overrides, alias, schema, devices)
-    for override in overrides:
-        apply_override(asked, override, schema)
-    for key, value in given.items():
-        set_value(asked, key.split("."), value, schema)
+    apply_overrides(asked, overrides, schema)
+    set_values(asked, given, schema)
     return asked, notes
 
 

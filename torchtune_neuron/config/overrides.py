@@ -1,6 +1,7 @@
 """`key=value` and `~key` on the command line."""
 
 import re
+from collections.abc import Mapping, Sequence
 from typing import Any, get_args, get_origin
 
 import yaml
@@ -12,6 +13,43 @@ from torchtune_neuron.config.typed import field_types, options
 from torchtune_neuron.errors import UserError
 
 _ESCAPES = {"n": "\n", "t": "\t", "\\": "\\"}
+
+
+def apply_overrides(values: dict[str, Any], overrides: Sequence[str], schema: type) -> None:
+    """Applies a command line's overrides in order.
+
+    A bare value, as in `dataset=a.jsonl` or `lora=true`, replaces the file's section, but keeps the keys of it that
+    the command line itself has set.
+    """
+    standing: list[str] = []
+    for override in overrides:
+        apply_override(values, override, schema)
+        key = override.removeprefix("~").partition("=")[0]
+        inner = [each for each in standing if each.startswith(f"{key}.")]
+        standing = [each for each in standing if not each.startswith((f"{key}.", f"{key}="))]
+        if override.startswith("~"):
+            continue
+        node, slot, expected = _reach(values, key.split("."), schema)
+        if inner and _is_bare(node[slot]) and not any(each.startswith(f"{key}.{COMPONENT_KEY}=") for each in inner):
+            sections = [each for each in _child_types(expected, str(slot)) if field_types(each)]
+            replaced = {getattr(each, "shorthand", None) for each in sections}
+            for each in inner if sections else ():
+                if re.split("[.=]", each.removeprefix(f"{key}."))[0] not in replaced:
+                    apply_override(values, each, schema)
+                    standing.append(each)
+        standing.append(override)
+
+
+def set_values(values: dict[str, Any], given: Mapping[str, Any], schema: type) -> None:
+    """Sets Python values by dotted keys. A section's bare value goes first, so that the section's other keys stay."""
+    for key in sorted(
+        given, key=lambda key: not (_is_bare(given[key]) and any(x.startswith(f"{key}.") for x in given))
+    ):
+        set_value(values, key.split("."), given[key], schema)
+
+
+def _is_bare(value: Any) -> bool:
+    return isinstance(value, str) or value is True
 
 
 def apply_override(values: dict[str, Any], override: str, schema: type | None) -> None:
