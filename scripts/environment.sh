@@ -20,17 +20,29 @@ make_environment() {
     echo "$wanted" > "$folder/.installed"
 }
 
-# use_programs FOLDER PACKAGE...: installs programs from conda-forge if micromamba is here, and puts them on the PATH.
-use_programs() {
+# make_programs FOLDER PACKAGE...: installs programs from conda-forge into FOLDER/bin.
+make_programs() {
     local folder=$1
     shift
-    command -v micromamba > /dev/null || { echo "No micromamba, so the tests that need $* will skip." >&2; return; }
     if [ "$(cat "$folder/.installed" 2>/dev/null)" != "$*" ]; then
         rm -rf "$folder"
         micromamba create --yes --quiet --prefix "$folder" --channel conda-forge "$@"
         echo "$*" > "$folder/.installed"
     fi
-    PATH="$PATH:$folder/bin"
+}
+
+# in_background 'NAME...' COMMAND...: runs an install, for which the tests that need one of the names then wait.
+# tests/support/installs.py reads the files.
+in_background() {
+    local name names=$1
+    shift
+    for name in $names; do : > "$PENDING_INSTALLS/$name"; done
+    (
+        set +e
+        (set -e; "$@")  # not under `if` or `||`, where bash would carry on after a command that fails
+        status=$?
+        for name in $names; do echo "$status" >> "$PENDING_INSTALLS/$name"; done
+    ) &
 }
 
 # use_environment REQUIREMENT...

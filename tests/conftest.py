@@ -10,7 +10,7 @@ import torch
 
 pytest.register_assert_rewrite("tests.support")
 
-from tests.support import forking, tiny  # noqa: E402
+from tests.support import forking, installs, quick, tiny  # noqa: E402
 
 if os.environ.get("PYTEST_XDIST_WORKER"):
     torch.set_num_threads(1)
@@ -18,12 +18,25 @@ if os.environ.get("PYTEST_XDIST_WORKER"):
 
 def pytest_addoption(parser):
     parser.addoption("--long", action="store_true", help="also run the long matrices")
+    parser.addoption("--quick", action="store_true", help="one case of each test, and none that starts a process")
 
 
+@pytest.hookimpl(tryfirst=True)  # before xdist reads the groups
 def pytest_collection_modifyitems(config, items):
-    long = [item for item in items if item.get_closest_marker("long") and not config.getoption("long")]
-    config.hook.pytest_deselected(items=long)
-    items[:] = [item for item in items if item not in long]
+    kept = [item for item in items if config.getoption("long") or not item.get_closest_marker("long")]
+    if config.getoption("quick"):
+        kept = quick.chosen(kept)
+        quick.skip_tests_that_start_processes()
+    config.hook.pytest_deselected(items=list(set(items) - set(kept)))
+    items[:] = kept
+    for item in items:  # those that share a module's fixture go to one worker, so that it is built once
+        fixtures = [each[-1] for each in item._fixtureinfo.name2fixturedefs.values()]
+        if any(fixture.scope == "module" for fixture in fixtures) and not item.get_closest_marker("xdist_group"):
+            item.add_marker(pytest.mark.xdist_group(item.path.stem))
+
+
+def pytest_runtest_setup(item):
+    installs.wait_for_those_of(item)
 
 
 @pytest.hookimpl(wrapper=True)

@@ -20,7 +20,7 @@ def model(request, model_of):
     return str(model_of()) if request.param == "tiny" else request.param
 
 
-def test_the_tutorial(model, tmp_path, monkeypatch, capsys):
+def test_the_tutorial(model, tmp_path, monkeypatch, capsys, forked_children):
     monkeypatch.chdir(tmp_path)
     page = (ROOT / "docs/tutorial.md").read_text().replace(tiny.SMOLLM, model)
     (tmp_path / "tickets.yaml").write_text(re.search(r"```yaml\n(.*?)```", page, re.DOTALL)[1])

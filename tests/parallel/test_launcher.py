@@ -1,4 +1,4 @@
-"""Real `tune run` processes: signals, failures and locks."""
+"""`tune run` in processes of its own: signals, failures and locks."""
 
 import os
 import signal
@@ -9,6 +9,7 @@ import time
 
 import pytest
 
+from tests.support import forking
 from tests.support.faults import recipe_with
 from tests.support.running import DISTRIBUTED, assert_same_run, command, environment, overrides, train, tune
 from torchtune_neuron import UserError
@@ -26,8 +27,8 @@ def whole(job, tmp_path_factory):
     return folder
 
 
-def start(*arguments, python=sys.executable, **variables):
-    words = [python, *command("run", *arguments)[1:]]
+def start(*arguments, python=None, **variables):
+    words = [python or forking.python(), *command("run", *arguments)[1:]]
     return subprocess.Popen(words, stderr=subprocess.PIPE, text=True, env=environment(**variables))
 
 

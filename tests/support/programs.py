@@ -10,9 +10,12 @@ from contextlib import contextmanager
 
 import pytest
 
+from tests.support import installs
+
 
 def needs(program):
-    return pytest.mark.skipif(not shutil.which(program), reason=f"{program} is not on the PATH")
+    is_here = shutil.which(program) or program in installs.promised()
+    return pytest.mark.skipif(not is_here, reason=f"{program} is not on the PATH")
 
 
 def free_port():

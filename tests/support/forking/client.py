@@ -30,7 +30,7 @@ def run_in_fork(folder, words):
 
         for number in PASSED_ON:
             signal.signal(number, pass_on)
-        server.send(b"\0")  # start
+        server.send(b"\0")  # the signal that does nothing, at which the program starts
         return marshal.load(replies)
 
 

@@ -119,7 +119,7 @@ def serve(listener, modules):
     with client.makefile("rb") as requests:
         request = marshal.load(requests)
     client.sendall(marshal.dumps(is_forked := can_fork_for(request, variables, read)))
-    if not is_forked or not client.recv(1):
+    if not is_forked or not client.recv(1, socket.MSG_PEEK):
         os._exit(0)
     if pid := os.fork():
         for stream in streams:

@@ -1,0 +1,26 @@
+"""`--quick`: the first case of each test, and no test that starts another Python, a compiler or a server."""
+
+import re
+import sys
+from pathlib import Path
+
+import pytest
+
+_SLOW_PROGRAMS = re.compile(r"python[\d.]*|tune|g\+\+|clang\+\+|unshare|llama-server|ollama|weed")
+
+
+def chosen(items):
+    """A test that names an xdist group shares slow processes with the rest of that group."""
+    first = {}
+    for item in items:
+        if not any(item.get_closest_marker(name) for name in ("xdist_group", "hub", "slow")):
+            first.setdefault(item.nodeid.partition("[")[0], item)
+    return list(first.values())
+
+
+def skip_tests_that_start_processes():
+    def check(event, arguments):
+        if event == "subprocess.Popen" and _SLOW_PROGRAMS.fullmatch(name := Path(str(arguments[0])).name):
+            pytest.skip(f"--quick does not start {name}")
+
+    sys.addaudithook(check)
