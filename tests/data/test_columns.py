@@ -61,6 +61,7 @@ def ids(value):
         ({"instruction": "Shorten it.", "output": "A"}, {"text": "A fig is a sweet fruit."}),
         ({"chosen": chat("Q", "A"), "rejected": chat("Q", "B")}, {"prompt": "Which is sweet?"}),
         *((TEXT, {name: value}) for name, value in [("label", 0), ("labels", [2]), ("answer", "fig"), ("prompt", "Q")]),
+        (TEXT, {"system": "Be brief"}),
         (CHAT, {"weight": "heavy"}),
         (CHAT, {"weight": 12}),
         (CHAT, {"sample_weight": -1}),
@@ -118,6 +119,11 @@ def test_a_refused_column_names_its_row_and_cannot_be_skipped(shown):
         ({"messages": chat("Q"), "completion": "A"}, PLAIN),
         ({"text": "Q", "label": "A"}, PLAIN),
         ({"instruction": "Q", "question": "R", "output": "A"}, "user Q  R. assistant [[A.]]"),
+        (
+            {"instruction": "Q", "input": "C", "question": "R", "output": "A", "system": "S"},
+            "system S. user Q  C  R. assistant [[A.]]",
+        ),
+        ({"question": "Q", "A": "x", "B": "y", "C": "z", "answer": "A"}, "user Q  x  y  z. assistant [[A.]]"),
     ],
     ids=ids,
 )

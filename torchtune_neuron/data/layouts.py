@@ -25,7 +25,7 @@ class ColumnMap(NamedTuple):
 
 ANSWER_NAMES = ("completion", "output", "response", "answer")
 _WEIGHT = {"weight": "weight sample_weight example_weight loss_weight loss_scale"}
-_LABEL = {"label": "label kto_tag"}
+_LABEL = {"label": "kto_tag label"}
 _CHAT = _WEIGHT | {
     "system": "system system_prompt system_message system_instruction systeminstruction",
     "tools": "tools functions toolconfig",
@@ -155,6 +155,9 @@ class Layouts:
         for plain, name in available.items():
             if name not in used and plain not in on_purpose and (meaning := meaning_of(plain)) in meanings:
                 doubted[name] = meaning
+        if "choices" in meanings and available.keys() >= {"a", "b", "c"}:  # a column for each, as in MMLU's files
+            letters = [available[letter] for letter in "abcde" if letter in available]
+            doubted |= {name: "choices" for name in letters if name not in used}
         if shape is _TOKEN_IDS:  # a corpus may keep its pages' categories
             return {k: v for k, v in doubted.items() if v != "class" or plain_name(k) == "label"}
         if self._kind == "prompts":
@@ -166,7 +169,9 @@ class Layouts:
         if shape is _TOKEN_IDS:
             meanings: set[Meaning] = {"media", "mask", "packing", "class"}
         elif shape is TEXT:  # a page of a corpus may come with a link to its picture
-            meanings = {"media", "mask"} if mapped else {"media", "mask", "choices", "prompt", "answer", "class"}
+            meanings = {"media", "mask"}
+            if "text" not in mapped:
+                meanings |= {"choices", "prompt", "setting", "answer", "class"}
         else:
             meanings = {*_OF_ANY_ROW, "choices", "setting"}
             meanings |= set() if mapped & {"prompt", "messages"} else {"prompt"}

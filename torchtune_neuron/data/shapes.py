@@ -151,9 +151,9 @@ class ShapeReader:
             unread = unread - {"reasoning"}
         gave_way = {layout.columns[role]: _MEANINGS[role] for role in sorted(unread & layout.columns.keys())}
         if layout.doubted or gave_way:
-            unused = UnusedColumns(example, layout.columns, self._key)
+            unused = UnusedColumns(example, values, layout.columns, self._key)
             for name, meaning in (layout.doubted | gave_way).items():
-                unused.require_harmless(name, values[name], meaning)
+                unused.require_harmless(name, meaning)
 
     def _label(self, value: Any, layout: ColumnMap, chat: Chat) -> Label | None:
         if is_blank(value) or not chat.messages:

@@ -49,13 +49,13 @@ def meaning_of(name: str) -> Meaning | None:
 class UnusedColumns:
     """Judges the columns of one row by what the row was read as."""
 
-    def __init__(self, example: Example, columns: dict[str, str], key: str) -> None:
+    def __init__(self, example: Example, values: dict[str, Any], columns: dict[str, str], key: str) -> None:
         """`columns` names the row's own column for each role, and `key` is its dataset's."""
-        self._example, self._columns, self._key = example, columns, key
+        self._example, self._values, self._columns, self._key = example, values, columns, key
         self._chats = list(example) if isinstance(example, Pair) else [example] if isinstance(example, Chat) else []
 
-    def require_harmless(self, name: str, value: Any, meaning: Meaning) -> None:
-        if not is_blank(value) and (problem := self._problem(name, value, meaning)):
+    def require_harmless(self, name: str, meaning: Meaning) -> None:
+        if not is_blank(value := self._values[name]) and (problem := self._problem(name, value, meaning)):
             raise Refused(f"'{name}' {problem}. To ignore the column on purpose, set {ignoring(self._key, name)}.")
 
     def _problem(self, name: str, value: Any, meaning: Meaning) -> str | None:
@@ -77,13 +77,21 @@ class UnusedColumns:
             return self._unused_answer(name)
         if meaning == "setting":
             return "differs from what the row's messages hold, and would not be read. Put it among them"
-        problem = f"holds {shown(value)}, which the model would not see"
-        if "prompt" not in self._columns or "chosen" in self._columns:
-            return f"{problem}. Put it into the messages"
-        roles = {"prompt": f"{{{self._columns['prompt']}}}\\n\\n{{{name}}}"}
-        if "completion" in self._columns:
-            roles["completion"] = f"{{{self._columns['completion']}}}"
-        return f"{problem}. To add it to the prompt, set {overrides(f'{self._key}.format', **roles)}"
+        return f"holds {shown(value)}, which the model would not see. {self._adding_to_the_prompt(name, meaning)}"
+
+    def _adding_to_the_prompt(self, name: str, meaning: Meaning) -> str:
+        """Offers a format, where one can say all that the row's columns do."""
+        used = {role: column for role, column in self._columns.items() if role not in ("label", "weight")}
+        is_text = not any(holds_messages(self._values[column]) for column in used.values())
+        if "prompt" not in used or used.keys() - {"prompt", "context", "completion", "system"} or not is_text:
+            return "Put it into the prompt's messages"
+        added = [each for each in self._values if each == name or meaning == meaning_of(each) == "choices"]
+        if len(name.strip()) == 1:
+            added = [each for each in self._values if plain_name(each) in tuple("abcde")]
+        asked = [used[role] for role in ("prompt", "context") if role in used] + added
+        roles = {"prompt": "\\n\\n".join(f"{{{column}}}" for column in asked)}
+        roles |= {role: f"{{{used[role]}}}" for role in ("completion", "system") if role in used}
+        return f"To add it to the prompt, set {overrides(f'{self._key}.format', **roles)}"
 
     def _are_token_labels(self, value: Any) -> bool:
         if isinstance(self._example, str):
