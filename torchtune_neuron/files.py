@@ -66,7 +66,10 @@ def read_json_if_present(path: Path) -> dict[str, Any]:
 
 
 def require_format(content: dict[str, Any], newest: int, place: Path) -> None:
-    if (version := content.get("format_version", newest)) not in range(1, newest + 1):
+    version = content.get("format_version", newest)
+    if type(version) is not int or version < 1:
+        raise UserError(f"{place} is damaged: its format_version is {version!r}.")
+    if version > newest:
         raise UserError(f"{place} has format_version {version}, from a later release. Upgrade torchtune-neuron.")
 
 

@@ -18,7 +18,7 @@ from tests.support.running import SINGLE, assert_same_run, column, command, envi
 from torchtune_neuron.cli import main
 from torchtune_neuron.evaluation.intervals import bootstrap, wilson
 from torchtune_neuron.evaluation.labels import Labels, are_labels
-from torchtune_neuron.launcher.sweep import Sweep, _alternatives
+from torchtune_neuron.launcher.sweep import _alternatives
 
 
 def test_a_stopped_sweep_carries_on_and_names_the_best(model_of, chats, tmp_path, capsys, monkeypatch):
@@ -70,12 +70,6 @@ def test_compare_shows_scores_by_their_rows_and_only_of_the_final_model(model_of
     train(run, **job, max_steps=2, resume_from_checkpoint=True)
     main(compare)
     assert chats.name not in capsys.readouterr().out
-
-
-@pytest.mark.parametrize(("axis", "warns"), [("dpo.beta=0.1,0.5", True), ("optimizer.lr=1e-3,1e-2", False)])
-def test_a_sweep_warns_of_a_key_that_changes_the_loss(model_of, pairs, tmp_path, caplog, axis, warns):
-    Sweep(["dpo", axis, *overrides({"model": model_of(), "dataset": pairs, "output_dir": tmp_path})])._checked()
-    assert ("may change what the loss measures" in caplog.text) == warns
 
 
 def test_a_perfect_f1_still_has_an_interval():

@@ -18,6 +18,7 @@ from torchtune_neuron.checkpoint import writing
 from torchtune_neuron.training import Step, output
 from torchtune_neuron.training.background import Background, HostCopies
 from torchtune_neuron.training.mirror import Mirror
+from torchtune_neuron.training.remote_store import RemoteStore
 
 KEY, SECRET = "an-access-key-for-tests", "a-secret-key-for-tests"
 
@@ -203,13 +204,13 @@ def test_a_fresh_machine_resumes_from_s3_after_the_server_stopped_midway(job, wh
     with s3_server(tmp_path / "s3", ports) as server, monkeypatch.context() as patch:
         sent = []
 
-        def stop_midway(mirror, path):
+        def stop_midway(store, path):
             sent.append(path)
             if sum("step_6" in each for each in sent) == 4:
                 server.kill()
                 server.wait()
 
-        before(patch, Mirror, "_make_parents", stop_midway)
+        before(patch, RemoteStore, "_make_parents", stop_midway)
         with pytest.raises(TuneError, match="Cannot write to remote_dir s3://bucket/run") as failure:
             train(tmp_path / "first", **job)
         assert server.returncode is not None, failure.value

@@ -122,6 +122,7 @@ def test_resuming_says_what_is_missing_or_changed(job, tmp_path, caplog):
     assert not tensors(tmp_path / "a/step_5/resume")
     other = tiny.write_rows(tmp_path / "other.jsonl", tiny.chat_rows(30, seed=1))
     changed = job | {"dataset": other, "lr_scheduler": "linear", "resume_from_checkpoint": tmp_path / "a/step_5"}
+    changed["resume_with_changed"] = "data"
     assert column(train(tmp_path / "b", **changed), "step") == list(range(1, 16))
     for words in (
         "optimizer's state is missing",

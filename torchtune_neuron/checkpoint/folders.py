@@ -1,9 +1,11 @@
-"""Folders that appear whole or not at all."""
+"""Folders that appear whole or not at all. When one goes, the files that someone else put into it stay."""
 
 import os
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +14,15 @@ import torch.distributed as dist
 
 from torchtune_neuron.errors import TuneError
 from torchtune_neuron.host_group import HostGroup
+from torchtune_neuron.hub import LICENCE_FILES, PROCESSOR_FILES, TOKENIZER_FILES
 
 _PARTIAL, _REMOVED = ".partial", ".removed"
 _BYTES_AT_ONCE = 1 << 26
+_OWN_FILE = re.compile(
+    r"((adapter_|pytorch_)?model|resume/\w+)(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?"
+    r"|((adapter_|generation_)?config|adapter_base|prompting|resume/state|resume/optimizer_scalars)\.json"
+    r"|README\.md|recipe_state\.pt"
+)
 
 
 @contextmanager
@@ -36,7 +44,7 @@ def atomic_folder(folder: Path, group: HostGroup) -> Iterator[Path]:
             partial.rename(folder)
             _sync(folder.parent)
             if replaced:
-                shutil.rmtree(replaced)
+                _discard(replaced, folder)
         group.barrier()
     except (OSError, TuneError) as error:
         if group.size == 1:  # others may still be writing, and would fail with a cause that is not the true one
@@ -50,15 +58,24 @@ def atomic_folder(folder: Path, group: HostGroup) -> Iterator[Path]:
 
 
 def remove_folder(folder: Path) -> None:
-    shutil.rmtree(_hide(folder))
+    _discard(_hide(folder), folder)
 
 
 def remove_leftovers(parent: Path) -> None:
     """Removes the hidden folders of a process that failed or was killed while it saved."""
-    for suffix in (_PARTIAL, _REMOVED):
-        for name in ("step_*", "epoch_*", "final", "adapter"):
-            for folder in parent.glob(f".{name}{suffix}"):
-                shutil.rmtree(folder, ignore_errors=True)
+    for hidden in sorted(parent.glob(".*")):
+        if match := re.fullmatch(rf"\.((?:step|epoch)_\d+|final|adapter)({_PARTIAL}|{_REMOVED})", hidden.name):
+            if match[2] == _PARTIAL:
+                shutil.rmtree(hidden, ignore_errors=True)
+            elif hidden.is_dir() and not hidden.is_symlink():
+                _discard(hidden, parent / match[1])
+
+
+def is_own_file(name: str) -> bool:
+    """Whether we write a file of this name into the folder of a model or a checkpoint."""
+    copied = (*TOKENIZER_FILES, *LICENCE_FILES, *PROCESSOR_FILES)
+    is_copied = any(fnmatchcase(name, each) and name.count("/") == each.count("/") for each in copied)
+    return is_copied or bool(_OWN_FILE.fullmatch(name))
 
 
 def complete_from_other_disks(folder: Path, group: HostGroup) -> None:
@@ -85,6 +102,16 @@ def complete_from_other_disks(folder: Path, group: HostGroup) -> None:
 def _hide(folder: Path) -> Path:
     """Renames a folder that is about to be deleted. A half-deleted folder must not pass for a checkpoint."""
     return folder.rename(folder.with_name(f".{folder.name}{_REMOVED}"))
+
+
+def _discard(hidden: Path, home: Path) -> None:
+    """Deletes a hidden folder. What we did not write goes back to `home`, where it lay."""
+    for path in list(hidden.rglob("*")):
+        name = path.relative_to(hidden).as_posix()
+        if (path.is_symlink() or not path.is_dir()) and not is_own_file(name) and not os.path.lexists(home / name):
+            (home / name).parent.mkdir(parents=True, exist_ok=True)
+            path.rename(home / name)
+    shutil.rmtree(hidden)
 
 
 def _sync(path: Path) -> None:

@@ -1,6 +1,8 @@
 """A run's JSONL logs, in which every line has the step that it belongs to."""
 
 import json
+import os
+import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -27,16 +29,28 @@ class StepLog:
                     line = json.loads(text.rpartition(b"\0")[2])
                 except (ValueError, RecursionError):
                     line = None
-                if isinstance(line, dict) and type(line.get("step")) is int:
-                    yield line
-                elif text.endswith(b"\n") and text.strip():
+                is_whole = isinstance(line, dict) and type(line.get("step")) is int
+                if b"\0" in text or (not is_whole and text.endswith(b"\n") and text.strip()):
                     damaged.append(number)
+                if is_whole:
+                    yield line
         if damaged:
-            log.warning(f"{self.file} is damaged at line {damaged[0]}. Lines left out: {len(damaged):,}.")
+            log.warning(f"{self.file} is damaged at line {damaged[0]}. Damaged lines left out: {len(damaged):,}.")
 
     def append(self, lines: Iterable[Line]) -> None:
-        with self.file.open("a", encoding="utf-8") as file:
-            file.writelines(map(json_line, lines))
+        with self.file.open("ab") as file:
+            file.writelines(map(_encoded, lines))
+
+    def add_to_last(self, last: Line, news: Line) -> None:
+        """Adds values to the line `last`, which ends the file. No other line is read or written."""
+        old, new = _encoded(last), _encoded(last | news)
+        self.file.touch()
+        with self.file.open("r+b") as file:
+            start = file.seek(max(0, file.seek(0, os.SEEK_END) - len(old)))
+            if file.read() == old:
+                file.seek(start)
+            file.write(new)
+            file.truncate()
 
     def restart_after(self, step: int, checkpoint: Path | None = None) -> None:
         """Drops the lines after `step`, which a resumed run writes again.
@@ -46,3 +60,12 @@ class StepLog:
         source = self if self.file.is_file() or not checkpoint else StepLog(checkpoint.parent / self.file.name)
         with atomic_file(self.file) as partial:
             StepLog(partial).append(line for line in source.lines() if line["step"] <= step)
+
+
+def numbers(line: Line) -> dict[str, float]:
+    """The values of a line that are finite numbers."""
+    return {name: x for name, x in line.items() if type(x) in (int, float) and abs(x) <= sys.float_info.max}
+
+
+def _encoded(line: Line) -> bytes:
+    return json_line(line).encode(errors="backslashreplace")  # half a surrogate pair becomes its JSON escape

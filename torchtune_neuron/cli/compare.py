@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from torchtune_neuron.console import log
+from torchtune_neuron.console import log, show
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,7 +18,7 @@ def run(arguments: argparse.Namespace) -> None:
     for folder in map(Path.expanduser, arguments.runs):
         inside = sorted(folder.glob("*/resolved.yaml")) if (folder / "sweep.json").is_file() else []
         runs += map(RunRecord, [each.parent for each in inside] or [folder])
-    print(comparison(runs))
+    show(comparison(runs))
     picture = arguments.output if arguments.output.suffix else Path(f"{arguments.output}.png")
     draw_comparison(runs, picture)
     log.info(f"Saved {picture}")

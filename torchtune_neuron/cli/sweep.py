@@ -2,6 +2,7 @@
 
 import argparse
 
+from torchtune_neuron.console import show
 from torchtune_neuron.errors import TuneError
 
 
@@ -22,9 +23,18 @@ def run(arguments: list[str]) -> None:
         raise TuneError("No run of the sweep finished.")
     runs = [RunRecord(point.folder) for point in finished]
     draw_comparison(runs, sweep.folder / "compare.png")
-    losses = [float("inf") if (loss := each.final_val_loss()) is None else loss for each in runs]
-    best = finished[losses.index(min(losses))]
-    print(comparison(runs))
+    show(comparison(runs))
     if failed := len(sweep.points) - len(finished):
-        print(f"\n{failed} of {len(sweep.points)} runs failed, and are left out.")
-    print(f"\nBest by val_loss ({min(losses):.4f}): {' '.join(best.own)}\n{best.folder}")
+        show(f"\n{failed} of {len(sweep.points)} runs failed, and are left out.")
+    measure = sweep.measure
+    values = {index: run.validation[measure.name] for index, run in enumerate(runs) if measure.name in run.validation}
+    if not values:
+        reason = measure.reason if measure.name is None else f"none has a {measure.name}"
+        show(f"\nNo run is named the best, since {reason}. Score them on one file with `tune eval`.")
+        return
+    top = measure.best(values.values())
+    best = [finished[index] for index, value in values.items() if value == top]
+    show(f"\nThe runs are judged by {measure.name}, since {measure.reason}." if measure.reason else "")
+    for point in best:
+        show(f"{'Best' if len(best) == 1 else 'Tied for best'} by {measure.name} ({top:.4f}): {' '.join(point.own)}")
+        show(str(point.folder))

@@ -2,20 +2,24 @@
 
 import json
 import os
+import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from torchtune_neuron.checkpoint.step_log import StepLog, numbers
 from torchtune_neuron.config.yaml_files import read_record
 from torchtune_neuron.console import log
 from torchtune_neuron.errors import UserError
 from torchtune_neuron.evaluation.tables import score_cell, score_names, table
-from torchtune_neuron.files import read_json_if_present, read_text, require_format, write_text
+from torchtune_neuron.files import atomic_file, read_json_if_present, require_format, write_text
 from torchtune_neuron.redaction import hide
 from torchtune_neuron.training.output import SCORES_FILE
+from torchtune_neuron.training.result import Result
 
 _FORMAT = 1
-_BOOKKEEPING = ("output_dir", "resume_from_checkpoint")
+_BOOKKEEPING = ("output_dir", "remote_dir", "resume_from_checkpoint", "resume_with_changed")
+_OTHER_MEASURES = ("val_accuracy", "val_token_loss", "val_reward")
 _WIDEST_VALUE = 40
 
 
@@ -26,34 +30,33 @@ class RunRecord:
         if not (folder / "resolved.yaml").is_file():
             raise UserError(f"{folder} is not a run: it has no resolved.yaml. Name a run's output_dir.")
         self.folder, self.settings = folder, dict(_flattened(read_record(folder / "resolved.yaml")))
-        file = folder / "metrics.jsonl"
-        try:  # a live run may have written half its last line
-            self.metrics = [json.loads(line) for line in read_text(file).split("\n")[:-1]] if file.is_file() else []
-        except ValueError as error:
-            raise UserError(f"{file} is damaged: {error}.") from None
-        self.scores = _stored_scores(folder)["scores"]
+        self.metrics = list(map(numbers, StepLog(folder / "metrics.jsonl").lines()))
+        result = Result.of(folder)
+        self.is_finished = result is not None
+        self.validation = result.validation if result else {}  # of the weights in `final/`
+        stored = _stored_scores(folder)
+        if stored is None:
+            log.warning(f"{folder / SCORES_FILE} is damaged, so its scores are left out. Run `tune eval` again.")
+        self.scores = stored or {}
 
-    def curve(self, name: str) -> dict[int, float]:
-        return {line["step"]: line[name] for line in self.metrics if line.get(name) is not None}
-
-    def final_val_loss(self) -> float | None:
-        """That of the weights in `final/`."""
-        if not (losses := list(self.curve("val_loss").values())):
-            return None
-        return min(losses) if self.settings.get("load_best_model_at_end") else losses[-1]
+    def curve(self, name: str) -> dict[float, float]:
+        return {line["step"]: line[name] for line in self.metrics if name in line and "step" in line}
 
     def outcome(self, common: str) -> dict[str, str]:
         """Its rows of the table. Scored files are named without the folder `common`."""
         losses, validated = list(self.curve("loss").values()), self.curve("val_loss")
         last = losses[-max(1, len(losses) // 10) :]
-        is_finished = any((self.folder / name).is_dir() for name in ("final", "adapter"))
-        found = {"steps": f"{len(losses):,}" + " (unfinished)" * (not is_finished)}
+        steps = f"{max(self.curve('step'), default=0):,}"
+        found = {"steps": steps if self.is_finished else f"{steps} (unfinished)"}
         found["minutes in steps"] = f"{sum(self.curve('seconds').values()) / 60:,.1f}"
         if losses:
             found["loss, last tenth"] = f"{sum(last) / len(last):.4f}"
+        if validated or self.validation:
+            found["val_loss"] = f"{self.validation['val_loss']:.4f}" if "val_loss" in self.validation else "-"
+        found |= {name: f"{self.validation[name]:.4f}" for name in _OTHER_MEASURES if name in self.validation}
         if validated:
             best = min(validated, key=validated.__getitem__)
-            found |= {"val_loss": f"{self.final_val_loss():.4f}", "lowest val_loss": f"{validated[best]:.4f} at {best}"}
+            found["lowest val_loss"] = f"{validated[best]:.4f} at {best}"
         for data, scores in self.scores.items():
             names = (name for name in score_names([scores]) if name != "perplexity")
             found |= {
@@ -66,9 +69,13 @@ def record_scores(folder: Path, source: str, options: list[str], scores: dict[st
     """Keeps `tune eval`'s scores of a run's final model in its folder, by the data and the options that chose rows."""
     stored, path = _stored_scores(folder), Path(source).expanduser().resolve()
     data = hide(" ".join([str(path) if path.exists() else source, *sorted(options)]))
-    stored["scores"][data] = stored["scores"].get(data, {}) | scores | {"folder": str(path.parent)}
+    file, entries = folder / SCORES_FILE, stored or {}
+    entries[data] = entries.get(data, {}) | scores | {"folder": str(path.parent)}
     try:
-        write_text(folder / SCORES_FILE, json.dumps(stored, indent=2) + "\n")
+        if stored is None:
+            aside = file.rename(file.with_name(f"{file.name}.damaged-{time.strftime('%Y%m%d-%H%M%S')}"))
+            log.warning(f"{file} is damaged. It is now {aside.name}.")
+        write_text(file, json.dumps({"format_version": _FORMAT, "scores": entries}, indent=2) + "\n")
     except OSError as error:
         log.warning(f"Cannot write to {folder} ({error.strerror}), so `tune compare` will not show these scores.")
 
@@ -85,7 +92,7 @@ def comparison(runs: list[RunRecord]) -> str:
     keys = dict.fromkeys(key for run in runs for key in run.settings if key not in _BOOKKEEPING)
     values = {key: [run.settings.get(key) for run in runs] for key in keys}
     rows = [[key, *_shown(each)] for key, each in values.items() if any(value != each[0] for value in each)]
-    folders = [each["folder"] for run in runs for data, each in run.scores.items() if os.path.isabs(data)]
+    folders = [os.path.abspath(x["folder"]) for run in runs for data, x in run.scores.items() if os.path.isabs(data)]
     outcomes = [run.outcome(os.path.join(os.path.commonpath(folders or ["."]), "")) for run in runs]
     names = dict.fromkeys(name for each in outcomes for name in each)
     scores = [[name, *(each.get(name, "-") for each in outcomes)] for name in names]
@@ -106,15 +113,33 @@ def draw_comparison(runs: list[RunRecord], picture: Path) -> None:
     figure.legend(lines, names, loc="outside lower center", ncols=min(4, len(runs)), frameon=False)
     try:
         picture.parent.mkdir(parents=True, exist_ok=True)
-        figure.savefig(picture, dpi=110)
+        with atomic_file(picture) as partial:
+            figure.savefig(partial, dpi=110, format=picture.suffix.removeprefix("."))
     except (OSError, ValueError) as error:
         raise UserError(f"Cannot draw {picture}: {error}.") from None
 
 
-def _stored_scores(folder: Path) -> dict[str, Any]:
-    stored = read_json_if_present(folder / SCORES_FILE)
+def _stored_scores(folder: Path) -> dict[str, Any] | None:
+    """The scores by their data, or None if the file is damaged."""
+    try:
+        stored = read_json_if_present(folder / SCORES_FILE)
+    except UserError:
+        return None
+    if type(version := stored.get("format_version", _FORMAT)) is not int or version < 1:
+        return None
     require_format(stored, _FORMAT, folder / SCORES_FILE)
-    return {"format_version": _FORMAT, "scores": {}} | stored
+    scores = stored.get("scores", {})
+    return scores if isinstance(scores, dict) and all(map(_are_scores, scores.values())) else None
+
+
+def _are_scores(entry: Any) -> bool:
+    if not (isinstance(entry, dict) and isinstance(entry.get("folder"), str)):
+        return False
+    intervals = entry.get("intervals", {})
+    return isinstance(intervals, dict) and all(
+        not ends or (isinstance(ends, list) and len(ends) == 2 and all(type(end) in (int, float) for end in ends))
+        for ends in intervals.values()
+    )
 
 
 def _flattened(values: dict[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -130,6 +155,5 @@ def _shown(values: list[Any]) -> list[str]:
     if max(map(len, texts)) <= _WIDEST_VALUE:
         return texts
     start = max(0, len(os.path.commonprefix(texts)) - 10)
-    return [
-        "..." * bool(start) + x[start : start + _WIDEST_VALUE] + "..." * (len(x) > start + _WIDEST_VALUE) for x in texts
-    ]
+    before = "..." if start else ""
+    return [before + x[start : start + _WIDEST_VALUE] + ("..." if x[start + _WIDEST_VALUE :] else "") for x in texts]

@@ -16,7 +16,7 @@ from torchtune_neuron.config import Config, DistributedConfig, load_config
 from torchtune_neuron.config.schema import RaySection
 from torchtune_neuron.console import log, quiet, showing_log
 from torchtune_neuron.errors import TuneError, UserError
-from torchtune_neuron.files import read_text
+from torchtune_neuron.files import read_text, write_text
 from torchtune_neuron.planning.job import prepare
 from torchtune_neuron.planning.planner import found_dtype, plan_ahead
 from torchtune_neuron.training import metrics, output
@@ -158,8 +158,8 @@ def _work(job: dict[str, Any]) -> None:
         sys.path.append(job["cwd"])
     with tempfile.TemporaryDirectory() as name, showing_log():
         recipe, file = Path(name, "recipe.py"), Path(name, "config.yaml")
-        recipe.write_text(job["recipe"], encoding="utf-8")
-        file.write_text(job["text"] or "", encoding="utf-8")
+        write_text(recipe, job["recipe"])
+        write_text(file, job["text"] or "")
         metrics.listeners[:] = [ray.train.report]
         try:
             main = load_recipe(recipe)

@@ -8,25 +8,35 @@ import re
 import signal
 import subprocess
 import sys
-from dataclasses import fields
+import uuid
 from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from torchtune_neuron.config import DistributedConfig, load_config
+from torchtune_neuron.checkpoint.folders import remove_folder
+from torchtune_neuron.config import Config, load_config
 from torchtune_neuron.config.loading import read_config
+from torchtune_neuron.config.yaml_files import read_yaml
 from torchtune_neuron.console import log, quiet
 from torchtune_neuron.errors import Stopped, UserError
+from torchtune_neuron.evaluation.ranking import Measure, measure_for
 from torchtune_neuron.files import read_json_if_present, require_format, write_json
 from torchtune_neuron.launcher import torchrun
-from torchtune_neuron.planning.job import prepare
-from torchtune_neuron.redaction import hide
+from torchtune_neuron.planning.job import Prepared, prepare
+from torchtune_neuron.redaction import hidden, hide
 from torchtune_neuron.training import output
+from torchtune_neuron.training.checkpoints import newest_whole
+from torchtune_neuron.training.inputs import data_digests, model_digests
+from torchtune_neuron.training.mirror import Mirror
 from torchtune_neuron.training.recipe import config_and_overrides, find_recipe, load_recipe, schema_of
+from torchtune_neuron.training.result import RESULT_FOLDERS, Result, state_of_finished_run
+from torchtune_neuron.training.resuming import changed_inputs, with_pins
+from torchtune_neuron.training.state import TrainerState
 
 MAX_RUNS = 256
 _RECORD, _FORMAT = "sweep.json", 1
 _HELD_OUT = 0.1
+_PLACES = ("output_dir", "remote_dir", "resume_from_checkpoint")
 _PROSE = re.compile(r"system_prompt|\.format\b|\.columns\b|\.sheet|chat_template_kwargs|run_name|output_dir")
 
 
@@ -37,6 +47,8 @@ class Point(NamedTuple):
 
 
 class Sweep:
+    measure: Measure  # that compares the runs, once they are checked
+
     def __init__(self, arguments: list[str]) -> None:
         """Checks every point's config and data, which fills the cache that the runs read."""
         self._flags, self._recipe, rest = torchrun.split_arguments(arguments)
@@ -70,7 +82,8 @@ class Sweep:
         try:
             points = self._checked()
             for number, point in enumerate(points):
-                log.info(f"\nRun {number + 1} of {len(points)}: {' '.join(point.own)}" + " (done)" * point.is_finished)
+                done = " (done)" if point.is_finished else ""
+                log.info(f"\nRun {number + 1} of {len(points)}: {' '.join(point.own)}{done}")
                 if not point.is_finished:
                     points[number] = point._replace(is_finished=self._train(point))
         finally:
@@ -80,29 +93,67 @@ class Sweep:
     def _checked(self) -> list[Point]:
         if output.holds_a_run(self.folder):
             raise UserError(f"{self.folder} holds a run. Give the sweep an output_dir of its own.")
-        record: dict[str, Any] = {"format_version": _FORMAT, "runs": {}} | read_json_if_present(self.folder / _RECORD)
-        require_format(record, _FORMAT, self.folder / _RECORD)
-        points, validations = [], set()
+        self._claim_folder()
+        points, configs, validations = [], [], set()
         for point in self.points:
             with quiet():
-                config = load_config(self._schema, self._file, self._overrides_of(point.own))
-                data = prepare(config).data
-            assert data.validation is not None
-            validations.add(data.validation.fingerprint)
-            digest = _digest([self._recipe, config.asked | {"output_dir": None}, data.train.fingerprint])
-            if record["runs"].get(point.folder.name, digest) != digest and output.holds_a_run(point.folder):
-                raise UserError(f"{point.folder} was run with other settings or data. Choose a new output_dir.")
-            record["runs"][point.folder.name] = digest
+                configs.append(config := load_config(self._schema, self._file, self._overrides_of(point.own)))
             last = "adapter" if config.lora and not config.lora.merge else "final"
-            points.append(point._replace(is_finished=(point.folder / last).is_dir()))
-        if len(validations) > 1:
-            log.warning("The runs' validation tokens differ, so their losses compare only roughly. Use `tune eval`.")
-        shared = {each.name for each in fields(DistributedConfig)}
-        own = [key for key in self._axes if key.partition(".")[0] not in shared]
-        if own and not config.training_method().generation:
-            log.warning(f"{own[0]} may change what the loss measures, so the lowest need not be best. Use `tune eval`.")
-        write_json(self.folder / _RECORD, record)
+            mirror = Mirror(self._remote_of(point), point.folder) if self._remote else None
+            if mirror:
+                mirror.restore(results_suffice=mirror.holds(last))
+            validations.add(self._validation_of(point.folder, config))
+            points.append(point := point._replace(is_finished=(point.folder / last).is_dir()))
+            if mirror and point.is_finished and not mirror.holds(last):
+                _finish_upload(mirror, point.folder)
+        self.measure = measure_for(self._axes, configs, has_one_validation=len(validations) == 1)
+        if self.measure.name is None:
+            log.warning(f"No run will be named the best, since {self.measure.reason}.")
         return points
+
+    def _claim_folder(self) -> None:
+        """Marks the folder and `remote_dir` as a sweep's. A damaged record is written anew: the runs hold the rest."""
+        file = self.folder / _RECORD
+        try:
+            record = read_json_if_present(file)
+        except UserError:
+            record = {}
+        if type(record.get("format_version")) is int:
+            require_format(record, _FORMAT, file)
+        has_runs = any(self.folder.glob("*/resolved.yaml"))
+        present = [name for name in (_RECORD, "compare.png") if (self.folder / name).exists()]
+        if present and not (has_runs or "format_version" in record):
+            raise UserError(f"{self.folder} holds a {present[0]} that no sweep wrote. Choose another output_dir.")
+        if has_runs and isinstance(recipe := record.get("recipe"), str) and recipe != self._recipe:
+            raise UserError(f"{self.folder} was run with another recipe, {recipe}. Choose a new output_dir.")
+        if self._remote:
+            Mirror(self._remote, self.folder).claim_for_sweep()
+        write_json(file, {"format_version": _FORMAT, "recipe": self._recipe})
+
+    def _validation_of(self, folder: Path, config: Config) -> str:
+        """Checks a run's data, and what its folder already holds. Returns a fingerprint of its validation tokens."""
+        output.refuse_foreign_files(folder)
+        saved, asked = None, folder / "config.yaml"
+        if place := newest_whole(folder):
+            saved = TrainerState.read(place)
+        elif place := next(filter(Path.is_dir, _results_in(folder)), None):
+            saved = state_of_finished_run(folder)
+        is_other = output.holds_a_run(folder) and not (
+            asked.is_file() and _asked(read_yaml(asked)) == _asked(config.asked)
+        )
+        if not is_other:
+            with quiet():
+                prepared = prepare(with_pins(config, saved.settings) if saved else config)
+            is_other = bool(saved and place and changed_inputs(saved, place, prepared, _inputs(prepared)))
+        if is_other:
+            places = "output_dir and remote_dir" if self._remote else "output_dir"
+            raise UserError(f"{folder} was run with other settings or data, or another model. Choose a new {places}.")
+        if prepared.data.validation is None:
+            raise UserError("A sweep's runs are judged by validation, so each needs dataset_val.")
+        return prepared.data.validation.fingerprint
+
+    def _remote_of(self, point: Point) -> str:
+        return f"{str(self._remote).rstrip('/')}/{point.folder.name}"
 
     def _overrides_of(self, own: list[str]) -> list[str]:
         chosen = dict(zip(self._axes, own, strict=True))
@@ -113,7 +164,7 @@ class Sweep:
         command = [sys.executable, "-m", "torchtune_neuron", "run", *self._flags, self._recipe]
         command += ["--config", self._file] if self._file else []
         command += [*self._overrides_of(point.own), f"output_dir={point.folder}", "resume_from_checkpoint=true"]
-        command += [f"remote_dir={self._remote.rstrip('/')}/{point.folder.name}"] if self._remote else []
+        command += [f"remote_dir={self._remote_of(point)}"] if self._remote else []
         received: list[int] = []
         with subprocess.Popen(command) as process:
 
@@ -130,6 +181,28 @@ class Sweep:
         if status:
             log.warning(f"The run with {' '.join(point.own)} ended with status {status}.")
         return not status
+
+
+def _finish_upload(mirror: Mirror, folder: Path) -> None:
+    """Does what was left when a run's results were written, and not yet copied."""
+    result = Result.of(folder)
+    mirror.claim((result and result.run_id) or uuid.uuid4().hex)
+    mirror.send(*filter(Path.is_dir, _results_in(folder)))
+    if (spare := newest_whole(folder)) and TrainerState.read(spare).is_finished:
+        remove_folder(spare)
+
+
+def _results_in(folder: Path) -> list[Path]:
+    return [folder / name for name in RESULT_FOLDERS]
+
+
+def _inputs(prepared: Prepared) -> dict[str, str]:
+    return data_digests(prepared.job, prepared.data) | model_digests(prepared.job)
+
+
+def _asked(values: dict[str, Any]) -> dict[str, Any]:
+    """A run's settings as its config.yaml holds them, without where it writes."""
+    return {key: value for key, value in hidden(values).items() if key not in _PLACES}
 
 
 def _alternatives(override: str) -> list[str]:

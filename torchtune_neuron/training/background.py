@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 import psutil
@@ -21,12 +21,20 @@ class HostCopies:
 
     def __init__(self, backend: Backend, reserve: int) -> None:
         """`reserve` is what a step may need of the host's memory beyond what is held between steps."""
-        self._pins, self._reserve = backend.offloads_well, reserve
+        self._may_pin, self._pins, self._reserve = backend.offloads_well, False, reserve
         self._buffers: dict[str, Tensor] = {}
 
-    def has_room(self, size: int) -> bool:
+    def can_hold(self, sizes: Sequence[int]) -> bool:
+        """Whether buffers of these sizes fit. They are pinned only if they fit that way too.
+
+        torch rounds each pinned block up to a power of two, which can nearly double it.
+        """
         if self._buffers:
             return True
+        self._pins = self._may_pin and self.has_room(sum(1 << (size - 1).bit_length() for size in sizes))
+        return self._pins or self.has_room(sum(sizes))
+
+    def has_room(self, size: int) -> bool:
         available = psutil.virtual_memory().available // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
         within_limit = (host_backend().memory() or 0) - psutil.Process().memory_info().rss
         return _MARGIN * size + self._reserve < min(available, within_limit)
@@ -42,11 +50,17 @@ class HostCopies:
         values = shard.values
         if not shard.is_primary:  # only its dtype is asked for
             return Shard(torch.empty(0, dtype=values.dtype), shard.region, is_primary=False)
-        return Shard(self._buffer(name, values).copy_(values if self._pins else shard.to_host(values)), shard.region)
+        source = values if self._may_pin else shard.to_host(values)
+        return Shard(self._buffer(name, values).copy_(source), shard.region)
 
     def _buffer(self, name: str, like: Tensor) -> Tensor:
+        if name not in self._buffers and self._pins:
+            try:
+                self._buffers[name] = torch.empty(like.shape, dtype=like.dtype, device="cpu", pin_memory=True)
+            except RuntimeError:  # the system limits pinned memory apart from the rest
+                self._pins = False
         if name not in self._buffers:
-            self._buffers[name] = torch.empty(like.shape, dtype=like.dtype, device="cpu", pin_memory=self._pins)
+            self._buffers[name] = torch.empty(like.shape, dtype=like.dtype, device="cpu")
         return self._buffers[name]
 
 

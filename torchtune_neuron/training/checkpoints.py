@@ -5,13 +5,15 @@ from pathlib import Path
 from typing import NamedTuple
 
 from torchtune_neuron.checkpoint.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from torchtune_neuron.checkpoint.folders import is_own_file
 from torchtune_neuron.checkpoint.reading import StoredTensors
 from torchtune_neuron.config import Config
 from torchtune_neuron.errors import UserError
 from torchtune_neuron.files import read_json
 from torchtune_neuron.hub import WEIGHT_FILES
 from torchtune_neuron.optim.adamw import MOMENTS
-from torchtune_neuron.training.output import RESUME_FOLDER, STATE_FILE, STATE_FORMAT, checkpoints, holds_a_run
+from torchtune_neuron.training.output import checkpoints, holds_a_run, refuse_foreign_files
+from torchtune_neuron.training.state import RESUME_FOLDER, STATE_FILE, STATE_FORMAT, TrainerState
 
 
 class Start(NamedTuple):
@@ -22,12 +24,9 @@ class Start(NamedTuple):
 def find_start(config: Config, folder: Path) -> Start:
     """Finds the checkpoint to go on from, and refuses a folder whose contents the run would overwrite."""
     asked = config.resume_from_checkpoint
-    if folder.is_file():
-        raise UserError(f"output_dir {folder} is a file. Choose a folder.")
-    if (folder / "config.yaml").exists() and not (folder / "resolved.yaml").exists():
-        raise UserError(f"output_dir {folder} holds a config.yaml that no run wrote. Choose another folder.")
+    refuse_foreign_files(folder)
     if asked is True:
-        return _newest_whole(folder) or _without_checkpoint(config, folder)
+        return _newest_start(folder) or _without_checkpoint(config, folder)
     checkpoint = Path(asked).expanduser().resolve() if asked else None
     if (
         checkpoint
@@ -37,7 +36,7 @@ def find_start(config: Config, folder: Path) -> Start:
     ):
         raise UserError(f"{checkpoint} is damaged: {fault}. Set resume_from_checkpoint to true, or to another step_N.")
     if checkpoint and checkpoint in checkpoints(folder).values():
-        if (start := _newest_whole(folder)) and start.checkpoint == checkpoint:
+        if (start := _newest_start(folder)) and start.checkpoint == checkpoint:
             return start
         raise UserError(
             f"{folder} holds checkpoints after {checkpoint.name}. Give a new output_dir, so that they stay."
@@ -47,27 +46,40 @@ def find_start(config: Config, folder: Path) -> Start:
     return Start(checkpoint)
 
 
+def keeps_best(config: Config) -> bool:
+    """Whether the final model is the one with the lowest validation loss, whose checkpoint must then stay."""
+    return bool(config.load_best_model_at_end or config.early_stopping_patience)
+
+
 def damage(checkpoint: Path) -> str | None:
     """What is missing or cut short in it. Files are opened, and their tensors are not read."""
-    resume, is_adapter = checkpoint / RESUME_FOLDER, any(checkpoint.glob("adapter_*"))
+    resume = checkpoint / RESUME_FOLDER
+    is_adapter = any(is_own_file(file.name) for file in checkpoint.glob("adapter_*"))
     try:
-        state = read_json(resume / STATE_FILE)
-        if state.get("format_version", STATE_FORMAT) != STATE_FORMAT:
+        version = read_json(resume / STATE_FILE).get("format_version")
+        if type(version) is int and version > STATE_FORMAT:
             return None  # it is refused by name when it is read
+        state = TrainerState.read(checkpoint)
         read_json(checkpoint / (ADAPTER_CONFIG if is_adapter else "config.json"))
         StoredTensors.find(checkpoint, [ADAPTER_WEIGHTS] if is_adapter else WEIGHT_FILES)
-        for kind in MOMENTS if str(state.get("optimizer")).startswith("AdamW") else ():
+        for kind in MOMENTS if str(state.optimizer).startswith("AdamW") else ():
             StoredTensors.find(resume, [f"{kind}.safetensors"])
-        for file in resume.glob("*.safetensors"):
-            StoredTensors([file])
-        for file in (*resume.glob("*.json"), *checkpoint.glob("adapter_*.json")):
-            read_json(file)
+        for file in (*resume.glob("*"), *checkpoint.glob("adapter_*.json")):
+            if is_own_file(file.relative_to(checkpoint).as_posix()):
+                if file.suffix == ".json":
+                    read_json(file)
+                else:
+                    StoredTensors([file])
     except UserError as error:
         return re.sub(r"\. Download .*|\.$", "", str(error))
     return None
 
 
-def _newest_whole(folder: Path) -> Start | None:
+def newest_whole(folder: Path) -> Path | None:
+    return next((each for each in reversed(checkpoints(folder).values()) if not damage(each)), None)
+
+
+def _newest_start(folder: Path) -> Start | None:
     damaged: list[tuple[Path, str]] = []
     for checkpoint in reversed(checkpoints(folder).values()):
         if not (fault := damage(checkpoint)):

@@ -1,5 +1,6 @@
 """TensorBoard, Weights & Biases and MLflow. Any `_component_` with `log_dict` and `close` serves too."""
 
+import re
 import sys
 from collections.abc import Callable
 from importlib.util import find_spec
@@ -10,7 +11,7 @@ from torchtune_neuron.config.component import Component
 from torchtune_neuron.config.schema import Config, LoggerSection, as_list
 from torchtune_neuron.console import log
 from torchtune_neuron.errors import UserError
-from torchtune_neuron.files import read_text
+from torchtune_neuron.files import write_text
 from torchtune_neuron.redaction import hidden
 
 
@@ -44,7 +45,7 @@ class _WandB:
         self._run = wandb.init(
             project=section.project, name=name, dir=folder, id=_earlier_id(record), resume="allow", settings=settings
         )
-        record.write_text(self._run.id)
+        write_text(record, self._run.id)
         # Its own step may only grow, and a resumed run repeats the steps after its checkpoint.
         self._run.define_metric("*", step_metric="step")
 
@@ -61,7 +62,7 @@ class _MLflow:
 
         self._mlflow, record = mlflow, folder / ".mlflow_run"
         mlflow.set_experiment(section.project)
-        record.write_text(mlflow.start_run(_earlier_id(record), run_name=section.run_name or folder.name).info.run_id)
+        write_text(record, mlflow.start_run(_earlier_id(record), run_name=section.run_name or folder.name).info.run_id)
 
     def log_dict(self, payload: dict[str, float], step: int) -> None:
         self._mlflow.log_metrics(payload, step=step)
@@ -118,4 +119,5 @@ class Loggers:
 
 def _earlier_id(record: Path) -> str | None:
     """The id that an earlier run in this folder had, so that a resumed one logs to the same place."""
-    return read_text(record) if record.is_file() else None
+    text = record.read_text(encoding="ascii", errors="replace") if record.is_file() else ""
+    return text if re.fullmatch(r"[\w.-]+", text) else None

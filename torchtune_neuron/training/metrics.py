@@ -1,6 +1,5 @@
 """metrics.jsonl, the progress bar, the curves, and the loggers that mirror them."""
 
-import json
 import math
 import time
 from collections.abc import Callable
@@ -8,10 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from torchtune_neuron.backends import Backend
+from torchtune_neuron.checkpoint.step_log import Line, StepLog, numbers
 from torchtune_neuron.console import log, progress
 from torchtune_neuron.engine.step import Step
 from torchtune_neuron.errors import TuneError
-from torchtune_neuron.files import read_text, write_text
+from torchtune_neuron.files import atomic_file
 from torchtune_neuron.training.loggers import Loggers
 
 # Called in every process, with each line. The Ray launcher listens here.
@@ -25,12 +25,14 @@ class Metrics:
         self, folder: Path, loggers: Loggers, backend: Backend, steps: range, *, is_main: bool, checkpoint: Path | None
     ) -> None:
         """`steps` are those that remain. The lines of earlier ones are taken from `folder`, or beside `checkpoint`."""
-        self._file, self._loggers, self._backend = folder / "metrics.jsonl", loggers, backend
+        self._log, self._loggers, self._backend = StepLog(folder / "metrics.jsonl"), loggers, backend
         self._writes = is_main and not backend.only_traces
         self._pending: list[Step] = []
-        folders = [folder, *([checkpoint.parent] if checkpoint else [])]
-        self._lines = self._lines_before(steps.start, folders) if self._writes else []
-        self._rewrite()
+        self._last: Line = {}  # of the file
+        if self._writes:
+            self._log.restart_after(steps.start - 1, checkpoint)
+            for line in self._log.lines():
+                self._last = line
         total = steps.stop - 1
         self._bar = progress(total=total, initial=min(steps.start - 1, total), unit="step", smoothing=0.1)
         self.restart_clock()
@@ -62,7 +64,7 @@ class Metrics:
                     f"Step {step.number} has a loss of {line['loss']} and a gradient norm of {norm}, so the run stops "
                     "without saving it. Try a lower optimizer.lr, or dtype=mixed."
                 )
-            self._publish(line, line)
+            self._publish(line)
         # A policy's loss is near 0 whether it learns or not.
         lead = f"reward {line['reward']:.4f}" if "reward" in line else f"loss {line['loss']:.4f}"
         self._bar.set_postfix_str(f"{lead}, {line['tokens'] / seconds:,.0f} tokens/s", refresh=False)
@@ -70,51 +72,42 @@ class Metrics:
 
     def add_validation(self, step: int, values: dict[str, float]) -> None:
         log.info(f"Step {step}: " + ", ".join(f"{name} {value:.4f}" for name, value in values.items()))
-        line = json.loads(self._lines.pop()) if self._lines and json.loads(self._lines[-1])["step"] == step else {}
-        self._rewrite()
-        self._publish(line | {"step": step, **values}, {"step": step, **values})
+        self._publish({"step": step, **values})
 
     def close(self) -> None:
         self._bar.close()
 
     def draw_curves(self) -> None:
-        if not self._lines:
+        if not self._last:
             return
         from matplotlib.figure import Figure
 
-        lines = [json.loads(line) for line in self._lines]
+        lines = list(map(numbers, self._log.lines()))
         lead = "reward" if "reward" in lines[0] else "loss"
         figure = Figure(figsize=(12, 3.6), layout="constrained")
         for axes, names in zip(figure.subplots(1, 3), ((lead, f"val_{lead}"), ("lr",), ("grad_norm",)), strict=True):
             for name in names:
-                if points := [(line["step"], line[name]) for line in lines if line.get(name) is not None]:
+                if points := [(line["step"], line[name]) for line in lines if name in line]:
                     axes.plot(*zip(*points, strict=True), "o-" if len(points) < 30 else "-", label=name, markersize=3)
             axes.set_xlabel("step")
             if axes.lines:
                 axes.legend()
-        figure.savefig(self._file.with_name("curves.png"), dpi=110)
+        with atomic_file(self._log.file.with_name("curves.png")) as partial:
+            figure.savefig(partial, dpi=110, format="png")
 
-    def _publish(self, line: dict[str, Any], news: dict[str, Any]) -> None:
+    def _publish(self, news: dict[str, Any]) -> None:
+        """A validation's values join the line of their step."""
         if self._writes:
-            self._lines.append(json.dumps({name: _finite(value) for name, value in line.items()}) + "\n")
-            with self._file.open("a", encoding="utf-8") as file:
-                file.write(self._lines[-1])
+            line = {name: _finite(value) for name, value in news.items()}
+            if self._last.get("step") == line["step"]:
+                self._log.add_to_last(self._last, line)
+                self._last |= line
+            else:
+                self._log.append([line])
+                self._last = line
         self._loggers.log_dict({name: value for name, value in news.items() if name != "step"}, news["step"])
         for listener in listeners:
             listener(news)
-
-    def _lines_before(self, step: int, folders: list[Path]) -> list[str]:
-        """Reads the lines of the steps before `step`.
-
-        A run that was killed has logged steps after its last checkpoint, and perhaps half a line.
-        """
-        file = next((path for folder in folders if (path := folder / self._file.name).is_file()), None)
-        lines = read_text(file).splitlines(keepends=True) if file else []
-        return [line for line in lines if line.endswith("}\n") and json.loads(line)["step"] < step]
-
-    def _rewrite(self) -> None:
-        if self._writes:
-            write_text(self._file, "".join(self._lines))
 
 
 def _finite(value: Any) -> Any:

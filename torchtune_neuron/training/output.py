@@ -1,13 +1,11 @@
 """The output folder: who may write to it, and what it already holds."""
 
-import dataclasses
-import json
+import os
 import re
-from dataclasses import dataclass, field
+from contextlib import suppress
 from datetime import datetime
 from itertools import count
 from pathlib import Path
-from typing import Any
 
 from filelock import FileLock, Timeout
 
@@ -15,64 +13,50 @@ from torchtune_neuron.config import Config
 from torchtune_neuron.config.typed import unstructure
 from torchtune_neuron.config.yaml_files import escaped, read_record, to_yaml
 from torchtune_neuron.errors import UserError
-from torchtune_neuron.files import read_json, read_text, require_format, write_json, write_text
+from torchtune_neuron.files import read_text, write_text
 from torchtune_neuron.redaction import hidden
+from torchtune_neuron.training.result import RESULT_FILE
+from torchtune_neuron.training.state import RESUME_FOLDER, STATE_FILE, are_settings
+from torchtune_neuron.training.state import TrainerState as TrainerState
 
-STATE_FORMAT = 1
-RESUME_FOLDER, STATE_FILE = "resume", "state.json"
+FOLDER_NAME = re.compile(r"(step|epoch)_\d+|final|adapter")
+# The files that a run writes. The first marks a folder as a run's.
+RECORDS = (
+    "resolved.yaml", "config.yaml", "metrics.jsonl", "val_answers.jsonl", "rollouts.jsonl", "reference.safetensors",
+    "curves.png", RESULT_FILE, ".wandb_run", ".mlflow_run",
+)  # fmt: skip
 SCORES_FILE = "scores.json"  # of `final/`, from `tune eval`
 _LOCK_SECONDS = 2  # for a process that is still dying
 
 
-@dataclass
-class TrainerState:
-    """What a checkpoint holds besides tensors."""
+def checkpoints(folder: Path) -> dict[int, Path]:
+    """The `step_N` folders that a run wrote, by step, oldest first. Each got its name only once it was written."""
+    named = ((re.fullmatch(r"step_(\d+)", path.name), path) for path in folder.glob("step_*"))
+    return dict(sorted((int(match[1]), path) for match, path in named if match and _is_ours(path)))
 
-    step: int = 0
-    run_id: str = ""  # random, and kept across resumes
-    settings: dict[str, Any] = field(default_factory=dict)  # the resolved config
-    data: str = ""  # a fingerprint
-    total_steps: int = 0
-    optimizer: str | None = None  # its name, if its state was saved
-    optimizer_starts_after: int = 0  # the step of a model-only checkpoint that the run went on from
-    loss_scale: float = 1.0
-    steps_at_this_scale: int = 0
-    owes_validation: bool = False
-    best_step: int | None = None
-    best_loss: float | None = None
-    validations_since_best: int = 0
-    stream: dict[str, Any] | None = None  # where streamed data stands
-    is_finished: bool = False  # only the export is left, and after it this checkpoint goes
 
-    def write(self, checkpoint: Path) -> None:
-        write_json(
-            checkpoint / RESUME_FOLDER / STATE_FILE, {"format_version": STATE_FORMAT, **dataclasses.asdict(self)}
+def refuse_foreign_files(folder: Path) -> None:
+    """Refuses a folder in which something that no run wrote has a name that a run would write to."""
+    if folder.is_file():
+        raise UserError(f"output_dir {folder} is a file. Choose a folder.")
+    newest = max(checkpoints(folder), default=-1)
+    passed = {path for path in folder.glob("step_*") if path.name[5:].isdecimal() and int(path.name[5:]) <= newest}
+    named = [path for path in sorted(folder.glob("*")) if FOLDER_NAME.fullmatch(path.name) and path not in passed]
+    foreign = [path for path in named if path.is_symlink() or not _is_ours(path)]
+    records = [folder / name for name in (*RECORDS, SCORES_FILE) if os.path.lexists(folder / name)]
+    is_a_runs = newest >= 0 or len(foreign) < len(named) or _has_settings(folder)
+    foreign += [path for path in records if not is_a_runs or path.is_dir()]
+    if foreign:
+        raise UserError(
+            f"output_dir {folder} holds a {foreign[0].name} that no run wrote. Move it away, or choose another folder."
         )
 
-    @classmethod
-    def read(cls, checkpoint: Path) -> "TrainerState":
-        file = checkpoint / RESUME_FOLDER / STATE_FILE
-        if not file.is_file():
-            raise UserError(
-                f"{checkpoint} is not a checkpoint: it has no {RESUME_FOLDER}/{STATE_FILE}. Name a step_N folder, "
-                "or start a new run from its weights with model=."
-            )
-        state = read_json(file)
-        require_format(state, STATE_FORMAT, checkpoint)
-        return cls(**{each.name: state[each.name] for each in dataclasses.fields(cls) if each.name in state})
 
-    @classmethod
-    def of_finished_run(cls, folder: Path) -> "TrainerState":
-        """Rebuilds the state of a run that kept no checkpoint, from its records."""
-        lines = read_text(folder / "metrics.jsonl").splitlines()
-        step = json.loads(lines[-1])["step"] if lines else 0
-        return cls(step=step, settings=read_record(folder / "resolved.yaml"), is_finished=True)
-
-
-def checkpoints(folder: Path) -> dict[int, Path]:
-    """The `step_N` folders by step, oldest first. Each got its name only once it was written."""
-    found = {int(match[1]): path for path in folder.glob("step_*") if (match := re.fullmatch(r"step_(\d+)", path.name))}
-    return dict(sorted(found.items()))
+def remove_partial_records(folder: Path) -> None:
+    """Removes the hidden files of a process that was killed while it wrote a record."""
+    for name in RECORDS:
+        for file in folder.glob(f".{name}.{'[0-9a-f]' * 8}.partial"):
+            file.unlink(missing_ok=True)
 
 
 def choose_output_dir(config: Config) -> Path:
@@ -80,7 +64,8 @@ def choose_output_dir(config: Config) -> Path:
         return Path(config.output_dir).expanduser().resolve()
     model = config.model if isinstance(config.model, str) else config.model.path.rpartition(".")[2]
     name = f"{datetime.now():%Y%m%d-%H%M%S}-{re.sub(r'[^A-Za-z0-9_.-]', '_', Path(model).name)}"
-    return next(path for n in count(1) if not (path := Path("runs", name + f"-{n}" * (n > 1)).resolve()).exists())
+    paths = (Path("runs", f"{name}-{number}" if number > 1 else name).resolve() for number in count(1))
+    return next(path for path in paths if not path.exists())
 
 
 def make_new_output_dir(config: Config) -> Path:
@@ -105,7 +90,7 @@ def write_configs(folder: Path, config: Config) -> None:
 
 def holds_a_run(folder: Path) -> bool:
     metrics = folder / "metrics.jsonl"
-    results = (path for name in ("step_*", "epoch_*", "final", "adapter") for path in folder.glob(name))
+    results = (path for path in folder.glob("*") if FOLDER_NAME.fullmatch(path.name))
     return any(results) or (metrics.is_file() and metrics.stat().st_size > 0)
 
 
@@ -114,7 +99,7 @@ def refuse_overlap(folder: Path, source: Path) -> None:
     source = source.resolve()
     if folder.is_relative_to(source):
         raise UserError(f"output_dir {folder} is in the folder of the model, {source}. Choose one outside it.")
-    if source.parent == folder and re.fullmatch(r"final|adapter|(step|epoch)_\d+", source.name):
+    if source.parent == folder and FOLDER_NAME.fullmatch(source.name):
         raise UserError(f"This run would overwrite {source}, which it starts from. Choose another output_dir.")
 
 
@@ -129,3 +114,19 @@ def lock(folder: Path) -> FileLock:
     except OSError as error:
         raise UserError(f"Cannot write to output_dir {folder}: {error.strerror}.") from None
     return held
+
+
+def _is_ours(folder: Path) -> bool:
+    """Whether a run wrote this folder. Any one sign will do, since it may be damaged, or its card rewritten."""
+    signs = (f"{RESUME_FOLDER}/{STATE_FILE}", "prompting.json", "adapter_base.json")
+    if any((folder / name).exists() for name in signs):
+        return True
+    with suppress(UserError):
+        return "by torchtune-neuron" in read_text(folder / "README.md")
+    return False
+
+
+def _has_settings(folder: Path) -> bool:
+    with suppress(UserError):
+        return (folder / "resolved.yaml").is_file() and are_settings(read_record(folder / "resolved.yaml"))
+    return False

@@ -1,13 +1,14 @@
 """The reference model's log-probabilities for preference training: computed once, so that it need not stay."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from itertools import chain
 from typing import Any
 
 import numpy as np
 import torch
-from safetensors import safe_open
-from safetensors.torch import save_file
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
 from torch import Tensor
 
 from torchtune_neuron.checkpoint.adapter import ADAPTER_CONFIG, AdaptedWeights, StoredAdapter
@@ -16,10 +17,12 @@ from torchtune_neuron.checkpoint.source import ModelSource
 from torchtune_neuron.console import progress
 from torchtune_neuron.data.streamed_steps import StreamedBatches
 from torchtune_neuron.errors import UserError
+from torchtune_neuron.files import atomic_file
 from torchtune_neuron.hub import ModelFiles
 from torchtune_neuron.modules import TransformerDecoder
-from torchtune_neuron.training.output import TrainerState
+from torchtune_neuron.planning.precision import PRECISIONS
 from torchtune_neuron.training.run import Run
+from torchtune_neuron.training.state import TrainerState
 
 _FILE, _FORMAT_VERSION = "reference.safetensors", "1"
 
@@ -40,7 +43,7 @@ def reference_log_probs(run: Run, model: TransformerDecoder, reference: str | No
         order = [stream.sample_count, config.global_batch_size, config.seed, config.shuffle, config.drop_last]
     key = repr((run.batches.fingerprint, data.validation and data.validation.fingerprint, reference, *order))
     is_renumbered = stream and saved.settings.get("global_batch_size") != config.global_batch_size
-    table = stored = None if is_renumbered else _stored(run, key)
+    table = stored = None if is_renumbered or run.changed else _stored(run, key)
     if table is None:
         table = torch.full((run.batches.sample_count + len(data.validation or ()), 2), torch.nan)
     batches: Any = None if stream else list(_batches_lacking(run, table))
@@ -54,9 +57,8 @@ def reference_log_probs(run: Run, model: TransformerDecoder, reference: str | No
         if borrows:
             run.load_weights(model)
     if run.group.is_main and not run.backend.only_traces:
-        partial = run.output_dir / f".{_FILE}.partial"
-        save_file({"log_probs": table}, partial, {"format_version": _FORMAT_VERSION, "key": key})
-        partial.replace(run.output_dir / _FILE)
+        with atomic_file(run.output_dir / _FILE) as partial:
+            partial.write_bytes(save({"log_probs": table}, {"format_version": _FORMAT_VERSION, "key": key}))
     return table.nan_to_num().to(run.backend.device)
 
 
@@ -64,7 +66,7 @@ def _stored(run: Run, key: str) -> Tensor | None:
     file = run.checkpoint.parent / _FILE if run.checkpoint else None
     table = None
     if file and file.is_file() and run.group.is_main:
-        with safe_open(file, "pt") as opened:
+        with suppress(SafetensorError), safe_open(file, "pt") as opened:  # a damaged one is computed again
             if opened.metadata() == {"format_version": _FORMAT_VERSION, "key": key}:
                 table = opened.get_tensor("log_probs").clone()
     return run.group.broadcast(table)
@@ -105,7 +107,9 @@ def _weights(run: Run, name: str) -> Read:
         adapter = StoredAdapter(files)
         adapter.require_base(base)
         if lora_spec is None:
-            return AdaptedWeights(base, adapter.lora_spec, adapter).merged
+            return AdaptedWeights(base, adapter.lora_spec, adapter).merged.for_dtype(
+                PRECISIONS[run.config.dtype].computed
+            )
         if any(
             getattr(adapter.lora_spec, key) != getattr(lora_spec, key) for key in ("rank", "alpha", "targets", "dora")
         ):

@@ -3,8 +3,10 @@
 import errno
 import os
 import time
+import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
@@ -17,7 +19,7 @@ from torchtune_neuron.checkpoint.folders import remove_leftovers
 from torchtune_neuron.checkpoint.reading import Read
 from torchtune_neuron.checkpoint.source import ModelSource
 from torchtune_neuron.config.hardware import with_profiles
-from torchtune_neuron.config.schema import Config, DistributedConfig
+from torchtune_neuron.config.schema import Change, Config, DistributedConfig, as_list
 from torchtune_neuron.console import log
 from torchtune_neuron.data.packing import PackedBatch
 from torchtune_neuron.data.steps import cut_into_batches
@@ -28,17 +30,20 @@ from torchtune_neuron.hub import ModelFiles
 from torchtune_neuron.modules import TransformerDecoder
 from torchtune_neuron.parallel.processes import joined
 from torchtune_neuron.planning.advice import changes_that_fit
-from torchtune_neuron.planning.job import prepare
+from torchtune_neuron.planning.job import Prepared, prepare
 from torchtune_neuron.planning.planner import measured_workload
 from torchtune_neuron.training import output
 from torchtune_neuron.training.background import Background
 from torchtune_neuron.training.checkpoints import find_start
 from torchtune_neuron.training.disk_space import require_disk_space
 from torchtune_neuron.training.disks import with_keepers
+from torchtune_neuron.training.inputs import data_digests, model_digests
 from torchtune_neuron.training.loggers import Loggers, require_loggers
 from torchtune_neuron.training.mirror import Mirror
-from torchtune_neuron.training.resuming import report_changes, with_pins
+from torchtune_neuron.training.result import state_of_finished_run
+from torchtune_neuron.training.resuming import changed_inputs, report_changes, require_allowed, with_pins
 from torchtune_neuron.training.signals import Signals
+from torchtune_neuron.training.state import TrainerState
 
 
 class Run:
@@ -48,7 +53,8 @@ class Run:
     """
 
     backend: Backend
-    saved: output.TrainerState | None
+    saved: TrainerState | None
+    changed: dict[str, Change]  # the keys whose data or model is not that of `saved`
     mirror: Mirror | None  # in the main process
 
     def __init__(self, config: Config) -> None:
@@ -94,6 +100,12 @@ class Run:
 
     def load(self, model: TransformerDecoder, read: Read) -> None:
         self.runtime.load(model, read)
+        _ = self.inputs  # now, since the files may be replaced before the first save
+
+    @cached_property
+    def inputs(self) -> dict[str, str]:
+        """Digests of the data and the models, by which a resume tells whether they changed."""
+        return self.group.on_main(lambda: data_digests(self.job, self.data) | model_digests(self.job))
 
     def starting_weights(self) -> Read:
         return self.runtime.starting_weights()
@@ -101,7 +113,8 @@ class Run:
     def weights_in(self, checkpoint: Path) -> Read:
         base = self.job.base
         if self.runtime.lora_spec:
-            (adapter := _adapter_in(checkpoint)).require_base(base)
+            adapter = _adapter_in(checkpoint)
+            adapter.require_base(base, any_weights="model" in as_list(self.config.resume_with_changed))
             return AdaptedWeights(base, self.runtime.lora_spec, adapter).read
         saved = ModelSource(ModelFiles.find(str(checkpoint)))
         if saved.architecture != base.architecture:
@@ -132,14 +145,17 @@ class Run:
         if checkpoint and checkpoint.parent == self.output_dir and len(self.group.keepers) > 1:
             assert url is not None  # or else all nodes share one disk
             self._hand_to_every_disk(checkpoint, Mirror(url, self.output_dir))
-        if checkpoint == self.output_dir / "adapter" and config.resume_from_checkpoint is True:
-            self.saved = output.TrainerState.of_finished_run(self.output_dir)
-        else:
-            self.saved = output.TrainerState.read(checkpoint) if checkpoint else None
+        self.saved = self.group.on_main(lambda: self._state_in(checkpoint)) if checkpoint else None
+        self.id = (self.saved and self.saved.run_id) or self.group.broadcast(uuid.uuid4().hex)
         if checkpoint and (checkpoint / ADAPTER_CONFIG).is_file() != bool(config.lora):
             raise UserError(
                 f"{checkpoint} was saved {'without' if config.lora else 'with'} lora. Resume it the same way."
             )
+
+    def _state_in(self, checkpoint: Path) -> TrainerState:
+        if checkpoint == self.output_dir / "adapter" and self.config.resume_from_checkpoint is True:
+            return state_of_finished_run(self.output_dir)
+        return TrainerState.read(checkpoint)
 
     def _restore(self, url: str) -> None:
         """Brings each disk up to the remote copy, or refuses one of another run."""
@@ -159,7 +175,13 @@ class Run:
 
     def _hand_to_every_disk(self, checkpoint: Path, mirror: Mirror) -> None:
         """The first node may have a checkpoint that it had not finished copying, and another node may be new."""
-        self.group.on_main(lambda: None if mirror.holds(checkpoint.name) else mirror.send(checkpoint))
+
+        def send() -> None:
+            if not mirror.holds(checkpoint.name):
+                mirror.claim(self._state_in(checkpoint).run_id)
+                mirror.send(checkpoint)
+
+        self.group.on_main(send)
         if self.group.is_keeper and not checkpoint.is_dir():
             mirror.fetch(checkpoint.name)
         self.group.barrier()
@@ -176,12 +198,26 @@ class Run:
         require_loggers(self.job.config)
         self.runtime = start_runtime(self.job, measured_workload(prepared, self.backend), self.backend, self.group)
         self.plan, self.config = self.runtime.plan, self.runtime.config
-        if self.saved:
-            log.info(f"Resuming from {self.checkpoint}")
-            if self.saved.total_steps:  # a bare adapter has no record to compare with
-                report_changes(self.saved, self.config, self.batches)
+        self.changed = {}
+        if self.saved and self.checkpoint:
+            self._compare_with(self.saved, self.checkpoint, prepared)
         elif config.resume_from_checkpoint:
             log.info(f"{self.output_dir} holds no checkpoint, so the run starts afresh.")
+
+    def _compare_with(self, saved: TrainerState, checkpoint: Path, prepared: Prepared) -> None:
+        """Refuses a checkpoint of other data or another model, before anything in the output folder is written."""
+        if not self.config.lora:
+            self.weights_in(checkpoint)  # which refuses another architecture
+        inputs = self.inputs
+        self.changed = self.group.on_main(lambda: changed_inputs(saved, checkpoint, prepared, inputs))
+        require_allowed(self.changed, self.config, checkpoint)
+        if self.config.lora:
+            self.weights_in(checkpoint)  # which refuses a base that the adapter does not fit
+        log.info(f"Resuming from {checkpoint}")
+        if saved.total_steps:  # a bare adapter has no record to compare with
+            report_changes(saved, self.config, self.batches, self.changed)
+        if self.changed and saved.step >= self.batches.total_steps:
+            log.warning("No step is left, so nothing is trained after that change. Raise epochs or max_steps.")
 
     def _claim_output(self, stack: ExitStack) -> None:
         self.group.barrier()
@@ -211,12 +247,14 @@ class Run:
         output.write_configs(folder, self.config)
         if url := self.config.remote_dir:
             self.mirror = Mirror(url, folder)
+            self.mirror.claim(self.id, must_delete=bool(self.config.keep_last_n))
             self.mirror.send(failure=UserError)
         self.loggers.open(self.config, folder)
         return folder
 
     def _make_room(self, folder: Path) -> None:
         remove_leftovers(folder)
+        output.remove_partial_records(folder)
         require_disk_space(self.job, self.plan, self.batches.epochs, folder)
 
     @contextmanager

@@ -2,10 +2,11 @@
 
 import copy
 import os
+import shutil
 from functools import cached_property
 from pathlib import Path
 
-from torchtune_neuron.checkpoint.folders import atomic_folder, complete_from_other_disks, remove_folder
+from torchtune_neuron.checkpoint.folders import atomic_folder, complete_from_other_disks, is_own_file, remove_folder
 from torchtune_neuron.checkpoint.weight_map import Shard
 from torchtune_neuron.console import log
 from torchtune_neuron.data.streamed_steps import StreamedBatches
@@ -13,8 +14,11 @@ from torchtune_neuron.engine import Engine
 from torchtune_neuron.host_group import HostGroup
 from torchtune_neuron.optim.stored import StoredOptimizer
 from torchtune_neuron.training.background import HostCopies
-from torchtune_neuron.training.output import RESUME_FOLDER, SCORES_FILE, TrainerState, checkpoints
+from torchtune_neuron.training.checkpoints import keeps_best
+from torchtune_neuron.training.output import SCORES_FILE, checkpoints
+from torchtune_neuron.training.result import RESULT_FILE
 from torchtune_neuron.training.run import Run
+from torchtune_neuron.training.state import RESUME_FOLDER, TrainerState
 
 
 class Saver:
@@ -29,6 +33,8 @@ class Saver:
         )
         self._has_expected = False
         self.stored_optimizer = StoredOptimizer(engine.optimizer, runtime.placement, engine.writer.weight_map)
+        if run.backend.offloads_well and run.config.save_in_background and not self._may_copy(self._writer.shards()):
+            log.info("The host has no room for a copy of a checkpoint, so training will wait while one is written.")
 
     def expect_checkpoint(self) -> None:
         """Has the first save's buffers made in the background, which takes ten times as long as filling them."""
@@ -41,8 +47,8 @@ class Saver:
             self._background.start(then=lambda: self._copies.allocate(shards))
 
     def _may_copy(self, weights: dict[str, Shard]) -> bool:
-        size = sum(each.values.nbytes for each in weights.values() if each.is_primary)
-        is_short = not self._copies.has_room(size * (1 if self._config.save_only_model else 3))
+        sizes = [each.values.nbytes for each in weights.values() if each.is_primary]
+        is_short = not self._copies.can_hold(sizes if self._config.save_only_model else sizes * 3)
         return self._config.save_in_background and not self._group.any(is_short)[0]
 
     def save_checkpoint(self, state: TrainerState) -> Path:
@@ -70,10 +76,10 @@ class Saver:
                     state.write(partial)
 
         def keep_and_copy() -> None:
-            best = state.best_step if config.load_best_model_at_end else None
+            best = state.best_step if keeps_best(config) else None
             if group.is_keeper and config.keep_last_n:
                 for step, old in list(checkpoints(self._output_dir).items())[: -config.keep_last_n]:
-                    if step != best:
+                    if step != best and (old / RESUME_FOLDER).is_dir() and not old.is_symlink():
                         remove_folder(old)
             log.info(f"Saved {folder}")
             if self._mirror:
@@ -89,6 +95,13 @@ class Saver:
             if not self._mirror:
                 self._background.wait()
         return folder
+
+    def adopt(self, checkpoint: Path) -> None:
+        """Copies a checkpoint from another output folder, so that this run does not depend on that one."""
+        with atomic_folder(self._output_dir / checkpoint.name, self._group) as partial:
+            if self._group.is_main:
+                shutil.copytree(checkpoint, partial, copy_function=_link_or_copy, dirs_exist_ok=True)
+        self.mirror(checkpoint.name)
 
     def mirror(self, *names: str) -> None:
         """Copies the run's records and those of these folders that exist to `remote_dir`, if there is one."""
@@ -115,7 +128,8 @@ class Saver:
         """Writes `adapter/` and `final/`. `spare` is a checkpoint of the same weights, whose files can be reused."""
         writer, is_adapter, summary = self._writer, self._job.regime == "lora", self._summary(step)
         first = self._output_dir / ("adapter" if is_adapter else "final")
-        (self._output_dir / SCORES_FILE).unlink(missing_ok=True)
+        for name in (SCORES_FILE, RESULT_FILE):  # which are about the model that is replaced
+            (self._output_dir / name).unlink(missing_ok=True)
         with atomic_folder(first, self._group) as partial:
             is_same = (is_adapter or writer.exports_as_trained) and len(self._group.keepers) == 1
             if self._group.on_main(lambda: bool(spare and is_same and _link_weights(spare, partial))):
@@ -126,8 +140,12 @@ class Saver:
         if self._merges:
             with atomic_folder(self._output_dir / "final", self._group) as partial:
                 error = writer.write_merged(partial, first, summary)
-            rounded = f" Rounding to {writer.final_dtype} moved its weights by {error:.2%}." if error else ""
-            log.info(f"Saved {self._output_dir / 'final'}, with the adapter merged in.{rounded}")
+            log.info(f"Saved {self._output_dir / 'final'}, with the adapter merged in.")
+            if error:
+                log.info(
+                    f"Stochastic rounding to {writer.final_dtype} keeps the update on average, "
+                    f"and moved its weights by {error:.2%}."
+                )
 
     def _summary(self, step: int) -> str:
         how = {"full": "Finetuned", "lora": "Finetuned with LoRA", "scratch": "Trained from scratch"}[self._job.regime]
@@ -135,9 +153,16 @@ class Saver:
         return f"{how} for {step:,} steps on {data}, by torchtune-neuron."
 
 
+def _link_or_copy(source: str, target: str) -> None:
+    try:
+        os.link(source, target)
+    except OSError:
+        shutil.copyfile(source, target)
+
+
 def _link_weights(source: Path, target: Path) -> bool:
     """Hard-links the weights, and says whether the file system allowed it."""
-    files = list(source.glob("*.safetensors*"))
+    files = [file for file in source.glob("*.safetensors*") if is_own_file(file.name)]
     try:
         for file in files:
             os.link(file, target / file.name)

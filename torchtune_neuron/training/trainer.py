@@ -2,7 +2,6 @@
 
 import signal
 import time
-import uuid
 import weakref
 from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
@@ -18,11 +17,13 @@ from torchtune_neuron.engine.step import LossScale, Per, Step
 from torchtune_neuron.errors import Stopped, UserError
 from torchtune_neuron.modules import TransformerDecoder
 from torchtune_neuron.optim.lr_schedule import lr_factor
+from torchtune_neuron.training.checkpoints import damage, keeps_best
 from torchtune_neuron.training.metrics import Metrics
-from torchtune_neuron.training.output import RESUME_FOLDER, TrainerState
+from torchtune_neuron.training.result import Result, validation_at
 from torchtune_neuron.training.resuming import recorded
 from torchtune_neuron.training.run import Run
 from torchtune_neuron.training.saving import Saver
+from torchtune_neuron.training.state import RESUME_FOLDER, TrainerState
 from torchtune_neuron.training.val_answers import ValidationAnswers
 
 
@@ -47,8 +48,12 @@ class Trainer:
         self._state = state = run.saved or TrainerState()
         if run.config.dtype == state.settings.get("dtype") == "fp16":
             engine.loss_scale = LossScale(state.loss_scale, state.steps_at_this_scale)
-        state.settings, state.data = recorded(run.config), run.batches.fingerprint
-        state.run_id = state.run_id or run.group.broadcast(uuid.uuid4().hex)
+        kept_best = bool(
+            state.settings.get("load_best_model_at_end")
+            or (state.inputs and state.settings.get("early_stopping_patience"))  # which alone once kept no checkpoint
+        )
+        self._only_merges = bool(run.checkpoint) and not state.total_steps  # an `adapter/` without its `final/`
+        state.settings, state.data, state.run_id = recorded(run.config), run.batches.fingerprint, run.id
         state.is_finished &= state.total_steps in (0, run.batches.total_steps)
         state.total_steps = run.batches.total_steps
         self._stream = run.batches if isinstance(run.batches, StreamedBatches) else None
@@ -60,6 +65,8 @@ class Trainer:
         self._failure: Exception | None = None  # that a loop met after the recipe had left it
         if run.checkpoint:
             self._resume(run.checkpoint)
+            if not (self._only_merges or run.backend.only_traces):
+                self._resume_best(run.checkpoint, kept_best)
 
     def steps(self) -> Iterator[Step]:
         """The steps that remain. If a signal cuts one short, the last whole step is saved and the run ends."""
@@ -116,6 +123,9 @@ class Trainer:
             log.warning(f"These operators fell back to the CPU, which is slow: {', '.join(fallbacks)}")
         if run.backend.only_traces:
             return
+        if run.data.validation and not self._only_merges and not self._validation_at(state.step):
+            with run.signals.deferred():  # the recipe left its loop between two validations
+                self._validate()
         try:
             self._metrics.draw_curves()
         except Exception as error:  # the run has not failed
@@ -148,12 +158,20 @@ class Trainer:
             self._save()
         last = run.output_dir / f"step_{step}"
         spare = last if state.is_finished and self._newest == last else None
-        takes_best = self._config.load_best_model_at_end and state.best_step not in (None, step)
-        if takes_best and (best := self._best_checkpoint()):
-            step = state.best_step or 0
-            log.info(f"The best val_loss was {state.best_loss:.4f}, at step {step}. That model is the final one.")
+        if self._only_merges:
+            step = state.best_step or step
+        elif keeps_best(self._config) and state.best_step is not None and state.best_step != step:
+            step, best = state.best_step, run.output_dir / f"step_{state.best_step}"
+            if not self._is_whole(best):
+                raise UserError(_best_is_gone(best))
+            log.info(f"The final model is that of step {step}, whose val_loss was the best.")
             run.load(self.engine.model, run.weights_in(best))
+        result = Result(step, self._validation_at(step), run.id, run.inputs)
+        if step == state.best_step and state.best_loss is not None:
+            result.validation.setdefault("val_loss", state.best_loss)
         self._saver.save_final(step, spare if step == state.step else None)
+        if run.group.is_keeper:
+            result.write(run.output_dir)
         self._saver.mirror("adapter", "final")
         if spare and run.group.is_keeper:
             remove_folder(spare)
@@ -240,7 +258,7 @@ class Trainer:
         if values["val_loss"] < (float("inf") if state.best_loss is None else state.best_loss):
             state.best_step, state.best_loss = state.step, values["val_loss"]
             state.validations_since_best = 0
-            if self._config.load_best_model_at_end:
+            if keeps_best(self._config):
                 self._save()
 
     def _save(self) -> None:
@@ -249,6 +267,7 @@ class Trainer:
             return
         scale = self.engine.loss_scale
         state.loss_scale, state.steps_at_this_scale = scale.value, scale.good_steps
+        state.inputs = self._run.inputs
         state.stream = self._stream.place(state.step) if self._stream else None
         self._newest = self._saver.save_checkpoint(state)
         self._last_save = time.monotonic()
@@ -288,14 +307,47 @@ class Trainer:
         self.engine.optimizer.starts_after = self._state.optimizer_starts_after * self._run.job.method.updates_per_step
         self._run.group.barrier()
 
-    def _best_checkpoint(self) -> Path | None:
-        run, name = self._run, f"step_{self._state.best_step}"
-        folders = [run.output_dir / name, *([run.checkpoint.parent / name] if run.checkpoint else [])]
-        best = next(filter(Path.is_dir, folders), None)
-        if run.group.any(best is None)[0]:  # each node may have a disk of its own
-            log.warning(f"The best checkpoint, {name}, is gone, so the last model is the final one.")
-            return None
-        return best
+    def _resume_best(self, checkpoint: Path, kept_best: bool) -> None:
+        """Finds the best checkpoint so far. Where there is none to compare with, the search starts again here."""
+        run, state = self._run, self._state
+        if state.best_step is None:
+            return
+        key, best = "dataset_val samples", run.output_dir / f"step_{state.best_step}"
+        if run.changed or state.inputs.get(key, run.inputs.get(key)) != run.inputs.get(key):
+            self._forget_best("The data or the model is not what the earlier validations measured")
+        elif keeps_best(self._config) and not self._is_whole(best):
+            earlier = checkpoint if state.best_step == state.step else checkpoint.parent / best.name
+            if self._is_whole(earlier):
+                self._saver.adopt(earlier)
+            elif kept_best:
+                log.warning(f"Unless a later step does better, the run will end with this: {_best_is_gone(best)}")
+            else:
+                self._forget_best(f"The saved run kept no checkpoint of its best step, {state.best_step}")
+
+    def _forget_best(self, reason: str) -> None:
+        run, state = self._run, self._state
+        state.best_step, state.best_loss, state.validations_since_best = None, None, 0
+        if keeps_best(self._config):
+            log.warning(f"{reason}, so the best model is chosen from step {state.step} on.")
+            state.owes_validation = True
+            state.is_finished &= state.step >= state.total_steps
+            if run.checkpoint and run.checkpoint.parent != run.output_dir:
+                self._newest = None  # if this step proves the best, it is saved in the new folder
+
+    def _is_whole(self, checkpoint: Path) -> bool:
+        """On every node, since each may have a disk of its own."""
+        group = self._run.group
+        return not group.any(group.is_keeper and bool(damage(checkpoint)))[0]
+
+    def _validation_at(self, step: int) -> dict[str, float]:
+        return self._run.group.on_main(lambda: validation_at(self._run.output_dir, step))
+
+
+def _best_is_gone(best: Path) -> str:
+    return (
+        f"{best} had the best val_loss, and is gone or damaged. Restore it and resume. Or take the last model instead: "
+        "resume_from_checkpoint=true load_best_model_at_end=false early_stopping_patience=null"
+    )
 
 
 def _is_multiple(number: int, period: int | None) -> bool:
