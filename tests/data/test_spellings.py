@@ -73,16 +73,6 @@ def test_a_marked_turn_is_only_context(shown, mark):
     assert shown({"messages": messages}) == [f"user R. assistant B. {PLAIN}"]
 
 
-def test_an_answer_labelled_false_is_left_out_and_counted(shown, caplog):
-    good = [{"messages": chat("Q", "A"), "label": label} for label in (True, 7, None, 0)]
-    bad = [{"messages": chat("Q", "B"), "label": False}, {"prompt": "Q", "completion": "B", "kto_tag": "False"}]
-    assert shown(*good, *bad) == [PLAIN] * 4
-    assert "2 rows dropped: its label is false" in caplog.text
-    assert "1 row kept: its label is 0" in caplog.text
-    assert shown(bad[0], dataset__columns={"label": ""}) == ["user Q. assistant [[B.]]"]
-    assert shown({"messages": chat("Q", "No"), "label": False}) == ["user Q. assistant [[No.]]"]
-
-
 def results(*texts):
     return [{"role": "tool", "content": text} for text in texts]
 

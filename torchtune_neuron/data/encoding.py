@@ -10,12 +10,13 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from torchtune_neuron.data.answer_tokens import encode_answers
+from torchtune_neuron.data.examples import Chat, Example, Pair, Pretokenized
 from torchtune_neuron.data.marks import LeftOut, Refused
 from torchtune_neuron.data.omissions import CHATML_CAN, TemplateLimits
 from torchtune_neuron.data.report import Report
 from torchtune_neuron.data.rows import BadRow, Row, require_utf8
 from torchtune_neuron.data.sample import Sample
-from torchtune_neuron.data.shapes import Chat, Example, Pair, Pretokenized, ShapeReader
+from torchtune_neuron.data.shapes import ShapeReader
 from torchtune_neuron.data.store import Spanned, StoreWriter, weighted
 from torchtune_neuron.data.templated import Markers
 from torchtune_neuron.data.turns import Rendered, Span, is_empty, render_chat, render_turns, trained_turns, with_breaks

@@ -157,7 +157,7 @@ def _take(fields: dict[str, Any], keys: tuple[str, ...]) -> Any:
     return next((fields.pop(key) for key in keys if key in fields), None)
 
 
-def _take_weight(fields: dict[str, Any]) -> dict[str, float]:
+def _take_weight(fields: dict[str, Any]) -> dict[str, Any]:
     """Removes a message's marks on its loss, and returns their product as its weight."""
     marks, weight = [key for key in fields if key in _MARKS], 1.0
     for key in marks:

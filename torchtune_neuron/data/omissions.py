@@ -11,9 +11,9 @@ from functools import cached_property
 
 from torchtune_neuron.data import spellings
 from torchtune_neuron.data.cells import as_truth
+from torchtune_neuron.data.examples import Chat
 from torchtune_neuron.data.messages import split_reasoning
 from torchtune_neuron.data.rows import BadRow
-from torchtune_neuron.data.shapes import Chat
 from torchtune_neuron.data.turns import Rendered, render_chat, render_turns, trained_turns
 from torchtune_neuron.tokenizers import ChatFormat
 from torchtune_neuron.tokenizers.message_form import CALLING, QUESTION

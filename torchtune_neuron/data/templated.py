@@ -6,8 +6,8 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
+from torchtune_neuron.data.examples import Chat
 from torchtune_neuron.data.rows import BadRow
-from torchtune_neuron.data.shapes import Chat
 from torchtune_neuron.data.spellings import THOUGHT_MARKS, TURN_OPENING
 from torchtune_neuron.data.turns import BREAK, Rendered, Span, missing_end, with_breaks
 from torchtune_neuron.errors import UserError
@@ -70,7 +70,7 @@ class Markers:
         The other special tokens, such as those of thoughts and calls, are ones that a model may learn to write.
         """
         tokenizer, folder = self._tokenizer, self._format.folder
-        stops = set()
+        stops: set[int | None] = set()
         for name in ("generation_config.json", "config.json"):
             listed = read_json_if_present(folder / name).get("eos_token_id")
             stops.update(listed if isinstance(listed, list) else [listed])

@@ -7,9 +7,9 @@ from itertools import accumulate, takewhile
 from os.path import commonprefix
 from typing import NamedTuple
 
+from torchtune_neuron.data.examples import Chat
 from torchtune_neuron.data.messages import split_reasoning, with_reasoning, without_reasoning
 from torchtune_neuron.data.rows import BadRow
-from torchtune_neuron.data.shapes import Chat
 from torchtune_neuron.data.spellings import THOUGHT_MARKS
 from torchtune_neuron.errors import UserError
 from torchtune_neuron.tokenizers import ChatFormat
