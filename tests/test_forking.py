@@ -27,15 +27,13 @@ import psutil
 import pytest
 
 from tests.support import forking
-from tests.support.running import environment
 
 
 def start(*arguments, cwd=None, **variables):
     if forking.python() == sys.executable:
         pytest.skip("nothing is forked here")
     words = [forking.python(), "-m", "tests.test_forking", *arguments]
-    with_streams = {"stdout": subprocess.PIPE, "cwd": cwd, "env": environment(**variables)}
-    process = subprocess.Popen(words, **with_streams)
+    process = subprocess.Popen(words, stdout=subprocess.PIPE, cwd=cwd, env=forking.ENVIRONMENT | variables)
     with process.stdout:
         return process, json.loads(process.stdout.readline())
 

@@ -1,7 +1,7 @@
 """`--quick`: the first case of each test, and no test that starts another Python, a compiler or a server."""
 
 import re
-import sys
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -19,8 +19,12 @@ def chosen(items):
 
 
 def skip_tests_that_start_processes():
-    def check(event, arguments):
-        if event == "subprocess.Popen" and _SLOW_PROGRAMS.fullmatch(name := Path(str(arguments[0])).name):
-            pytest.skip(f"--quick does not start {name}")
+    start = subprocess.Popen.__init__
 
-    sys.addaudithook(check)
+    def start_or_skip(process, args, *others, **named):
+        args = args if isinstance(args, str | bytes | Path) else list(args)
+        if isinstance(args, list) and _SLOW_PROGRAMS.fullmatch(name := Path(str(args[0])).name):
+            pytest.skip(f"--quick does not start {name}")
+        start(process, args, *others, **named)
+
+    subprocess.Popen.__init__ = start_or_skip

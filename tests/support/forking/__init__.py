@@ -20,7 +20,7 @@ import torch
 
 _HERE, _PYTHON = Path(__file__).parent, sys.executable
 VARIABLES = {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(_HERE.parents[2])}
-_ENVIRONMENT = os.environ | VARIABLES  # before any test changes it
+ENVIRONMENT = os.environ | VARIABLES  # before any test changes it
 _FOR_TRAINING = ("torch", "torch._dynamo", "torch.distributed.run", "torch.distributed.fsdp", "matplotlib.figure")
 
 
@@ -30,11 +30,13 @@ def python(imports=_FOR_TRAINING):
     if sys.platform != "linux" or torch.accelerator.is_available() or os.environ.get("FRESH_PROCESSES"):
         return _PYTHON
     folder = Path(tempfile.mkdtemp(prefix="forks-", dir="/tmp"))  # a socket's path must be short
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
     script = folder / "python"
     script.write_text(f'#!/bin/sh\nexec {shlex.join([_PYTHON, "-IS", str(_HERE / "client.py"), str(folder)])} "$@"\n')
     script.chmod(0o700)
     # Forks share the seed of `hash`. Odd ranks have their own server, so that code which relies on a set's order fails.
-    atexit.register(_stop, [_serve(folder / parity, script, imports) for parity in "01"], folder)
+    for parity in "01":
+        atexit.register(_stop, _serve(folder / parity, script, imports))
     return str(script)
 
 
@@ -50,14 +52,12 @@ def _serve(address, script, imports):
             stderr=log,
             pass_fds=[listener.fileno()],
             cwd=address.parent,
-            env=_ENVIRONMENT,
+            env=ENVIRONMENT,
             start_new_session=True,
         )
 
 
-def _stop(servers, folder):
-    for server in servers:
-        server.stdin.close()  # at which its forks are killed too
-        server.kill()
-        server.wait()
-    shutil.rmtree(folder, ignore_errors=True)
+def _stop(server):
+    server.stdin.close()  # at which its forks are killed too
+    server.kill()
+    server.wait()
