@@ -11,8 +11,8 @@ from tests.support import tiny
 from tests.support.running import SINGLE, column, metrics, overrides
 from torchtune_neuron.cli import main
 from torchtune_neuron.config import load_config
-from torchtune_neuron.evaluation.ranking import measure_for
 from torchtune_neuron.launcher import sweep
+from torchtune_neuron.launcher.ranking import measure_for
 from torchtune_neuron.training.recipe import find_recipe, load_recipe, schema_of
 
 RUNS = ["optimizer.lr-1e-5", "optimizer.lr-3e-3"]

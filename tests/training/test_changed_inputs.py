@@ -18,11 +18,6 @@ ROWS = tiny.chat_rows(22)
 SHORT = {"max_steps": 3, "save_every_n_steps": 3, "val_answers": 0}
 
 
-@pytest.fixture(autouse=True)
-def no_curves(monkeypatch):
-    monkeypatch.setattr("torchtune_neuron.training.metrics.Metrics.draw_curves", lambda self: None)
-
-
 @pytest.fixture(scope="module")
 def made(model_of, tmp_path_factory):
     """A finished run, whose config names its inputs by relative paths."""

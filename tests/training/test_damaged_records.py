@@ -81,9 +81,7 @@ def test_a_run_resumes_and_compares_past_damaged_metrics_and_reference_values(mo
     (tmp_path / "metrics.jsonl").write_bytes(odd + bytes(len(first)) + second + bytes(50))
     (tmp_path / "reference.safetensors").write_bytes(bytes(50))
     assert f"{losses[1]:.4f}" in comparison([RunRecord(tmp_path)])
-    (tmp_path / "curves.png").unlink()
     assert column(train(tmp_path, "dpo", **job, resume_from_checkpoint=True))[1:] == losses[1:]
-    assert (tmp_path / "curves.png").is_file()
 
 
 def test_a_validation_joins_its_steps_line_and_rewrites_no_other(model_of, chats, tmp_path, monkeypatch):

@@ -20,8 +20,7 @@ RELEASED = Path(__file__).parents[1] / "released/24f3eff"
 
 
 @pytest.fixture
-def job(model_of, chats, monkeypatch):
-    monkeypatch.setattr("torchtune_neuron.training.metrics.Metrics.draw_curves", lambda self: None)
+def job(model_of, chats):
     return {"model": model_of(), "dataset": chats, "save_every_n_steps": 1, "keep_last_n": 1, "max_steps": 1}
 
 

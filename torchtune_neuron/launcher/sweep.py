@@ -19,9 +19,9 @@ from torchtune_neuron.config.loading import read_config
 from torchtune_neuron.config.yaml_files import read_yaml
 from torchtune_neuron.console import log, quiet
 from torchtune_neuron.errors import Stopped, UserError
-from torchtune_neuron.evaluation.ranking import Measure, measure_for
 from torchtune_neuron.files import read_json_if_present, require_format, write_json
 from torchtune_neuron.launcher import torchrun
+from torchtune_neuron.launcher.ranking import Measure, measure_for
 from torchtune_neuron.planning.job import Prepared, prepare
 from torchtune_neuron.redaction import hidden, hide
 from torchtune_neuron.training import output
