@@ -35,14 +35,25 @@ class Sample:
     index: int = 0  # in its dataset
     values: Mapping[str, float] = field(default_factory=dict)
 
+    def exchanges(self) -> list[tuple[np.ndarray, np.ndarray]]:
+        """For each trained answer that is not rejected, the tokens before it and its own. Plain text has none."""
+        found = []
+        for sequence in (each for each in self.sequences if not each.rejected and len(each.targets)):
+            for answer in np.split(sequence.targets, np.flatnonzero(np.diff(sequence.targets) > 1) + 1):
+                if answer[0] > 1:
+                    found.append((sequence.tokens[: answer[0]], sequence.tokens[answer[0] : answer[-1] + 1]))
+        return found
+
     def last_exchange(self) -> tuple[np.ndarray, np.ndarray] | None:
-        """The tokens before the last answer that is not rejected, and that answer's. Plain text has neither."""
-        for sequence in reversed(self.sequences):
-            if not sequence.rejected:
-                gaps = np.flatnonzero(np.diff(sequence.targets) > 1)
-                start, end = sequence.targets[gaps[-1] + 1 if len(gaps) else 0], sequence.targets[-1] + 1
-                return (sequence.tokens[:start], sequence.tokens[start:end]) if start > 1 else None
-        return None
+        return next(reversed(self.exchanges()), None)
+
+
+def before_padding(ids: list[int], padding: int | None) -> list[int]:
+    """A chat through the token that a reward model reads: as in transformers, the last that is not `padding`."""
+    end = len(ids)
+    while end > 1 and ids[end - 1] == padding:
+        end -= 1
+    return ids[:end]
 
 
 def shared_lengths(inputs: Sequence[np.ndarray], most_runs: int | None = None) -> list[int]:
