@@ -11,8 +11,8 @@ import transformers
 from tests.support import tiny
 from tests.support.running import their_model, train
 from torchtune_neuron.cli import main
-from torchtune_neuron.evaluation.scoring import as_values
 from torchtune_neuron.generation.loading import SavedModel
+from torchtune_neuron.tokenizers.replies import as_values
 
 ANSWERS = {"red": "cat runs", "green": "dog sleeps today", "blue": '{"a": 1, "b": [2]}'}
 

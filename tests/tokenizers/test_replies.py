@@ -126,7 +126,7 @@ CALLED = [Call("f", {"a": 1})]
         ("gptoss", "", HARMONY + 'commentary to=functions.f <|constrain|>json<|message|>{"a":1}', ("Hmm", "", CALLED)),
         ("qwen3", "", '<tool_call>{"arguments":{"a":1},"name":"f"}</tool_call>', ("", "", CALLED)),
         ("qwen3", "", '<tool_call>{"name": "f"</tool_call>', ("", '<tool_call>{"name": "f"</tool_call>', [])),
-        ("qwen3_coder", "", "<tool_call><function=f><parameter=a>1</parameter></function></tool_call>", ("", "", CALLED)),
+        ("qwen3_coder", "", "<tool_call><function=f><parameter=a>1</parameter></function>", ("", "", CALLED)),
         ("qwen3_coder", "", "<tool_call><function=f><parameter=a>1", ("", "<tool_call><function=f><parameter=a>1", [])),
         ("qwen3_coder", "", "<tool_call><function=f><param", ("", "<tool_call><function=f><param", [])),
         ("llama3_1", "", '{"name": "f", "parameters": {}}', ("", '{"name": "f", "parameters": {}}', [])),

@@ -27,7 +27,7 @@ from torchtune_neuron.launcher.start import implies_lora, processes_to_start
 from torchtune_neuron.parallel.processes import guest_process_group, is_worker
 from torchtune_neuron.training import output
 from torchtune_neuron.training.recipe import find_recipe, load_recipe, schema_of
-from torchtune_neuron.training.rewards import name_of
+from torchtune_neuron.training.rewards import names_of, require_importable
 
 PathLike = str | os.PathLike[str]
 
@@ -60,10 +60,10 @@ def finetune(
     settings = {key: value for key, value in (("model", model), ("dataset", dataset)) if value is not None} | settings
     file = None if config is None else os.fspath(config)
     settings |= {key: with_rows_in_files(settings[key], key) for key in ("dataset", "dataset_val") if key in settings}
+    rewards = []
     if isinstance(settings.get("grpo"), dict) and "rewards" in settings["grpo"]:
-        settings["grpo"] = settings["grpo"] | {
-            "rewards": [name_of(each) for each in as_list(settings["grpo"]["rewards"])]
-        }
+        rewards = names_of(as_list(settings["grpo"]["rewards"]))
+        settings["grpo"] = settings["grpo"] | {"rewards": rewards}
     with quiet():
         keys = read_config(DistributedConfig, file, [], values=python_values(settings))[0]
     by_sections = next((name for name in SCHEMAS if name in keys), "full_finetune_distributed")
@@ -76,6 +76,8 @@ def finetune(
         profiled = with_profiles(asked)
         backend = backend_for(profiled.device)
         is_apart = profiled.ray or (not is_worker() and processes_to_start(name, profiled, backend) > 1)
+        if is_apart:
+            require_importable(rewards)
         with _output_dir(asked) as folder:
             if is_apart:
                 _run_apart(name, asked)

@@ -6,7 +6,7 @@ from typing import Any
 
 from torchtune_neuron.config import Config
 from torchtune_neuron.config.loading import config_from_python
-from torchtune_neuron.config.typed import Count, structure
+from torchtune_neuron.config.typed import Count, Natural, structure
 from torchtune_neuron.console import showing_log
 from torchtune_neuron.data.in_memory import with_rows_in_files
 from torchtune_neuron.evaluation import scoring
@@ -20,6 +20,7 @@ def evaluate(
     dataset: Any,
     *,
     limit: int | None = None,
+    thought_tokens: int = scoring.THOUGHT_TOKENS,
     device: str = "auto",
     dtype: str = "auto",
     **settings: Any,
@@ -32,7 +33,8 @@ def evaluate(
         held_out = read_like(saved, config_from_python(Config, None, given), saved)
         saved.cover(held_out.largest_token)
         most = structure(limit, Count | None, "limit")
-        return scoring.evaluate(saved.load(device, dtype), held_out, limit=most).summary()
+        room = structure(thought_tokens, Natural, "thought_tokens")
+        return scoring.evaluate(saved.load(device, dtype), held_out, limit=most, thought_tokens=room).summary()
 
 
 def export(model: str | os.PathLike[str], output: str | os.PathLike[str], *, quantize: str = "q8_0") -> Path:

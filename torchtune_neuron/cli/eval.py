@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import re
 from importlib.util import find_spec
 from os.path import expanduser, isfile, join
 from pathlib import Path
@@ -9,14 +10,18 @@ from typing import TYPE_CHECKING, Any
 
 from torchtune_neuron.cli.arguments import add_model, number
 from torchtune_neuron.cli.data_files import as_override, read_dataset, require_free
-from torchtune_neuron.console import log, quiet
+from torchtune_neuron.console import log, quiet, show
 from torchtune_neuron.errors import TuneError, UserError
-from torchtune_neuron.files import json_line
+from torchtune_neuron.files import atomic_file, json_line
 
 if TYPE_CHECKING:
     from torchtune_neuron.generation.loading import SavedModel
 
 _MARKS_OF_A_MODEL = ("resolved.yaml", "config.json", "adapter_config.json")
+_MAPPINGS = ("columns", "format")
+_GIVES_A_MAPPING = re.compile(
+    r"""dataset(\.\d+)?(\.(columns|format)\b|=[{\[].*\b(columns|format)["']?\s*:)""", re.DOTALL
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,6 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--no-base", action="store_true")
     parser.add_argument("--no-generate", action="store_true", help="only loss and perplexity")
     parser.add_argument("--limit", type=number(int, 1), help="score only the first samples")
+    parser.add_argument("--thought-tokens", type=number(int, 0), help="the room for a thought; 4096 by default")
     parser.add_argument("--answers", help="write each answer to this file")
     parser.add_argument("--tasks", help="lm-eval's, separated by commas")
     parser.add_argument("--include-path", help="a folder of your own lm-eval tasks")
@@ -36,7 +42,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     from torchtune_neuron.evaluation.comparison import record_scores
-    from torchtune_neuron.evaluation.scoring import evaluate
+    from torchtune_neuron.evaluation.coverage import require_same_rows
+    from torchtune_neuron.evaluation.scoring import THOUGHT_TOKENS, evaluate
     from torchtune_neuron.evaluation.tables import score_report
 
     others = [x for x in arguments.data if any(isfile(join(expanduser(x), mark)) for mark in _MARKS_OF_A_MODEL)]
@@ -50,24 +57,38 @@ def run(arguments: argparse.Namespace) -> None:
         manager = harness.task_manager(tasks, arguments.include_path)
     finetuned, base = _models([arguments.model, *others], arguments)
     models = ({"base": base} if base else {}) | finetuned
-    first = next(iter(finetuned.values()))
+    readers = _readers(finetuned, words) if words else {}
     datasets: dict[str, Any] = {}
     for name, each in models.items() if words else ():
         with quiet(when=bool(datasets)):  # what there is to say of the data is said once
-            datasets[name] = read_dataset("eval", each, finetuned.get(name, first), words)
+            datasets[name] = read_dataset("eval", each, readers.get(name, next(iter(readers.values()))), words)
+    if datasets:
+        require_same_rows(datasets)
     if arguments.answers not in (None, "-"):
         require_free("--answers", Path(arguments.answers), datasets.values(), models.values())
     results: dict[str, dict[str, Any]] = {name: {} for name in models}
     answers: list[str] = []
     options = [word for word in map(as_override, words) if not word.startswith("dataset=")]
-    options += [f"--limit {arguments.limit}"] * bool(arguments.limit)
+    thought_tokens = THOUGHT_TOKENS if arguments.thought_tokens is None else arguments.thought_tokens
+    if arguments.limit:
+        options.append(f"--limit {arguments.limit}")
+    if thought_tokens != THOUGHT_TOKENS:
+        options.append(f"--thought-tokens {thought_tokens}")
+    # Scores are kept by their options, and a mapping that a model takes from another is one.
+    options += {_as_option(reader): None for name, reader in readers.items() if reader is not finetuned[name]}
     for name, each in models.items():
         each.cover(datasets[name].largest_token if datasets else 0)
         loaded = each.load(arguments.device, arguments.dtype)
         if datasets:
-            scores = evaluate(loaded, datasets[name], limit=arguments.limit, generates=not arguments.no_generate)
+            scores = evaluate(
+                loaded,
+                datasets[name],
+                limit=arguments.limit,
+                generates=not arguments.no_generate,
+                thought_tokens=thought_tokens,
+            )
             results[name] |= scores.summary()
-            answers += [json_line({"model": name, **answer}) for answer in scores.answers]
+            answers += [json_line({"model": name, **turn.record()}) for turn in scores.turns]
         if arguments.tasks:
             results[name] |= harness.run_tasks(loaded, tasks, manager, arguments.limit)
         if name in finetuned and each.run and each.files.folder.name in ("final", "adapter"):
@@ -76,8 +97,49 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.answers == "-":
         print(*answers, sep="", end="")
     elif arguments.answers:
-        Path(arguments.answers).write_text("".join(answers), encoding="utf-8")
-    print(json.dumps(results, indent=2) if arguments.json else "\n".join(score_report(results)))
+        _write_answers(Path(arguments.answers), answers)
+    show(json.dumps(results, indent=2) if arguments.json else "\n".join(score_report(results)))
+
+
+def _write_answers(file: Path, lines: list[str]) -> None:
+    try:
+        with atomic_file(file) as partial, partial.open("w", encoding="utf-8") as opened:
+            opened.writelines(lines)
+    except OSError as error:
+        raise UserError(f"Cannot write to --answers {file}: {error.strerror}.") from None
+
+
+def _readers(models: "dict[str, SavedModel]", words: list[str]) -> "dict[str, SavedModel]":
+    """For each model, the one whose options read the file. All get the same columns, or their scores would not compare.
+
+    How a model is asked about those columns, such as its system prompt, stays its own.
+    """
+    if any(_GIVES_A_MAPPING.match(word) for word in map(as_override, words)):
+        return models
+    mapped = {name: each for name, each in models.items() if _as_option(each)}
+    if len({_as_option(each) for each in models.values()}) == 1:
+        return models
+    owner, reader = next(iter(mapped.items()))
+    for name, each in models.items():
+        can_borrow = name not in mapped and _asking(each) == _asking(reader)
+        if not can_borrow and _as_option(each) != _as_option(reader):
+            raise UserError(
+                f"{owner} and {name} were trained on rows that were built in different ways ({_as_option(reader)}, and "
+                f"{_as_option(each) or 'no mapping'}), so each would be scored on other text. Give one dataset.columns "
+                "or dataset.format for both, or score each alone."
+            )
+    return {name: mapped.get(name, reader) for name in models}
+
+
+def _asking(model: "SavedModel") -> dict[str, Any]:
+    return {key: value for key, value in model.dataset_options.items() if key not in _MAPPINGS and value != "plain"}
+
+
+def _as_option(model: "SavedModel") -> str:
+    """How a model's run turned columns into rows. Empty if it left that to their names."""
+    options = model.dataset_options
+    given = (name for name in _MAPPINGS if options.get(name))
+    return " ".join(f"dataset.{name}={json.dumps(options[name], sort_keys=True, ensure_ascii=False)}" for name in given)
 
 
 def _check(arguments: argparse.Namespace, words: list[str], sources: list[str]) -> None:

@@ -87,12 +87,12 @@ class ReplyReader:
         answer, calls = self._calls.split(rest, tools) if self._calls else (rest, [])
         return Reply(thought, self._bare(answer), calls, self._bare(rest))
 
-    def thinks(self, start: str, prompt: str = "") -> bool:
-        """Whether a reply that starts so has a thought, or is in the middle of the marker that opens one."""
+    def is_thinking(self, start: str, prompt: str = "") -> bool:
+        """Whether a reply that has got this far is within a thought, or within the marker that opens one."""
         begun = "".join(start.split())
         if begun and any("".join(each.opening.split()).startswith(begun) for each in self._thoughts):
             return True
-        return self._split_thought(start, prompt)[1] != start
+        return self._split_thought(start, prompt)[1] is None
 
     def _split_thought(self, text: str, prompt: str) -> tuple[str, str | None]:
         """The thoughts that lead a reply, and what follows them. That is None if the last one is not closed."""
@@ -141,7 +141,7 @@ class ReplyReader:
         opening, _, ending = reply(plain).partition(ANSWER)
         before, _, between = reply(thinking).partition(ANSWER)[0].partition(THOUGHT)
         self._endings = [ending]
-        if before.strip() and between.strip() and not self.thinks(before):
+        if before.strip() and between.strip() and not self.is_thinking(before):
             # Each part is a message on a channel of its own, and the answer's opening is no part of the thought's end.
             closing = between.removesuffix(opening).strip() or between.strip()
             self._thoughts.append(_Thought(before.strip(), closing))

@@ -58,8 +58,9 @@ class CallReader:
         except ValueError:
             return None
         two, end = render([call, call]), at.position
-        second = two.rfind(one[start:end])
-        return cls(syntax, one[:start], two[end:second] if second >= end else None, one[end:])
+        if (second := two.rfind(one[start:end])) < end:
+            return cls(syntax, one[:start], None, one[end:])
+        return cls(syntax, one[:start], two[end:second], two[second + end - start :])
 
     def split(self, text: str, tools: Tools) -> tuple[str, list[Call]]:
         """The text around the calls, and the calls. From a call that cannot be read on, all is text."""

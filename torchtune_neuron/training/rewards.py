@@ -10,7 +10,7 @@ import traceback
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, reduce
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ import torch
 
 from torchtune_neuron.config.component import import_announced
 from torchtune_neuron.data.passes import cut_into_passes
+from torchtune_neuron.data.sample import before_padding
 from torchtune_neuron.errors import UserError, suggest
 from torchtune_neuron.generation.answering import on_device
 from torchtune_neuron.generation.decoding import prompt_sample
@@ -54,6 +55,11 @@ class Reward:
         if not callable(function):
             raise UserError(f"grpo.rewards: '{name}' is not a function. {_FORMS}")
         return cls(name, function)
+
+    @property
+    def judges_answers(self) -> bool:
+        """Whether it takes replies that have been read. Any other gets completions as TRL gives them."""
+        return any(self.function is getattr(built_in_rewards, name) for name in _BUILT_IN)
 
     @property
     def short_name(self) -> str:
@@ -112,15 +118,33 @@ class Reward:
         return _listed(rows)
 
 
-def name_of(reward: Any) -> Any:
-    """The config's name for a function that Python code gives as a reward."""
-    if not callable(reward):
-        return reward
-    name = re.sub("[<>]", "", f"{getattr(reward, '__module__', '')}:{getattr(reward, '__qualname__', 'reward')}")
-    if "lambda" in name or not hasattr(reward, "__qualname__") or "locals" in name:
-        name += f"_{len(_given)}"
-    _given[name] = reward
-    return name
+def names_of(rewards: list[Any]) -> list[Any]:
+    """The config's names for the rewards that Python code gives. Each function gets one of its own."""
+    names, functions = [], 0
+    for reward in rewards:
+        name = reward
+        if callable(reward):
+            name = re.sub(
+                "[<>]", "", f"{getattr(reward, '__module__', '')}:{getattr(reward, '__qualname__', 'reward')}"
+            )
+            is_nameless = "lambda" in name or "locals" in name or not hasattr(reward, "__qualname__")
+            if is_nameless or name in names or name in [each for each in rewards if isinstance(each, str)]:
+                name += f"_{functions}"
+            _given[name], functions = reward, functions + 1
+        names.append(name)
+    return names
+
+
+def require_importable(names: list[str]) -> None:
+    """Refuses a function that `finetune` got, if another process would find nothing, or another one, by its name."""
+    for name in filter(_given.__contains__, names):
+        module, _, path = name.partition(":")
+        found = reduce(lambda owner, part: getattr(owner, part, None), path.split("."), sys.modules.get(module))
+        if module == "__main__" or found != _given[name]:
+            raise UserError(
+                f"grpo.rewards: this run starts other processes, and they cannot import {name}. Make it a function at "
+                "the top level of a file, and name it as FILE.py:FUNCTION."
+            )
 
 
 def _imported(name: str) -> Any:
@@ -147,6 +171,7 @@ def _module_at(path: Path, modified: int) -> Any:
 
 def _reward_model(name: str, device: str, dtype: str) -> Callable[..., list[float]]:
     loaded = SavedModel(name).load(device, dtype, scores=True)
+    padding = loaded.model.architecture.hf_config.get("pad_token_id")
 
     @torch.no_grad()
     def score(prompts: list[Any], completions: list[Any]) -> list[float]:
@@ -157,7 +182,8 @@ def _reward_model(name: str, device: str, dtype: str) -> Callable[..., list[floa
             for asked, said in zip(prompts, completions, strict=True)
         )
         encode, render = loaded.chat_format.tokenizer.encode, loaded.chat_format.render
-        samples, scores = [prompt_sample(n, encode(render(chat))) for n, chat in enumerate(chats)], [0.0] * len(prompts)
+        samples = [prompt_sample(n, before_padding(encode(render(chat)), padding)) for n, chat in enumerate(chats)]
+        scores = [0.0] * len(prompts)
         for part in cut_into_passes(samples, TOKENS_PER_PASS):
             forest = on_device(loaded, part)
             values = forest.sum_by_answer(loaded.model(forest, TargetLogits.scores))[:, 0].tolist()
@@ -186,4 +212,4 @@ def _told(error: Exception) -> str:
 
 def _listed(rows: list[str]) -> str:
     distinct = list(dict.fromkeys(rows))
-    return ", ".join(distinct[:4]) + ", ..." * (len(distinct) > 4)
+    return ", ".join(distinct if len(distinct) <= 4 else [*distinct[:4], "..."])

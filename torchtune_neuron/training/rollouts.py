@@ -4,7 +4,7 @@ import json
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from types import SimpleNamespace
 from typing import Any
 
@@ -12,17 +12,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchtune_neuron.checkpoint.step_log import StepLog
 from torchtune_neuron.config import GRPOConfig
 from torchtune_neuron.config.schema import as_list
 from torchtune_neuron.console import log
 from torchtune_neuron.data import Sample, TokenSequence
 from torchtune_neuron.engine import Engine
 from torchtune_neuron.engine.step import Step
-from torchtune_neuron.files import json_line
 from torchtune_neuron.generation.decoding import Request
 from torchtune_neuron.generation.sampler import Completion
 from torchtune_neuron.generation.sampling import Sampling
 from torchtune_neuron.seeds import derive_seed
+from torchtune_neuron.tokenizers.base import any_of
+from torchtune_neuron.tokenizers.replies import Reply, ReplyReader
 from torchtune_neuron.training.rewards import Reward
 from torchtune_neuron.training.run import Run
 
@@ -61,6 +63,8 @@ class Rollouts:
         self._sampling = Sampling(temperature=self._grpo.temperature, top_k=self._grpo.top_k, top_p=self._grpo.top_p)
         tokenizer = run.job.chat_format.tokenizer
         self._special = {tokenizer.whole_tokens[text] for text in tokenizer.special_tokens}
+        self._special_text, self._reader = any_of(tokenizer.special_tokens), ReplyReader(run.job.chat_format)
+        self._log = StepLog(run.output_dir / _FILE)
         self._rewards: list[Reward] = []
         self._columns: dict[str, None] = {}
         self._metrics: dict[str, list[float]] = defaultdict(list)
@@ -109,10 +113,7 @@ class Rollouts:
                 "with partial credit, a higher grpo.max_new_tokens or a larger grpo.group_size."
             )
         if self._run.group.is_main:
-            with (self._run.output_dir / _FILE).open("a", encoding="utf-8") as file:
-                file.writelines(
-                    _lines(step.number, rollouts, rewards.flatten().tolist(), advantages.flatten().tolist())
-                )
+            self._log.append(_lines(step.number, rollouts, rewards.flatten().tolist(), advantages.flatten().tolist()))
 
     def validate(self, engine: Engine) -> dict[str, float]:
         """The mean reward on the validation prompts, under the same noise each time. The loss is its negative."""
@@ -134,14 +135,32 @@ class Rollouts:
         for reward in self._rewards:
             reward.require_arguments([*_FROM_US, *self._columns])
         # A run that was killed has recorded steps after its last checkpoint, and perhaps half a line.
-        folders = [run.output_dir, *([run.checkpoint.parent] if run.checkpoint else [])]
-        saved_step = run.saved.step if run.saved else 0
-        partial = run.output_dir / f".{_FILE}.partial"
-        with partial.open("wb") as kept:
-            for earlier in [file for folder in folders if (file := folder / _FILE).is_file()][:1]:
-                with earlier.open("rb") as lines:
-                    kept.writelines(x for x in lines if x.endswith(b"}\n") and json.loads(x)["step"] <= saved_step)
-        partial.replace(run.output_dir / _FILE)
+        self._log.restart_after(run.saved.step if run.saved else 0, run.checkpoint)
+
+    def _replies(self, rollouts: list[Rollout]) -> list[Reply]:
+        """Reads completions with their special tokens, which mark thoughts and channels. None stays in an answer."""
+        decode, replies, prompt, ids = self._run.job.chat_format.tokenizer.decode, [], "", None
+        for each in rollouts:
+            if each.prompt_ids is not ids:  # once for a group
+                prompt = decode((ids := each.prompt_ids).tolist())
+            said = each.completion.tokens[: -1 if each.completion.ending == "stop" else None]
+            reply = self._reader.read(decode(said), prompt)
+            replies.append(replace(reply, answer=reply.answer and self._special_text.sub("", reply.answer).strip()))
+        return replies
+
+    def _as_in_trl(self, rollout: Rollout, reply: Reply) -> Any:
+        """A completion for a user's function. TRL takes a chat's apart only if the tokenizer's files say how."""
+        if not isinstance(rollout.prompt, list):
+            return rollout.text
+        settings = self._run.job.chat_format.tokenizer.settings
+        if not (schema := settings.get("response_template") or settings.get("response_schema")):
+            return [{"role": "assistant", "content": rollout.text}]
+        message: dict[str, Any] = {"role": "assistant", "content": reply.answer or ""}
+        if reply.thought:
+            message["thinking" if '"thinking"' in json.dumps(schema) else "reasoning_content"] = reply.thought
+        if reply.calls:
+            message["tool_calls"] = [{"type": "function", "function": call._asdict()} for call in reply.calls]
+        return [message]
 
     def _call_rewards(self, rollouts: list[Rollout], step: int) -> tuple[Tensor, dict[str, list[float]]]:
         names = {name: None for each in rollouts for name in each.columns} | self._columns
@@ -151,10 +170,8 @@ class Rollouts:
             if name not in ("completion", *_FROM_US)
         }
         lists["prompts"] = [each.prompt for each in rollouts]
-        lists["completions"] = [
-            [{"role": "assistant", "content": each.text}] if isinstance(each.prompt, list) else each.text
-            for each in rollouts
-        ]
+        replies = self._replies(rollouts)
+        lists["completions"] = list(map(self._as_in_trl, rollouts, replies))
         lists["completion_ids"] = [list(each.completion.tokens) for each in rollouts]
         metrics: dict[str, list[float]] = defaultdict(list)
 
@@ -171,10 +188,21 @@ class Rollouts:
             global_step=done, max_steps=batches.total_steps, epoch=batches.epochs * done / batches.total_steps
         )
         others = {"trainer_state": state, "log_extra": log_extra, "log_metric": log_metric}
-        found = [reward(lists, others, [f"row {each.row}" for each in rollouts]) for reward in self._rewards]
+        rows = [f"row {each.row}" for each in rollouts]
+        found = [
+            reward(
+                {"completions": replies, "answer": lists.get("answer", [None] * len(rows))},
+                {"reader": self._reader},
+                rows,
+            )
+            if reward.judges_answers
+            else reward(lists, others, rows)
+            for reward in self._rewards
+        ]
         short_names = [reward.short_name for reward in self._rewards]
         for number, (name, values) in enumerate(zip(short_names, found, strict=True)):
-            name += f"_{number}" * (short_names.count(name) > 1)
+            if short_names.count(name) > 1:
+                name += f"_{number}"
             metrics[f"rewards/{name}"] += [value for value in values if not math.isnan(value)]
         return torch.tensor(found, dtype=torch.float64), metrics
 
@@ -190,7 +218,9 @@ class Rollouts:
         }
 
 
-def _lines(step: int, rollouts: list[Rollout], rewards: list[float], advantages: list[float]) -> Iterator[str]:
+def _lines(
+    step: int, rollouts: list[Rollout], rewards: list[float], advantages: list[float]
+) -> Iterator[dict[str, Any]]:
     for rollout, reward, advantage in zip(rollouts, rewards, advantages, strict=True):
         line = {
             "step": step,
@@ -202,4 +232,4 @@ def _lines(step: int, rollouts: list[Rollout], rewards: list[float], advantages:
             "prompt_ids": rollout.prompt_ids.tolist(),
             "completion_ids": rollout.completion.tokens,
         }
-        yield json_line(line | {name: value for name, value in rollout.notes.items() if name not in line})
+        yield line | {name: value for name, value in rollout.notes.items() if name not in line}

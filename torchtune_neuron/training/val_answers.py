@@ -1,23 +1,27 @@
 """A few validation prompts, answered at each validation, so that a person can watch the model learn."""
 
-import json
+from typing import Any
 
 import numpy as np
 
+from torchtune_neuron.checkpoint.step_log import StepLog
 from torchtune_neuron.console import log
 from torchtune_neuron.engine import Engine
-from torchtune_neuron.files import json_line, read_text, write_text
 from torchtune_neuron.generation.decoding import Request
+from torchtune_neuron.generation.sampler import Completion
 from torchtune_neuron.generation.sampling import Sampling
+from torchtune_neuron.generation.thinking import Answered, Answerer
 from torchtune_neuron.training.run import Run
 
-_MOST_TOKENS, _SHOWN_CHARACTERS = 128, 100
+_ANSWER_TOKENS, _THOUGHT_TOKENS, _SHOWN_CHARACTERS = 128, 1024, 100
 
 
 class ValidationAnswers:
     def __init__(self, run: Run, engine: Engine) -> None:
-        self._run, self._engine, self._file = run, engine, run.output_dir / "val_answers.jsonl"
-        self._exchanges: list[tuple[int, list[int], list[int]]] = []  # each a row, its prompt and its answer
+        self._run, self._engine, self._log = run, engine, StepLog(run.output_dir / "val_answers.jsonl")
+        self._rows: list[int] = []
+        self._exchanges: list[tuple[np.ndarray, np.ndarray]] = []  # each a prompt and its answer
+        self._is_trimmed = False
         held_out, count = run.data.validation, run.config.val_answers
         if not (held_out and count) or held_out.has_placeholders:
             return
@@ -26,30 +30,35 @@ class ValidationAnswers:
             return
         for index in np.unique(np.linspace(0, len(held_out) - 1, min(count, len(held_out))).astype(int)):
             if exchange := held_out[index].last_exchange():
-                self._exchanges.append((int(held_out.rows[index]), exchange[0].tolist(), exchange[1].tolist()))
+                self._rows.append(int(held_out.rows[index]))
+                self._exchanges.append(exchange)
 
     def answer(self, step: int) -> None:
         """Logs the greedy answers, and adds them to val_answers.jsonl."""
         if not self._exchanges:
             return
-        context, sampler = self._run.job.base.architecture.max_seq_len, self._engine.sampler
-        requests = [
-            Request(prompt, min(2 * len(answer) + 8, _MOST_TOKENS, context - len(prompt)), [0])
-            for _, prompt, answer in self._exchanges
-        ]
-        completions = sampler.complete(requests, Sampling())
+        chat_format = self._run.job.chat_format
+        answerer = Answerer(chat_format, self._engine.sampler.stop_tokens, self._complete)
+        answers = answerer.answer(self._exchanges, _THOUGHT_TOKENS, _ANSWER_TOKENS)
         if not self._run.group.is_main:
             return
-        # A run that was killed may have written lines after its last checkpoint.
-        earlier = read_text(self._file).split("\n")[:-1] if self._file.is_file() else []
-        lines = [line + "\n" for line in earlier if json.loads(line)["step"] < step]
-        decode = self._run.job.chat_format.tokenizer.decode
-        for (row, prompt, answer), (completion,) in zip(self._exchanges, completions, strict=True):
-            expected, generated = (
-                decode([token for token in each if token not in sampler.stop_tokens])
-                for each in (answer, completion.tokens)
-            )
-            record = {"step": step, "row": row, "prompt": decode(prompt), "expected": expected, "generated": generated}
-            lines.append(json_line(record))
-            log.info(f"  row {row}: {generated[:_SHOWN_CHARACTERS]!r} (expected {expected[:_SHOWN_CHARACTERS]!r})")
-        write_text(self._file, "".join(lines))
+        if not self._is_trimmed:  # a run that was killed may have written lines after its last checkpoint
+            self._log.restart_after(step - 1, self._run.checkpoint)
+            self._is_trimmed = True
+        lines = []
+        for row, (prompt, _), answered in zip(self._rows, self._exchanges, answers, strict=True):
+            asked = chat_format.tokenizer.decode(prompt.tolist())
+            lines.append({"step": step, "row": row, "prompt": asked, **answered.record()})
+            log.info(f"  row {row}: {_shown(answered)} (expected {answered.expected.text[:_SHOWN_CHARACTERS]!r})")
+        self._log.append(lines)
+
+    def _complete(self, prompts: list[Any], limits: list[int]) -> list[Completion]:
+        context = self._run.job.base.architecture.max_seq_len
+        requests = [Request(x.tolist(), min(limit, context - len(x))) for x, limit in zip(prompts, limits, strict=True)]
+        return [completion for (completion,) in self._engine.sampler.complete(requests, Sampling())]
+
+
+def _shown(answered: Answered) -> str:
+    if answered.generated.answer is None:
+        return "no answer, as it was cut off in its thought" if answered.is_cut_off else "no answer, only a thought"
+    return repr(answered.generated.text[:_SHOWN_CHARACTERS])
