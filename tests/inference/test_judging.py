@@ -178,7 +178,7 @@ def test_a_run_resumes_past_a_damaged_log(model_of, chats, tmp_path, recipe, log
     if recipe == "grpo":
         settings |= {"grpo": {"rewards": "valid_json", "group_size": 2, "max_new_tokens": 2}}
     else:
-        settings |= {"dataset_val": 0.1, "val_every_n_steps": 1, "val_answers": 1}
+        settings |= {"dataset_val": 0.1, "run_val_every_n_steps": 1, "val_answers": 1}
     train(tmp_path, recipe, **settings, max_steps=1)
     with (file := tmp_path / f"{log}.jsonl").open("ab") as opened:
         opened.write(b'\xff{}\n{}\n[1]\n\0\0\0{"step": 2, "ro')

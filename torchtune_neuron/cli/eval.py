@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from torchtune_neuron.cli.arguments import add_model, number
-from torchtune_neuron.cli.data_files import as_override, read_dataset, require_free
+from torchtune_neuron.cli.data_files import as_override, open_output, read_dataset, require_free
 from torchtune_neuron.console import log, quiet, show
 from torchtune_neuron.errors import TuneError, UserError
-from torchtune_neuron.files import atomic_file, json_line
+from torchtune_neuron.files import json_line
 
 if TYPE_CHECKING:
     from torchtune_neuron.generation.loading import SavedModel
@@ -94,19 +94,10 @@ def run(arguments: argparse.Namespace) -> None:
         if name in finetuned and each.run and each.files.folder.name in ("final", "adapter"):
             record_scores(each.files.folder.parent, sources[0] if sources else "lm-eval", options, results[name])
         del loaded
-    if arguments.answers == "-":
-        print(*answers, sep="", end="")
-    elif arguments.answers:
-        _write_answers(Path(arguments.answers), answers)
+    if arguments.answers:
+        with open_output(None if arguments.answers == "-" else arguments.answers) as output:
+            output.writelines(answers)
     show(json.dumps(results, indent=2) if arguments.json else "\n".join(score_report(results)))
-
-
-def _write_answers(file: Path, lines: list[str]) -> None:
-    try:
-        with atomic_file(file) as partial, partial.open("w", encoding="utf-8") as opened:
-            opened.writelines(lines)
-    except OSError as error:
-        raise UserError(f"Cannot write to --answers {file}: {error.strerror}.") from None
 
 
 def _readers(models: "dict[str, SavedModel]", words: list[str]) -> "dict[str, SavedModel]":
@@ -114,7 +105,10 @@ def _readers(models: "dict[str, SavedModel]", words: list[str]) -> "dict[str, Sa
 
     How a model is asked about those columns, such as its system prompt, stays its own.
     """
-    if any(_GIVES_A_MAPPING.match(word) for word in map(as_override, words)):
+    overrides = (
+        word for word in map(as_override, words) if not word.endswith(("=", "=''", '=""'))
+    )  # these ignore a column
+    if any(map(_GIVES_A_MAPPING.match, overrides)):
         return models
     mapped = {name: each for name, each in models.items() if _as_option(each)}
     if len({_as_option(each) for each in models.values()}) == 1:
@@ -137,9 +131,8 @@ def _asking(model: "SavedModel") -> dict[str, Any]:
 
 def _as_option(model: "SavedModel") -> str:
     """How a model's run turned columns into rows. Empty if it left that to their names."""
-    options = model.dataset_options
-    given = (name for name in _MAPPINGS if options.get(name))
-    return " ".join(f"dataset.{name}={json.dumps(options[name], sort_keys=True, ensure_ascii=False)}" for name in given)
+    given = {name: {k: v for k, v in model.dataset_options.get(name, {}).items() if v} for name in _MAPPINGS}
+    return " ".join(f"dataset.{k}={json.dumps(v, sort_keys=True, ensure_ascii=False)}" for k, v in given.items() if v)
 
 
 def _check(arguments: argparse.Namespace, words: list[str], sources: list[str]) -> None:
