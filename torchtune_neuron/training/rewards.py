@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 
-from torchtune_neuron.config.component import import_announced
+from torchtune_neuron.config.component import check_file, checked, import_announced
 from torchtune_neuron.data.passes import cut_into_passes
 from torchtune_neuron.data.sample import before_padding
 from torchtune_neuron.errors import UserError, suggest
@@ -153,11 +153,12 @@ def _imported(name: str) -> Any:
         return import_announced(name, "grpo.rewards")
     if not (path := Path(file).expanduser().resolve()).is_file():
         raise UserError(f"grpo.rewards: there is no file {file} (looked for {path}).")
+    check_file(path, name, "grpo.rewards")
     module = _module_at(path, path.stat().st_mtime_ns)
     if not hasattr(module, function):
         names = [each for each, value in vars(module).items() if callable(value)]
         raise UserError(f"grpo.rewards: {file} has no function '{function}'. {suggest(function, names)}")
-    return getattr(module, function)
+    return checked(getattr(module, function), name, "grpo.rewards")
 
 
 @cache
