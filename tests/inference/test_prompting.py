@@ -45,18 +45,22 @@ class Case(NamedTuple):
 
     def __str__(self):
         return "-".join(
-            [self.template, f"system={bool(self.system)}", *(f"{k[-8:]}={v}" for k, v in self.settings.items())]
+            [
+                self.template,
+                "with_system" if self.system else "bare",
+                *(f"{k[-8:]}={v}" for k, v in self.settings.items()),
+            ]
         )
 
 
 QUICK = [
     Case("qwen3", SYSTEM, NO_THINKING, has_tools=True),
     Case("qwen3_5_nothink", has_tools=True),
-    Case("qwen3_5_think", SYSTEM, has_tools=True),
     Case("gemma4_v10", SYSTEM, has_tools=True),
     Case("gemma4_v9", None, THINKING, has_tools=True),
     Case("gptoss", SYSTEM, LOW_EFFORT, has_tools=True),
     Case("llama3_1", has_tools=True),
+    Case("olmo3_instruct", has_tools=True),
     Case("phi3", SYSTEM),
     Case("mistral_v2", SYSTEM),
 ]

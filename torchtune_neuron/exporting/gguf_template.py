@@ -20,6 +20,9 @@ def gguf_templates(chat_format: ChatFormat) -> dict[str, str]:
 def _undoing_defaults(chat_format: ChatFormat, source: str) -> str:
     """llama.cpp sets some variables in every request, so a template cannot tell them from a client's choice."""
     lines = [f"{{%- set {name} = not_given %}}\n" for name in ("date_string", "datetime") if reads(source, name)]
+    for name in ("tools", "documents"):  # and it leaves these undefined, where transformers gives None
+        if reads(source, name):
+            lines.append(f"{{%- if {name} is not defined %}}{{%- set {name} = none %}}{{%- endif %}}\n")
     thinking = chat_format.render(_QUESTION, prompt=True, variables={"enable_thinking": True})
     if thinking != chat_format.render(_QUESTION, prompt=True):  # it turns thinking on, so clients get another switch
         lines.append("{%- set enable_thinking = think %}\n")
