@@ -142,6 +142,9 @@ def test_rewards_come_from_the_user_or_take_completions():
     for name in ("os:system", f"{os.__file__}:system", "torch:save"):
         with pytest.raises(UserError, match="cannot use"):
             load_config(GRPOConfig, written(grpo={"rewards": [name]}))
+    for name in ("own_code.py:makedirs", "own_code.py:save", f"{os.__file__}:makedirs"):
+        with pytest.raises(UserError, match="It must be your own function"):
+            Reward.find(name, "cpu", "fp32")
 
 
 @pytest.mark.parametrize("command", ["validate", "migrate", "cat"])
