@@ -8,6 +8,7 @@ from torchtune_neuron.config.schema import as_list
 from torchtune_neuron.data.dataset import Dataset, prepare_data
 from torchtune_neuron.data.encoding import Pairs
 from torchtune_neuron.errors import UserError
+from torchtune_neuron.evaluation.coverage import require_enough_rows
 from torchtune_neuron.generation.loading import SavedModel
 
 _DATA_KEYS = ("dataset", "max_seq_len", "on_bad_row", "max_lost_share")
@@ -37,4 +38,7 @@ def read_like(finetuned: SavedModel, config: Config, model: SavedModel, kind: Pa
                 setattr(section, name, value)
     chat_format = model.chat_format.with_defaults(asking.system_prompt, asking.chat_template_kwargs)
     max_seq_len = config.max_seq_len or model.base.architecture.max_seq_len
-    return prepare_data(config, chat_format, max_seq_len, kind, to_score=True).train
+    dataset = prepare_data(config, chat_format, max_seq_len, kind, to_score=True).train
+    if kind == "chosen only":
+        require_enough_rows(dataset, config)
+    return dataset
