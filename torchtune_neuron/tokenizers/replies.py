@@ -96,7 +96,8 @@ class ReplyReader:
 
     def _split_thought(self, text: str, prompt: str) -> tuple[str, str | None]:
         """The thoughts that lead a reply, and what follows them. That is None if the last one is not closed."""
-        thoughts, position, kind = [], 0, self._left_open(prompt)
+        thoughts: list[str] = []
+        position, kind = 0, self._left_open(prompt)
         while True:
             for each in [kind] if kind else self._thoughts:
                 if (start := after_marker(text, each.opening, position)) is not None:
