@@ -11,7 +11,7 @@ from torchtune_neuron.data.encoding import Encoder, Lost, Pending
 from torchtune_neuron.data.examples import Chat, Pair, Pretokenized
 from torchtune_neuron.data.marks import as_verdict
 from torchtune_neuron.data.rows import BadRow, Unreadable, require_utf8, require_value
-from torchtune_neuron.data.sample import Sample
+from torchtune_neuron.data.sample import Sample, before_padding
 from torchtune_neuron.data.store import Spanned
 from torchtune_neuron.data.turns import Rendered, Span, is_empty
 
@@ -147,7 +147,7 @@ class ScoredEncoder(Encoder):
         return [Rendered(self._format.render(chat.messages, chat.tools, variables=chat.variables), [])]
 
     def _samples(self, sides: list[list[Spanned]], place: str) -> list[list[Spanned]]:
-        (chosen,), (rejected,) = sides
+        chosen, rejected = (each._replace(ids=before_padding(each.ids, self._format.padding)) for (each,) in sides)
         if max(len(chosen.ids), len(rejected.ids)) >= self.options.max_seq_len:
             raise Lost(f"the pair does not fit within max_seq_len={self.options.max_seq_len}")
         if chosen.ids == rejected.ids:
