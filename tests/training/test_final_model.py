@@ -79,6 +79,12 @@ def test_a_resume_into_a_new_folder_takes_the_best_checkpoint_along(job, stopped
     assert tensors(tmp_path / f"step_{best}")
 
 
+def test_the_best_model_is_measured_again_when_the_validation_tokens_change(job, stopped, tmp_path):
+    folder, best, last = stopped
+    train(tmp_path, **job, resume_from_checkpoint=folder / f"step_{last}", chat_template="plain")
+    assert assert_val_loss_is_the_finals(tmp_path, job) != pytest.approx(RunRecord(folder).curve("val_loss")[best])
+
+
 def test_a_recipe_that_leaves_its_loop_is_validated_where_it_left(job, chats, tmp_path):
     settings = job | {"dataset": chats, "early_stopping_patience": None, "run_val_every_n_steps": 2}
     own_recipe(tmp_path, settings, leave_at=3)

@@ -114,9 +114,8 @@ def test_pairs_that_teach_nothing_are_counted_and_other_rows_refused(model_of, c
             "rejected": [*shared, {"role": "assistant", "content": "blue"}],
         },
     ]
-    train(
-        tmp_path / "a", "dpo", model=model_of(), dataset=tiny.write_rows(tmp_path / "rows.jsonl", rows), max_seq_len=60
-    )
+    file = tiny.write_rows(tmp_path / "rows.jsonl", rows)
+    train(tmp_path / "a", "dpo", model=model_of(), dataset=file, max_seq_len=60, max_lost_share=0.5)
     assert "1 row dropped: its chosen and rejected answers are the same" in caplog.text
     assert "1 row dropped: no whole answer fits" in caplog.text
     with pytest.raises(UserError, match="needs 'chosen' and 'rejected'"):

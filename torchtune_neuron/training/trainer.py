@@ -52,6 +52,7 @@ class Trainer:
             state.settings.get("load_best_model_at_end")
             or (state.inputs and state.settings.get("early_stopping_patience"))  # which alone once kept no checkpoint
         )
+        self._best_needs_measuring = bool(run.saved) and _has_other_validation(state, run)
         self._only_merges = bool(run.checkpoint) and not state.total_steps  # an `adapter/` without its `final/`
         state.settings, state.data, state.run_id = recorded(run.config), run.batches.fingerprint, run.id
         state.is_finished &= state.total_steps in (0, run.batches.total_steps)
@@ -84,6 +85,7 @@ class Trainer:
         self._last_save = time.monotonic()
         try:
             with run.signals.deferred():
+                self._measure_best_again()
                 if state.owes_validation:
                     self._validate()
                 while state.step < state.total_steps and not (self._is_out_of_patience or state.is_finished):
@@ -166,9 +168,10 @@ class Trainer:
                 raise UserError(_best_is_gone(best))
             log.info(f"The final model is that of step {step}, whose val_loss was the best.")
             run.load(self.engine.model, run.weights_in(best))
-        result = Result(step, self._validation_at(step), run.id, run.inputs)
-        if step == state.best_step and state.best_loss is not None:
-            result.validation.setdefault("val_loss", state.best_loss)
+        validation = self._validation_at(step)
+        if step == state.best_step and state.best_loss is not None and validation.get("val_loss") != state.best_loss:
+            validation = {"val_loss": state.best_loss}  # it was measured again, or its line is lost
+        result = Result(step, validation, run.id, run.inputs)
         self._saver.save_final(step, spare if step == state.step else None)
         if run.group.is_keeper:
             result.write(run.output_dir)
@@ -237,15 +240,28 @@ class Trainer:
         share = (time.monotonic() - self._last_save) / (60 * minutes)
         return self._run.group.any(share > 1, share > 0.8)
 
+    def _measure(self, should_stop: Callable[[], bool]) -> dict[str, float] | None:
+        if self._own_validation:
+            return self._own_validation(self.engine)
+        return self.engine.evaluate(self._run.validation_batches(), self._objective, self._per, should_stop)
+
+    def _measure_best_again(self) -> None:
+        """A loss on other validation tokens does not compare with those to come."""
+        run, state, model = self._run, self._state, self.engine.model
+        is_due, self._best_needs_measuring = self._best_needs_measuring, False
+        if not is_due or self._only_merges or not keeps_best(self._config):
+            return
+        if self._is_whole(best := run.output_dir / f"step_{state.best_step}"):
+            run.load(model, run.weights_in(best))
+            means = self._measure(lambda: False)
+            run.load_weights(model)
+            assert means is not None
+            state.best_loss = means["loss"]
+            log.info(f"On today's validation tokens, step {state.best_step} has a val_loss of {state.best_loss:.4f}.")
+
     def _validate(self) -> None:
         run, state = self._run, self._state
-        means: dict[str, float] | None
-        if self._own_validation:
-            means = self._own_validation(self.engine)
-        else:
-            means = self.engine.evaluate(
-                run.validation_batches(), self._objective, self._per, run.signals.agree_to_stop
-            )
+        means = self._measure(run.signals.agree_to_stop)
         if means is None:
             self._stop()
             return
@@ -312,8 +328,8 @@ class Trainer:
         run, state = self._run, self._state
         if state.best_step is None:
             return
-        key, best = "dataset_val samples", run.output_dir / f"step_{state.best_step}"
-        if run.changed or state.inputs.get(key, run.inputs.get(key)) != run.inputs.get(key):
+        best = run.output_dir / f"step_{state.best_step}"
+        if run.changed:
             self._forget_best("The data or the model is not what the earlier validations measured")
         elif keeps_best(self._config) and not self._is_whole(best):
             earlier = checkpoint if state.best_step == state.step else checkpoint.parent / best.name
@@ -341,6 +357,13 @@ class Trainer:
 
     def _validation_at(self, step: int) -> dict[str, float]:
         return self._run.group.on_main(lambda: validation_at(self._run.output_dir, step))
+
+
+def _has_other_validation(saved: TrainerState, run: Run) -> bool:
+    """Whether the validation tokens differ from the saved run's. Without its digests, the training tokens tell."""
+    if not saved.inputs:
+        return saved.data != run.batches.fingerprint
+    return saved.inputs.get("dataset_val samples") != run.inputs.get("dataset_val samples")
 
 
 def _best_is_gone(best: Path) -> str:
