@@ -44,7 +44,7 @@ def test_early_stopping_alone_exports_the_best_model(job, stopped):
 def test_a_run_without_a_result_file_is_read_by_its_model_card(stopped, tmp_path):
     """As in released runs, whose `final/` was the last model after early stopping, or if the best was gone."""
     folder, best, last = stopped
-    run = shutil.copytree(folder, tmp_path / "run", ignore=shutil.ignore_patterns("result.json"))
+    run = shutil.copytree(folder, tmp_path / "run", ignore=shutil.ignore_patterns(".result.json"))
     losses = RunRecord(run).curve("val_loss")
     assert RunRecord(run).validation["val_loss"] == losses[best]
     shutil.copy(run / f"step_{last}/README.md", run / "final")

@@ -1,4 +1,4 @@
-"""`result.json`: which weights a run's `final/` and `adapter/` hold, and how they did in validation."""
+"""`.result.json`: which weights a run's `final/` and `adapter/` hold, and how they did in validation."""
 
 import dataclasses
 import re
@@ -12,7 +12,7 @@ from torchtune_neuron.errors import UserError
 from torchtune_neuron.files import read_json, read_text, write_json
 from torchtune_neuron.training.state import TrainerState, are_settings
 
-RESULT_FILE, _FORMAT = "result.json", 1
+RESULT_FILE, _FORMAT = ".result.json", 1
 RESULT_FOLDERS = ("adapter", "final")  # in the order that they are written
 
 
