@@ -158,8 +158,9 @@ def test_the_suggested_mapping_works(model_of, chats, tmp_path, capsys, key, con
 
 def test_labels_beside_plain_text_are_not_dropped_without_a_word(model_of, tmp_path, capsys):
     (file := tmp_path / "rows.csv").write_text("text,category\nblue bird,cat\n")
-    main(words := ["data", *overrides({"model": model_of(), "dataset": file})])
-    mapping = re.search(r"warning: .*'category' is not trained.* add: (.*) \(first", capsys.readouterr().err)[1]
+    with pytest.raises(SystemExit):
+        main(words := ["data", *overrides({"model": model_of(), "dataset": file})])
+    mapping = re.search(r"'category' is not trained.* add: (.*)\. To ignore", capsys.readouterr().err)[1]
     main([*words, *mapping.split()])
     assert "[[cat<" in capsys.readouterr().out
     main([*words, "dataset.columns.text=text"])

@@ -76,6 +76,7 @@ ROWS = exchanges(("red", "cat"), ("blue, green", "dog"))
         ('Tickets\n\nprompt,answer\nred,cat\n"blue, green",dog\n', {}),
         ("".join(json.dumps(row) + "\n" for row in ROWS), {}),
         (json.dumps(ROWS, indent=2), {}),
+        ('```csv\nprompt,answer\nred,cat\n"blue, green",dog\n```\n', {}),
     ],
 )
 def test_a_table_or_json_in_a_txt_file_gives_its_rows(read, content, options):
@@ -90,6 +91,7 @@ def test_a_table_or_json_in_a_txt_file_gives_its_rows(read, content, options):
         '{"a": 1}\nis how an object looks.\nIt has keys.\n',
         "| question | answer |\n|---|---|\n| red | cat |\n",
         "Sizes\n\nThe table gives them.\nThey are in inches.\nSo it goes.\na\t1\nb\t2\nc\t3\n",
+        "It reads tables.\n" * 9 + "prompt,answer\nred,cat\n",
         "",
     ],
 )

@@ -48,7 +48,7 @@ def csv_rows(path: Path, is_header: HeaderTest, skip: Skip, options: FileOptions
             strict=True,
             quoting=csv.QUOTE_MINIMAL if quoting else csv.QUOTE_NONE,
         )
-        columns = None
+        columns, is_fenced = None, any(line.startswith("```") for line in first_lines[:above])
         while True:
             place = f"{path}, line {above + reader.line_num + 1}"
             try:
@@ -63,6 +63,8 @@ def csv_rows(path: Path, is_header: HeaderTest, skip: Skip, options: FileOptions
                 raise UserError(f"{place}: {TOO_LARGE if 'limit' in str(error) else misplaced}.") from None
             if columns is None:
                 columns = Columns(dict(enumerate(cells)), is_header, place)
+            elif is_fenced and cells == ["```"]:
+                skip("it closes a code fence", place)
             elif "".join(cells).strip() and not columns.take_as_header(dict(enumerate(cells)), skip, place):
                 yield Row(place, _named(columns, cells, separator))
 

@@ -11,8 +11,10 @@ from typing import Any
 import numpy as np
 
 from torchtune_neuron.data.csv_header import HeaderTest
+from torchtune_neuron.data.examples import Chat, Pair
+from torchtune_neuron.data.marks import LeftOut, Refused
 from torchtune_neuron.data.rows import BadRow, Row, Skip
-from torchtune_neuron.data.shapes import Chat, Pair, ShapeReader
+from torchtune_neuron.data.shapes import ShapeReader
 
 MOST_BYTES = 1 << 29
 _FEWEST_ROWS, _ROWS_SAMPLED = 100, 10_000
@@ -39,7 +41,7 @@ class Labels:
 def _labels_of(row: Row, shapes: ShapeReader) -> tuple[int | None, str | None] | None:
     try:
         example = shapes.read(row.values)[0]
-    except BadRow:  # it is counted when a step meets it
+    except (BadRow, LeftOut, Refused):  # it is dealt with when a step meets it
         return None
     chat = example.chosen if isinstance(example, Pair) else example
     if not isinstance(chat, Chat) or not chat.messages:

@@ -178,7 +178,7 @@ class FileSource:
             return xlsx_rows(path, is_header, skip, self._options)
         with open_text(path, encoding) as file:
             if "\0" in (start := file.read(200)):
-                raise UserError(f"{path} is not {encoding or 'UTF-8'} text; it may be UTF-16. {NAME_THE_ENCODING}.")
+                raise UserError(f"{path} holds NUL characters, so it may be UTF-16, or no text. {NAME_THE_ENCODING}.")
         if encoding and start.encode(encoding, "replace").startswith(codecs.BOM_UTF8):
             raise UserError(f"{path} is marked as UTF-8. Remove dataset.encoding.")
         if kind == "csv":
