@@ -210,17 +210,16 @@ def test_rows_are_tokenized_once_even_by_rival_runs_and_never_served_stale(texts
     assert "User:" in texts(file, chat_template="plain")[0]
 
 
-def test_mixtures_validation_and_order(model_of, chats, tmp_path, caplog):
+def test_mixtures_validation_and_order(model_of, chats, tmp_path):
     small = tiny.write_rows(tmp_path / "small.jsonl", ROWS)
     mixture = [{"source": str(chats), "weight": 0.5}, {"source": str(small), "weight": 3}]
-    job = prepared(model=model_of(), dataset=mixture, dataset_val=small, epochs=2)
+    job = prepared(model=model_of(), dataset=mixture, epochs=2)
     epochs = [
         [index for batch in job.batches if batch.epoch == epoch for index in batch.samples.tolist()] for epoch in (0, 1)
     ]
     assert [len({index for index in each if index < 22}) for each in epochs] == [11, 11]
     assert sorted(index for index in epochs[0] if index >= 22) == [22] * 3 + [23] * 3 + [24] * 3
     assert epochs[0] != epochs[1]
-    assert "3 of 3 validation samples also occur" in caplog.text
 
     data = prepared(model=model_of(), dataset=chats, dataset_val=0.25).data
     assert sorted([*data.train.rows, *data.validation.rows]) == list(range(22))

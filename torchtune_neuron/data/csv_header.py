@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from torchtune_neuron.data.rows import BadRow, Skip
+from torchtune_neuron.data.suggestions import suggest_mapping
 from torchtune_neuron.errors import UserError
 
 _SEPARATORS = ",\t;|"
@@ -118,11 +119,12 @@ def _header_among(tables: dict[str, dict[int, Record]], is_header: HeaderTest, i
                 break
     if header is None and doubtful:
         rival, record = doubtful
-        names = [cell.strip()[:40] for cell in rival.cells if cell.strip()][:30]
+        names = [cell.strip() for cell in rival.cells if cell.strip()]
+        mapping = suggest_mapping({name: name for name in names}, "dataset")
         raise BadRow(
             f"line {rival.line + 1} and line {record.line + 1} could each be the header. For the first, say which "
-            f"of {names} is which, with dataset.columns.prompt=NAME dataset.columns.completion=NAME. "
-            "For the second, delete the lines above it"
+            f"column is which, as in {mapping or 'dataset.columns.prompt=NAME dataset.columns.completion=NAME'}. "
+            "For the second, delete the lines above it, or name its columns in the same way"
         )
     several = [each for each in records if each.filled > 1 and each.line < records[0].line + ROWS_SEARCHED]
     # A title may have several cells too, but fewer than a header that an empty line sets apart from it.

@@ -20,6 +20,8 @@ def text_rows(path: Path, is_header: HeaderTest, skip: Skip, options: FileOption
     if ".md" not in map(str.lower, path.suffixes[-2:]):
         with open_text(path, options.encoding) as file:
             lines = re.findall(r".*\n|.+", file.read(_DOCUMENT_CHARACTERS))[:_LINES_JUDGED]
+        if lines and lines[0].startswith("```") and lines[-1].strip() == "```":  # the whole file is in a code fence
+            lines.pop()
         if _is_json(lines):
             return json_rows(path, options.encoding)
         if _is_table(path, lines, is_header, options):
