@@ -86,3 +86,11 @@ def test_misuse_is_named(model_of, tmp_path):
         for message, mistake in mistakes.items():
             with pytest.raises(UserError, match=message):
                 mistake()
+
+
+def test_tokenize_takes_the_option_that_a_refusal_names(model_of):
+    rows = [{"prompt": "red", "completion": "cat", "label": 0}, {"prompt": "blue", "completion": "dog", "label": 1}]
+    with Engine.open(model_of(), device="cpu", dtype="fp32") as engine:
+        with pytest.raises(UserError, match=r"columns\.label"):
+            engine.tokenize(rows)
+        assert len(engine.tokenize(rows, columns={"label": ""})) == 2

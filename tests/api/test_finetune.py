@@ -19,19 +19,22 @@ from torchtune_neuron.cli import main
 from torchtune_neuron.training import Step
 
 USUAL = {"device": "cpu", "dtype": "fp32", "global_batch_size": 6, "optimizer": {"lr": 1e-2, "eps": 1e-4}}
-ROWS = tiny.chat_rows(22)
+ROWS, HELD_OUT = tiny.chat_rows(22), tiny.chat_rows(4, seed=1)
 
 
 @pytest.fixture(scope="module")
 def by_command(model_of, chats, tmp_path_factory):
-    train(folder := tmp_path_factory.mktemp("command"), model=model_of(), dataset=chats, dataset_val=chats, lora=True)
+    held_out = tiny.write_rows(tmp_path_factory.mktemp("data") / "held_out.jsonl", HELD_OUT)
+    train(
+        folder := tmp_path_factory.mktemp("command"), model=model_of(), dataset=chats, dataset_val=held_out, lora=True
+    )
     return folder
 
 
 @pytest.mark.parametrize("held_as", [list, datasets.Dataset.from_list, pandas.DataFrame, lambda rows: {"source": rows}])
 def test_rows_in_memory_give_the_commands_run(model_of, by_command, tmp_path, monkeypatch, held_as):
     monkeypatch.chdir(tmp_path)
-    result = finetune(model=model_of(), dataset=held_as(ROWS), dataset_val=held_as(ROWS), lora=True, **USUAL)
+    result = finetune(model=model_of(), dataset=held_as(ROWS), dataset_val=held_as(HELD_OUT), lora=True, **USUAL)
     assert_same_run(result.output_dir, by_command, 0)
     assert result.output_dir.parent == tmp_path / "runs"
     assert (result.final, result.adapter) == (result.output_dir / "final", result.output_dir / "adapter")
@@ -101,7 +104,14 @@ def test_it_leaves_the_process_as_it_was_even_after_ctrl_c(model_of, tmp_path, m
 
 
 def test_two_devices_give_the_same_run_and_the_same_exception(model_of, by_command, tmp_path):
-    job = {"model": model_of(), "dataset": ROWS, "dataset_val": ROWS, "lora": True, "hardware": {"devices": 2}, **USUAL}
+    job = {
+        "model": model_of(),
+        "dataset": ROWS,
+        "dataset_val": HELD_OUT,
+        "lora": True,
+        "hardware": {"devices": 2},
+        **USUAL,
+    }
     assert_same_run(finetune(**job, output_dir=tmp_path).output_dir, by_command, 2e-4)
     assert "shard: 2" in (tmp_path / "resolved.yaml").read_text()
     with pytest.raises(UserError, match="holds another run"):

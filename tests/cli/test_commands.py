@@ -76,9 +76,9 @@ def test_data_and_plan_foretell_the_run(printed, model_of, chats, tmp_path):
     assert plan["peak_memory"] == sum(plan["memory"].values())
     assert "Layout: shard 4" in printed("plan", "hardware=trn2.3xlarge", *overrides(job | {"device": ...}))
     answer = json.loads(chats.read_text().splitlines()[0])["messages"][-1]["content"]
-    shown = printed("data", *overrides(job | {"dataset_val": chats}))
+    shown = printed("data", *overrides(job | {"dataset_val": 0.1}))
     assert f"[[{answer}<|im_end|>]]" in shown
-    assert "22 of them also occur in training" in shown
+    assert "Validation: 2 samples" in shown
 
 
 def test_the_manuals_recipe_adds_its_loss_term_key_and_metric(printed, model_of, chats, tmp_path):

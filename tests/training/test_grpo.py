@@ -137,7 +137,8 @@ def test_two_steps_equal_trls_on_the_same_completions(job, tmp_path, ours, their
 
 
 def test_it_learns_and_validation_shows_it(job, tmp_path):
-    settings = job(group_size=8) | {"dataset_val": job()["dataset"], "run_val_every_n_steps": 2}
+    held_out = tiny.write_rows(tmp_path / "held_out.jsonl", [{"prompt": tiny.chat(x), "number": 0} for x in tiny.WORDS])
+    settings = job(group_size=8) | {"dataset_val": held_out, "run_val_every_n_steps": 2}
     lines = train(tmp_path, **settings, max_steps=20, lr_scheduler="constant")
     rewards = column(lines, "val_reward")
     assert rewards[-1] > rewards[0] + 0.2

@@ -10,15 +10,16 @@ from typing import Any
 
 from torchtune_neuron.config.component import COMPONENT_KEY
 from torchtune_neuron.config.schema import Config, DatasetSection
-from torchtune_neuron.config.typed import field_types
+from torchtune_neuron.config.typed import field_types, structure
 from torchtune_neuron.data.arrow_source import without_nulls
-from torchtune_neuron.data.encoding import Encoder, EncodingOptions
+from torchtune_neuron.data.dataset import encoder_for, most_lost
 from torchtune_neuron.data.rows import Row
 from torchtune_neuron.data.sample import Sample
-from torchtune_neuron.data.shapes import ShapeReader
-from torchtune_neuron.errors import UserError
+from torchtune_neuron.errors import UserError, suggest
 from torchtune_neuron.files import cache_dir, make_private
 from torchtune_neuron.tokenizers import ChatFormat
+
+_ROW_OPTIONS = ("columns", "format", "system_prompt", "prompt_style", "train_on", "on_bad_row", "max_lost_share")
 
 
 def with_rows_in_files(value: Any, key: str) -> Any:
@@ -39,15 +40,19 @@ def with_rows_in_files(value: Any, key: str) -> Any:
     return str(_written(_plain_rows(value), key))
 
 
-def tokenize_rows(rows: Iterable[Any], chat_format: ChatFormat, config: Config, vocab_size: int) -> list[Sample]:
+def tokenize_rows(
+    rows: Iterable[Any], chat_format: ChatFormat, config: Config, vocab_size: int, options: dict[str, Any]
+) -> list[Sample]:
     """Turns rows into samples, with no cache. What is lost or changed is reported as for a dataset."""
     if isinstance(rows, str | Mapping) or not isinstance(rows, Iterable):
         raise UserError(f"rows must be a list of dicts, a Dataset or a DataFrame, not {type(rows).__name__}.")
-    options = EncodingOptions(config.max_seq_len or 1, "assistant", config.on_bad_row == "skip", "kept")
-    encoder = Encoder(chat_format, ShapeReader(DatasetSection(source="rows")), options)
+    if unused := sorted(options.keys() - _ROW_OPTIONS):
+        raise UserError(f"tokenize has no option '{unused[0]}'. {suggest(unused[0], _ROW_OPTIONS)}")
+    section = structure({"source": "rows", **options}, DatasetSection, "dataset")
+    encoder = encoder_for(section, "dataset", config, chat_format, config.max_seq_len or 1, "kept")
     lines = enumerate(_as_json_line(row, f"row {number}") for number, row in enumerate(_plain_rows(rows)))
     samples = encoder.samples((number, Row(f"row {number}", json.loads(line))) for number, line in lines)
-    encoder.report.refuse_if_too_few("The input", config.max_lost_share)
+    encoder.report.refuse_if_too_few("The input", most_lost(section, config))
     encoder.report.announce("The input")
     if (largest := max(int(each.tokens.max()) for sample in samples for each in sample.sequences)) >= vocab_size:
         text = chat_format.tokenizer.decode([largest])

@@ -96,10 +96,13 @@ class Engine:
             return "a device has no room for the whole model"
         return None if self.sampler.is_twin and not runtime.config.modules else "the model has modules of its own"
 
-    def tokenize(self, rows: Iterable[Any]) -> list[Sample]:
-        """Turns rows of any shape that `dataset` takes into samples. Each one's `index` is its row's."""
+    def tokenize(self, rows: Iterable[Any], **options: Any) -> list[Sample]:
+        """Turns rows of any shape that `dataset` takes into samples. Each one's `index` is its row's.
+
+        `options` are a dataset's, such as `columns` and `system_prompt`.
+        """
         config, vocab_size = self.runtime.config, self.model.architecture.vocab_size
-        return tokenize_rows(rows, self.runtime.job.chat_format, config, vocab_size)
+        return tokenize_rows(rows, self.runtime.job.chat_format, config, vocab_size, options)
 
     def forward_backward(
         self, samples: Sequence[Sample], objective: Objective = token_loss, per: Per = "token"

@@ -1,6 +1,7 @@
 """Writes a placed model as a Hugging Face folder or a PEFT adapter. Every process writes its own part."""
 
 from collections.abc import Iterator
+from functools import cached_property
 from pathlib import Path
 
 import torch
@@ -26,7 +27,10 @@ class ModelWriter:
         runtime.placement.reshard(model)
         self.weight_map = WeightMap(model)
         self.trained_dtype = PRECISIONS[runtime.config.dtype].trained
-        self._rounding_seed = runtime.job.base.rounding_seed(runtime.config.seed)
+
+    @cached_property
+    def _rounding_seed(self) -> int:
+        return self._runtime.job.base.rounding_seed(self._runtime.config.seed)
 
     @property
     def final_dtype(self) -> torch.dtype:
