@@ -16,7 +16,7 @@ import json, sys
 import torch
 from torchtune_neuron import Engine
 from torchtune_neuron.backends import Backend, cpu, gpu
-from torchtune_neuron.compiling import compiled
+from torchtune_neuron.utils.compiling import compiled
 
 # The CPU compiles the functions that a GPU does. Generating code for them would take minutes.
 for name in ("compile_half", "compile_by_rows", "tuned_classes", "vocabulary"):

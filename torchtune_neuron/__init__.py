@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from torchtune_neuron.errors import TuneError, UserError
+from torchtune_neuron.utils.errors import TuneError, UserError
 
 if TYPE_CHECKING:
     from torchtune_neuron.api.finetuning import Result, finetune

@@ -42,8 +42,8 @@ def write_random_model(folder: Path, builder: str, tokenizer: str | None = None,
     from torchtune_neuron.checkpoint.model_files import write_model
     from torchtune_neuron.checkpoint.source import ModelSource
     from torchtune_neuron.config.component import Component
-    from torchtune_neuron.host_group import HostGroup
-    from torchtune_neuron.hub import ModelFiles
+    from torchtune_neuron.utils.host_group import HostGroup
+    from torchtune_neuron.utils.hub import ModelFiles
 
     base = ModelSource(None, Component(f"torchtune_neuron.models.{builder}", changes))
     folder.mkdir(parents=True, exist_ok=True)

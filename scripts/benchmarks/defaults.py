@@ -10,8 +10,8 @@ from itertools import product
 from pathlib import Path
 
 from torchtune_neuron.config import Config, load_config
-from torchtune_neuron.console import quiet
 from torchtune_neuron.training import Run, Trainer, token_loss
+from torchtune_neuron.utils.console import quiet
 
 STEPS, VALIDATION_ROWS = 8, 16
 

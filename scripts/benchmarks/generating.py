@@ -4,7 +4,7 @@ import time
 
 from common import given_job, read_rows, report
 
-from torchtune_neuron.allocator import keep_freed_memory
+from torchtune_neuron.utils.allocator import keep_freed_memory
 
 PEER_BATCH = 64
 job = given_job()

@@ -5,7 +5,7 @@ from unittest import mock
 
 from common import given_job, read_rows, report
 
-from torchtune_neuron.allocator import keep_freed_memory
+from torchtune_neuron.utils.allocator import keep_freed_memory
 
 GROUP, STEPS = 8, 2
 job = given_job()

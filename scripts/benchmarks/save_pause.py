@@ -8,8 +8,8 @@ import tempfile
 import time
 
 from torchtune_neuron.config import Config, load_config
-from torchtune_neuron.console import quiet
 from torchtune_neuron.training import Run, Trainer, token_loss
+from torchtune_neuron.utils.console import quiet
 
 for in_background in ("false", "true"):
     with tempfile.TemporaryDirectory() as folder, quiet():

@@ -10,8 +10,8 @@ from common import SMOLLM
 
 from torchtune_neuron.backends import backend_for
 from torchtune_neuron.config import DistributedConfig, load_config
-from torchtune_neuron.data.passes import slots_needed
-from torchtune_neuron.planning.job import prepare
+from torchtune_neuron.forest.passes import slots_needed
+from torchtune_neuron.job.job import prepare
 from torchtune_neuron.planning.planner import plan_ahead
 
 RANKS = 4

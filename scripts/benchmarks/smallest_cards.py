@@ -13,13 +13,13 @@ from tests.support.ready import ready_architectures
 from tests.support.tiny import write_tokenizer
 from torchtune_neuron import UserError
 from torchtune_neuron.backends import backend_for
-from torchtune_neuron.catalog import CONFIGS
 from torchtune_neuron.config import DistributedConfig, load_config
 from torchtune_neuron.config.hardware import with_profiles
-from torchtune_neuron.console import quiet
-from torchtune_neuron.files import write_json
-from torchtune_neuron.planning.job import prepare
+from torchtune_neuron.job.job import prepare
 from torchtune_neuron.planning.planner import found_dtype, plan_ahead
+from torchtune_neuron.utils.catalog import CONFIGS
+from torchtune_neuron.utils.console import quiet
+from torchtune_neuron.utils.files import write_json
 
 CARDS = [(1, name) for name in ("t4", "l4", "a100-40gb", "l40s", "h100")] + [(2**n, "h100") for n in range(1, 9)]
 

@@ -18,7 +18,7 @@ import torch
 from common import SMOLLM, measure, write_random_model
 
 from torchtune_neuron.backends import backend_for
-from torchtune_neuron.hub import ModelFiles
+from torchtune_neuron.utils.hub import ModelFiles
 
 WORKLOADS = {
     "banking77-full": "banking77_train", "banking77-lora": "banking77_train", "gsm8k-full": "gsm8k_train",

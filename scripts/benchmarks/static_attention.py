@@ -7,9 +7,9 @@ import sys
 
 from torchtune_neuron.backends import backend_for
 from torchtune_neuron.config import DistributedConfig, DPOConfig, load_config
-from torchtune_neuron.console import quiet
-from torchtune_neuron.planning.job import prepare
+from torchtune_neuron.job.job import prepare
 from torchtune_neuron.planning.planner import plan_ahead
+from torchtune_neuron.utils.console import quiet
 
 WAYS = {
     "none": ["packing=none"],

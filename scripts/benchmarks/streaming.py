@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 
 from torchtune_neuron.config import Config, load_config
-from torchtune_neuron.planning.job import prepare
+from torchtune_neuron.job.job import prepare
 
 model, content = sys.argv[1], Path(sys.argv[2]).read_bytes()
 with tempfile.TemporaryDirectory() as folder:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from common import given_job, read_rows, report
 
-from torchtune_neuron.allocator import keep_freed_memory
+from torchtune_neuron.utils.allocator import keep_freed_memory
 
 keep_freed_memory()  # as `tune run` does, before torch starts a thread
 

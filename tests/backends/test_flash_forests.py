@@ -9,9 +9,9 @@ import torch
 
 from tests.support.nki import stand_in_kernels
 from torchtune_neuron.data import Sample, TokenSequence
-from torchtune_neuron.data.forest import Shape, build_forest
-from torchtune_neuron.data.packing import Packer
-from torchtune_neuron.data.passes import slots_needed
+from torchtune_neuron.forest.forest import Shape, build_forest
+from torchtune_neuron.forest.packing import Packer
+from torchtune_neuron.forest.passes import slots_needed
 from torchtune_neuron.modules.attention.dense import DenseAttention
 from torchtune_neuron.modules.attention.runs import RunAttention, key_runs
 

@@ -15,10 +15,11 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from tests.support.neuron_contract import Contract
 from tests.support.running import DISTRIBUTED, assert_same_run, train
 from tests.support.stand_ins import _OnCPU
-from torchtune_neuron import UserError, transfers
+from torchtune_neuron import UserError
 from torchtune_neuron.backends import BACKENDS, CUDA, HPU, MPS, XPU, backend_for, backend_of_ray
 from torchtune_neuron.modules.attention.dense import DenseAttention
 from torchtune_neuron.training import Trainer
+from torchtune_neuron.utils import transfers
 
 
 class MPSOnCPU(_OnCPU, MPS):
@@ -119,7 +120,7 @@ def test_copies_to_apples_gpu_are_waited_for(monkeypatch):
     for device in (backend.device, torch.device("cuda")):
         transfers.to_device(tensor, device)
     assert [call.kwargs["non_blocking"] for call in tensor.to.call_args_list] == [False, True]
-    package = Path(transfers.__file__).parent
+    package = Path(transfers.__file__).parents[1]
     assert [file.name for file in package.rglob("*.py") if "non_blocking" in file.read_text()] == ["transfers.py"]
 
 

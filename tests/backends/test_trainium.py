@@ -12,12 +12,12 @@ from tests.support.ready import ready_architectures
 from tests.support.running import DISTRIBUTED, assert_same_run, train, train_on_ranks, tune
 from torchtune_neuron import UserError
 from torchtune_neuron.backends import XLA, Neuron
-from torchtune_neuron.catalog import PROFILES
 from torchtune_neuron.cli import main
 from torchtune_neuron.config import DistributedConfig, hardware, load_config
 from torchtune_neuron.config.hardware import with_profiles
 from torchtune_neuron.launcher.start import processes_to_start
 from torchtune_neuron.parallel.mesh import MeshShape, groups_along, mesh_shapes, rank_table
+from torchtune_neuron.utils.catalog import PROFILES
 
 # From AWS's tables: chips, ranks on a chip, and a chip's memory in GiB and dense bf16 TFLOP/s.
 _TRN1, _TRN2 = (2, 32, 190), (4, 96, 667)

@@ -6,8 +6,8 @@ import sys
 import pytest
 
 from torchtune_neuron.cli import main
-from torchtune_neuron.console import command_line, log, show, showing_log
-from torchtune_neuron.errors import printable
+from torchtune_neuron.utils.console import command_line, log, show, showing_log
+from torchtune_neuron.utils.errors import printable
 
 ESCAPES = "\x1b]0;title\x07\x9b2J\r\u202e"
 SPELLED = r"\x1b]0;title\x07\x9b2J\r\u202e"

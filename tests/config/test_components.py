@@ -13,7 +13,7 @@ from torchtune_neuron.config import Config, GRPOConfig, load_config
 from torchtune_neuron.config.component import Component, import_announced
 from torchtune_neuron.config.torchtune.datasets import users_dataset
 from torchtune_neuron.config.typed import structure
-from torchtune_neuron.training.rewards import Reward
+from torchtune_neuron.training.rl.rewards import Reward
 
 OWN_CODE = """
 import functools, os, pathlib, torch
@@ -53,7 +53,8 @@ LATER = {"modules": "modules", "grpo.rewards": "grpo.rewards", "builder": "datas
 NEVER = [
     "os.makedirs", "os:makedirs", "open", "builtins.eval", "pathlib.Path", "subprocess.Popen", "torch.os.makedirs",
     "torch.optim.optimizer.warnings.warn", "torch.save", "torch.load", "torch.hub.load",
-    "torchtune_neuron.files.write_text", "torchtune_neuron.models.family.builder", "yaml.unsafe_load", "numpy.save",
+    "torchtune_neuron.utils.files.write_text", "torchtune_neuron.models.family.builder",
+    "yaml.unsafe_load", "numpy.save",
     "own_code.os.makedirs", "own_code.makedirs", "own_code.save", "own_code.touch", "own_code.wrapped",
     "own_code.__builtins__.get", "pytest.__main__.main", "torch.optim.optimizer.torch.save",
 ]  # fmt: skip

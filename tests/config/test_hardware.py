@@ -8,12 +8,12 @@ import pytest
 from tests.support.ready import ready_architectures
 from tests.support.running import assert_same_run, column, train
 from torchtune_neuron import UserError
-from torchtune_neuron.catalog import PROFILES
 from torchtune_neuron.config import Config, DistributedConfig, load_config
 from torchtune_neuron.config.hardware import with_profiles
 from torchtune_neuron.config.typed import unstructure
 from torchtune_neuron.modules import GatedMLP, Renamed
 from torchtune_neuron.parallel.mesh import mesh_shapes
+from torchtune_neuron.utils.catalog import PROFILES
 
 GOLDEN = Path(__file__).parent / "golden"
 

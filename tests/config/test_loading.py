@@ -2,11 +2,11 @@ import pytest
 import yaml
 
 from torchtune_neuron import UserError
-from torchtune_neuron.catalog import CONFIGS
 from torchtune_neuron.config import Config, DistributedConfig, load_config
 from torchtune_neuron.config.loading import built_in_schema, config_from_python
 from torchtune_neuron.config.typed import unstructure
 from torchtune_neuron.config.yaml_files import escaped, to_yaml
+from torchtune_neuron.utils.catalog import CONFIGS
 
 NEEDED = ["model=m", "dataset=d"]
 

@@ -6,13 +6,14 @@ import pytest
 import yaml
 
 from tests.support.running import SINGLE, assert_same_run, overrides, train, tune
-from torchtune_neuron import UserError, redaction
+from torchtune_neuron import UserError
 from torchtune_neuron.config import Config, load_config
-from torchtune_neuron.console import log
 from torchtune_neuron.generation.loading import SavedModel
-from torchtune_neuron.redaction import HIDDEN, hidden, secret_in
-from torchtune_neuron.training.output import write_configs
-from torchtune_neuron.training.resuming import recorded
+from torchtune_neuron.training.storage.output import write_configs
+from torchtune_neuron.training.storage.resuming import recorded
+from torchtune_neuron.utils import redaction
+from torchtune_neuron.utils.console import log
+from torchtune_neuron.utils.redaction import HIDDEN, hidden, secret_in
 
 TRACKER = "tests.config.test_secrets.Tracker"
 SECRETS = {"api_key": "first-secret", "url": "https://me:second-s3cret@host/a?token=third-secret", "note": "4th-secret"}

@@ -8,7 +8,8 @@ import pytest
 from tests.data.test_streaming import batches_of, numbered
 from tests.support import tiny
 from torchtune_neuron import UserError
-from torchtune_neuron.data import arrow_source, dataset, sorted_streams, stream
+from torchtune_neuron.data import dataset, sorted_streams, stream
+from torchtune_neuron.data.readers import arrow_source
 
 JOB = {"dataset.streaming": True, "max_steps": 40, "global_batch_size": 30}
 

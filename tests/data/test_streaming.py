@@ -13,9 +13,10 @@ from tests.support import tiny
 from tests.support.running import DISTRIBUTED, assert_same_run, metrics, overrides, train, train_on_ranks
 from torchtune_neuron import UserError
 from torchtune_neuron.config import DistributedConfig, load_config
-from torchtune_neuron.data import dataset, sources, stream
-from torchtune_neuron.data.encoding import Encoder
-from torchtune_neuron.planning.job import prepare
+from torchtune_neuron.data import dataset, stream
+from torchtune_neuron.data.encoding.encoder import Encoder
+from torchtune_neuron.data.readers import sources
+from torchtune_neuron.job.job import prepare
 
 
 @pytest.fixture(autouse=True)
@@ -165,7 +166,7 @@ def test_it_resumes_on_another_number_of_devices(model_of, chats, tmp_path, monk
 def test_a_hub_dataset_streams_through_datasets(model_of, chats, tmp_path, monkeypatch):
     """The library's own streaming reader, on a local file in place of a repository."""
     load = datasets.load_dataset
-    monkeypatch.setattr("torchtune_neuron.data.arrow_source._hub_revision", lambda name: "abc")
+    monkeypatch.setattr("torchtune_neuron.data.readers.arrow_source._hub_revision", lambda name: "abc")
     monkeypatch.setattr(
         datasets,
         "load_dataset",

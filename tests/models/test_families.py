@@ -18,12 +18,12 @@ from torchtune_neuron import UserError, models
 from torchtune_neuron.checkpoint.source import ModelSource
 from torchtune_neuron.checkpoint.weight_map import WeightMap
 from torchtune_neuron.data import build_forest
-from torchtune_neuron.hub import ModelFiles
 from torchtune_neuron.models.convert_weights import hf_to_tune, tune_to_hf
 from torchtune_neuron.models.families import read_architecture
 from torchtune_neuron.models.names import canonical_place
 from torchtune_neuron.modules import TransformerDecoder
 from torchtune_neuron.training import token_loss
+from torchtune_neuron.utils.hub import ModelFiles
 
 every_family = pytest.mark.parametrize("family", tiny.ALL_FAMILIES)
 older_families = pytest.mark.parametrize("family", tiny.FAMILIES)

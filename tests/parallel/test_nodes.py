@@ -8,7 +8,7 @@ import time
 from tests.support.faults import recipe_with
 from tests.support.programs import free_port
 from tests.support.running import DISTRIBUTED, assert_same_run, command, environment, overrides, train
-from torchtune_neuron.training import output
+from torchtune_neuron.training.storage import output
 
 # The first node stays in the new namespaces, and the second gets its own. A cable joins them, and nothing else.
 APART = """

@@ -21,10 +21,10 @@ from torchtune_neuron.backends import BACKENDS
 from torchtune_neuron.config import DistributedConfig, load_config
 from torchtune_neuron.config.component import Component
 from torchtune_neuron.engine.assembly import assemble
-from torchtune_neuron.host_group import HostGroup
 from torchtune_neuron.parallel import experts
 from torchtune_neuron.parallel.processes import forget_meshes
 from torchtune_neuron.training import Run, token_loss
+from torchtune_neuron.utils.host_group import HostGroup
 
 
 def weightless_model(folder, builder, **changes):

@@ -16,10 +16,10 @@ from tests.support.nki import stand_in_kernels
 from tests.support.stand_ins import NeuronOnCPU
 from torchtune_neuron.backends import BACKENDS
 from torchtune_neuron.config import load_config
-from torchtune_neuron.host_group import HostGroup
 from torchtune_neuron.modules.attention import dense
 from torchtune_neuron.training import Trainer
 from torchtune_neuron.training.recipe import find_recipe, load_recipe, schema_of
+from torchtune_neuron.utils.host_group import HostGroup
 
 _WIDE = (torch.float64, torch.complex64, torch.complex128)
 _READS_DATA = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}

@@ -6,7 +6,7 @@ from functools import cache
 import torch
 
 from torchtune_neuron import models
-from torchtune_neuron.catalog import CONFIGS
+from torchtune_neuron.utils.catalog import CONFIGS
 
 
 def builders():

@@ -12,12 +12,12 @@ from safetensors.torch import load_file
 
 from tests.support import forking
 from tests.support.curves import blank_curves
-from torchtune_neuron import allocator
 from torchtune_neuron.checkpoint.source import ModelSource
 from torchtune_neuron.checkpoint.weight_map import Shard, WeightMap
 from torchtune_neuron.config import load_config
-from torchtune_neuron.hub import ModelFiles
 from torchtune_neuron.training.recipe import find_recipe, load_recipe, schema_of
+from torchtune_neuron.utils import allocator
+from torchtune_neuron.utils.hub import ModelFiles
 
 ROOT = Path(__file__).parents[2]
 SINGLE, DISTRIBUTED = "full_finetune_single_device", "full_finetune_distributed"

@@ -42,7 +42,7 @@ def gradients(model, loss):
 def prepared(**settings):
     from tests.support.running import overrides
     from torchtune_neuron.config import DistributedConfig, load_config
-    from torchtune_neuron.planning.job import prepare
+    from torchtune_neuron.job.job import prepare
 
     job, data, batches = prepare(load_config(DistributedConfig, None, overrides(settings)), pairs="kept")
     return SimpleNamespace(**vars(job), data=data, batches=batches)

@@ -11,9 +11,9 @@ import torch.distributed as dist
 
 from torchtune_neuron.backends import XLA
 from torchtune_neuron.config import load_config
-from torchtune_neuron.errors import TuneError
 from torchtune_neuron.training import Trainer
 from torchtune_neuron.training.recipe import find_recipe, load_recipe, schema_of
+from torchtune_neuron.utils.errors import TuneError
 
 backend = XLA()
 backend.configure_environment(1)

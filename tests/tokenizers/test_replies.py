@@ -3,10 +3,10 @@
 import pytest
 
 from tests.support import real, tiny
-from torchtune_neuron.errors import UserError
 from torchtune_neuron.tokenizers import ChatFormat, load_tokenizer
 from torchtune_neuron.tokenizers.chat_format import BUILT_IN_TEMPLATES
 from torchtune_neuron.tokenizers.replies import Call, Reply, ReplyReader
+from torchtune_neuron.utils.errors import UserError
 
 STOCK = sorted(file.stem for file in real.packaged("trl", "chat_templates").glob("*.jinja"))
 ONE_OF_EACH = [

@@ -16,7 +16,7 @@ from tests.support.sequences import prepared
 from tests.support.tiny import chat
 from torchtune_neuron import UserError
 from torchtune_neuron.data import preview
-from torchtune_neuron.data import turns as finding
+from torchtune_neuron.data.encoding import turns as finding
 from torchtune_neuron.tokenizers import sandbox
 from torchtune_neuron.tokenizers.template import Template
 

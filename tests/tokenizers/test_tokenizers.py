@@ -11,9 +11,9 @@ from mistral_common.tokens.tokenizers.mistral import MistralTokenizer
 
 from tests.support import real, tiny
 from torchtune_neuron import UserError
-from torchtune_neuron.hub import ModelFiles
 from torchtune_neuron.tokenizers import ChatFormat, Tokenizer, load_tokenizer
 from torchtune_neuron.tokenizers.piecewise import LLAMA3_PATTERN
+from torchtune_neuron.utils.hub import ModelFiles
 
 PIECES = [
     *" \n\t\r\u00a0\u3000\x1c",

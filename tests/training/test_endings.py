@@ -15,8 +15,9 @@ from torchtune_neuron import UserError
 from torchtune_neuron.checkpoint.sidecars import SidecarFiles
 from torchtune_neuron.config import Config, load_config
 from torchtune_neuron.engine import writing
-from torchtune_neuron.errors import TuneError
-from torchtune_neuron.training import Run, Step, Trainer, output, token_loss
+from torchtune_neuron.training import Run, Step, Trainer, token_loss
+from torchtune_neuron.training.storage import output
+from torchtune_neuron.utils.errors import TuneError
 
 
 @pytest.fixture

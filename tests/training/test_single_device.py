@@ -14,8 +14,8 @@ from tests.support.running import SINGLE, assert_same_run, column, metrics, tens
 from torchtune_neuron import UserError
 from torchtune_neuron.backends import cpu
 from torchtune_neuron.config.schema import ScheduleSection
-from torchtune_neuron.errors import TuneError
 from torchtune_neuron.optim.lr_schedule import lr_factor
+from torchtune_neuron.utils.errors import TuneError
 
 
 @pytest.fixture(scope="module")

@@ -12,8 +12,8 @@ from tests.support.sequences import gradients, prepared, summed_loss
 from torchtune_neuron import UserError
 from torchtune_neuron.config import Config, load_config
 from torchtune_neuron.config.schema import ScheduleSection
+from torchtune_neuron.job.job import prepare
 from torchtune_neuron.optim.lr_schedule import lr_factor
-from torchtune_neuron.planning.job import prepare
 
 FREEZE = ["*embed_tokens*", "model.layers.0.*", "*.k_proj.weight"]
 GROUPS = [{"match": "*up_proj*", "lr_scale": 0.25}, {"match": ["*norm*", "*.mlp.*"], "weight_decay": 0}]

@@ -20,14 +20,14 @@ from torchtune_neuron.config.hardware import with_profiles
 from torchtune_neuron.config.loading import SCHEMAS, config_from_python, python_values, read_config
 from torchtune_neuron.config.schema import DistributedConfig, as_list
 from torchtune_neuron.config.yaml_files import to_yaml
-from torchtune_neuron.console import quiet, showing_log
 from torchtune_neuron.data.in_memory import with_rows_in_files
-from torchtune_neuron.errors import Stopped, TuneError, UserError
 from torchtune_neuron.launcher.start import implies_lora, processes_to_start
 from torchtune_neuron.parallel.processes import guest_process_group, is_worker
-from torchtune_neuron.training import output
 from torchtune_neuron.training.recipe import find_recipe, load_recipe, schema_of
-from torchtune_neuron.training.rewards import names_of, require_importable
+from torchtune_neuron.training.rl.rewards import names_of, require_importable
+from torchtune_neuron.training.storage import output
+from torchtune_neuron.utils.console import quiet, showing_log
+from torchtune_neuron.utils.errors import Stopped, TuneError, UserError
 
 PathLike = str | os.PathLike[str]
 

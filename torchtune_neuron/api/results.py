@@ -7,12 +7,12 @@ from typing import Any
 from torchtune_neuron.config import Config
 from torchtune_neuron.config.loading import config_from_python
 from torchtune_neuron.config.typed import Count, Natural, structure
-from torchtune_neuron.console import showing_log
 from torchtune_neuron.data.in_memory import with_rows_in_files
 from torchtune_neuron.evaluation import scoring
 from torchtune_neuron.evaluation.held_out import read_like, require_data_keys
 from torchtune_neuron.exporting.gguf_file import export_gguf
 from torchtune_neuron.generation.loading import SavedModel
+from torchtune_neuron.utils.console import showing_log
 
 
 def evaluate(

@@ -5,13 +5,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torchtune_neuron.config.typed import Count, Natural, NonNegative, Share, structure
-from torchtune_neuron.data.messages import read_messages
-from torchtune_neuron.data.rows import BadRow
-from torchtune_neuron.data.tools import read_tools
-from torchtune_neuron.errors import UserError
+from torchtune_neuron.data.readers.rows import BadRow
+from torchtune_neuron.data.shapes.messages import read_messages
+from torchtune_neuron.data.shapes.tools import read_tools
 from torchtune_neuron.generation.answering import complete, encode_prompt, text_of
 from torchtune_neuron.generation.loading import LoadedModel, SavedModel
 from torchtune_neuron.generation.sampling import Sampling
+from torchtune_neuron.utils.errors import UserError
 
 Prompt = str | Sequence[dict[str, Any]]
 

@@ -12,7 +12,7 @@ from torchtune_neuron.backends.mps import MPS
 from torchtune_neuron.backends.neuron import Neuron
 from torchtune_neuron.backends.xla import XLA
 from torchtune_neuron.backends.xpu import XPU
-from torchtune_neuron.errors import UserError, suggest
+from torchtune_neuron.utils.errors import UserError, suggest
 
 BACKENDS: dict[str, type[Backend]] = {kind.name: kind for kind in (CPU, CUDA, Neuron, XLA, MPS, XPU, HPU)}
 

@@ -11,14 +11,14 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from torchtune_neuron.compiling import compiled
 from torchtune_neuron.config.schema import HardwareSection
-from torchtune_neuron.data import Forest
-from torchtune_neuron.errors import UserError
+from torchtune_neuron.forest import Forest
 from torchtune_neuron.modules import Architecture
 from torchtune_neuron.modules.attention.dense import CausalAttention, DenseAttention
 from torchtune_neuron.modules.attention.layer import Attend
 from torchtune_neuron.modules.target_logits import Vocabulary
+from torchtune_neuron.utils.compiling import compiled
+from torchtune_neuron.utils.errors import UserError
 
 _COPIES_UNDER_A_CAP = 5  # of a score in bf16: its tanh and its probability in fp32, and that rounded
 Kernels = Literal["plain", "in place", "compiled"]

@@ -11,15 +11,15 @@ import psutil
 import torch
 from torch import nn
 
-from torchtune_neuron import allocator
 from torchtune_neuron.backends.backend import Backend, Kernels, set_defaults
-from torchtune_neuron.data import Forest
+from torchtune_neuron.forest import Forest
 from torchtune_neuron.modules import Architecture, Attention, GatedMLP, Linear, RMSNorm
 from torchtune_neuron.modules.attention.blocks import MOST_KEYS_KEPT, MOST_QUERIES, BlockAttention
 from torchtune_neuron.modules.attention.layer import Attend
 from torchtune_neuron.modules.target_logits import Vocabulary
 from torchtune_neuron.modules.tuned.in_place import InPlaceAttention, InPlaceMLP, InPlaceNorm, InPlaceVocabulary
 from torchtune_neuron.modules.tuned.lora import FusedLoRALinear
+from torchtune_neuron.utils import allocator
 
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 _HUGE_PAGES = Path("/sys/kernel/mm/transparent_hugepage")

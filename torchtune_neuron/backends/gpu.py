@@ -10,9 +10,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from torchtune_neuron.backends.backend import Backend, Kernels
-from torchtune_neuron.compiling import compiled, vary
-from torchtune_neuron.data import Forest
-from torchtune_neuron.errors import UserError
+from torchtune_neuron.forest import Forest
 from torchtune_neuron.modules import Architecture, Attention, Linear
 from torchtune_neuron.modules.attention.flex import FEWEST_SLOTS, TILE, FlexAttention
 from torchtune_neuron.modules.attention.layer import Attend
@@ -21,6 +19,8 @@ from torchtune_neuron.modules.recurrent.paths import Paths
 from torchtune_neuron.modules.target_logits import Vocabulary
 from torchtune_neuron.modules.tuned.compiled_head import CompiledVocabulary
 from torchtune_neuron.modules.tuned.lora import FusedLoRALinear
+from torchtune_neuron.utils.compiling import compiled, vary
+from torchtune_neuron.utils.errors import UserError
 
 
 class GPU(Backend):

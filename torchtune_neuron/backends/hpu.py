@@ -6,7 +6,7 @@ from importlib.util import find_spec
 from typing import Any
 
 from torchtune_neuron.backends.backend import Backend, set_defaults
-from torchtune_neuron.compiling import compiled
+from torchtune_neuron.utils.compiling import compiled
 
 _BRIDGE = "habana_frameworks"
 

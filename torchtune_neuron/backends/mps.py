@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 
-from torchtune_neuron import transfers
 from torchtune_neuron.backends.backend import Backend
-from torchtune_neuron.errors import UserError
+from torchtune_neuron.utils import transfers
+from torchtune_neuron.utils.errors import UserError
 
 
 class MPS(Backend):

@@ -7,13 +7,13 @@ from typing import Any
 import torch
 
 from torchtune_neuron.backends.backend import Backend, set_defaults
-from torchtune_neuron.compiling import compiled
-from torchtune_neuron.data import Forest
-from torchtune_neuron.errors import UserError
-from torchtune_neuron.files import cache_dir
+from torchtune_neuron.forest import Forest
 from torchtune_neuron.modules import Architecture
 from torchtune_neuron.modules.attention.layer import Attend
 from torchtune_neuron.modules.attention.runs import RunAttention
+from torchtune_neuron.utils.compiling import compiled
+from torchtune_neuron.utils.errors import UserError
+from torchtune_neuron.utils.files import cache_dir
 
 NEURON_INDEX = "https://pip.repos.neuron.amazonaws.com"
 EFA_SETTINGS = {"FI_PROVIDER": "efa", "FI_EFA_USE_DEVICE_RDMA": "1", "FI_EFA_FORK_SAFE": "1"}

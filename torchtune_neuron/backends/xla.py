@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from torchtune_neuron.backends.backend import Backend, Strategy, set_defaults
 from torchtune_neuron.backends.neuron import NEURON_INDEX, configure_efa, visible_cores
 from torchtune_neuron.config.schema import HardwareSection
-from torchtune_neuron.files import cache_dir
 from torchtune_neuron.modules import Linear
+from torchtune_neuron.utils.files import cache_dir
 
 _CORES_ON_A_CHIP = 2  # of Trainium 1
 # Without the last, the -inf in attention's scores becomes NaN in a transpose.

@@ -17,16 +17,16 @@ from torchtune_neuron.checkpoint.peft_options import (
 from torchtune_neuron.checkpoint.reading import Region, StoredTensors
 from torchtune_neuron.checkpoint.rounding import Reader
 from torchtune_neuron.checkpoint.source import ModelSource
-from torchtune_neuron.console import log
-from torchtune_neuron.errors import UserError
-from torchtune_neuron.files import read_json, read_json_if_present, require_format, write_json
-from torchtune_neuron.hub import ModelFiles
 from torchtune_neuron.models.names import EMBEDDING, PEFT_PREFIX, SCORE, TRAINED_ROWS, in_wrapper
 from torchtune_neuron.modules import nf4
 from torchtune_neuron.modules.architecture import EXPERTS_TARGET
 from torchtune_neuron.modules.experts.stacked import StackedLinear
 from torchtune_neuron.modules.lora import HEAD_TARGET, LoRASpec
-from torchtune_neuron.seeds import derive_seed
+from torchtune_neuron.utils.console import log
+from torchtune_neuron.utils.errors import UserError
+from torchtune_neuron.utils.files import read_json, read_json_if_present, require_format, write_json
+from torchtune_neuron.utils.hub import ModelFiles
+from torchtune_neuron.utils.seeds import derive_seed
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _BASE_RECORD = "adapter_base.json"  # apart, since PEFT warns of keys that it does not know

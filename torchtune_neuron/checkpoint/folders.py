@@ -12,9 +12,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from torchtune_neuron.errors import TuneError
-from torchtune_neuron.host_group import HostGroup
-from torchtune_neuron.hub import LICENCE_FILES, PROCESSOR_FILES, TOKENIZER_FILES
+from torchtune_neuron.utils.errors import TuneError
+from torchtune_neuron.utils.host_group import HostGroup
+from torchtune_neuron.utils.hub import LICENCE_FILES, PROCESSOR_FILES, TOKENIZER_FILES
 
 _PARTIAL, _REMOVED = ".partial", ".removed"
 _BYTES_AT_ONCE = 1 << 26
@@ -30,14 +30,14 @@ def atomic_folder(folder: Path, group: HostGroup) -> Iterator[Path]:
     """Yields a hidden folder for all processes to fill, which then takes the place of `folder`."""
     partial = folder.with_name(f".{folder.name}{_PARTIAL}")
     try:
-        if group.is_keeper:
+        if group.is_disk_leader:
             shutil.rmtree(partial, ignore_errors=True)
             partial.mkdir(parents=True)
         group.barrier()
         yield partial
         group.barrier()
         complete_from_other_disks(partial, group)
-        if group.is_keeper:
+        if group.is_disk_leader:
             for path in (*partial.rglob("*"), partial):
                 _sync(path)
             replaced = _hide(folder) if folder.exists() else None
@@ -80,11 +80,11 @@ def is_own_file(name: str) -> bool:
 
 def complete_from_other_disks(folder: Path, group: HostGroup) -> None:
     """Makes each disk's copy whole. A byte is written on one disk and is zero on the others, so OR joins them."""
-    if len(group.keepers) == 1 or not group.is_keeper:
+    if len(group.disk_leaders) == 1 or not group.is_disk_leader:
         return
-    listings: list[Any] = [None] * len(group.keepers)
+    listings: list[Any] = [None] * len(group.disk_leaders)
     own = {str(file.relative_to(folder)): file.stat().st_size for file in folder.rglob("*") if file.is_file()}
-    dist.all_gather_object(listings, own, group=group.keeper_group)
+    dist.all_gather_object(listings, own, group=group.disk_leader_group)
     for name in sorted({name for listing in listings for name in listing}):
         (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).touch()
@@ -94,7 +94,7 @@ def complete_from_other_disks(folder: Path, group: HostGroup) -> None:
                 block = torch.zeros(min(_BYTES_AT_ONCE, size - start), dtype=torch.uint8)
                 file.seek(start)
                 file.readinto(block.numpy().data)
-                dist.all_reduce(block, dist.ReduceOp.BOR, group=group.keeper_group)
+                dist.all_reduce(block, dist.ReduceOp.BOR, group=group.disk_leader_group)
                 file.seek(start)
                 file.write(block.numpy().data)
 

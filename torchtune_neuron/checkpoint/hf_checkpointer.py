@@ -13,12 +13,12 @@ from torchtune_neuron.checkpoint.folders import atomic_folder, remove_folder
 from torchtune_neuron.checkpoint.reading import StoredTensors, listed_files
 from torchtune_neuron.checkpoint.sidecars import GENERATION_CONFIG
 from torchtune_neuron.checkpoint.writing import Header, group_into_files, write_tensors
-from torchtune_neuron.errors import UserError, suggest
-from torchtune_neuron.files import own_files, read_json_if_present, write_json
-from torchtune_neuron.host_group import HostGroup
-from torchtune_neuron.hub import LICENCE_FILES, TOKENIZER_FILES, WEIGHT_FILES
 from torchtune_neuron.models.convert_weights import hf_to_tune, tune_to_hf
 from torchtune_neuron.models.families import read_architecture
+from torchtune_neuron.utils.errors import UserError, suggest
+from torchtune_neuron.utils.files import own_files, read_json_if_present, write_json
+from torchtune_neuron.utils.host_group import HostGroup
+from torchtune_neuron.utils.hub import LICENCE_FILES, TOKENIZER_FILES, WEIGHT_FILES
 
 _RECIPE_STATE = "recipe_state.pt"
 

@@ -10,7 +10,7 @@ from torchtune_neuron.checkpoint.model_files import write_model
 from torchtune_neuron.checkpoint.rounding import round_stochastically
 from torchtune_neuron.checkpoint.source import ModelSource
 from torchtune_neuron.checkpoint.writing import Part
-from torchtune_neuron.host_group import HostGroup
+from torchtune_neuron.utils.host_group import HostGroup
 
 
 def write_merged(folder: Path, base: ModelSource, weights: AdaptedWeights, group: HostGroup) -> float:

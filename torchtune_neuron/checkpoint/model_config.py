@@ -4,12 +4,12 @@ from pathlib import Path
 from typing import Any
 
 from torchtune_neuron.checkpoint.reading import StoredTensors, refuse_other_folders
-from torchtune_neuron.errors import UserError
-from torchtune_neuron.files import read_json
-from torchtune_neuron.hub import WEIGHT_FILES, ModelFiles
 from torchtune_neuron.models.families import WRAPPERS, read_architecture
 from torchtune_neuron.models.names import HEAD
 from torchtune_neuron.modules import Architecture
+from torchtune_neuron.utils.errors import UserError
+from torchtune_neuron.utils.files import read_json
+from torchtune_neuron.utils.hub import WEIGHT_FILES, ModelFiles
 
 _TIED = "tie_word_embeddings"
 _DROPPED = ("_name_or_path", "auto_map", "quantization_config")

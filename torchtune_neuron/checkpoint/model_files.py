@@ -8,10 +8,10 @@ import torch
 
 from torchtune_neuron.checkpoint.source import ModelSource
 from torchtune_neuron.checkpoint.writing import Header, Part, only_finite, write_tensors
-from torchtune_neuron.host_group import HostGroup
-from torchtune_neuron.hub import WEIGHT_FILES
 from torchtune_neuron.models.names import EMBEDDING, HEAD, transformers_name
 from torchtune_neuron.modules.experts.stacked import StackedLinear
+from torchtune_neuron.utils.host_group import HostGroup
+from torchtune_neuron.utils.hub import WEIGHT_FILES
 
 
 def write_model(

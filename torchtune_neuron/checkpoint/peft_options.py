@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from torchtune_neuron.errors import UserError
 from torchtune_neuron.models.names import PEFT_PREFIX, SCORE, TRAINED_ROWS
+from torchtune_neuron.utils.errors import UserError
 
 _IMPLEMENTED = {"peft_type", "r", "lora_alpha", "lora_dropout", "use_rslora", "use_dora", "trainable_token_indices"}
 # These say which tensors there are, which the file shows too, or they change nothing once an adapter is trained.

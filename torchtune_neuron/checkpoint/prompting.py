@@ -6,10 +6,10 @@ from typing import Any, Literal
 
 from torchtune_neuron.config.typed import Count, structure
 from torchtune_neuron.config.yaml_files import read_record
-from torchtune_neuron.errors import UserError
-from torchtune_neuron.files import read_json_if_present, require_format, write_json
 from torchtune_neuron.tokenizers import ChatFormat, Tokenizer
 from torchtune_neuron.tokenizers.chat_format import PROMPTING_FILE
+from torchtune_neuron.utils.errors import UserError
+from torchtune_neuron.utils.files import read_json_if_present, require_format, write_json
 
 _FORMAT = 1
 

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from torchtune_neuron.checkpoint.tensor_files import Entry, Region
-from torchtune_neuron.errors import UserError
+from torchtune_neuron.utils.errors import UserError
 
 _FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)

@@ -11,11 +11,11 @@ from torch import Tensor
 
 from torchtune_neuron.checkpoint.quantized import dequantized
 from torchtune_neuron.checkpoint.tensor_files import Region, TensorFiles
-from torchtune_neuron.errors import UserError
-from torchtune_neuron.files import read_json_if_present
-from torchtune_neuron.hub import WEIGHT_FILES, shard_names
 from torchtune_neuron.models.families import quantization_of
 from torchtune_neuron.models.names import HEAD, PEFT_PREFIX, SCORE, canonical_place
+from torchtune_neuron.utils.errors import UserError
+from torchtune_neuron.utils.files import read_json_if_present
+from torchtune_neuron.utils.hub import WEIGHT_FILES, shard_names
 
 Read = Callable[[str, Region], Tensor]  # by canonical name
 

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from torchtune_neuron.checkpoint.reading import Read, Region
-from torchtune_neuron.seeds import derive_seed
+from torchtune_neuron.utils.seeds import derive_seed
 
 NOISE_LEVELS = 1 << 16
 _ELEMENTS_AT_ONCE = 1 << 18  # stays in the cache

@@ -12,10 +12,10 @@ import yaml
 from torchtune_neuron.checkpoint.prompting import Prompting
 from torchtune_neuron.checkpoint.source import ModelSource
 from torchtune_neuron.config.schema import as_list
-from torchtune_neuron.console import log
-from torchtune_neuron.files import own_files, read_json_if_present, write_json
-from torchtune_neuron.hub import LICENCE_FILES, PROCESSOR_FILES
 from torchtune_neuron.tokenizers import ChatFormat
+from torchtune_neuron.utils.console import log
+from torchtune_neuron.utils.files import own_files, read_json_if_present, write_json
+from torchtune_neuron.utils.hub import LICENCE_FILES, PROCESSOR_FILES
 
 GENERATION_CONFIG = "generation_config.json"
 _LICENCE_KEYS = ("license", "license_name", "license_link")

@@ -17,13 +17,13 @@ from torchtune_neuron.checkpoint.rounding import Reader, in_gaps, is_narrower, n
 from torchtune_neuron.checkpoint.weight_map import WeightMap
 from torchtune_neuron.config.component import Component
 from torchtune_neuron.config.schema import Config
-from torchtune_neuron.errors import UserError
-from torchtune_neuron.files import read_json_if_present
-from torchtune_neuron.hub import ModelFiles
 from torchtune_neuron.models.families import WRAPPERS, scoring_config, with_score
 from torchtune_neuron.models.names import EMBEDDING, HEAD, SCORE
 from torchtune_neuron.modules import Architecture, Linear, TransformerDecoder
-from torchtune_neuron.seeds import derive_seed
+from torchtune_neuron.utils.errors import UserError
+from torchtune_neuron.utils.files import read_json_if_present
+from torchtune_neuron.utils.hub import ModelFiles
+from torchtune_neuron.utils.seeds import derive_seed
 
 _ROWS_AT_ONCE = 4096
 _SAMPLE = 1 << 20  # elements that stand for all the weights

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from torchtune_neuron.console import log
-from torchtune_neuron.files import atomic_file, json_line
+from torchtune_neuron.utils.console import log
+from torchtune_neuron.utils.files import atomic_file, json_line
 
 Line = dict[str, Any]
 

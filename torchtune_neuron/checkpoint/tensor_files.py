@@ -11,7 +11,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from torchtune_neuron.errors import UserError
+from torchtune_neuron.utils.errors import UserError
 
 Region = tuple[slice, ...]  # rows, then columns; () is everything
 

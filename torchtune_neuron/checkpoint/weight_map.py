@@ -11,9 +11,9 @@ from torch import Tensor
 from torchtune_neuron.checkpoint.reading import Read, Region
 from torchtune_neuron.checkpoint.rounding import for_dtype
 from torchtune_neuron.checkpoint.writing import Header, Part, only_finite, write_tensors
-from torchtune_neuron.errors import UserError
 from torchtune_neuron.models.names import hf_name
 from torchtune_neuron.modules import Piece, Renamed, TransformerDecoder
+from torchtune_neuron.utils.errors import UserError
 
 
 class Shard(NamedTuple):

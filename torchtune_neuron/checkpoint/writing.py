@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from torchtune_neuron.checkpoint.tensor_files import DTYPES, Region
-from torchtune_neuron.errors import TuneError
-from torchtune_neuron.files import write_json
+from torchtune_neuron.utils.errors import TuneError
+from torchtune_neuron.utils.files import write_json
 
 MAX_FILE_BYTES = 5 * 10**9
 _CODES = {dtype: code for code, dtype in DTYPES.items()}

@@ -7,8 +7,8 @@ import sys
 from collections.abc import Sequence
 from importlib.util import find_spec
 
-from torchtune_neuron.allocator import keep_freed_memory
-from torchtune_neuron.console import command_line, log
+from torchtune_neuron.utils.allocator import keep_freed_memory
+from torchtune_neuron.utils.console import command_line, log
 
 _COMMANDS = (
     "run", "sweep", "data", "plan", "generate", "eval", "compare", "export", "download", "upload", "ls", "cp", "cat",

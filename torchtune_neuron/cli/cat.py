@@ -2,9 +2,9 @@
 
 import argparse
 
-from torchtune_neuron.catalog import CONFIGS
-from torchtune_neuron.errors import printable
-from torchtune_neuron.files import read_text
+from torchtune_neuron.utils.catalog import CONFIGS
+from torchtune_neuron.utils.errors import printable
+from torchtune_neuron.utils.files import read_text
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from torchtune_neuron.console import log, show
+from torchtune_neuron.utils.console import log, show
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

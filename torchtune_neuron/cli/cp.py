@@ -3,10 +3,10 @@
 import argparse
 from pathlib import Path
 
-from torchtune_neuron.catalog import CONFIGS, PROFILES, RECIPES
-from torchtune_neuron.console import show
-from torchtune_neuron.errors import UserError, suggest
-from torchtune_neuron.files import write_text
+from torchtune_neuron.utils.catalog import CONFIGS, PROFILES, RECIPES
+from torchtune_neuron.utils.console import show
+from torchtune_neuron.utils.errors import UserError, suggest
+from torchtune_neuron.utils.files import write_text
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -6,7 +6,7 @@ import os
 import sys
 
 from torchtune_neuron.cli.arguments import add_config, config_of, number
-from torchtune_neuron.console import log
+from torchtune_neuron.utils.console import log
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from torchtune_neuron.data import preview
     from torchtune_neuron.data.quality import quality_warnings
-    from torchtune_neuron.planning.job import prepare
+    from torchtune_neuron.job.job import prepare
 
     config = config_of(arguments)
     is_plain = config.training_method().rows == "chats" and not arguments.recipe

@@ -8,8 +8,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, TextIO
 
-from torchtune_neuron.errors import UserError
-from torchtune_neuron.files import atomic_file
+from torchtune_neuron.utils.errors import UserError
+from torchtune_neuron.utils.files import atomic_file
 
 if TYPE_CHECKING:
     from torchtune_neuron.data.dataset import Dataset

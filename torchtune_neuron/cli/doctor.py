@@ -8,10 +8,10 @@ from importlib import metadata
 from pathlib import Path
 
 from torchtune_neuron.cli.arguments import number
-from torchtune_neuron.console import show
-from torchtune_neuron.errors import TuneError, UserError, printable
-from torchtune_neuron.files import cache_dir, write_text
-from torchtune_neuron.redaction import hide
+from torchtune_neuron.utils.console import show
+from torchtune_neuron.utils.errors import TuneError, UserError, printable
+from torchtune_neuron.utils.files import cache_dir, write_text
+from torchtune_neuron.utils.redaction import hide
 
 _PACKAGES = (
     "torchtune-neuron",

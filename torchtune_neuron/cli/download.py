@@ -5,8 +5,8 @@ import contextlib
 import tempfile
 from pathlib import Path
 
-from torchtune_neuron.console import show
-from torchtune_neuron.errors import UserError
+from torchtune_neuron.utils.console import show
+from torchtune_neuron.utils.errors import UserError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from torchtune_neuron.hub import download
+    from torchtune_neuron.utils.hub import download
 
     if arguments.source != "huggingface":
         raise UserError(

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 from torchtune_neuron.cli.arguments import add_model, number
 from torchtune_neuron.cli.data_files import as_override, open_output, read_dataset, require_free
-from torchtune_neuron.console import log, quiet, show
-from torchtune_neuron.errors import TuneError, UserError
-from torchtune_neuron.files import json_line
+from torchtune_neuron.utils.console import log, quiet, show
+from torchtune_neuron.utils.errors import TuneError, UserError
+from torchtune_neuron.utils.files import json_line
 
 if TYPE_CHECKING:
     from torchtune_neuron.generation.loading import SavedModel

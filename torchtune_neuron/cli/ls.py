@@ -3,7 +3,7 @@
 import argparse
 import textwrap
 
-from torchtune_neuron.catalog import CONFIGS, PROFILES, RECIPES
+from torchtune_neuron.utils.catalog import CONFIGS, PROFILES, RECIPES
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

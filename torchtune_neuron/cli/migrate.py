@@ -3,8 +3,8 @@
 import argparse
 
 from torchtune_neuron.cli.arguments import number
-from torchtune_neuron.console import log
-from torchtune_neuron.errors import printable
+from torchtune_neuron.utils.console import log
+from torchtune_neuron.utils.errors import printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,7 +18,7 @@ def run(arguments: argparse.Namespace) -> None:
     from torchtune_neuron.config.loading import built_in_schema, read_config
     from torchtune_neuron.config.typed import structure, without_defaults
     from torchtune_neuron.config.yaml_files import resolved, to_yaml
-    from torchtune_neuron.redaction import hidden
+    from torchtune_neuron.utils.redaction import hidden
 
     schema = built_in_schema(arguments.config, arguments.overrides)
     values, notes = read_config(schema, arguments.config, arguments.overrides, arguments.devices)

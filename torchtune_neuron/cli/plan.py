@@ -4,8 +4,8 @@ import argparse
 import json
 
 from torchtune_neuron.cli.arguments import add_config, config_of
-from torchtune_neuron.console import log, show
-from torchtune_neuron.errors import HubError
+from torchtune_neuron.utils.console import log, show
+from torchtune_neuron.utils.errors import HubError
 
 _STEPS_SAMPLED = 32
 
@@ -19,8 +19,8 @@ def run(arguments: argparse.Namespace) -> None:
     from torchtune_neuron.backends import backend_for
     from torchtune_neuron.config import DistributedConfig
     from torchtune_neuron.config.hardware import with_profiles
+    from torchtune_neuron.job.job import job_from_sizes, prepare
     from torchtune_neuron.optim.optimizers import check_optimizer
-    from torchtune_neuron.planning.job import job_from_sizes, prepare
     from torchtune_neuron.planning.planner import Planner, found_dtype, measured_workload
     from torchtune_neuron.planning.workload import Workload
 

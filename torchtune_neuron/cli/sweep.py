@@ -2,8 +2,8 @@
 
 import argparse
 
-from torchtune_neuron.console import show
-from torchtune_neuron.errors import TuneError
+from torchtune_neuron.utils.console import show
+from torchtune_neuron.utils.errors import TuneError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

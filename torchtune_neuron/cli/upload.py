@@ -3,8 +3,8 @@
 import argparse
 from pathlib import Path
 
-from torchtune_neuron.console import show
-from torchtune_neuron.errors import UserError
+from torchtune_neuron.utils.console import show
+from torchtune_neuron.utils.errors import UserError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -13,8 +13,8 @@ from typing import Any, NoReturn
 
 from torchtune_neuron.config.origins import Origin, module_name, origin_of, origin_of_file, origin_of_package, unwrapped
 from torchtune_neuron.config.roles import USERS_DATASET, role_of
-from torchtune_neuron.console import log
-from torchtune_neuron.errors import UserError, suggest
+from torchtune_neuron.utils.console import log
+from torchtune_neuron.utils.errors import UserError, suggest
 
 COMPONENT_KEY = "_component_"
 _unchecked: ContextVar[list[str] | None] = ContextVar("unchecked", default=None)

@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, get_args
 
-from torchtune_neuron.catalog import PROFILES
 from torchtune_neuron.config.loading import AnyConfig
 from torchtune_neuron.config.schema import Config, as_list
 from torchtune_neuron.config.typed import NonNegative, field_types, structure
 from torchtune_neuron.config.yaml_files import read_yaml
-from torchtune_neuron.errors import UserError, suggest
+from torchtune_neuron.utils.catalog import PROFILES
+from torchtune_neuron.utils.errors import UserError, suggest
 
 _MAX_DEPTH = 16
 _PRODUCT_NAME = Path("/sys/devices/virtual/dmi/id/product_name")  # on EC2, the instance type

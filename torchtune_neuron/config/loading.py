@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
-from torchtune_neuron.catalog import CONFIGS
 from torchtune_neuron.config import torchtune
 from torchtune_neuron.config.component import check_file, check_later_import
 from torchtune_neuron.config.overrides import apply_overrides, set_values
@@ -13,9 +12,10 @@ from torchtune_neuron.config.reward_methods import GRPOConfig, KTOConfig, Reward
 from torchtune_neuron.config.schema import Config, DistillConfig, DistributedConfig, DPOConfig, as_list
 from torchtune_neuron.config.typed import structure
 from torchtune_neuron.config.yaml_files import escaped, is_saved, read_yaml, resolved
-from torchtune_neuron.console import log
-from torchtune_neuron.errors import UserError
-from torchtune_neuron.redaction import HIDDEN, is_placeholder, texts_in
+from torchtune_neuron.utils.catalog import CONFIGS
+from torchtune_neuron.utils.console import log
+from torchtune_neuron.utils.errors import UserError
+from torchtune_neuron.utils.redaction import HIDDEN, is_placeholder, texts_in
 
 AnyConfig = TypeVar("AnyConfig", bound=Config)
 

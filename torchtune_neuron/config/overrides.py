@@ -10,7 +10,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from torchtune_neuron.config.component import COMPONENT_KEY
 from torchtune_neuron.config.typed import field_types, options
-from torchtune_neuron.errors import UserError
+from torchtune_neuron.utils.errors import UserError
 
 _ESCAPES = {"n": "\n", "t": "\t", "\\": "\\"}
 

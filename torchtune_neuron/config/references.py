@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from omegaconf.basecontainer import BaseContainer
 
-from torchtune_neuron import redaction
+from torchtune_neuron.utils import redaction
 
 REFERENCE = re.compile(r"(?<!\\)(\\*)\$\{")  # an odd number of backslashes makes it plain text
 _VARIABLE = re.compile(r"\$\{\s*oc\.env:\s*['\"]?(\w+)")

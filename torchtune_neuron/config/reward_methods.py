@@ -6,7 +6,7 @@ from typing import ClassVar, Literal
 from torchtune_neuron.config.method import Generation, Method
 from torchtune_neuron.config.schema import DistributedConfig, as_list
 from torchtune_neuron.config.typed import Count, NonNegative, Positive, Share
-from torchtune_neuron.errors import UserError
+from torchtune_neuron.utils.errors import UserError
 
 _MOST_COMPLETIONS = 4096
 

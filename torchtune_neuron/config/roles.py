@@ -138,7 +138,7 @@ _ROLES = {
     "grpo.rewards": Role(
         "your own function, or an installed package's that has the parameter completions",
         _is_reward,
-        ("torchtune_neuron.training.built_in_rewards",),
+        ("torchtune_neuron.training.rl.built_in_rewards",),
     ),
 }
 _RECIPES_OWN = Role(

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Literal
 from torchtune_neuron.config.component import Component
 from torchtune_neuron.config.method import FrozenModel, Method
 from torchtune_neuron.config.typed import BelowOne, Count, Fraction, Natural, NonNegative, Positive, Share, structure
-from torchtune_neuron.errors import UserError
+from torchtune_neuron.utils.errors import UserError
 
 Auto = Literal["auto"]
 Change = Literal["data", "model"]

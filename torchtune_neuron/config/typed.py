@@ -8,7 +8,7 @@ import typing
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 from torchtune_neuron.config.component import COMPONENT_KEY, Component
-from torchtune_neuron.errors import UserError, suggest
+from torchtune_neuron.utils.errors import UserError, suggest
 
 
 @dataclasses.dataclass(frozen=True)

@@ -14,9 +14,9 @@ from torchtune_neuron.config.references import (
     note_secret_variables,
     without_imports,
 )
-from torchtune_neuron.errors import UserError
-from torchtune_neuron.files import read_text, require_format
-from torchtune_neuron.redaction import KeyPath, is_placeholder, note_secrets
+from torchtune_neuron.utils.errors import UserError
+from torchtune_neuron.utils.files import read_text, require_format
+from torchtune_neuron.utils.redaction import KeyPath, is_placeholder, note_secrets
 
 MAX_CONFIG_BYTES = 1 << 20
 MAX_CONFIG_VALUES = 20_000  # with YAML's aliases written out

@@ -1,6 +1,5 @@
-"""rows -> conversations -> token sequences -> steps -> forests"""
+"""From rows to samples, and from samples to steps. Recipes import the forest's types from here."""
 
-from torchtune_neuron.data.forest import Forest, Targets, build_forest
-from torchtune_neuron.data.sample import Sample, TokenSequence
+from torchtune_neuron.forest import Forest, Sample, Targets, TokenSequence, build_forest
 
 __all__ = ["Forest", "Sample", "Targets", "TokenSequence", "build_forest"]

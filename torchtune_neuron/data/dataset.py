@@ -12,18 +12,18 @@ import numpy as np
 from filelock import FileLock
 
 from torchtune_neuron.config.schema import Config, DatasetSection, as_list
-from torchtune_neuron.console import log, progress
-from torchtune_neuron.data.encoding import Encoder, EncodingOptions, Pairs
-from torchtune_neuron.data.method_rows import ENCODERS, with_prompt_targets
-from torchtune_neuron.data.rows import Row, first_rows
-from torchtune_neuron.data.sample import Sample
-from torchtune_neuron.data.shapes import ShapeReader
-from torchtune_neuron.data.sources import open_source
-from torchtune_neuron.data.store import Store, StoreWriter, is_whole
-from torchtune_neuron.errors import UserError
-from torchtune_neuron.files import cache_dir, make_private
-from torchtune_neuron.seeds import derive_seed
+from torchtune_neuron.data.encoding.encoder import Encoder, EncodingOptions, Pairs
+from torchtune_neuron.data.encoding.method_rows import ENCODERS, with_prompt_targets
+from torchtune_neuron.data.encoding.store import Store, StoreWriter, is_whole
+from torchtune_neuron.data.readers.rows import Row, first_rows
+from torchtune_neuron.data.readers.sources import open_source
+from torchtune_neuron.data.shapes.shape_reader import ShapeReader
+from torchtune_neuron.forest.sample import Sample
 from torchtune_neuron.tokenizers import ChatFormat
+from torchtune_neuron.utils.console import log, progress
+from torchtune_neuron.utils.errors import UserError
+from torchtune_neuron.utils.files import cache_dir, make_private
+from torchtune_neuron.utils.seeds import derive_seed
 
 _START_ROWS, _START_CHARACTERS = 1024, 1 << 21
 
@@ -294,7 +294,7 @@ def _code_fingerprint() -> str:
     A release that reads or tokenizes differently must not be served an earlier one's cache.
     """
     package = Path(__file__).parents[1]
-    files = sorted(file for name in ("data", "tokenizers") for file in (package / name).glob("*.py"))
+    files = sorted(file for name in ("data", "tokenizers") for file in (package / name).rglob("*.py"))
     return hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest()
 
 

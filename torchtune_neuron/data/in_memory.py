@@ -11,13 +11,13 @@ from typing import Any
 from torchtune_neuron.config.component import COMPONENT_KEY
 from torchtune_neuron.config.schema import Config, DatasetSection
 from torchtune_neuron.config.typed import field_types, structure
-from torchtune_neuron.data.arrow_source import without_nulls
 from torchtune_neuron.data.dataset import encoder_for, most_lost
-from torchtune_neuron.data.rows import Row
-from torchtune_neuron.data.sample import Sample
-from torchtune_neuron.errors import UserError, suggest
-from torchtune_neuron.files import cache_dir, make_private
+from torchtune_neuron.data.readers.arrow_source import without_nulls
+from torchtune_neuron.data.readers.rows import Row
+from torchtune_neuron.forest.sample import Sample
 from torchtune_neuron.tokenizers import ChatFormat
+from torchtune_neuron.utils.errors import UserError, suggest
+from torchtune_neuron.utils.files import cache_dir, make_private
 
 _ROW_OPTIONS = ("columns", "format", "system_prompt", "prompt_style", "train_on", "on_bad_row", "max_lost_share")
 

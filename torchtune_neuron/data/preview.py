@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from torchtune_neuron.data.dataset import Data, Dataset
-from torchtune_neuron.data.passes import slots_needed
-from torchtune_neuron.data.sample import TokenSequence
 from torchtune_neuron.data.steps import StoredBatches
-from torchtune_neuron.errors import printable
+from torchtune_neuron.forest.passes import slots_needed
+from torchtune_neuron.forest.sample import TokenSequence
 from torchtune_neuron.tokenizers import Tokenizer
+from torchtune_neuron.utils.errors import printable
 
 _OPEN, _CLOSE = "[[", "]]"
 _LONGEST_SHOWN, _BINS, _WIDEST_BAR, _STEPS_SAMPLED = 1200, 8, 40, 32

@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from torchtune_neuron.data.csv_header import HeaderTest
-from torchtune_neuron.data.examples import Chat, Pair
-from torchtune_neuron.data.marks import LeftOut, Refused
-from torchtune_neuron.data.rows import BadRow, Row, Skip
-from torchtune_neuron.data.shapes import ShapeReader
+from torchtune_neuron.data.readers.csv_header import HeaderTest
+from torchtune_neuron.data.readers.rows import BadRow, Row, Skip
+from torchtune_neuron.data.shapes.examples import Chat, Pair
+from torchtune_neuron.data.shapes.marks import LeftOut, Refused
+from torchtune_neuron.data.shapes.shape_reader import ShapeReader
 
 MOST_BYTES = 1 << 29
 _FEWEST_ROWS, _ROWS_SAMPLED = 100, 10_000

@@ -10,9 +10,9 @@ import numpy as np
 
 from torchtune_neuron.config import Config
 from torchtune_neuron.data.dataset import Dataset
-from torchtune_neuron.data.sample import Sample
-from torchtune_neuron.errors import UserError
-from torchtune_neuron.seeds import derive_seed
+from torchtune_neuron.forest.sample import Sample
+from torchtune_neuron.utils.errors import UserError
+from torchtune_neuron.utils.seeds import derive_seed
 
 LARGEST_DEFAULT_BATCH = 64
 MAX_STEPS = 10_000_000

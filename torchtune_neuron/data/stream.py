@@ -10,15 +10,15 @@ from typing import Any, Literal
 
 import numpy as np
 
-from torchtune_neuron.console import log
-from torchtune_neuron.data.arrow_source import ArrowSource
-from torchtune_neuron.data.encoding import Encoder
-from torchtune_neuron.data.report import Report
-from torchtune_neuron.data.rows import Row, first_rows
-from torchtune_neuron.data.sample import Sample
+from torchtune_neuron.data.encoding.encoder import Encoder
+from torchtune_neuron.data.encoding.report import Report
+from torchtune_neuron.data.readers.arrow_source import ArrowSource
+from torchtune_neuron.data.readers.rows import Row, first_rows
 from torchtune_neuron.data.sorted_streams import MOST_BYTES, Labels, RowsOnDisk
-from torchtune_neuron.errors import UserError
-from torchtune_neuron.seeds import derive_seed
+from torchtune_neuron.forest.sample import Sample
+from torchtune_neuron.utils.console import log
+from torchtune_neuron.utils.errors import UserError
+from torchtune_neuron.utils.seeds import derive_seed
 
 # Rows are shuffled within a window, before they are tokenized. A stored place counts on these numbers.
 _WINDOW_ROWS, _WINDOW_CHARACTERS = 10_000, 1 << 25

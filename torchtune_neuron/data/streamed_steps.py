@@ -10,17 +10,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from torchtune_neuron.config.schema import Config, as_list
-from torchtune_neuron.console import log
 from torchtune_neuron.data.dataset import Dataset, encoder_for, is_streamed, most_lost, sections_of
-from torchtune_neuron.data.encoding import Pairs
-from torchtune_neuron.data.method_rows import with_prompt_targets
-from torchtune_neuron.data.sample import Sample
-from torchtune_neuron.data.sources import open_source
+from torchtune_neuron.data.encoding.encoder import Pairs
+from torchtune_neuron.data.encoding.method_rows import with_prompt_targets
+from torchtune_neuron.data.readers.sources import open_source
 from torchtune_neuron.data.steps import Batch, StoredBatches
 from torchtune_neuron.data.stream import Stream
-from torchtune_neuron.errors import UserError
-from torchtune_neuron.seeds import derive_seed
+from torchtune_neuron.forest.sample import Sample
 from torchtune_neuron.tokenizers import ChatFormat
+from torchtune_neuron.utils.console import log
+from torchtune_neuron.utils.errors import UserError
+from torchtune_neuron.utils.seeds import derive_seed
 
 _ROWS_AT_ONCE = 16  # where a step's number of samples from one source is not known ahead
 

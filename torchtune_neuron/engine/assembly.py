@@ -11,7 +11,8 @@ from torchtune_neuron.backends import Backend
 from torchtune_neuron.checkpoint.source import ModelSource
 from torchtune_neuron.checkpoint.weight_map import WeightMap
 from torchtune_neuron.config.schema import Config, built_in_value
-from torchtune_neuron.errors import UserError
+from torchtune_neuron.job.precision import PRECISIONS
+from torchtune_neuron.job.selection import Selection
 from torchtune_neuron.models.names import hf_name
 from torchtune_neuron.modules import Attention, GatedMLP, Linear, TransformerDecoder
 from torchtune_neuron.modules.linked import FIXED
@@ -20,9 +21,8 @@ from torchtune_neuron.modules.recurrent.delta import GatedDelta
 from torchtune_neuron.modules.swapping import swap_classes
 from torchtune_neuron.modules.target_logits import Vocabulary
 from torchtune_neuron.planning.plan import Plan
-from torchtune_neuron.planning.precision import PRECISIONS
-from torchtune_neuron.planning.selection import Selection
-from torchtune_neuron.seeds import derive_seed
+from torchtune_neuron.utils.errors import UserError
+from torchtune_neuron.utils.seeds import derive_seed
 
 
 def assemble(

@@ -18,23 +18,23 @@ from torchtune_neuron.checkpoint.folders import atomic_folder
 from torchtune_neuron.config import DistributedConfig
 from torchtune_neuron.config.hardware import with_profiles
 from torchtune_neuron.config.loading import config_from_python
-from torchtune_neuron.console import log, showing_log
-from torchtune_neuron.data import Forest, Sample
 from torchtune_neuron.data.in_memory import tokenize_rows
-from torchtune_neuron.data.packing import PackedBatch
 from torchtune_neuron.engine.objectives import Objective, named, token_loss
 from torchtune_neuron.engine.runtime import Runtime
 from torchtune_neuron.engine.sampling import TrainedSampler
 from torchtune_neuron.engine.starting import agreed_dtype, start_runtime
 from torchtune_neuron.engine.step import DIVISORS, LossScale, Per, Step
 from torchtune_neuron.engine.writing import ModelWriter
-from torchtune_neuron.errors import TuneError, UserError
+from torchtune_neuron.forest import Forest, Sample
+from torchtune_neuron.forest.packing import PackedBatch
+from torchtune_neuron.job.job import job_without_data
 from torchtune_neuron.modules import TransformerDecoder
 from torchtune_neuron.optim.optimizers import Optimizer, build_optimizer
 from torchtune_neuron.parallel.processes import guest_process_group, joined
-from torchtune_neuron.planning.job import job_without_data
-from torchtune_neuron.planning.memory import with_sampling
+from torchtune_neuron.planning.costs.memory import with_sampling
 from torchtune_neuron.planning.workload import Workload
+from torchtune_neuron.utils.console import log, showing_log
+from torchtune_neuron.utils.errors import TuneError, UserError
 
 _KEYS_OF_A_RUN = ("dataset", "output_dir", "epochs", "max_steps", "lr_scheduler", "save_", "resume_", "metric_", "ray")
 

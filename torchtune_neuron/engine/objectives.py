@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from torchtune_neuron.data import Forest
+from torchtune_neuron.forest import Forest
 from torchtune_neuron.modules import TargetLogits, TransformerDecoder
 from torchtune_neuron.modules.target_logits import Sums
 

@@ -8,18 +8,18 @@ from torchtune_neuron.checkpoint.adapter import AdaptedWeights, StoredAdapter
 from torchtune_neuron.checkpoint.reading import Read
 from torchtune_neuron.checkpoint.sidecars import SidecarFiles
 from torchtune_neuron.checkpoint.weight_map import WeightMap
-from torchtune_neuron.console import progress
-from torchtune_neuron.data import Forest
-from torchtune_neuron.data.packing import PackedBatch
 from torchtune_neuron.engine.assembly import assemble, compile_and_recompute
 from torchtune_neuron.engine.trained_tokens import find_untrained, with_trained_tokens
-from torchtune_neuron.host_group import HostGroup
+from torchtune_neuron.forest import Forest
+from torchtune_neuron.forest.packing import PackedBatch
+from torchtune_neuron.job.job import Job
+from torchtune_neuron.job.precision import PRECISIONS
 from torchtune_neuron.modules import TransformerDecoder
 from torchtune_neuron.modules.recurrent.paths import Paths
 from torchtune_neuron.parallel.strategies import placement_for
-from torchtune_neuron.planning.job import Job
 from torchtune_neuron.planning.plan import Plan
-from torchtune_neuron.planning.precision import PRECISIONS
+from torchtune_neuron.utils.console import progress
+from torchtune_neuron.utils.host_group import HostGroup
 
 
 class Runtime:

@@ -5,13 +5,13 @@ import torch.distributed as dist
 from torchtune_neuron.backends import Backend
 from torchtune_neuron.config import Config, DistributedConfig
 from torchtune_neuron.config.hardware import with_profiles
-from torchtune_neuron.console import log
 from torchtune_neuron.engine.runtime import Runtime
-from torchtune_neuron.host_group import HostGroup
+from torchtune_neuron.job.job import Job, settle_lr
 from torchtune_neuron.optim.optimizers import check_optimizer
-from torchtune_neuron.planning.job import Job, settle_lr
 from torchtune_neuron.planning.planner import Planner, found_dtype
 from torchtune_neuron.planning.workload import Workload
+from torchtune_neuron.utils.console import log
+from torchtune_neuron.utils.host_group import HostGroup
 
 
 def agreed_dtype(config: Config, backend: Backend, group: HostGroup) -> str:

@@ -8,18 +8,18 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-from torchtune_neuron import transfers
 from torchtune_neuron.config.schema import built_in_value
-from torchtune_neuron.data import Forest, Sample
-from torchtune_neuron.data.packing import PackedBatch
 from torchtune_neuron.engine.objectives import named
 from torchtune_neuron.engine.runtime import Runtime
-from torchtune_neuron.errors import TuneError
+from torchtune_neuron.forest import Forest, Sample
+from torchtune_neuron.forest.packing import PackedBatch
 from torchtune_neuron.modules import TransformerDecoder
 from torchtune_neuron.modules.experts.balance import load_summary
 from torchtune_neuron.modules.target_logits import Sums
 from torchtune_neuron.optim.optimizers import Optimizer
-from torchtune_neuron.seeds import derive_seed
+from torchtune_neuron.utils import transfers
+from torchtune_neuron.utils.errors import TuneError
+from torchtune_neuron.utils.seeds import derive_seed
 
 Per = Literal["token", "sample"]
 DIVISORS = {"token": "tokens_trained", "sample": "samples"}  # the count that a step's sums are divided by

@@ -4,10 +4,10 @@ from dataclasses import replace
 
 from torchtune_neuron.checkpoint.adapter import StoredAdapter
 from torchtune_neuron.checkpoint.untrained import untrained_tokens
-from torchtune_neuron.console import log
-from torchtune_neuron.errors import UserError
+from torchtune_neuron.job.job import Job
 from torchtune_neuron.modules.lora import LoRASpec
-from torchtune_neuron.planning.job import Job
+from torchtune_neuron.utils.console import log
+from torchtune_neuron.utils.errors import UserError
 
 
 def with_trained_tokens(job: Job, lora_spec: LoRASpec, resumed: StoredAdapter | None) -> LoRASpec:

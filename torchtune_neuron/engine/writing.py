@@ -13,10 +13,10 @@ from torchtune_neuron.checkpoint.rounding import round_stochastically
 from torchtune_neuron.checkpoint.weight_map import Shard, WeightMap
 from torchtune_neuron.checkpoint.writing import Part
 from torchtune_neuron.engine.runtime import Runtime
-from torchtune_neuron.hub import ModelFiles
+from torchtune_neuron.job.precision import PRECISIONS
 from torchtune_neuron.models.names import PEFT_PREFIX, SCORE, in_wrapper, transformers_name
 from torchtune_neuron.modules import TransformerDecoder
-from torchtune_neuron.planning.precision import PRECISIONS
+from torchtune_neuron.utils.hub import ModelFiles
 
 
 class ModelWriter:

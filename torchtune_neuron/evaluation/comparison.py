@@ -9,13 +9,13 @@ from typing import Any
 
 from torchtune_neuron.checkpoint.step_log import StepLog, numbers
 from torchtune_neuron.config.yaml_files import read_record
-from torchtune_neuron.console import log
-from torchtune_neuron.errors import UserError
 from torchtune_neuron.evaluation.tables import score_cell, score_names, table
-from torchtune_neuron.files import atomic_file, read_json_if_present, require_format, write_text
-from torchtune_neuron.redaction import hide
-from torchtune_neuron.training.output import SCORES_FILE
-from torchtune_neuron.training.result import Result
+from torchtune_neuron.training.storage.output import SCORES_FILE
+from torchtune_neuron.training.storage.result import Result
+from torchtune_neuron.utils.console import log
+from torchtune_neuron.utils.errors import UserError
+from torchtune_neuron.utils.files import atomic_file, read_json_if_present, require_format, write_text
+from torchtune_neuron.utils.redaction import hide
 
 _FORMAT = 1
 _BOOKKEEPING = ("output_dir", "remote_dir", "resume_from_checkpoint", "resume_with_changed")

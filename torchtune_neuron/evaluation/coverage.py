@@ -5,8 +5,8 @@ import numpy as np
 from torchtune_neuron.config import Config
 from torchtune_neuron.config.schema import as_list
 from torchtune_neuron.data.dataset import Dataset, most_lost
-from torchtune_neuron.data.report import Report
-from torchtune_neuron.errors import UserError
+from torchtune_neuron.data.encoding.report import Report
+from torchtune_neuron.utils.errors import UserError
 
 _CUT = "cut at the end of a turn"  # how the note on such a row starts
 

@@ -8,14 +8,14 @@ import torch
 from lm_eval.api.model import LM
 from lm_eval.tasks import TaskManager
 
-from torchtune_neuron.data import Sample, TokenSequence
-from torchtune_neuron.data.passes import cut_into_passes
-from torchtune_neuron.errors import UserError, suggest
+from torchtune_neuron.forest import Sample, TokenSequence
+from torchtune_neuron.forest.passes import cut_into_passes
 from torchtune_neuron.generation.answering import on_device, stream_answer
 from torchtune_neuron.generation.loading import LoadedModel
 from torchtune_neuron.generation.sampler import TOKENS_PER_PASS
 from torchtune_neuron.generation.sampling import Sampling
 from torchtune_neuron.modules import TargetLogits
+from torchtune_neuron.utils.errors import UserError, suggest
 
 
 class _Model(LM):

@@ -6,10 +6,10 @@ from torchtune_neuron.checkpoint.prompting import Prompting
 from torchtune_neuron.config import Config
 from torchtune_neuron.config.schema import as_list
 from torchtune_neuron.data.dataset import Dataset, prepare_data
-from torchtune_neuron.data.encoding import Pairs
-from torchtune_neuron.errors import UserError
+from torchtune_neuron.data.encoding.encoder import Pairs
 from torchtune_neuron.evaluation.coverage import require_enough_rows
 from torchtune_neuron.generation.loading import SavedModel
+from torchtune_neuron.utils.errors import UserError
 
 _DATA_KEYS = ("dataset", "max_seq_len", "on_bad_row", "max_lost_share")
 _RIVALS = {"format": ("columns", "prompt_style"), "columns": ("format",), "prompt_style": ("format",)}

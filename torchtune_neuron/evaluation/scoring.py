@@ -9,16 +9,16 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from torchtune_neuron.console import progress
 from torchtune_neuron.data.dataset import Dataset
-from torchtune_neuron.data.passes import cut_into_passes
 from torchtune_neuron.evaluation.coverage import unscored_rows
 from torchtune_neuron.evaluation.intervals import bootstrap, wilson
 from torchtune_neuron.evaluation.labels import Labels, are_labels
+from torchtune_neuron.forest.passes import cut_into_passes
 from torchtune_neuron.generation.answering import complete, on_device
 from torchtune_neuron.generation.loading import LoadedModel
 from torchtune_neuron.generation.sampler import TOKENS_PER_PASS
 from torchtune_neuron.generation.thinking import Answered, Answerer
+from torchtune_neuron.utils.console import progress
 
 _SAMPLES_AT_ONCE, _TURNS_THAT_TELL_LABELS = 256, 4096
 THOUGHT_TOKENS = 4096

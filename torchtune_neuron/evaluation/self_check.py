@@ -18,11 +18,11 @@ from torch import Tensor
 from torchtune_neuron.backends import Backend, backend_for
 from torchtune_neuron.config import DistributedConfig, load_config
 from torchtune_neuron.config.hardware import with_profiles
-from torchtune_neuron.console import quiet
 from torchtune_neuron.engine.objectives import token_loss
-from torchtune_neuron.files import read_json, read_text, write_json
 from torchtune_neuron.training.run import Run
 from torchtune_neuron.training.trainer import Trainer
+from torchtune_neuron.utils.console import quiet
+from torchtune_neuron.utils.files import read_json, read_text, write_json
 
 _VOCABULARY, _STEPS, _WARM_UP, _LINES_OF_A_FAILURE = 512, 6, 3, 25
 _MODEL = (

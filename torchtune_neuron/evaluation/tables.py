@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from torchtune_neuron.errors import printable
+from torchtune_neuron.utils.errors import printable
 
 _STYLES = {"exact_match": ".1%", "macro_f1": ".1%"}
 _SHOWN_UNLESS_ZERO = ("rows_not_scored", "rows_cut_short", "cut_off", "cut_off_in_thought")

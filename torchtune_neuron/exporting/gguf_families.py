@@ -10,11 +10,11 @@ import torch
 from gguf import MODEL_ARCH, GGUFWriter
 from torch import Tensor
 
-from torchtune_neuron.console import log
-from torchtune_neuron.errors import UserError
 from torchtune_neuron.modules import Architecture, RoPE
 from torchtune_neuron.modules.layer_specs import AttentionSpec, ConvSpec, DeltaSpec
 from torchtune_neuron.modules.rope import YarnRoPE
+from torchtune_neuron.utils.console import log
+from torchtune_neuron.utils.errors import UserError
 
 Tensors = Iterator[tuple[str, Tensor]]
 

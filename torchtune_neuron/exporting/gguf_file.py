@@ -14,16 +14,16 @@ from torch import Tensor
 
 from torchtune_neuron.checkpoint.adapter import StoredAdapter
 from torchtune_neuron.checkpoint.rounding import for_dtype
-from torchtune_neuron.console import log, progress
-from torchtune_neuron.errors import UserError, suggest
 from torchtune_neuron.exporting import q8_0
 from torchtune_neuron.exporting.gguf_families import Conversion, conversion_for
 from torchtune_neuron.exporting.gguf_template import model_name
 from torchtune_neuron.exporting.gguf_vocabulary import add_vocabulary
 from torchtune_neuron.exporting.modelfile import modelfile_text, require_replaceable
-from torchtune_neuron.files import atomic_file
 from torchtune_neuron.generation.loading import SavedModel
 from torchtune_neuron.planning.plan import gib
+from torchtune_neuron.utils.console import log, progress
+from torchtune_neuron.utils.errors import UserError, suggest
+from torchtune_neuron.utils.files import atomic_file
 
 Kind = gguf.GGMLQuantizationType
 _KINDS = {"q8_0": Kind.Q8_0, "f16": Kind.F16, "bf16": Kind.BF16, "f32": Kind.F32}

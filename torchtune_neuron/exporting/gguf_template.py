@@ -2,10 +2,10 @@
 
 import re
 
-from torchtune_neuron.files import read_json
 from torchtune_neuron.tokenizers import ChatFormat, Tokenizer
 from torchtune_neuron.tokenizers.exported_template import literal, reads
 from torchtune_neuron.tokenizers.json_tokenizer import JsonTokenizer
+from torchtune_neuron.utils.files import read_json
 
 _QUESTION = [{"role": "user", "content": "Hello"}]
 

@@ -6,14 +6,14 @@ from typing import Any
 
 from gguf import GGUFWriter, TokenType
 
-from torchtune_neuron.console import log
-from torchtune_neuron.errors import UserError
 from torchtune_neuron.exporting.gguf_template import gguf_templates
-from torchtune_neuron.files import read_json
 from torchtune_neuron.generation.loading import SavedModel
 from torchtune_neuron.tokenizers import ChatFormat, Tokenizer
 from torchtune_neuron.tokenizers.json_tokenizer import JsonTokenizer
 from torchtune_neuron.tokenizers.piecewise import LLAMA3_PATTERN, SentencePieceTokenizer
+from torchtune_neuron.utils.console import log
+from torchtune_neuron.utils.errors import UserError
+from torchtune_neuron.utils.files import read_json
 
 _ONE_DIGIT = LLAMA3_PATTERN.replace(r"\p{N}{1,3}", r"\p{N}")
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"

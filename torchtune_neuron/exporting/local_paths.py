@@ -6,9 +6,9 @@ import re
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
-from torchtune_neuron.console import log
-from torchtune_neuron.files import read_json, read_text
-from torchtune_neuron.hub import hub_origin
+from torchtune_neuron.utils.console import log
+from torchtune_neuron.utils.files import read_json, read_text
+from torchtune_neuron.utils.hub import hub_origin
 
 ADAPTER_CONFIG, BASE_KEY = "adapter_config.json", "base_model_name_or_path"
 _PATH = re.compile(r"(/|~/|\.\.?/|file://|[A-Za-z]:[\\/]|\\\\)[^\n]+")

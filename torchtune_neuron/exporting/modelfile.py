@@ -2,8 +2,6 @@
 
 from pathlib import Path
 
-from torchtune_neuron.console import log
-from torchtune_neuron.errors import UserError
 from torchtune_neuron.exporting.gguf_template import swallowed, swallowing_markers
 from torchtune_neuron.exporting.gguf_vocabulary import opening_token
 from torchtune_neuron.exporting.go_template import go_template
@@ -11,6 +9,8 @@ from torchtune_neuron.generation.loading import SavedModel
 from torchtune_neuron.tokenizers import ChatFormat
 from torchtune_neuron.tokenizers.json_tokenizer import JsonTokenizer
 from torchtune_neuron.tokenizers.template import Message, TemplateRefusal
+from torchtune_neuron.utils.console import log
+from torchtune_neuron.utils.errors import UserError
 
 _FIRST_LINE = "# Written by `tune export`, which will overwrite this file while this line is here."
 _SHORTEST_CONTEXT, _CONTEXT_WITHOUT_RECORD = 4096, 32768

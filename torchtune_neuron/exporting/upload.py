@@ -8,11 +8,11 @@ from pathlib import Path
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
 from huggingface_hub.errors import HFValidationError
 
-from torchtune_neuron.console import log
-from torchtune_neuron.errors import TuneError, UserError
 from torchtune_neuron.exporting.local_paths import ADAPTER_CONFIG, BASE_KEY, published_contents
-from torchtune_neuron.files import read_json_if_present
-from torchtune_neuron.hub import WEIGHT_FILES, shard_names
+from torchtune_neuron.utils.console import log
+from torchtune_neuron.utils.errors import TuneError, UserError
+from torchtune_neuron.utils.files import read_json_if_present
+from torchtune_neuron.utils.hub import WEIGHT_FILES, shard_names
 
 _WEIGHTS = r"(\.safetensors)?(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?"
 _ADAPTER_FILES = re.compile(rf"adapter_model{_WEIGHTS}|adapter_config\.json")

@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from torchtune_neuron.data import Forest, Sample
-from torchtune_neuron.errors import UserError
+from torchtune_neuron.forest import Forest, Sample
 from torchtune_neuron.generation.decoding import Decoder, Request
 from torchtune_neuron.generation.forests import host_forest, to_device
 from torchtune_neuron.generation.loading import LoadedModel
 from torchtune_neuron.generation.sampler import Completion, Sampler
 from torchtune_neuron.generation.sampling import Sampling
-from torchtune_neuron.seeds import derive_seed
 from torchtune_neuron.tokenizers.template import Message
+from torchtune_neuron.utils.errors import UserError
+from torchtune_neuron.utils.seeds import derive_seed
 
 
 def on_device(loaded: LoadedModel, samples: Sequence[Sample]) -> Forest:

@@ -8,14 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchtune_neuron import transfers
 from torchtune_neuron.backends import Backend
-from torchtune_neuron.data import Forest, Sample, Targets, TokenSequence
+from torchtune_neuron.forest import Forest, Sample, Targets, TokenSequence
 from torchtune_neuron.generation.forests import compute_dtype, host_forest, to_device
 from torchtune_neuron.generation.sampling import Sampling
 from torchtune_neuron.modules import TargetLogits, TransformerDecoder
 from torchtune_neuron.modules.attention.cached import KVCache, RecordingAttention, Seating, SteppingAttention
 from torchtune_neuron.modules.recurrent.cached import RecordingPaths, States, SteppingPaths
+from torchtune_neuron.utils import transfers
 
 Ending = Literal["stop", "length"]
 _LENGTH_MULTIPLE = 16  # a matmul library prepares code for every shape that it meets

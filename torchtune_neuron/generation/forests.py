@@ -5,12 +5,12 @@ from dataclasses import replace
 
 import torch
 
-from torchtune_neuron import transfers
 from torchtune_neuron.backends import Backend
-from torchtune_neuron.data import Forest, Sample, build_forest
-from torchtune_neuron.data.forest import Shape
+from torchtune_neuron.forest import Forest, Sample, build_forest
+from torchtune_neuron.forest.forest import Shape
 from torchtune_neuron.modules import TransformerDecoder
 from torchtune_neuron.modules.recurrent.paths import Paths
+from torchtune_neuron.utils import transfers
 
 
 def host_forest(samples: Sequence[Sample], backend: Backend) -> Forest:

@@ -15,11 +15,11 @@ from torchtune_neuron.checkpoint.source import ModelSource
 from torchtune_neuron.checkpoint.weight_map import Shard, WeightMap
 from torchtune_neuron.config.schema import as_list
 from torchtune_neuron.config.yaml_files import read_record
-from torchtune_neuron.errors import UserError
-from torchtune_neuron.files import read_json_if_present
-from torchtune_neuron.hub import ModelFiles
 from torchtune_neuron.modules import Attention, GatedMLP, TransformerDecoder
 from torchtune_neuron.tokenizers import ChatFormat, load_tokenizer
+from torchtune_neuron.utils.errors import UserError
+from torchtune_neuron.utils.files import read_json_if_present
+from torchtune_neuron.utils.hub import ModelFiles
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _ORIGIN = ("model", "model_revision")

@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 
-from torchtune_neuron.data.passes import cut_into_passes
-from torchtune_neuron.data.sample import shared_length
-from torchtune_neuron.errors import UserError
+from torchtune_neuron.forest.passes import cut_into_passes
+from torchtune_neuron.forest.sample import shared_length
 from torchtune_neuron.generation.decoding import Decoder, Decoding, Ending, Request, Room, Token, prompt_sample
 from torchtune_neuron.generation.forests import compute_dtype
 from torchtune_neuron.modules.cache_size import bytes_per_token, group_bytes
+from torchtune_neuron.utils.errors import UserError
 
 TOKENS_PER_PASS = 4096
 _REFILL_SHARE = 0.25  # of the places. A refill computes the common prefix again.

@@ -14,15 +14,16 @@ from torchtune_neuron.backends import Backend, backend_of_ray
 from torchtune_neuron.backends.backend import set_defaults
 from torchtune_neuron.config import Config, DistributedConfig, load_config
 from torchtune_neuron.config.schema import RaySection
-from torchtune_neuron.console import log, quiet, showing_log
-from torchtune_neuron.errors import TuneError, UserError
-from torchtune_neuron.files import read_text, write_text
-from torchtune_neuron.planning.job import prepare
+from torchtune_neuron.job.job import prepare
 from torchtune_neuron.planning.planner import found_dtype, plan_ahead
-from torchtune_neuron.training import metrics, output
-from torchtune_neuron.training.checkpoints import find_start
-from torchtune_neuron.training.mirror import Mirror
+from torchtune_neuron.training import metrics
 from torchtune_neuron.training.recipe import load_recipe, schema_of
+from torchtune_neuron.training.storage import output
+from torchtune_neuron.training.storage.checkpoints import find_start
+from torchtune_neuron.training.storage.mirror import Mirror
+from torchtune_neuron.utils.console import log, quiet, showing_log
+from torchtune_neuron.utils.errors import TuneError, UserError
+from torchtune_neuron.utils.files import read_text, write_text
 
 
 def run_on_ray(recipe: Path, file: str | None, overrides: list[str], config: Config, backend: Backend) -> None:

@@ -4,11 +4,11 @@ from torchtune_neuron.backends import Backend, backend_for
 from torchtune_neuron.config import Config, DistributedConfig, load_config, torchtune
 from torchtune_neuron.config.hardware import with_profiles
 from torchtune_neuron.config.loading import read_config
-from torchtune_neuron.console import quiet
-from torchtune_neuron.errors import UserError
 from torchtune_neuron.launcher import torchrun
 from torchtune_neuron.parallel.processes import is_worker
 from torchtune_neuron.training.recipe import config_and_overrides, find_recipe, load_recipe, schema_of
+from torchtune_neuron.utils.console import quiet
+from torchtune_neuron.utils.errors import UserError
 
 
 def start(arguments: list[str]) -> None:

@@ -17,21 +17,21 @@ from torchtune_neuron.checkpoint.folders import remove_folder
 from torchtune_neuron.config import Config, load_config
 from torchtune_neuron.config.loading import read_config
 from torchtune_neuron.config.yaml_files import read_yaml
-from torchtune_neuron.console import log, quiet
-from torchtune_neuron.errors import Stopped, UserError
-from torchtune_neuron.files import read_json_if_present, require_format, write_json
+from torchtune_neuron.job.job import Prepared, prepare
 from torchtune_neuron.launcher import torchrun
 from torchtune_neuron.launcher.ranking import Measure, measure_for
-from torchtune_neuron.planning.job import Prepared, prepare
-from torchtune_neuron.redaction import hidden, hide
-from torchtune_neuron.training import output
-from torchtune_neuron.training.checkpoints import newest_whole
-from torchtune_neuron.training.inputs import data_digests, model_digests
-from torchtune_neuron.training.mirror import Mirror
 from torchtune_neuron.training.recipe import config_and_overrides, find_recipe, load_recipe, schema_of
-from torchtune_neuron.training.result import RESULT_FOLDERS, Result, state_of_finished_run
-from torchtune_neuron.training.resuming import changed_inputs, with_pins
-from torchtune_neuron.training.state import TrainerState
+from torchtune_neuron.training.storage import output
+from torchtune_neuron.training.storage.checkpoints import newest_whole
+from torchtune_neuron.training.storage.inputs import data_digests, model_digests
+from torchtune_neuron.training.storage.mirror import Mirror
+from torchtune_neuron.training.storage.result import RESULT_FOLDERS, Result, state_of_finished_run
+from torchtune_neuron.training.storage.resuming import changed_inputs, with_pins
+from torchtune_neuron.training.storage.state import TrainerState
+from torchtune_neuron.utils.console import log, quiet
+from torchtune_neuron.utils.errors import Stopped, UserError
+from torchtune_neuron.utils.files import read_json_if_present, require_format, write_json
+from torchtune_neuron.utils.redaction import hidden, hide
 
 MAX_RUNS = 256
 _RECORD, _FORMAT = "sweep.json", 1

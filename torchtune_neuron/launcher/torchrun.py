@@ -7,8 +7,8 @@ import sys
 from typing import Any
 
 from torchtune_neuron.backends import Backend
-from torchtune_neuron.console import log
-from torchtune_neuron.errors import TuneError
+from torchtune_neuron.utils.console import log
+from torchtune_neuron.utils.errors import TuneError
 
 _SECONDS_TO_SAVE = 3600  # after a signal. torchrun's own 30 are too few for a large model.
 _PLACE = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")

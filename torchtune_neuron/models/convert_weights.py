@@ -4,8 +4,8 @@ import re
 
 from torch import Tensor
 
-from torchtune_neuron.errors import UserError
 from torchtune_neuron.models.names import decoder_name, hf_name, tune_name
+from torchtune_neuron.utils.errors import UserError
 
 __all__ = ["hf_to_tune", "tune_to_hf"]
 

@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-from torchtune_neuron.errors import UserError
 from torchtune_neuron.models import (
     gemma,
     gemma2,
@@ -25,6 +24,7 @@ from torchtune_neuron.models import (
 )
 from torchtune_neuron.models.hf_config import HFConfig
 from torchtune_neuron.modules import Architecture
+from torchtune_neuron.utils.errors import UserError
 
 FAMILIES = {
     family.model_type: family

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from torchtune_neuron.errors import UserError, suggest
 from torchtune_neuron.models.hf_config import HFConfig, in_older_spelling
 from torchtune_neuron.modules import Architecture, TransformerDecoder
+from torchtune_neuron.utils.errors import UserError, suggest
 
 _SIZES = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads")
 _COMMON = (

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from torchtune_neuron.errors import UserError
 from torchtune_neuron.models.family import Family, builder
 from torchtune_neuron.models.hf_config import HFConfig, read_activation, shared_architecture
 from torchtune_neuron.modules import Architecture
+from torchtune_neuron.utils.errors import UserError
 
 
 def read_gemma(config: HFConfig, **switches: Any) -> Architecture:

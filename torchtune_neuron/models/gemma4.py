@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-from torchtune_neuron.errors import UserError
 from torchtune_neuron.models.family import Family, builder
 from torchtune_neuron.models.gemma import read_gemma
 from torchtune_neuron.models.hf_config import (
@@ -16,6 +15,7 @@ from torchtune_neuron.models.hf_config import (
 )
 from torchtune_neuron.modules import Architecture
 from torchtune_neuron.modules.layer_specs import AttentionSpec, LayerSpec, MLPSpec
+from torchtune_neuron.utils.errors import UserError
 
 _RENAMES = {
     "layer_inputs.table": "model.embed_tokens_per_layer.weight",

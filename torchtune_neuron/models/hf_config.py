@@ -5,10 +5,10 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
-from torchtune_neuron.errors import UserError
 from torchtune_neuron.modules import Architecture, RoPE
 from torchtune_neuron.modules.layer_specs import ExpertsSpec, LayerSpec, Mixer, MLPSpec
 from torchtune_neuron.modules.rope import Llama3RoPE, StretchedRoPE, YarnRoPE
+from torchtune_neuron.utils.errors import UserError
 
 HFConfig = dict[str, Any]
 

@@ -1,6 +1,5 @@
 """Muse Glimmer: gated attention, weightless norms, and some layers without RoPE."""
 
-from torchtune_neuron.errors import UserError
 from torchtune_neuron.models.family import Family, builder
 from torchtune_neuron.models.hf_config import (
     HFConfig,
@@ -13,6 +12,7 @@ from torchtune_neuron.models.hf_config import (
 )
 from torchtune_neuron.modules import Architecture
 from torchtune_neuron.modules.rope import NO_ROPE
+from torchtune_neuron.utils.errors import UserError
 
 
 def _read(config: HFConfig) -> Architecture:

@@ -2,7 +2,6 @@
 
 import math
 
-from torchtune_neuron.errors import UserError
 from torchtune_neuron.models.family import Family, builder
 from torchtune_neuron.models.hf_config import (
     HFConfig,
@@ -17,6 +16,7 @@ from torchtune_neuron.models.hf_config import (
 from torchtune_neuron.modules import Architecture
 from torchtune_neuron.modules.layer_specs import MLPSpec
 from torchtune_neuron.modules.rope import StretchedRoPE
+from torchtune_neuron.utils.errors import UserError
 
 
 def _read(config: HFConfig) -> Architecture:

@@ -1,6 +1,5 @@
 """Qwen 3.5, 3.6 and 3.8, and Qwen3-Next: three gated delta layers before each layer of gated attention."""
 
-from torchtune_neuron.errors import UserError
 from torchtune_neuron.models.family import Family, builder
 from torchtune_neuron.models.hf_config import (
     HFConfig,
@@ -15,6 +14,7 @@ from torchtune_neuron.models.hf_config import (
 from torchtune_neuron.models.qwen3 import with_experts
 from torchtune_neuron.modules import Architecture
 from torchtune_neuron.modules.layer_specs import DeltaSpec, MLPSpec
+from torchtune_neuron.utils.errors import UserError
 
 
 def _read(config: HFConfig, *, is_packed: bool = False) -> Architecture:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from torchtune_neuron.forest.slots import select
 from torchtune_neuron.modules.architecture import Architecture
 from torchtune_neuron.modules.attention.layer import Attend, Attention
 from torchtune_neuron.modules.attention.variant import VariantAttention
@@ -15,7 +16,6 @@ from torchtune_neuron.modules.norm import NoNorm, RMSNorm
 from torchtune_neuron.modules.recurrent.conv import ShortConv
 from torchtune_neuron.modules.recurrent.delta import GatedDelta
 from torchtune_neuron.modules.rope import Rotation
-from torchtune_neuron.modules.slots import select
 
 
 class Block(nn.Module):

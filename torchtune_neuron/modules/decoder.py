@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchtune_neuron.data import Forest, Targets
-from torchtune_neuron.errors import UserError
+from torchtune_neuron.forest import Forest, Targets
+from torchtune_neuron.forest.slots import select
 from torchtune_neuron.modules.architecture import Architecture
 from torchtune_neuron.modules.attention.dense import CausalAttention, DenseAttention
 from torchtune_neuron.modules.attention.layer import Attend
@@ -21,8 +21,8 @@ from torchtune_neuron.modules.linked import LinkedBlock, Links, build_block
 from torchtune_neuron.modules.norm import RMSNorm, UnitNorm
 from torchtune_neuron.modules.recurrent.paths import Paths
 from torchtune_neuron.modules.shares import AllSlots, Stage, StandInLogits
-from torchtune_neuron.modules.slots import select
 from torchtune_neuron.modules.target_logits import TargetLogits, Vocabulary, soft_cap
+from torchtune_neuron.utils.errors import UserError
 
 _TILE = 128
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from torchtune_neuron.forest.slots import last_target_at, select
 from torchtune_neuron.modules.architecture import Architecture
 from torchtune_neuron.modules.attention.layer import Attend
 from torchtune_neuron.modules.attention.variant import Borrowed
@@ -16,7 +17,6 @@ from torchtune_neuron.modules.experts.routed import Route, RoutedExperts
 from torchtune_neuron.modules.layer_inputs import LayerInput
 from torchtune_neuron.modules.linear import local
 from torchtune_neuron.modules.rope import Rotation
-from torchtune_neuron.modules.slots import last_target_at, select
 
 FIXED = "layer_scalar"  # the one parameter that is never trained
 

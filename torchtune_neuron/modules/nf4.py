@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchtune_neuron import transfers
+from torchtune_neuron.utils import transfers
 
 BLOCK = 64
 

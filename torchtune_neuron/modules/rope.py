@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchtune_neuron import transfers
+from torchtune_neuron.utils import transfers
 
 
 class Rotation(NamedTuple):

@@ -5,7 +5,7 @@ from fnmatch import fnmatchcase
 from torch import nn
 
 from torchtune_neuron.config.component import import_announced
-from torchtune_neuron.errors import UserError
+from torchtune_neuron.utils.errors import UserError
 
 
 def matching_modules(model: nn.Module, pattern: str, key: str) -> list[tuple[str, nn.Module]]:

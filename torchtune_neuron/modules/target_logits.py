@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from torchtune_neuron.data import Targets
-from torchtune_neuron.errors import UserError
+from torchtune_neuron.forest import Targets
+from torchtune_neuron.utils.errors import UserError
 
 # fp16 has no numbers below 6e-8, and a well-predicted token's gradient by the logits lies there. The loss scale is
 # not known yet, so that gradient is rounded at this multiple of its size, and its products are kept in fp32.

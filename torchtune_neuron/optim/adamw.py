@@ -6,12 +6,12 @@ from functools import cached_property
 import torch
 from torch import Tensor, nn
 
-from torchtune_neuron import transfers
 from torchtune_neuron.backends import host_backend
 from torchtune_neuron.config.schema import GroupSection, OptimizerSection
 from torchtune_neuron.optim import rounding
 from torchtune_neuron.parallel.placement import Placement
-from torchtune_neuron.seeds import derive_seed
+from torchtune_neuron.utils import transfers
+from torchtune_neuron.utils.seeds import derive_seed
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 _Rates = tuple[float, float]  # a learning rate and a weight decay

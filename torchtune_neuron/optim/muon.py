@@ -12,7 +12,7 @@ from torchtune_neuron.config.schema import GroupSection, OptimizerSection
 from torchtune_neuron.optim import rounding
 from torchtune_neuron.optim.adamw import AdamW
 from torchtune_neuron.parallel.placement import Placement
-from torchtune_neuron.seeds import derive_seed
+from torchtune_neuron.utils.seeds import derive_seed
 
 _TABLES = ("embedding.weight", "head.weight", "layer_inputs.table")
 _MOMENTUM = "momentum_buffer"

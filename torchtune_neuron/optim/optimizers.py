@@ -15,11 +15,11 @@ from torchtune_neuron.config.schema import (
     parallel_of,
     uses_muon,
 )
-from torchtune_neuron.console import log
-from torchtune_neuron.errors import UserError
 from torchtune_neuron.optim.adamw import AdamW
 from torchtune_neuron.optim.muon import Muon, as_section
 from torchtune_neuron.parallel.placement import Placement
+from torchtune_neuron.utils.console import log
+from torchtune_neuron.utils.errors import UserError
 
 
 class TorchOptimizer:

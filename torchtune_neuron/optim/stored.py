@@ -11,9 +11,9 @@ from torch import Tensor
 from torchtune_neuron.checkpoint.reading import StoredTensors
 from torchtune_neuron.checkpoint.weight_map import Shard, WeightMap
 from torchtune_neuron.checkpoint.writing import Header, write_tensors
-from torchtune_neuron.files import read_json, write_json
 from torchtune_neuron.optim.optimizers import Optimizer, TorchOptimizer
 from torchtune_neuron.parallel.placement import Placement
+from torchtune_neuron.utils.files import read_json, write_json
 
 _SCALARS, _OTHER_SHAPES = "optimizer_scalars.json", "optimizer_other.safetensors"
 

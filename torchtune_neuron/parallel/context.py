@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from torchtune_neuron.data import Targets
+from torchtune_neuron.forest import Targets
 from torchtune_neuron.modules.attention.layer import Attend, Attention
 from torchtune_neuron.modules.linear import local
 from torchtune_neuron.modules.recurrent.paths import Paths

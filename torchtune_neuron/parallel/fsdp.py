@@ -14,7 +14,6 @@ from torch.distributed.tensor import Shard as Cut
 from torchtune_neuron.backends import Backend
 from torchtune_neuron.checkpoint.weight_map import Shard
 from torchtune_neuron.config.schema import ParallelSection
-from torchtune_neuron.errors import UserError
 from torchtune_neuron.modules import TransformerDecoder
 from torchtune_neuron.modules.experts.routed import Experts
 from torchtune_neuron.modules.experts.stacked import StackedLoRA
@@ -26,6 +25,7 @@ from torchtune_neuron.parallel.experts import apply_expert_parallel, is_dealt
 from torchtune_neuron.parallel.mesh import MeshShape, place_of
 from torchtune_neuron.parallel.placement import Placement
 from torchtune_neuron.parallel.tensor import apply_tensor_parallel, arrange_for_shards
+from torchtune_neuron.utils.errors import UserError
 
 
 class FSDPPlacement(Placement):

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from torchtune_neuron.config.schema import Config, parallel_of
-from torchtune_neuron.errors import UserError
 from torchtune_neuron.modules import Architecture, nf4
 from torchtune_neuron.modules.layer_specs import DeltaSpec
+from torchtune_neuron.utils.errors import UserError
 
 AXES = ("pipeline", "replicate", "shard", "context", "tensor")  # of the table of ranks; neighbours share the last
 # On Trn2 a group's chips must form a ring. Of four chips in a row, the outer two do, and the inner two.

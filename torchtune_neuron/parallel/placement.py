@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchtune_neuron import transfers
 from torchtune_neuron.backends import Backend
 from torchtune_neuron.checkpoint.weight_map import Shard
-from torchtune_neuron.data import Forest
+from torchtune_neuron.forest import Forest
 from torchtune_neuron.modules import TransformerDecoder
 from torchtune_neuron.parallel.mesh import MeshShape
+from torchtune_neuron.utils import transfers
 
 
 def replace_parameter(model: nn.Module, name: str, values: Tensor) -> None:

@@ -14,9 +14,9 @@ import torch
 import torch.distributed as dist
 
 from torchtune_neuron.backends import Backend
-from torchtune_neuron.errors import Stopped, TuneError, printable
-from torchtune_neuron.host_group import PATIENCE, HostGroup
-from torchtune_neuron.redaction import hide
+from torchtune_neuron.utils.errors import Stopped, TuneError, printable
+from torchtune_neuron.utils.host_group import PATIENCE, HostGroup
+from torchtune_neuron.utils.redaction import hide
 
 _POLL_SECONDS = 0.25
 _FAILURES, _CAUSE = "failures", "cause"

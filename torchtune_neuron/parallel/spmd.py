@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from torchtune_neuron.backends import Backend
 from torchtune_neuron.checkpoint.weight_map import Shard
-from torchtune_neuron.data.forest import Forest, stack_forests
+from torchtune_neuron.forest.forest import Forest, stack_forests
 from torchtune_neuron.modules import TransformerDecoder
 from torchtune_neuron.parallel.mesh import MeshShape
 from torchtune_neuron.parallel.placement import Placement

@@ -8,8 +8,8 @@ from itertools import combinations
 from torchtune_neuron.backends import Backend
 from torchtune_neuron.config.schema import Config, OptimizerSection, uses_muon
 from torchtune_neuron.modules.lora import LoRASpec
-from torchtune_neuron.planning.memory import estimate
-from torchtune_neuron.planning.memory_inputs import MemoryInputs
+from torchtune_neuron.planning.costs.memory import estimate
+from torchtune_neuron.planning.costs.memory_inputs import MemoryInputs
 from torchtune_neuron.planning.plan import gib
 
 _MOST_CHANGES, _MOST_OFFERS, _SHORTEST_PASS = 4, 5, 512

@@ -6,9 +6,9 @@ from torchtune_neuron.backends import Backend
 from torchtune_neuron.backends.backend import Strategy
 from torchtune_neuron.config.component import Component
 from torchtune_neuron.config.schema import Config, built_in_value, parallel_of, uses_muon
-from torchtune_neuron.errors import UserError
+from torchtune_neuron.job.job import Job
 from torchtune_neuron.modules import Architecture
-from torchtune_neuron.planning.job import Job
+from torchtune_neuron.utils.errors import UserError
 
 _FP8_MULTIPLE = 16
 _MOST_FLASH_CALLS, _WIDEST_FLASH_HEAD = 16, 512

@@ -10,17 +10,17 @@ from typing import NamedTuple
 from torchtune_neuron.backends import Backend
 from torchtune_neuron.backends.backend import Strategy
 from torchtune_neuron.config.schema import OptimizerSection, parallel_of, uses_muon
-from torchtune_neuron.data.packing import Packer
-from torchtune_neuron.data.passes import slots_needed, trained_tokens
-from torchtune_neuron.errors import UserError
+from torchtune_neuron.forest.packing import Packer
+from torchtune_neuron.forest.passes import slots_needed, trained_tokens
+from torchtune_neuron.job.job import Job
+from torchtune_neuron.job.precision import PRECISIONS
 from torchtune_neuron.modules.cache_size import bytes_per_token, group_bytes
 from torchtune_neuron.parallel.mesh import MeshShape
 from torchtune_neuron.planning import static
-from torchtune_neuron.planning.job import Job
-from torchtune_neuron.planning.memory_inputs import MemoryInputs
-from torchtune_neuron.planning.precision import PRECISIONS
-from torchtune_neuron.planning.time import Forward
+from torchtune_neuron.planning.costs.memory_inputs import MemoryInputs
+from torchtune_neuron.planning.costs.time import Forward
 from torchtune_neuron.planning.workload import RolloutWorkload, Workload
+from torchtune_neuron.utils.errors import UserError
 
 _WORTH_DOUBLING = 0.97  # a share of the computed tokens
 

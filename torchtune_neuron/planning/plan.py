@@ -8,10 +8,10 @@ from torchtune_neuron.backends.backend import Strategy
 from torchtune_neuron.config import Config
 from torchtune_neuron.config.loading import AnyConfig
 from torchtune_neuron.config.schema import built_in_value, parallel_of
-from torchtune_neuron.data.packing import Packer
+from torchtune_neuron.forest.packing import Packer
 from torchtune_neuron.parallel.mesh import MeshShape
-from torchtune_neuron.planning.memory import Memory
-from torchtune_neuron.planning.memory_inputs import MemoryInputs
+from torchtune_neuron.planning.costs.memory import Memory
+from torchtune_neuron.planning.costs.memory_inputs import MemoryInputs
 
 _SETTINGS = ("device", "dtype", "packing", "tokens_per_pass", "activation_checkpointing", "compile")
 _COUNTS = ("steps", "passes", "tokens", "tokens_computed", "tokens_padding", "tokens_trained", "flops", "seconds")

@@ -9,18 +9,18 @@ from torchtune_neuron.backends.backend import Strategy
 from torchtune_neuron.config.component import Component
 from torchtune_neuron.config.schema import Config, parallel_of, uses_muon
 from torchtune_neuron.data.dataset import is_streamed
-from torchtune_neuron.errors import UserError
+from torchtune_neuron.job.job import Job, Prepared
 from torchtune_neuron.parallel.mesh import MeshShape, mesh_shapes
 from torchtune_neuron.planning import static
 from torchtune_neuron.planning.advice import changes_that_fit
 from torchtune_neuron.planning.checks import check_settings
 from torchtune_neuron.planning.choices import Choice, Choices
-from torchtune_neuron.planning.communication import waiting_seconds
-from torchtune_neuron.planning.job import Job, Prepared
-from torchtune_neuron.planning.memory import adapter_parameters, estimate
+from torchtune_neuron.planning.costs.communication import waiting_seconds
+from torchtune_neuron.planning.costs.memory import adapter_parameters, estimate
+from torchtune_neuron.planning.costs.time import Forward
 from torchtune_neuron.planning.plan import Plan, gib
-from torchtune_neuron.planning.time import Forward
 from torchtune_neuron.planning.workload import MeasuredWorkload, RolloutWorkload, Workload
+from torchtune_neuron.utils.errors import UserError
 
 _RESHARDING = 1.03  # what it costs in time, roughly
 _EACH_AXIS = 1.03  # beyond sharding, for its smaller products and its copies

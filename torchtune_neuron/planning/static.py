@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from torchtune_neuron.data.forest import Shape
-from torchtune_neuron.data.packing import Packer
-from torchtune_neuron.data.passes import trained_tokens
-from torchtune_neuron.data.sample import Sample
+from torchtune_neuron.forest.forest import Shape
+from torchtune_neuron.forest.packing import Packer
+from torchtune_neuron.forest.passes import trained_tokens
+from torchtune_neuron.forest.sample import Sample
 from torchtune_neuron.modules import Architecture
 from torchtune_neuron.planning.workload import Workload
 

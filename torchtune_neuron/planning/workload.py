@@ -8,11 +8,11 @@ import numpy as np
 
 from torchtune_neuron.config import Config
 from torchtune_neuron.config.method import Generation
-from torchtune_neuron.data import Sample, TokenSequence
 from torchtune_neuron.data.dataset import Data
-from torchtune_neuron.data.passes import slots_needed, trained_tokens, widest
-from torchtune_neuron.data.sample import shared_length
 from torchtune_neuron.data.steps import StoredBatches
+from torchtune_neuron.forest import Sample, TokenSequence
+from torchtune_neuron.forest.passes import slots_needed, trained_tokens, widest
+from torchtune_neuron.forest.sample import shared_length
 
 _MOST_SAMPLES = 4096
 

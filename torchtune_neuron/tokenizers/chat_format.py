@@ -9,13 +9,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from torchtune_neuron.errors import UserError, suggest
-from torchtune_neuron.files import read_json_if_present, read_text
 from torchtune_neuron.tokenizers import exported_template
 from torchtune_neuron.tokenizers.base import Tokenizer, any_of
 from torchtune_neuron.tokenizers.loading import tokenizer_folder
 from torchtune_neuron.tokenizers.template import Message, Template
 from torchtune_neuron.tokenizers.tokenizer_files import save_tokenizer
+from torchtune_neuron.utils.errors import UserError, suggest
+from torchtune_neuron.utils.files import read_json_if_present, read_text
 
 # The special tokens that each built-in template writes. A model without a template gets the first that suits it.
 BUILT_IN_TEMPLATES = {

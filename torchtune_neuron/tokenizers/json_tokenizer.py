@@ -12,9 +12,9 @@ from typing import Any
 
 import tokenizers
 
-from torchtune_neuron.files import write_text
 from torchtune_neuron.tokenizers.base import Encoded, Range, Tokenizer
 from torchtune_neuron.tokenizers.piecewise import LLAMA3_PATTERN
+from torchtune_neuron.utils.files import write_text
 
 # Cuts only before a space that follows a visible character. Byte-level BPE never merges across such a place.
 _WORD = re.compile(r"\s*\S+(?:[^\S ]\s*\S*)*|\s+")

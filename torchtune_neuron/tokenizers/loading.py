@@ -3,11 +3,11 @@
 import re
 from pathlib import Path
 
-from torchtune_neuron.errors import UserError
-from torchtune_neuron.files import read_json_if_present
 from torchtune_neuron.tokenizers.base import Tokenizer
 from torchtune_neuron.tokenizers.json_tokenizer import JsonTokenizer
 from torchtune_neuron.tokenizers.piecewise import SentencePieceTokenizer, TekkenTokenizer, TiktokenTokenizer
+from torchtune_neuron.utils.errors import UserError
+from torchtune_neuron.utils.files import read_json_if_present
 
 _SEARCH_ORDER = (
     "tokenizer.json",

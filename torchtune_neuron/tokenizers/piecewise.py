@@ -8,9 +8,9 @@ from itertools import accumulate, groupby
 from pathlib import Path
 from typing import Any
 
-from torchtune_neuron.errors import UserError
-from torchtune_neuron.files import read_json
 from torchtune_neuron.tokenizers.base import Encoded, Tokenizer, any_of
+from torchtune_neuron.utils.errors import UserError
+from torchtune_neuron.utils.files import read_json
 
 LLAMA3_PATTERN = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+"

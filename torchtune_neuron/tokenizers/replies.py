@@ -6,7 +6,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from torchtune_neuron.errors import UserError
 from torchtune_neuron.tokenizers.chat_format import ChatFormat
 from torchtune_neuron.tokenizers.reply_calls import Call, CallReader, Tools
 from torchtune_neuron.tokenizers.reply_markers import (
@@ -21,6 +20,7 @@ from torchtune_neuron.tokenizers.reply_markers import (
     shared_start,
     without_ending,
 )
+from torchtune_neuron.utils.errors import UserError
 
 # gpt-oss heads a call, and its remarks before one, in other ways than its template does.
 _SAMPLED_CALL = re.compile(

@@ -9,10 +9,10 @@ from typing import Any, ClassVar, NoReturn
 import jinja2
 from jinja2.ext import Extension, loopcontrols
 
-from torchtune_neuron.errors import UserError
 from torchtune_neuron.tokenizers.message_form import ReasoningForm, ResultForm, find_reasoning_form, find_result_form
 from torchtune_neuron.tokenizers.sandbox import PastLimit, Sandbox
 from torchtune_neuron.tokenizers.tool_calls import CallForm, find_call_form
+from torchtune_neuron.utils.errors import UserError
 
 Message = dict[str, Any]
 

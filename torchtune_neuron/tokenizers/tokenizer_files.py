@@ -4,11 +4,11 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from torchtune_neuron.files import own_files, read_json_if_present, write_json, write_text
-from torchtune_neuron.hub import TOKENIZER_FILES
 from torchtune_neuron.tokenizers.base import Tokenizer
 from torchtune_neuron.tokenizers.json_tokenizer import JsonTokenizer
 from torchtune_neuron.tokenizers.loading import tokenizer_folder
+from torchtune_neuron.utils.files import own_files, read_json_if_present, write_json, write_text
+from torchtune_neuron.utils.hub import TOKENIZER_FILES
 
 _GENERIC_CLASSES = ("PreTrainedTokenizerFast", "TokenizersBackend")
 

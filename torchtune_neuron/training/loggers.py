@@ -9,10 +9,10 @@ from typing import Protocol
 
 from torchtune_neuron.config.component import Component
 from torchtune_neuron.config.schema import Config, LoggerSection, as_list
-from torchtune_neuron.console import log
-from torchtune_neuron.errors import UserError
-from torchtune_neuron.files import write_text
-from torchtune_neuron.redaction import hidden
+from torchtune_neuron.utils.console import log
+from torchtune_neuron.utils.errors import UserError
+from torchtune_neuron.utils.files import write_text
+from torchtune_neuron.utils.redaction import hidden
 
 
 class Logger(Protocol):

@@ -8,11 +8,11 @@ from typing import Any
 
 from torchtune_neuron.backends import Backend
 from torchtune_neuron.checkpoint.step_log import Line, StepLog, numbers
-from torchtune_neuron.console import log, progress
 from torchtune_neuron.engine.step import Step
-from torchtune_neuron.errors import TuneError
-from torchtune_neuron.files import atomic_file
 from torchtune_neuron.training.loggers import Loggers
+from torchtune_neuron.utils.console import log, progress
+from torchtune_neuron.utils.errors import TuneError
+from torchtune_neuron.utils.files import atomic_file
 
 # Called in every process, with each line. The Ray launcher listens here.
 listeners: list[Callable[[dict[str, Any]], None]] = []

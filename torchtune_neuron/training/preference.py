@@ -14,15 +14,15 @@ from torch import Tensor
 from torchtune_neuron.checkpoint.adapter import ADAPTER_CONFIG, AdaptedWeights, StoredAdapter
 from torchtune_neuron.checkpoint.reading import Read
 from torchtune_neuron.checkpoint.source import ModelSource
-from torchtune_neuron.console import progress
 from torchtune_neuron.data.streamed_steps import StreamedBatches
-from torchtune_neuron.errors import UserError
-from torchtune_neuron.files import atomic_file
-from torchtune_neuron.hub import ModelFiles
+from torchtune_neuron.job.precision import PRECISIONS
 from torchtune_neuron.modules import TransformerDecoder
-from torchtune_neuron.planning.precision import PRECISIONS
 from torchtune_neuron.training.run import Run
-from torchtune_neuron.training.state import TrainerState
+from torchtune_neuron.training.storage.state import TrainerState
+from torchtune_neuron.utils.console import progress
+from torchtune_neuron.utils.errors import UserError
+from torchtune_neuron.utils.files import atomic_file
+from torchtune_neuron.utils.hub import ModelFiles
 
 _FILE, _FORMAT_VERSION = "reference.safetensors", "1"
 

@@ -9,10 +9,10 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from torchtune_neuron.catalog import RECIPES
 from torchtune_neuron.config import Config, load_config, torchtune
-from torchtune_neuron.console import command_line
-from torchtune_neuron.errors import UserError
+from torchtune_neuron.utils.catalog import RECIPES
+from torchtune_neuron.utils.console import command_line
+from torchtune_neuron.utils.errors import UserError
 
 Recipe = Callable[[Any], None]
 

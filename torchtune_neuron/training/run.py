@@ -20,30 +20,30 @@ from torchtune_neuron.checkpoint.reading import Read
 from torchtune_neuron.checkpoint.source import ModelSource
 from torchtune_neuron.config.hardware import with_profiles
 from torchtune_neuron.config.schema import Change, Config, DistributedConfig, as_list
-from torchtune_neuron.console import log
-from torchtune_neuron.data.packing import PackedBatch
 from torchtune_neuron.data.steps import cut_into_batches
 from torchtune_neuron.engine import Engine
 from torchtune_neuron.engine.starting import agreed_dtype, start_runtime
-from torchtune_neuron.errors import TuneError, UserError
-from torchtune_neuron.hub import ModelFiles
+from torchtune_neuron.forest.packing import PackedBatch
+from torchtune_neuron.job.job import Prepared, prepare
 from torchtune_neuron.modules import TransformerDecoder
 from torchtune_neuron.parallel.processes import joined
 from torchtune_neuron.planning.advice import changes_that_fit
-from torchtune_neuron.planning.job import Prepared, prepare
 from torchtune_neuron.planning.planner import measured_workload
-from torchtune_neuron.training import output
-from torchtune_neuron.training.background import Background
-from torchtune_neuron.training.checkpoints import find_start
-from torchtune_neuron.training.disk_space import require_disk_space
-from torchtune_neuron.training.disks import with_keepers
-from torchtune_neuron.training.inputs import data_digests, model_digests
 from torchtune_neuron.training.loggers import Loggers, require_loggers
-from torchtune_neuron.training.mirror import Mirror
-from torchtune_neuron.training.result import state_of_finished_run
-from torchtune_neuron.training.resuming import changed_inputs, report_changes, require_allowed, with_pins
 from torchtune_neuron.training.signals import Signals
-from torchtune_neuron.training.state import TrainerState
+from torchtune_neuron.training.storage import output
+from torchtune_neuron.training.storage.background import Background
+from torchtune_neuron.training.storage.checkpoints import find_start
+from torchtune_neuron.training.storage.disk_space import require_disk_space
+from torchtune_neuron.training.storage.disks import with_disk_leaders
+from torchtune_neuron.training.storage.inputs import data_digests, model_digests
+from torchtune_neuron.training.storage.mirror import Mirror
+from torchtune_neuron.training.storage.result import state_of_finished_run
+from torchtune_neuron.training.storage.resuming import changed_inputs, report_changes, require_allowed, with_pins
+from torchtune_neuron.training.storage.state import TrainerState
+from torchtune_neuron.utils.console import log
+from torchtune_neuron.utils.errors import TuneError, UserError
+from torchtune_neuron.utils.hub import ModelFiles
 
 
 class Run:
@@ -142,7 +142,7 @@ class Run:
             self._restore(url)
         self._start = self.group.on_main(lambda: find_start(config, self.output_dir))
         self.checkpoint = checkpoint = self._start.checkpoint
-        if checkpoint and checkpoint.parent == self.output_dir and len(self.group.keepers) > 1:
+        if checkpoint and checkpoint.parent == self.output_dir and len(self.group.disk_leaders) > 1:
             assert url is not None  # or else all nodes share one disk
             self._hand_to_every_disk(checkpoint, Mirror(url, self.output_dir))
         self.saved = self.group.on_main(lambda: self._state_in(checkpoint)) if checkpoint else None
@@ -160,12 +160,12 @@ class Run:
     def _restore(self, url: str) -> None:
         """Brings each disk up to the remote copy, or refuses one of another run."""
         if self.config.output_dir:
-            self.group = with_keepers(self.group, self.output_dir)
+            self.group = with_disk_leaders(self.group, self.output_dir)
         mirror = Mirror(url, self.output_dir)
         if self.config.resume_from_checkpoint is not True:
             is_own = Path(str(self.config.resume_from_checkpoint)).expanduser().resolve().parent == self.output_dir
             self.group.on_main(mirror.require_same_run if is_own else mirror.refuse_another_run)
-        elif self.group.is_keeper:
+        elif self.group.is_disk_leader:
             lock = output.lock(self.output_dir)
             try:
                 mirror.restore()
@@ -182,7 +182,7 @@ class Run:
                 mirror.send(checkpoint)
 
         self.group.on_main(send)
-        if self.group.is_keeper and not checkpoint.is_dir():
+        if self.group.is_disk_leader and not checkpoint.is_dir():
             mirror.fetch(checkpoint.name)
         self.group.barrier()
 
@@ -224,9 +224,9 @@ class Run:
         if self.backend.only_traces:
             return
         self.output_dir = folder = self.group.on_main(lambda: self._lock_output(stack))
-        if self.group.is_keeper and not self.group.is_main:
+        if self.group.is_disk_leader and not self.group.is_main:
             self._make_room(folder)
-        if not (folder / "resolved.yaml").is_file() and len(self.group.keepers) == 1:
+        if not (folder / "resolved.yaml").is_file() and len(self.group.disk_leaders) == 1:
             raise UserError(f"output_dir {folder} must be on storage that all nodes share, or have a remote_dir.")
         log.info(f"Output: {folder}")
 

@@ -8,17 +8,17 @@ from pathlib import Path
 
 from torchtune_neuron.checkpoint.folders import atomic_folder, complete_from_other_disks, is_own_file, remove_folder
 from torchtune_neuron.checkpoint.weight_map import Shard
-from torchtune_neuron.console import log
 from torchtune_neuron.data.streamed_steps import StreamedBatches
 from torchtune_neuron.engine import Engine
-from torchtune_neuron.host_group import HostGroup
 from torchtune_neuron.optim.stored import StoredOptimizer
-from torchtune_neuron.training.background import HostCopies
-from torchtune_neuron.training.checkpoints import keeps_best
-from torchtune_neuron.training.output import SCORES_FILE, checkpoints
-from torchtune_neuron.training.result import RESULT_FILE
 from torchtune_neuron.training.run import Run
-from torchtune_neuron.training.state import RESUME_FOLDER, TrainerState
+from torchtune_neuron.training.storage.background import HostCopies
+from torchtune_neuron.training.storage.checkpoints import keeps_best
+from torchtune_neuron.training.storage.output import SCORES_FILE, checkpoints
+from torchtune_neuron.training.storage.result import RESULT_FILE
+from torchtune_neuron.training.storage.state import RESUME_FOLDER, TrainerState
+from torchtune_neuron.utils.console import log
+from torchtune_neuron.utils.host_group import HostGroup
 
 
 class Saver:
@@ -77,7 +77,7 @@ class Saver:
 
         def keep_and_copy() -> None:
             best = state.best_step if keeps_best(config) else None
-            if group.is_keeper and config.keep_last_n:
+            if group.is_disk_leader and config.keep_last_n:
                 for step, old in list(checkpoints(self._output_dir).items())[: -config.keep_last_n]:
                     if step != best and (old / RESUME_FOLDER).is_dir() and not old.is_symlink():
                         remove_folder(old)
@@ -131,7 +131,7 @@ class Saver:
         for name in (SCORES_FILE, RESULT_FILE):  # which are about the model that is replaced
             (self._output_dir / name).unlink(missing_ok=True)
         with atomic_folder(first, self._group) as partial:
-            is_same = (is_adapter or writer.exports_as_trained) and len(self._group.keepers) == 1
+            is_same = (is_adapter or writer.exports_as_trained) and len(self._group.disk_leaders) == 1
             if self._group.on_main(lambda: bool(spare and is_same and _link_weights(spare, partial))):
                 writer.write_sidecars(partial, writer.final_dtype, summary)
             else:

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from torchtune_neuron.host_group import HostGroup
+from torchtune_neuron.utils.host_group import HostGroup
 
 
 class Signals:

@@ -7,24 +7,24 @@ from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
 
 from torchtune_neuron.checkpoint.folders import remove_folder
-from torchtune_neuron.console import log
-from torchtune_neuron.data.packing import PackedBatch
 from torchtune_neuron.data.steps import Batch
 from torchtune_neuron.data.streamed_steps import StreamedBatches
 from torchtune_neuron.engine import Engine
 from torchtune_neuron.engine.objectives import Objective
 from torchtune_neuron.engine.step import LossScale, Per, Step
-from torchtune_neuron.errors import Stopped, UserError
+from torchtune_neuron.forest.packing import PackedBatch
 from torchtune_neuron.modules import TransformerDecoder
 from torchtune_neuron.optim.lr_schedule import lr_factor
-from torchtune_neuron.training.checkpoints import damage, keeps_best
 from torchtune_neuron.training.metrics import Metrics
-from torchtune_neuron.training.result import Result, validation_at
-from torchtune_neuron.training.resuming import recorded
 from torchtune_neuron.training.run import Run
 from torchtune_neuron.training.saving import Saver
-from torchtune_neuron.training.state import RESUME_FOLDER, TrainerState
+from torchtune_neuron.training.storage.checkpoints import damage, keeps_best
+from torchtune_neuron.training.storage.result import Result, validation_at
+from torchtune_neuron.training.storage.resuming import recorded
+from torchtune_neuron.training.storage.state import RESUME_FOLDER, TrainerState
 from torchtune_neuron.training.val_answers import ValidationAnswers
+from torchtune_neuron.utils.console import log
+from torchtune_neuron.utils.errors import Stopped, UserError
 
 
 class Trainer:
@@ -173,10 +173,10 @@ class Trainer:
             validation = {"val_loss": state.best_loss}  # it was measured again, or its line is lost
         result = Result(step, validation, run.id, run.inputs)
         self._saver.save_final(step, spare if step == state.step else None)
-        if run.group.is_keeper:
+        if run.group.is_disk_leader:
             result.write(run.output_dir)
         self._saver.mirror("adapter", "final")
-        if spare and run.group.is_keeper:
+        if spare and run.group.is_disk_leader:
             remove_folder(spare)
         state.is_finished, self._newest = False, None if spare else self._newest
 
@@ -353,7 +353,7 @@ class Trainer:
     def _is_whole(self, checkpoint: Path) -> bool:
         """On every node, since each may have a disk of its own."""
         group = self._run.group
-        return not group.any(group.is_keeper and bool(damage(checkpoint)))[0]
+        return not group.any(group.is_disk_leader and bool(damage(checkpoint)))[0]
 
     def _validation_at(self, step: int) -> dict[str, float]:
         return self._run.group.on_main(lambda: validation_at(self._run.output_dir, step))

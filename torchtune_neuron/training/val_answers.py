@@ -5,13 +5,13 @@ from typing import Any
 import numpy as np
 
 from torchtune_neuron.checkpoint.step_log import StepLog
-from torchtune_neuron.console import log
 from torchtune_neuron.engine import Engine
 from torchtune_neuron.generation.decoding import Request
 from torchtune_neuron.generation.sampler import Completion
 from torchtune_neuron.generation.sampling import Sampling
 from torchtune_neuron.generation.thinking import Answered, Answerer
 from torchtune_neuron.training.run import Run
+from torchtune_neuron.utils.console import log
 
 _ANSWER_TOKENS, _THOUGHT_TOKENS, _SHOWN_CHARACTERS = 128, 1024, 100
 

@@ -8,7 +8,7 @@ from torchtune_neuron.config.roles import USERS_DATASET
 from torchtune_neuron.config.schema import as_list
 from torchtune_neuron.config.torchtune.names import refuse
 from torchtune_neuron.config.torchtune.sections import Keys, Values, split
-from torchtune_neuron.errors import UserError
+from torchtune_neuron.utils.errors import UserError
 
 FILE_FORMATS = ("json", "csv", "text", "parquet")
 _ALPACA = {"prompt_style": "alpaca", "train_on": "all"}

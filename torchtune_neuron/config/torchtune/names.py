@@ -4,8 +4,8 @@ import re
 from pathlib import Path
 from typing import NamedTuple, NoReturn
 
-from torchtune_neuron.catalog import CONFIGS
-from torchtune_neuron.errors import UserError
+from torchtune_neuron.utils.catalog import CONFIGS
+from torchtune_neuron.utils.errors import UserError
 
 RECIPE_ALIASES = {
     "lora_finetune_single_device": "full_finetune_single_device",

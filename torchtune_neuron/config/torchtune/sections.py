@@ -7,7 +7,7 @@ from typing import Any
 
 from torchtune_neuron.config.component import COMPONENT_KEY
 from torchtune_neuron.config.torchtune.names import refuse, refuse_by_word
-from torchtune_neuron.errors import UserError, suggest
+from torchtune_neuron.utils.errors import UserError, suggest
 
 Keys = Iterator[tuple[str, Any]]  # dotted, with their values
 Values = dict[str, Any]

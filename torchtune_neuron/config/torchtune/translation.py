@@ -13,7 +13,7 @@ from torchtune_neuron.config.torchtune import datasets, sections
 from torchtune_neuron.config.torchtune.names import Alias, refuse, refuse_by_word
 from torchtune_neuron.config.typed import field_types
 from torchtune_neuron.config.yaml_files import escaped, resolved
-from torchtune_neuron.errors import UserError, suggest
+from torchtune_neuron.utils.errors import UserError, suggest
 
 _RENAMED = {
     **{key: key for key in ("output_dir", "device", "dtype", "epochs", "max_steps_per_epoch", "shuffle", "seed")},

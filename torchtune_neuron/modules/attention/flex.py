@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 
-from torchtune_neuron.compiling import compiled, vary
 from torchtune_neuron.modules.attention.dense import visible
 from torchtune_neuron.modules.attention.layer import Attention
 from torchtune_neuron.modules.attention.tiles import kernel_options
 from torchtune_neuron.modules.linear import local
+from torchtune_neuron.utils.compiling import compiled, vary
 
 TILE = 128
 FEWEST_SLOTS = 2 * TILE  # the compiler would make another program for a single tile

@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchtune_neuron import transfers
+from torchtune_neuron.forest.slots import parents_of
 from torchtune_neuron.modules.attention.layer import Attention
-from torchtune_neuron.modules.slots import parents_of
+from torchtune_neuron.utils import transfers
 
 _TILE = 128  # the kernels keep the statistic of query i at [i % 128, i // 128]
 

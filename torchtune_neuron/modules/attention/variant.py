@@ -5,12 +5,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from torchtune_neuron.forest.slots import select
 from torchtune_neuron.modules.architecture import Architecture
 from torchtune_neuron.modules.attention.layer import Attend, Attention
 from torchtune_neuron.modules.linear import Linear
 from torchtune_neuron.modules.norm import RMSNorm, UnitNorm
 from torchtune_neuron.modules.rope import Rotation
-from torchtune_neuron.modules.slots import select
 
 
 class Borrowed(NamedTuple):

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from torchtune_neuron.data import Forest
+from torchtune_neuron.forest import Forest
 from torchtune_neuron.modules.experts.routed import Route
 from torchtune_neuron.modules.shares import AllSlots
 

@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from torchtune_neuron import transfers
+from torchtune_neuron.forest.slots import parents_of
 from torchtune_neuron.modules.recurrent.chunks import CHUNK, cut_into_chunks
 from torchtune_neuron.modules.recurrent.delta_rule import Chunks, DeltaRule
-from torchtune_neuron.modules.slots import parents_of
+from torchtune_neuron.utils import transfers
 
 
 class Paths:

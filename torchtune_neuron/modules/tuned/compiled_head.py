@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchtune_neuron.compiling import vary
 from torchtune_neuron.modules.target_logits import Vocabulary
+from torchtune_neuron.utils.compiling import vary
 
 
 class CompiledVocabulary(Vocabulary):

@@ -1,0 +1,1 @@
+"""Renders chats with the template, tokenizes them into samples, and caches those."""

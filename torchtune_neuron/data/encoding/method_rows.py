@@ -1,0 +1,196 @@
+"""Rows for the methods that need more than trained tokens: prompts, labelled answers, and pairs to be scored whole."""
+
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from torchtune_neuron.data.encoding.encoder import Encoder, Lost, Pending
+from torchtune_neuron.data.encoding.store import Spanned
+from torchtune_neuron.data.encoding.turns import Rendered, Span, is_empty
+from torchtune_neuron.data.readers.rows import BadRow, Unreadable, require_utf8, require_value
+from torchtune_neuron.data.shapes.cells import fields_of, is_missing
+from torchtune_neuron.data.shapes.examples import Chat, Pair, Pretokenized
+from torchtune_neuron.data.shapes.marks import as_verdict
+from torchtune_neuron.forest.sample import Sample, before_padding
+
+_SPREADSHEET_ERROR = re.compile(r"#(DIV/0!|N/A|NAME\?|NULL!|NUM!|REF!|VALUE!|SPILL!|CALC!|ERROR!)")
+_MARK = "Zq7markZq7"
+
+
+class PromptEncoder(Encoder):
+    """Keeps a row up to where its last answer would start, and its columns for the rewards."""
+
+    def _render(self, number: int, place: str, values: Any) -> Pending:
+        example, layout = self.shapes.read(values)
+        self.report.recognise(layout.description)
+        columns = dict(values) if isinstance(values, dict) else {}
+        prompt, said = columns.pop("prompt", None), None
+        example = example.chosen if isinstance(example, Pair) else example
+        if isinstance(example, Pretokenized):
+            self._require_known_ids(example.ids)
+            text = None
+        elif isinstance(example, str):
+            opening = self._tokenizer.named_tokens["bos_token"] if self._tokenizer.adds_bos else ""
+            prompt, text = example, opening + self._markers.without_bos(example)
+        else:
+            self.report.note_chat(example)
+            is_started = _ends_in_the_start_of_an_answer(example)
+            if not is_started and example.messages and example.messages[-1]["role"] == "assistant":
+                said = example.messages.pop()["content"]
+            if not any(message["content"].strip() for message in example.messages if message["role"] != "system"):
+                raise Lost("the prompt is empty")
+            given = self.shapes.cell(values, layout, "prompt")
+            prompt = given if isinstance(given, str) and not is_started else example.messages
+            text = self._started_text(example) if is_started else self._prompt_text(example)
+        require_utf8(text or "")
+        if self.options.pairs == "prompts":
+            self._extras[number] = {"prompt": prompt, "columns": self._for_rewards(columns, said)}
+        return Pending(number, place, example, [] if text is None else [[Rendered(text, [])]])
+
+    def _for_rewards(self, columns: dict[str, Any], said: str | None) -> dict[str, Any]:
+        """A row's columns, with its right answer as `answer`. An empty one is None, which no built-in reward scores."""
+        name = self.shapes.answer_column(columns)
+        answer = require_value(name, columns.get(name)) if name else None
+        if name is None and said is None and isinstance(columns.get("reward_model"), dict):  # as verl writes it
+            name, answer = "reward_model", columns["reward_model"].get("ground_truth")
+        if _is_empty(answer):
+            answer = None if _is_empty(said) else said
+        if isinstance(answer, str) and _SPREADSHEET_ERROR.fullmatch(answer.strip()):
+            raise BadRow(f"its answer is the spreadsheet error {answer.strip()}")
+        columns = {key: None if isinstance(value, Unreadable) else value for key, value in columns.items()}
+        return columns if name is None and said is None else columns | {"answer": answer}
+
+    def _prompt_text(self, chat: Chat) -> str:
+        answered = replace(chat, messages=[*chat.messages, {"role": "assistant", "content": "."}])
+        if written := self._markers.as_written(answered):
+            return written.text[: written.spans[0].start]
+        self._markers.refuse_templated(chat)
+        return self._render_prompt(chat)
+
+    def _started_text(self, chat: Chat) -> str:
+        """The chat up to the end of its last message's text, which the model is to continue."""
+        self._markers.refuse_templated(chat)
+        *asked, last = chat.messages
+        opening = self._render_prompt(replace(chat, messages=asked))
+        marked = [*asked, last | {"content": last["content"] + _MARK}]
+        text, found, _ = self._format.render(marked, chat.tools, variables=chat.variables).rpartition(_MARK)
+        if not found or "tool_calls" in last or not text.endswith(start := last["content"].lstrip()):
+            raise BadRow(
+                "the prompt ends in a message of the assistant's, which the chat template cannot leave open to be "
+                "continued. End the prompt with a user's message or a tool's result"
+            )
+        if start.startswith("<think>") and "</think>" not in start:  # in place of any thought that the template opens
+            return re.sub(r"<think>\s*(</think>\s*)?$", "", opening) + start
+        return text
+
+    def _tokenize(self, batch: list[Pending]) -> Iterator[tuple[int, list[Spanned]]]:
+        encoded = iter(self._tokenizer.encode_batch([each.sides[0][0].text for each in batch if each.sides]))
+        for row, place, example, _ in batch:
+            ids = _before_last_answer(example) if isinstance(example, Pretokenized) else next(encoded).ids
+            if 0 < len(ids) < self.options.max_seq_len:
+                yield row, [_with_placeholder(ids)]
+            else:
+                limit = self.options.max_seq_len
+                self.report.lose(
+                    f"the prompt leaves no room within max_seq_len={limit}" if ids else "it is empty", place
+                )
+
+
+class LabelledEncoder(Encoder):
+    """Makes a sample of each answer, marked as rejected if it is bad. A pair gives two."""
+
+    def _render(self, number: int, place: str, values: Any) -> Pending:
+        example, layout = self.shapes.read(values)
+        if isinstance(example, Pair):
+            chats = list(zip(example, (True, False), strict=True))
+        elif isinstance(example, Chat) and (label := example.label):
+            if (is_good := as_verdict(label.value)) is None:
+                raise BadRow(f"'{label.column}' must be true or false, not {str(label.value)[:40]!r}")
+            chats = [(example, is_good)]
+        else:
+            raise BadRow(f"KTO needs a 'label' of true or false, or a pair, but this is {layout.description}")
+        self.report.recognise(layout.description)
+        self._template_limits.turn_thinking_on([chat for chat, _ in chats])
+        notes: set[str] = set()
+        sides: list[list[Rendered]] = [[], []]
+        for chat, is_good in chats:
+            chat.label = None
+            sides[not is_good] = self._render_chat(chat, notes)
+            require_utf8(sides[not is_good][-1].text)
+        for note in sorted(notes):
+            self.report.note(note, place)
+        return Pending(number, place, example, sides)
+
+    def _samples(self, sides: list[list[Spanned]], place: str) -> list[list[Spanned]]:
+        return [self._fit_chats([side], place) for side in sides if side]
+
+
+class ScoredEncoder(Encoder):
+    """Keeps both chats of a pair whole, as the template writes them. A reward model reads the last token of each."""
+
+    def _render(self, number: int, place: str, values: Any) -> Pending:
+        pending = super()._render(number, place, values)
+        margin = None if "margin" in self.shapes.ignored else fields_of(values).get("margin")
+        try:
+            margin = 0.0 if is_missing(margin) or margin == "" else float(margin)  # type: ignore[arg-type]
+        except (TypeError, ValueError):
+            margin = math.nan
+        if not math.isfinite(margin):
+            raise BadRow("'margin' must be a number")
+        self._extras[number] = {"values": {"margin": margin}}
+        return pending
+
+    def _render_chat(self, chat: Chat, notes: set[str]) -> list[Rendered]:
+        super()._render_chat(chat, notes)  # for its checks
+        return [Rendered(self._format.render(chat.messages, chat.tools, variables=chat.variables), [])]
+
+    def _samples(self, sides: list[list[Spanned]], place: str) -> list[list[Spanned]]:
+        chosen, rejected = (each._replace(ids=before_padding(each.ids, self._format.padding)) for (each,) in sides)
+        if max(len(chosen.ids), len(rejected.ids)) >= self.options.max_seq_len:
+            raise Lost(f"the pair does not fit within max_seq_len={self.options.max_seq_len}")
+        if chosen.ids == rejected.ids:
+            raise Lost("its chosen and rejected answers are the same")
+        self._end_tokens.update(each.ids[-1] for each in (chosen, rejected))
+        return [[_with_placeholder(chosen.ids), _with_placeholder(rejected.ids)._replace(rejected=True)]]
+
+
+ENCODERS: dict[str, type[Encoder]] = {
+    "prompts": PromptEncoder,
+    "questions": PromptEncoder,
+    "labelled": LabelledEncoder,
+    "scored": ScoredEncoder,
+}
+
+
+def with_prompt_targets(sample: Sample) -> Sample:
+    """Makes every token of a pair's chosen chat a target, and tells its answers by the value `is_answer`."""
+    sequences = [replace(each, values={"is_answer": 1.0}) for each in sample.sequences]
+    place = max(index for index, each in enumerate(sequences) if not each.rejected)
+    weights = sequences[place].weights.copy()
+    answers = weights[1 : len(sequences[place].inputs) + 1]
+    is_answer, answers[answers == 0] = answers != 0, 1
+    sequences[place] = replace(sequences[place], weights=weights, values={"is_answer": is_answer})
+    return replace(sample, sequences=sequences)
+
+
+def _is_empty(answer: Any) -> bool:
+    return is_missing(answer) or (isinstance(answer, str) and not answer.strip())
+
+
+def _ends_in_the_start_of_an_answer(chat: Chat) -> bool:
+    """Whether a chat's last message is the assistant's, and is part of the prompt."""
+    if not chat.messages or (last := chat.messages[-1])["role"] != "assistant":
+        return False
+    return chat.context == len(chat.messages) and not is_empty(last)
+
+
+def _with_placeholder(ids: list[int]) -> Spanned:
+    """Appends a target that only marks the last token's slot as one to read."""
+    return Spanned([*ids, 0], [Span(len(ids), len(ids) + 1, 1)])
+
+
+def _before_last_answer(example: Pretokenized) -> list[int]:
+    starts = [at for at in range(2, len(example.ids)) if example.trained[at] and not example.trained[at - 1]]
+    return example.ids[: starts[-1]] if starts else example.ids

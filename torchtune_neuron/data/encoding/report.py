@@ -1,0 +1,127 @@
+"""The count of everything that preparing a dataset recognised, changed or left out."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+from torchtune_neuron.data.shapes.examples import Chat
+from torchtune_neuron.data.shapes.marks import LabelCounts, check_label, doubt_about_labels, no_labels
+from torchtune_neuron.utils.console import log
+from torchtune_neuron.utils.errors import UserError
+
+Tally = dict[str, tuple[int, str]]  # what happened -> how many rows, and where first
+_MAX_SHAPES_NAMED = 8
+
+
+@dataclass
+class Report:
+    rows: int = 0
+    first_row: int = 0  # its number, which a sliced split keeps
+    shapes: dict[str, int] = field(default_factory=dict)
+    lost: Tally = field(default_factory=dict)
+    left_out: Tally = field(default_factory=dict)  # by their own marks
+    skipped: Tally = field(default_factory=dict)  # lines that are no rows
+    notes: Tally = field(default_factory=dict)
+    labels: LabelCounts = field(default_factory=no_labels)
+    whole_tokens: list[int] = field(default_factory=list)  # the special and added tokens that occur
+    end_tokens: list[int] = field(default_factory=list)  # those that end a trained answer or text
+    largest_token: int = 0
+    has_chats: bool = False
+    # How the chats are asked: the first two different system prompts (None for a chat without), and for each template
+    # variable that any chat sets, its first two different values (None where a chat does not set it).
+    system_prompts: list[str | None] = field(default_factory=list)
+    variables: dict[str, list[Any]] = field(default_factory=dict)
+    replaces_system_prompts: bool = False
+    # Where only the start of a stream was read and more follows: the rows of all of it, or 0 if nothing tells.
+    estimated_rows: float | None = None
+
+    @property
+    def lost_rows(self) -> int:
+        """How many rows were meant to be used, and could not be."""
+        return _total(self.lost)
+
+    @property
+    def wanted_rows(self) -> int:
+        """How many rows were meant to be used: all but those that their own marks leave out."""
+        return self.rows - _total(self.left_out)
+
+    def recognise(self, shape: str) -> None:
+        shape = shape if shape in self.shapes or len(self.shapes) < _MAX_SHAPES_NAMED else "other columns"
+        self.shapes[shape] = self.shapes.get(shape, 0) + 1
+
+    def note_chat(self, chat: Chat) -> None:
+        """Notes how a chat is asked, as it goes to the template. What all chats share becomes the model's default."""
+        given, first = chat.variables or {}, chat.messages[0] if chat.messages else {}
+        for name in sorted(given.keys() - {"documents"}):  # they are a row's content, and no way of asking
+            self.variables.setdefault(name, [None] if self.has_chats else [])
+        for name, values in self.variables.items():
+            _add_distinct(values, given.get(name))
+        _add_distinct(self.system_prompts, first["content"] if first.get("role") == "system" else None)
+        self.replaces_system_prompts |= chat.lost_its_system_prompt
+        self.has_chats = True
+
+    def check_label(self, chat: Chat) -> None:
+        """Counts a chat's label, and raises unless the chat is to be trained."""
+        if chat.label:
+            check_label(chat.label, chat.messages[-1]["content"], self.labels)
+
+    def leave_out(self, reason: str, place: str) -> None:
+        _count(self.left_out, reason, place)
+
+    def lose(self, reason: str, place: str) -> None:
+        _count(self.lost, reason, place)
+
+    def skip(self, reason: str, place: str) -> None:
+        _count(self.skipped, reason, place)
+
+    def note(self, what: str, place: str) -> None:
+        _count(self.notes, what, place)
+
+    def announce(self, source: str) -> None:
+        for shape, count in self.shapes.items():
+            log.info(f"{source}: {_rows(count)} of {shape}")
+        dropped = _lines(self.left_out | self.lost, "dropped")
+        for line in _lines(self.skipped, "skipped") + dropped + _lines(self.notes, "kept"):
+            log.warning(line)
+
+    def refuse_if_too_few(self, source: str, max_lost_share: float, *, held_out: bool = False) -> None:
+        """Refuses a source that leaves no row, loses too many, or would lose a whole class to its labels.
+
+        Any share above 0 allows one lost row.
+        """
+        if not self.rows:
+            raise UserError(f"{source} holds no rows.")
+        if doubt := doubt_about_labels(self.labels):
+            raise UserError(f"{source}: {doubt}")
+        lost, wanted, use = self.lost_rows, self.wanted_rows, "scored" if held_out else "trained on"
+        reasons = "".join(f"\n  {line}" for line in _lines(self.left_out | self.lost, "dropped"))
+        if lost == wanted:
+            raise UserError(f"{source}: {self.rows:,} of {_rows(self.rows)} cannot be {use}.{reasons}")
+        if lost / wanted > max_lost_share and (lost > 1 or max_lost_share == 0):
+            enough = math.ceil(100 * lost / wanted) / 100
+            raise UserError(
+                f"{source}: {lost:,} of {_rows(wanted)} cannot be {use}. To go on without them, raise max_lost_share "
+                f"from {max_lost_share:g} to {enough:g}.{reasons}"
+            )
+
+
+def _total(tally: Tally) -> int:
+    return sum(count for count, _ in tally.values())
+
+
+def _add_distinct(values: list[Any], value: Any) -> None:
+    if len(values) < 2 and value not in values:
+        values.append(value)
+
+
+def _count(tally: Tally, what: str, place: str) -> None:
+    count, first = tally.get(what, (0, place))
+    tally[what] = (count + 1, first)
+
+
+def _lines(tally: Tally, fate: str) -> list[str]:
+    return [f"{_rows(count)} {fate}: {what} (first: {first})" for what, (count, first) in tally.items()]
+
+
+def _rows(count: int) -> str:
+    return "1 row" if count == 1 else f"{count:,} rows"

@@ -1,0 +1,190 @@
+"""Finds, by position, the text that the model must write for each assistant turn of a chat."""
+
+from bisect import bisect_left
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from itertools import accumulate, takewhile
+from os.path import commonprefix
+from typing import NamedTuple
+
+from torchtune_neuron.data.readers.rows import BadRow
+from torchtune_neuron.data.shapes.examples import Chat
+from torchtune_neuron.data.shapes.messages import split_reasoning, with_reasoning, without_reasoning
+from torchtune_neuron.data.shapes.spellings import THOUGHT_MARKS
+from torchtune_neuron.tokenizers import ChatFormat
+from torchtune_neuron.tokenizers.template import Message, TemplateRefusal
+from torchtune_neuron.utils.errors import UserError
+
+BREAK = "Zq7breakZq7"  # put inside a special token's text, to tell it from the one that the template writes
+_BEFORE, _WITHIN = "Zq7beforeZq7", "Zq7withinZq7"
+_ANSWERS_IN_A_SEGMENT = 4
+
+
+class Span(NamedTuple):
+    start: int
+    end: int
+    weight: float
+
+
+@dataclass
+class Rendered:
+    text: str
+    spans: list[Span]  # the trained characters, in order
+    breaks: tuple[int, ...] = ()  # places inside a special token's text, where an answer holds that as plain text
+
+
+def with_breaks(rendered: Rendered) -> Rendered:
+    """Takes each `BREAK` out of a text, and notes where it was."""
+    pieces = rendered.text.split(BREAK)
+    breaks = tuple(accumulate(map(len, pieces[:-1])))
+    found = [place + index * len(BREAK) for index, place in enumerate(breaks)]
+
+    def moved(place: int) -> int:
+        return place - bisect_left(found, place) * len(BREAK)
+
+    return Rendered("".join(pieces), [Span(moved(a), moved(b), weight) for a, b, weight in rendered.spans], breaks)
+
+
+def trained_turns(chat: Chat, last_only: bool) -> list[int]:
+    """Returns the indices of the messages to train.
+
+    An answer needs a prompt, so a greeting that opens the chat is only context.
+    """
+    turns = [
+        index
+        for index, message in enumerate(chat.messages)
+        if message["role"] == "assistant" and index >= max(chat.context, 1) and message.get("weight", 1)
+    ]
+    return turns[-1:] if last_only else turns
+
+
+def is_empty(message: Message) -> bool:
+    return not (message["content"].strip() or message.keys() & {"tool_calls", "function_calls", "reasoning_content"})
+
+
+def render_turns(chat: Chat, turns: list[int], chat_format: ChatFormat) -> list[Rendered]:
+    """Renders a chat so that each turn follows exactly the prompt that it has at inference.
+
+    Turns share one text while the template only appends. Where it rewrites earlier turns, another text starts.
+    """
+    if len(turns) > 2 * _ANSWERS_IN_A_SEGMENT and (whole := _by_segments(chat, turns, chat_format)):
+        return [whole]
+    return _turn_by_turn(chat, turns, chat_format)
+
+
+def _by_segments(chat: Chat, turns: list[int], chat_format: ChatFormat) -> Rendered | None:
+    """Finds the turns of a long chat in linear time. None if the template does more than append.
+
+    Each segment is rendered after just the system prompt, the last question and the last answer. The segments, joined,
+    must give the text of the whole chat.
+    """
+    messages, trailer = chat.messages, chat_format.turn_ending[1]
+    whole = Rendered(render_chat(chat, messages, chat_format), [])
+    system = list(takewhile(lambda message: message["role"] == "system", messages))
+    lead: list[Message] = []
+    question: list[Message] = []
+    start = position = 0
+    for first in range(0, len(turns), _ANSWERS_IN_A_SEGMENT):
+        own = turns[first : first + _ANSWERS_IN_A_SEGMENT]
+        end = len(messages) if own[-1] == turns[-1] else own[-1] + 1
+        segment = replace(chat, messages=lead + messages[start:end])
+        try:
+            before = render_chat(chat, lead, chat_format).removesuffix(trailer) if lead else ""
+            text, *others = _turn_by_turn(segment, [index - start + len(lead) for index in own], chat_format)
+        except (BadRow, TemplateRefusal):
+            return None
+        added = text.text.removesuffix(trailer)[len(before) :]
+        if others or not text.text.startswith(before) or not whole.text.startswith(added, position):
+            return None
+        shift = position - len(before)
+        whole.spans += [Span(span.start + shift, span.end + shift, span.weight) for span in text.spans]
+        question = [message for message in messages[start:end] if message["role"] == "user"][-1:] or question
+        lead, start, position = [*system, *question, messages[end - 1]], end, position + len(added)
+    return whole if position == len(whole.text.removesuffix(trailer)) else None
+
+
+def render_chat(chat: Chat, messages: list[Message], chat_format: ChatFormat, *, prompt: bool = False) -> str:
+    return chat_format.render(messages, chat.tools, prompt=prompt, variables=chat.variables)
+
+
+def _turn_by_turn(chat: Chat, turns: list[int], chat_format: ChatFormat) -> list[Rendered]:
+    trailer = chat_format.turn_ending[1]
+    texts: list[Rendered] = []
+    if turns[-1] < len(chat.messages) - 1:
+        texts.append(Rendered(render_chat(chat, chat.messages, chat_format), []))
+    for index in reversed(turns):
+        prompt, answer = _prompt_and_answer(chat, index, chat_format)
+        if not (said := answer.removesuffix(trailer)):
+            raise BadRow(f"the chat template writes nothing for message {index + 1}")
+        if end := missing_end(said, chat_format):
+            said = answer = said + end
+        trained = prompt + said
+        if not texts or not texts[-1].text.startswith(trained):
+            texts.append(Rendered(prompt + answer, []))
+        texts[-1].spans.insert(0, Span(len(prompt), len(trained), chat.messages[index].get("weight", 1)))
+    return [text for text in reversed(texts) if text.spans]
+
+
+def missing_end(answer: str, chat_format: ChatFormat) -> str:
+    """The EOS token, if the template has ended an answer with no token to stop at. Otherwise nothing."""
+    end, tokenizer = chat_format.turn_ending[0], chat_format.tokenizer
+    if end and end.strip() and (answer.endswith(end) or answer.rstrip().endswith(tuple(tokenizer.whole_tokens))):
+        return ""
+    if tokenizer.named_id("eos_token") is None:
+        raise UserError(
+            f"The chat template ({chat_format.description}) ends an answer with no special token, and "
+            f"{chat_format.folder} names no eos_token, so the model could not learn to stop. Set chat_template=chatml."
+        )
+    return tokenizer.named_tokens["eos_token"]
+
+
+def _prompt_and_answer(chat: Chat, index: int, chat_format: ChatFormat) -> tuple[str, str]:
+    history, turn = chat.messages[:index], chat.messages[index]
+    prompt, answer = _after_history(chat, history, turn, chat_format)
+    reasoning, content = split_reasoning(turn)
+    if content != turn["content"]:
+        # A template may drop a thought that is in the content, or write an empty one before it.
+        is_doubled = any(
+            answer.count(end.strip()) > max(turn["content"].count(end.strip()), 1) for _, end in THOUGHT_MARKS
+        )
+        if is_doubled or reasoning.strip() not in answer:
+            return _after_history(chat, history, with_reasoning(without_reasoning(turn), reasoning), chat_format)
+    return prompt, answer
+
+
+def _after_history(chat: Chat, history: list[Message], turn: Message, chat_format: ChatFormat) -> tuple[str, str]:
+    prompt = render_chat(chat, history, chat_format, prompt=True)
+    whole = render_chat(chat, [*history, turn], chat_format)
+    if whole.startswith(prompt):
+        return prompt, whole[len(prompt) :]
+
+    # The history changes once the answer follows it, or the prompt opens the turn in its own way.
+    # A mark at the end of the history gives the texts a common point to be compared from.
+    marked = [*history[:-1], {**history[-1], "content": history[-1]["content"] + _BEFORE}]
+    if responses := history[-1].get("tool_responses"):
+        marked[-1]["tool_responses"] = [response | {"response": _BEFORE} for response in responses]
+
+    def after_mark(messages: list[Message], *, prompt: bool = False) -> str:
+        _, found, after = render_chat(chat, messages, chat_format, prompt=prompt).rpartition(_BEFORE)
+        if not found:
+            raise BadRow(f"the chat template gives no way to tell where message {len(history) + 1} starts")
+        return after
+
+    opening, written = after_mark(marked, prompt=True), after_mark([*marked, turn])
+    if written.startswith(opening):
+        return prompt, written[len(opening) :]
+    reasoning, bare = split_reasoning(turn)[0], without_reasoning(turn)
+    with suppress(TemplateRefusal):
+        # If the prompt opens a thought, the template shows how it is closed when there is one to write.
+        before, found, after = after_mark([*marked, with_reasoning(bare, _WITHIN)]).partition(_WITHIN)
+        if found and before.startswith(opening) and not before[len(opening) :].strip():
+            answer = before[len(opening) :] + reasoning + after
+            return prompt, answer.lstrip("\n") if opening.endswith("\n") and not reasoning else answer
+    written = after_mark([*marked, bare])
+    if written.startswith(opening):
+        return prompt, written[len(opening) :]
+    # Whatever the template writes before any content is replaced by the prompt's own opening.
+    header = after_mark([*marked, {"role": "assistant", "content": _WITHIN}]).partition(_WITHIN)[0]
+    answer = written[len(commonprefix([header, written])) :]
+    closing = next((end for start, end in THOUGHT_MARKS if opening.rstrip().endswith(start)), None)
+    return prompt, reasoning + closing + answer if closing else answer

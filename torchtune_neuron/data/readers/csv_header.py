@@ -1,0 +1,158 @@
+"""Finds a CSV file's header, and with it the separator. Only a title may lie above it, never a row of the table."""
+
+import csv
+import re
+from collections import Counter
+from collections.abc import Callable
+from typing import NamedTuple
+
+from torchtune_neuron.data.readers.rows import BadRow, Skip
+from torchtune_neuron.utils.errors import UserError
+
+_SEPARATORS = ",\t;|"
+ROWS_SEARCHED, _ROWS_SEARCHED_BY_NAME, _TITLE_ROWS = 30, 500, 5
+_LONGEST_NAME = 200
+_NAME = re.compile(r"\s*(\S+ ?){0,3}")  # what a column may be called, where there is doubt
+
+HeaderTest = Callable[[list[str]], bool]
+
+
+class Record(NamedTuple):
+    line: int  # where it starts, from 0
+    separator: str
+    cells: list[str]
+
+    @property
+    def filled(self) -> int:
+        return sum(bool(cell.strip()) for cell in self.cells)
+
+    @property
+    def is_spaced(self) -> bool:
+        """Whether a space follows each separator, as in prose."""
+        return len(self.cells) > 1 and all(cell.startswith(" ") for cell in self.cells[1:])
+
+    @property
+    def is_names(self) -> bool:
+        return all(len(cell) < 40 and _NAME.fullmatch(cell) and cell[-1:] not in (*".?!",) for cell in self.cells)
+
+
+class Columns:
+    """A table's header. Where tables were joined it comes again, and the rows below follow its new order."""
+
+    def __init__(self, cells: dict[int, str], is_header: HeaderTest, place: str) -> None:
+        """`cells` are by the number of their column."""
+        self._is_header = is_header
+        self._first_spellings = {_spelled(name): name for name in cells.values() if name.strip()}
+        self._set(cells, place)
+
+    def take_as_header(self, cells: dict[int, str], skip: Skip, place: str) -> bool:
+        """Whether a row repeats the header, in any case or order, and perhaps with more columns or fewer."""
+        known = self._first_spellings.keys()
+        filled = [cell for cell in cells.values() if cell.strip()]
+        if any(len(cell) > _LONGEST_NAME and cell not in self._first_spellings.values() for cell in filled):
+            return False
+        names = set(map(_spelled, filled))
+        is_nested = len(names & known) > 1 and (names < known or names > known)
+        if len(names) < len(filled) or not (names == known or (is_nested and self._is_header(filled))):
+            return False
+        before = self.names
+        self._set(cells, place)
+        skip("it repeats the header" + ("" if self.names == before else ", with the columns of the rows below"), place)
+        return True
+
+    def _set(self, cells: dict[int, str], place: str) -> None:
+        counts = Counter(name.strip().lower() for name in cells.values() if name.strip())
+        if repeated := [name for name, count in counts.items() if count > 1]:
+            raise UserError(f"{place}: two columns are named '{repeated[0]}'. Rename one.")
+        self.width = max(cells, default=-1) + 1
+        self.names = {
+            column: self._first_spellings.get(_spelled(name), name) for column, name in cells.items() if name.strip()
+        }
+
+
+def _spelled(name: str) -> str:
+    return name.strip().lower()
+
+
+def rows_to_search(is_named: bool) -> int:
+    """How far down a header may lie. `is_named` if the user has named its columns."""
+    return _ROWS_SEARCHED_BY_NAME if is_named else ROWS_SEARCHED
+
+
+def find_header(lines: list[str], is_header: HeaderTest, is_named: bool) -> Record:
+    """The first line that names usable columns. Without one, the first that has several cells."""
+    return _header_among({separator: _records(lines, separator) for separator in _SEPARATORS}, is_header, is_named)
+
+
+def find_header_row(rows: dict[int, list[str]], is_header: HeaderTest, is_named: bool) -> Record:
+    """The same for rows whose cells are apart already, by their numbers from 0."""
+    records = (Record(line, ",", cells) for line, cells in rows.items())
+    return _header_among({",": {each.line: each for each in records if each.filled}}, is_header, is_named)
+
+
+def _header_among(tables: dict[str, dict[int, Record]], is_header: HeaderTest, is_named: bool) -> Record:
+    records = sorted((each for table in tables.values() for each in table.values()), key=lambda r: (r.line, -r.filled))
+    header: Record | None = None
+    doubtful = None
+    for record in records:
+        if header and record.line > header.line + ROWS_SEARCHED:
+            break
+        if any("\t" in cell.strip() for cell in record.cells) or not is_header(record.cells):
+            continue
+        # A column such as `text` is usable alone, and a sentence can hold that word between two commas.
+        is_weak = any(is_header([cell]) for cell in record.cells)
+        if (
+            is_weak
+            and record.line > records[0].line
+            and (record.is_spaced or not record.is_names)
+            and record.filled > 1
+        ):
+            continue
+        # What lies above the columns that the user named is notes, even if it has the shape of a table.
+        if (header or not is_named) and (rival := _table_above(record, tables, is_weak)):
+            doubtful = doubtful or (rival, record)
+        # A title such as "Text" can pass for a header of one column.
+        elif header is None or (record.filled > header.filled and record.is_names and not record.is_spaced):
+            header = record
+            if not is_weak and not record.is_spaced:
+                break
+    if header is None and doubtful:
+        rival, record = doubtful
+        raise BadRow(
+            f"line {rival.line + 1} and line {record.line + 1} could each be the header. For the first, say which "
+            f"column is which, as in dataset.columns.prompt=NAME dataset.columns.completion=NAME. "
+            "For the second, delete the lines above it, or name its columns in the same way"
+        )
+    several = [each for each in records if each.filled > 1 and each.line < records[0].line + ROWS_SEARCHED]
+    # A title may have several cells too, but fewer than a header that an empty line sets apart from it.
+    for index, each in enumerate(several[1:], 1):
+        is_set_apart = each.line - 1 not in tables[each.separator] and each.is_names and not each.is_spaced
+        if is_set_apart and index <= _TITLE_ROWS and all(title.filled < each.filled for title in several[:index]):
+            return header or each
+    likeliest = [each for each in several if not each.is_spaced and each.line < several[0].line + 3]
+    return header or [*likeliest, *several, *records, Record(0, ",", [])][0]
+
+
+def _records(lines: list[str], separator: str) -> dict[int, Record]:
+    """Parses the records that are not empty, by the line on which they start."""
+    reader, records, line = csv.reader((each[:100_000] for each in lines), delimiter=separator), {}, 0
+    for cells in reader:
+        if "".join(cells).strip():
+            records[line] = Record(line, separator, cells)
+        line = reader.line_num
+    return records
+
+
+def _table_above(header: Record, tables: dict[str, dict[int, Record]], is_weak: bool) -> Record | None:
+    """The first line of an earlier table in which `header` would be a row, or lie inside a quoted cell."""
+    for separator, table in tables.items():
+        above = [each for each in table.values() if each.line < header.line and each.filled > 1]
+        own = table.get(header.line)
+        if above := [each for each in above if own is None or len(each.cells) == len(own.cells)]:
+            if own is None or separator != header.separator:
+                return above[0]
+            is_set_apart = header.line - 1 not in table and (header.is_names or not is_weak)
+            is_title = len(above) == 1 and (not is_weak or (above[0].is_spaced and not header.is_spaced))
+            if not (is_title or is_set_apart):
+                return above[0]
+    return None

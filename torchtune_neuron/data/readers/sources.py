@@ -1,0 +1,231 @@
+"""Where rows come from: files, folders and globs, or a function of the user's."""
+
+import codecs
+import glob
+import gzip
+import hashlib
+import io
+import json
+import random
+import re
+import tempfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from itertools import islice
+from pathlib import Path
+
+from torchtune_neuron.config.component import Component
+from torchtune_neuron.config.schema import DatasetSection
+from torchtune_neuron.data.readers.arrow_source import ArrowSource, without_nulls
+from torchtune_neuron.data.readers.csv_header import HeaderTest
+from torchtune_neuron.data.readers.csv_rows import csv_rows
+from torchtune_neuron.data.readers.folders import FORMATS, OFFICE_LOCK, files_of_split, format_of
+from torchtune_neuron.data.readers.json_rows import json_rows
+from torchtune_neuron.data.readers.rows import NAME_THE_ENCODING, FileOptions, Row, Skip, open_text
+from torchtune_neuron.data.readers.splits import FOR_SCORING, FOR_VALIDATION, HeldOut, rows_within, sliced_split
+from torchtune_neuron.data.readers.text_rows import text_rows
+from torchtune_neuron.tokenizers import Tokenizer
+from torchtune_neuron.utils.errors import UserError
+
+_STREAM_MARK_BYTES = 1 << 24  # of a streamed file, that tell it from another
+_SAMPLED_BYTES = 1 << 24  # to estimate the rows of a stream by
+
+
+def open_source(
+    section: DatasetSection, tokenizer: Tokenizer, *, held_out: bool = False, to_score: bool = False
+) -> "FileSource | ArrowSource | CodeSource":
+    """Unless the section names a split, `held_out` reads the validation split, and `to_score` the test split.
+
+    Each takes the other's where its own is missing. A source's `fingerprint` changes only with its content.
+    """
+    source = _opened(section, tokenizer, FOR_SCORING if to_score else FOR_VALIDATION if held_out else None)
+    formats = {format_of(file) for file in source.files}
+    if section.sheet is not None and "xlsx" not in formats:
+        raise UserError(f"dataset.sheet is for an Excel workbook, and {section.source} is none.")
+    if section.encoding and not formats & {"csv", "json", "text"}:
+        raise UserError(f"dataset.encoding is for text files, and {section.source} is none.")
+    return source
+
+
+def _opened(
+    section: DatasetSection, tokenizer: Tokenizer, held_out: HeldOut | None
+) -> "FileSource | ArrowSource | CodeSource":
+    if isinstance(section.source, Component):
+        if section.streaming:
+            raise UserError("dataset.streaming is for files and Hub datasets, not for a _component_.")
+        return CodeSource(section.source, tokenizer)
+    path = Path(section.source).expanduser()
+    if (path / "state.json").is_file() or (path / "dataset_dict.json").is_file():
+        return ArrowSource(section, path, held_out)
+    if path.exists() or glob.has_magic(section.source):
+        if section.name or section.revision or section.load_options:
+            raise UserError(f"{path} is on this machine, and name, revision and load_options are for Hub datasets.")
+        return FileSource(section, path, held_out)
+    if format_of(path) or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", section.source):
+        raise UserError(f"There is no file or folder {section.source} (looked for {path.absolute()}).")
+    return ArrowSource(section, None, held_out)
+
+
+class FileSource:
+    revision = None
+
+    def __init__(self, section: DatasetSection, path: Path, held_out: HeldOut | None = None) -> None:
+        split, *self._bounds = sliced_split(section)
+        self._is_streamed = section.streaming
+        self._options = FileOptions(
+            encoding=_codec(section.encoding),
+            sheet=None if section.sheet is None else str(section.sheet),
+            quoting=section.quoting,
+            hidden_rows=section.hidden_rows,
+            names_columns=bool(section.format or any(section.columns.values())),
+            is_document=section.columns.get("text") == "text",
+            is_streamed=section.streaming,
+        )
+        if path.is_dir():
+            self.files = files_of_split(path, split, held_out)
+        else:
+            found = [path] if path.exists() else map(Path, sorted(glob.glob(str(path), recursive=True)))
+            self.files = [file for file in found if file.is_file() and not file.name.startswith(OFFICE_LOCK)]
+            if split not in ("", "train"):
+                raise UserError(f"{path} has no split '{split}': a file is one split. Slice it, as in train[90%:].")
+        if not self.files:
+            raise UserError(f"No data files are at {section.source}. Data files end in {', '.join(FORMATS)}.")
+        for file in self.files:
+            if not format_of(file):
+                raise UserError(f"Cannot tell the format of {file}. Save it as one of {', '.join(FORMATS)}.")
+
+    def fingerprint(self) -> str:
+        digest = hashlib.sha256()
+        for path in self.files:
+            try:
+                with path.open("rb") as file:
+                    content = io.BytesIO(file.read(_STREAM_MARK_BYTES)) if self._is_streamed else file
+                    digest.update(f"{path.stat().st_size}:".encode())
+                    digest.update(hashlib.file_digest(content, "sha256").digest())
+            except OSError as error:
+                raise UserError(f"Cannot read {path}: {error.strerror}.") from None
+        return digest.hexdigest()
+
+    def rows(self, is_header: HeaderTest, skip: Skip) -> Iterator[tuple[int, Row]]:
+        if not any(self._bounds):
+            return enumerate(self._all_rows(is_header, skip))
+        if self._is_streamed:
+            return islice(enumerate(self._all_rows(is_header, skip)), *(each and int(each) for each in self._bounds))
+        total = sum(1 for _ in self._all_rows(is_header, lambda reason, place: None))
+        bounds = [
+            bound and (round(total * int(bound[:-1]) / 100) if bound.endswith("%") else int(bound))
+            for bound in self._bounds
+        ]
+        return islice(enumerate(self._all_rows(is_header, skip)), *slice(*bounds).indices(total))
+
+    def estimated_rows(self, is_header: HeaderTest) -> float:
+        """Counts the rows of tables. Of text files it counts those in the first bytes, and scales that up."""
+        in_tables = in_sample = sampled = unread = 0
+        for path in self.files:
+            if format_of(path) == "parquet":
+                import pyarrow.parquet
+
+                in_tables += pyarrow.parquet.read_metadata(path).num_rows
+            elif format_of(path) == "xlsx":
+                in_tables += self._readable_rows(path, is_header)
+            elif sampled < _SAMPLED_BYTES / 4:
+                with tempfile.TemporaryDirectory() as folder, path.open("rb") as file, self._explaining(path):
+                    is_packed = path.suffix.lower() == ".gz"
+                    start = Path(folder, path.stem if is_packed else path.name)
+                    start.write_bytes((gzip.open(file) if is_packed else file).read(_SAMPLED_BYTES))  # noqa: SIM115
+                    in_sample, size = in_sample + max(1, self._readable_rows(start, is_header)), file.tell()
+                sampled, unread = sampled + size, unread + path.stat().st_size - size
+            else:
+                unread += path.stat().st_size
+        return rows_within(in_tables + in_sample * (1 + unread / max(1, sampled)), self._bounds)
+
+    def _readable_rows(self, path: Path, is_header: HeaderTest) -> int:
+        count = 0
+        with suppress(UserError, UnicodeError):  # the file is cut short
+            for _ in self._file_rows(path, is_header, lambda reason, place: None):
+                count += 1
+        return count
+
+    def shuffle_parts(self, seed: int) -> None:
+        """Changes the order of the files, unless a slice counts on it."""
+        if not any(self._bounds):
+            self.files = random.Random(seed).sample(sorted(self.files), len(self.files))
+
+    def _all_rows(self, is_header: HeaderTest, skip: Skip) -> Iterator[Row]:
+        for path in self.files:
+            with self._explaining(path):
+                yield from self._file_rows(path, is_header, skip)
+
+    @contextmanager
+    def _explaining(self, path: Path) -> Iterator[None]:
+        try:
+            yield
+        except UnicodeError as error:
+            raise UserError(f"{path} is not in dataset.encoding={self._options.encoding}: {error}.") from None
+        except PermissionError as error:
+            raise UserError(f"Cannot read {path}: {error.strerror}.") from None
+        except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+            raise UserError(f"{path} is not a whole gzip file: {error}.") from None
+
+    def _file_rows(self, path: Path, is_header: HeaderTest, skip: Skip) -> Iterator[Row]:
+        kind, encoding = format_of(path), self._options.encoding
+        if kind == "parquet":
+            return _parquet_rows(path)
+        if kind == "xlsx":
+            from torchtune_neuron.data.readers.xlsx_rows import xlsx_rows
+
+            return xlsx_rows(path, is_header, skip, self._options)
+        with open_text(path, encoding) as file:
+            if "\0" in (start := file.read(200)):
+                raise UserError(f"{path} holds NUL characters, so it may be UTF-16, or no text. {NAME_THE_ENCODING}.")
+        if encoding and start.encode(encoding, "replace").startswith(codecs.BOM_UTF8):
+            raise UserError(f"{path} is marked as UTF-8. Remove dataset.encoding.")
+        if kind == "csv":
+            return csv_rows(path, is_header, skip, self._options)
+        return json_rows(path, encoding) if kind == "json" else text_rows(path, is_header, skip, self._options)
+
+
+class CodeSource:
+    """A `_component_` that takes the tokenizer and returns rows. Only running it tells whether they changed."""
+
+    revision, files = None, ()
+
+    def __init__(self, builder: Component, tokenizer: Tokenizer) -> None:
+        self._name = builder.path
+        self._spool = tempfile.TemporaryFile("w+", encoding="utf-8")  # noqa: SIM115
+        digest = hashlib.sha256()
+        for row in builder(tokenizer):
+            line = json.dumps(row, default=lambda value: value.tolist() if hasattr(value, "tolist") else str(value))
+            digest.update(line.encode())
+            self._spool.write(line + "\n")
+        self._digest = digest.hexdigest()
+
+    def fingerprint(self) -> str:
+        return self._digest
+
+    def rows(self, is_header: HeaderTest, skip: Skip) -> Iterator[tuple[int, Row]]:
+        self._spool.seek(0)
+        return (
+            (number, Row(f"{self._name}, row {number}", json.loads(line))) for number, line in enumerate(self._spool)
+        )
+
+
+def _codec(name: str | None) -> str | None:
+    """Python's name for an encoding; None for UTF-8."""
+    try:
+        "a".encode(name or "utf-8")
+    except (LookupError, ValueError):
+        raise UserError(f"dataset.encoding: there is no encoding '{name}'. Examples: cp1252, utf-16, gbk.") from None
+    return None if (known := codecs.lookup(name or "utf-8").name).startswith("utf-8") else known
+
+
+def _parquet_rows(path: Path) -> Iterator[Row]:
+    import pyarrow.parquet
+
+    try:
+        with pyarrow.parquet.ParquetFile(path) as file:
+            rows = (row for batch in file.iter_batches(batch_size=256) for row in batch.to_pylist())
+            yield from (Row(f"{path}, row {number}", without_nulls(row)) for number, row in enumerate(rows))
+    except (pyarrow.ArrowException, OSError) as error:
+        raise UserError(f"{path} is not a whole Parquet file: {error}") from None

@@ -1,0 +1,54 @@
+"""A split's name and slice, such as `train[:1000]`, and which split is held-out data."""
+
+import re
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+from torchtune_neuron.config.schema import DatasetSection
+from torchtune_neuron.utils.errors import UserError
+
+_SLICE = re.compile(r"(\w*)(?:\[(-?\d+%?)?:(-?\d+%?)?\])?")
+# The words for each kind of split. Where a dataset has two of a kind, the earlier is chosen.
+TRAINING = ("train", "training")
+VALIDATION = ("validation", "valid", "val", "dev", "eval", "evaluation")
+TEST = ("test", "testing", "holdout", "heldout")
+
+
+class HeldOut(NamedTuple):
+    """What held-out data is wanted for."""
+
+    key: str  # of its section in the config
+    words: tuple[str, ...]  # for the splits that will do, the best first
+
+    def choose(self, source: object, splits: Collection[str]) -> str:
+        for word in self.words:
+            named = [name for name in splits if name.lower() == word]
+            named = named or [name for name in splits if word in re.findall("[a-z]+", name.lower())]
+            if len(named) > 1:
+                raise UserError(f"{source} has the splits {', '.join(named)}. Choose one: {self.key}.split={named[0]}.")
+            if named:
+                return named[0]
+        first = next(iter(splits))
+        if len(splits) == 1 and not set(re.findall("[a-z]+", first.lower())) & set(TRAINING):
+            return first
+        raise UserError(
+            f"{source} has no test or validation split, only {', '.join(splits)}, and a score on training data "
+            f"flatters a model. Give other data, or name the split to use it anyway: {self.key}.split={first}."
+        )
+
+
+FOR_VALIDATION, FOR_SCORING = HeldOut("dataset_val", VALIDATION + TEST), HeldOut("dataset", TEST + VALIDATION)
+
+
+def sliced_split(section: DatasetSection) -> tuple[Any, ...]:
+    """A split's name, and the two bounds of its slice as they are written."""
+    if not (sliced := _SLICE.fullmatch((section.split or "").replace(" ", ""))):
+        raise UserError(f"Cannot read split '{section.split}'. Write it like train, train[:1000] or train[90%:].")
+    if section.streaming and not all(each.isdecimal() for each in filter(None, sliced.groups()[1:])):
+        raise UserError(f"A stream's length is unknown, so '{section.split}' must count rows from the start.")
+    return sliced.groups()
+
+
+def rows_within(rows: float, bounds: list[str | None]) -> float:
+    start, stop = bounds or (None, None)
+    return max(1, min(rows, int(stop) if stop else rows) - int(start or 0))

@@ -1,0 +1,192 @@
+"""Excel's number formats: the text that one makes of a value."""
+
+import datetime
+import operator
+import re
+from decimal import ROUND_HALF_UP, Context, Decimal
+from fractions import Fraction
+from functools import lru_cache
+from typing import NamedTuple
+
+from torchtune_neuron.data.readers.xlsx_dates import DATE_CODE, CannotShow, Piece, shown_date
+
+# Quoted, escaped, in brackets, a gap or a filling, and then a code or one character.
+_PIECE = re.compile(
+    rf'"([^"]*)"|\\(.)|\[(?![hms]+\])([^\]]*)\]|([_*].)|(general|e[+-]|{DATE_CODE}|.)', re.IGNORECASE | re.DOTALL
+)
+_CONDITION = re.compile(r"(<=|>=|<>|<|>|=)\s*(-?\d*\.?\d+)")
+_COMPARE = {
+    "<": operator.lt,
+    "<=": operator.le,
+    ">": operator.gt,
+    ">=": operator.ge,
+    "=": operator.eq,
+    "<>": operator.ne,
+}
+_COLOUR = re.compile(r"black|blue|cyan|green|magenta|red|white|yellow|color ?\d+", re.IGNORECASE)
+_DIGITS = ("0", "#", "?")
+_UNFILLED = {"0": "0", "#": "", "?": " "}  # what a place shows that has no digit
+_EXACT = Context(prec=999, rounding=ROUND_HALF_UP)
+
+
+class _Section(NamedTuple):
+    """A format has up to four: for positive numbers, negative ones, zero, and text."""
+
+    pieces: list[Piece]
+    condition: tuple[str, float] | None
+    locale: str
+    is_known: bool
+
+    @property
+    def codes(self) -> list[str]:
+        return [piece.code for piece in self.pieces if piece.code]
+
+
+def shown_text(text: str, style: str) -> str:
+    sections = _sections(style)
+    if len(sections) < 4 and "@" not in sections[-1].codes:
+        return text
+    pieces = sections[-1].pieces
+    if any(re.fullmatch(DATE_CODE, piece.code) for piece in pieces):  # as in yy/mm/dd@
+        return text
+    return "".join(text if piece.code == "@" else piece.text for piece in pieces)
+
+
+def shown_number(value: float, style: str, epoch: datetime.datetime) -> str:
+    section, has_own_sign = _section_for(value, _sections(style))
+    if not section.is_known:
+        raise CannotShow
+    exact = Decimal(value if isinstance(value, int) else f"{value:.15g}")  # as many digits as Excel keeps
+    codes, pieces, size = section.codes, section.pieces, exact.copy_abs()
+    if not exact.is_finite():
+        raise CannotShow
+    if any(re.fullmatch(DATE_CODE, code) for code in codes):
+        return shown_date(value, pieces, section.locale, epoch).strip()
+    if any(code.isalpha() and code != "general" for code in codes):
+        raise CannotShow
+    size = _EXACT.multiply(size, 100 ** codes.count("%"))
+    if "general" in codes or "@" in codes:
+        text = "".join(f"{size:f}" if piece.code in ("general", "@") else piece.text for piece in pieces)
+    elif "e+" in codes or "e-" in codes:
+        text = _with_exponent(size, pieces)
+    elif re.search(r"[0#?]/[\d#?]", "".join(piece.code or "T" for piece in pieces)):
+        text = _as_fraction(size, pieces)
+    else:
+        text, rounded = _as_decimal(size, pieces)
+        has_own_sign = has_own_sign or not rounded
+    return f"-{text.strip()}" if value < 0 and not has_own_sign and text.strip() else text.strip()
+
+
+@lru_cache(maxsize=1024)
+def _sections(style: str) -> list[_Section]:
+    sections = [_Section([], None, "", True)]
+    for quoted, escaped, bracketed, gap, code in _PIECE.findall(style or "General"):
+        last = sections[-1]
+        if code == ";":
+            sections.append(_Section([], None, "", True))
+        elif condition := _CONDITION.fullmatch(bracketed):
+            sections[-1] = last._replace(condition=(condition[1], float(condition[2])))
+        elif bracketed.startswith("$"):
+            currency, _, locale = bracketed[1:].partition("-")
+            last.pieces.append(Piece("", currency))
+            # A longer number also chooses a calendar, or another script's digits.
+            is_known = last.is_known and not re.fullmatch(r"0*[1-9a-f][0-9a-f]{6,}", locale.lower())
+            sections[-1] = last._replace(locale=locale.lower(), is_known=is_known)
+        elif bracketed and not _COLOUR.fullmatch(bracketed):
+            sections[-1] = last._replace(is_known=False)
+        elif code and ((code.isascii() and code.isalnum()) or len(code) > 1 or code in "#?.,%/@"):
+            last.pieces.append(Piece(code.lower(), code))
+        elif not (gap or bracketed):
+            last.pieces.append(Piece("", quoted or escaped or code))
+    return sections
+
+
+def _section_for(value: float, sections: list[_Section]) -> tuple[_Section, bool]:
+    """The section that shows a number, and whether it is one for negative numbers only, which adds no minus."""
+    if len(sections) > 1 and "@" in sections[-1].codes:
+        sections = sections[:-1]
+    sections = sections[:3]
+    usual = [[None], [(">=", 0), None], [(">", 0), ("<", 0), None]][len(sections) - 1]
+    for section, default in zip(sections, usual, strict=True):  # type: ignore[call-overload]
+        if (condition := section.condition or default) is None:
+            return section, len(sections) == 2 and sections[0].condition in (None, (">=", 0), (">", 0))
+        if _COMPARE[condition[0]](value, condition[1]):
+            return section, condition[0] in ("<", "<=", "=") and condition[1] <= 0
+    raise CannotShow
+
+
+def _parted(pieces: list[Piece], *codes: str) -> tuple[list[Piece], list[Piece]]:
+    """The pieces before the first of some codes, and the rest."""
+    at = next((index for index, piece in enumerate(pieces) if piece.code in codes), len(pieces))
+    return pieces[:at], pieces[at:]
+
+
+def _places(pieces: list[Piece]) -> int:
+    return sum(piece.code in _DIGITS for piece in pieces)
+
+
+def _as_decimal(size: Decimal, pieces: list[Piece]) -> tuple[str, Decimal]:
+    """The text, and the number as it was rounded."""
+    outline = "".join(piece.code[:1] or "T" for piece in pieces)
+    if not _places(pieces):
+        return "".join(piece.text for piece in pieces), size
+    # A comma between places groups the thousands, and each one after them divides by a thousand.
+    is_grouped = bool(re.search(r"[0#?],+[0#?]", outline.partition(".")[0]))
+    thousands = sum(map(len, re.findall(r"(?<=[0#?]),+(?![,0#?])", outline)))
+    silent = {index for found in re.finditer(r"(?<=[0#?]),+", outline) for index in range(*found.span())}
+    whole, decimals = _parted([piece for index, piece in enumerate(pieces) if index not in silent], ".")
+    rounded = size.scaleb(-3 * thousands, _EXACT).quantize(Decimal(10) ** -_places(decimals), context=_EXACT)
+    units, _, fraction = f"{rounded:f}".partition(".")
+    digits = iter(fraction.rstrip("0"))
+    after = [next(digits, _UNFILLED[piece.code]) if piece.code in _DIGITS else piece.text for piece in decimals]
+    if decimals and not any(text.strip() for text, piece in zip(after, decimals, strict=True) if piece.code in _DIGITS):
+        after[0] = ""
+    return _filled(int(units), whole, is_grouped) + "".join(after), rounded
+
+
+def _filled(number: int, pieces: list[Piece], is_grouped: bool = False) -> str:
+    """Puts a whole number's digits in their places from the right. The first place takes all that are left over."""
+    if not _places(pieces):
+        pieces = [*pieces, Piece("#", "#")]
+    digits, places, written, texts = list(str(number or "")), _places(pieces), 0, []
+    for piece in reversed(pieces):
+        if piece.code not in _DIGITS:
+            texts.append(piece.text)
+            continue
+        places -= 1
+        for _ in range(1 if places else max(1, len(digits))):
+            digit = digits.pop() if digits else _UNFILLED[piece.code]
+            is_thousand = is_grouped and digit.isdecimal() and written and written % 3 == 0
+            texts.append(f"{digit}," if is_thousand else digit)
+            written += 1
+    return "".join(reversed(texts))
+
+
+def _with_exponent(size: Decimal, pieces: list[Piece]) -> str:
+    mantissa, (mark, *rest) = _parted(pieces, "e+", "e-")
+    step = max(1, _places(_parted(mantissa, ".")[0]))  # ##0.0E+0 counts in threes
+    exponent = size.adjusted() // step * step if size else 0
+    text, rounded = _as_decimal(size.scaleb(-exponent, _EXACT), mantissa)
+    if rounded >= 10**step:
+        exponent += step
+        text, _ = _as_decimal(size.scaleb(-exponent, _EXACT), mantissa)
+    sign = "-" if exponent < 0 else mark.code[1].strip("-")
+    return f"{text}{mark.text[0]}{sign}{_filled(abs(exponent), rest)}"
+
+
+def _as_fraction(size: Decimal, pieces: list[Piece]) -> str:
+    outline = "".join(piece.code[:1] or "T" for piece in pieces)
+    if not (parts := re.fullmatch(r"(T*)(?:([0#?,]+)T+)?[0#?]+/([#?]+|0+|[1-9]\d*)(T*)", outline)):
+        raise CannotShow
+    if parts[3][0] in _DIGITS:
+        nearest = Fraction(size).limit_denominator(10 ** len(parts[3]) - 1)
+        above, below = nearest.numerator, nearest.denominator
+    else:
+        above, below = int(_EXACT.to_integral_value(size * int(parts[3]))), int(parts[3])
+    number = f"{above}/{below}"
+    if parts[2]:
+        units, above = divmod(above, below)
+        whole = _as_decimal(Decimal(units), pieces[slice(*parts.span(2))])[0].strip()
+        number = f"{whole} {above}/{below}".strip() if above else whole or "0"
+    before, after = ("".join(piece.text for piece in pieces[slice(*parts.span(group))]) for group in (1, 4))
+    return before + number + after

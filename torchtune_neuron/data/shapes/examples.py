@@ -1,0 +1,188 @@
+"""What a row is read as (a chat, a pair of chats, text or token ids), and the reader of each shape's cells."""
+
+import re
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from torchtune_neuron.data.readers.rows import BadRow
+from torchtune_neuron.data.shapes.cells import as_reasoning_switch, as_structure, as_text, is_blank, shown
+from torchtune_neuron.data.shapes.marks import Label
+from torchtune_neuron.data.shapes.messages import holds_messages, read_messages, with_reasoning
+from torchtune_neuron.data.shapes.tools import read_tools
+from torchtune_neuron.tokenizers.template import Message
+
+
+@dataclass
+class Chat:
+    messages: list[Message]
+    tools: list[Any] | None = None
+    context: int = 0  # this many messages are the prompt, whatever their roles
+    variables: dict[str, Any] | None = None  # for the chat template
+    label: Label | None = None
+    lost_its_system_prompt: bool = False  # to `dataset.system_prompt`
+
+
+class Pair(NamedTuple):
+    chosen: Chat
+    rejected: Chat
+
+
+class Pretokenized(NamedTuple):
+    ids: list[int]
+    trained: list[bool]
+
+
+Example = Chat | Pair | Pretokenized | str
+
+
+class Cells(dict[str, Any]):
+    """A row's cells by their roles, and the keys to ignore in the messages that they hold."""
+
+    def __init__(self, cells: dict[str, Any], ignored: frozenset[str]) -> None:
+        super().__init__(cells)
+        self.ignored = ignored
+        self.unread: set[str] = set()  # the roles that gave way to what the row's messages hold
+
+    def messages(self, value: Any, column: str) -> list[Message]:
+        return read_messages(value, column, self.ignored)
+
+    def said(self, role: str, value: Any) -> list[Message]:
+        """Reads a cell as one message of `role`, or as the messages that it holds."""
+        return self.messages(value, role) if holds_messages(value) else [{"role": role, "content": as_text(value)}]
+
+
+def _with_history(cells: Cells, messages: list[Message]) -> list[Message]:
+    """Inserts the row's earlier turns, after any system prompt."""
+    history = as_structure(cells.get("history") or [], "history")
+    if holds_messages(history):
+        earlier = cells.messages(history, "history")
+    elif isinstance(history, list) and all(isinstance(turn, list) and len(turn) == 2 for turn in history):
+        earlier = [
+            each for asked, answer in history for each in cells.said("user", asked) + cells.said("assistant", answer)
+        ]
+    else:
+        raise BadRow("'history' must be a list of [question, answer] pairs, or of messages")
+    start = 1 if messages and messages[0]["role"] == "system" else 0
+    return messages[:start] + earlier + messages[start:]
+
+
+def _prompt(cells: Cells, given: Any) -> list[Message]:
+    prompt = cells.said("user", given)
+    if prompt and (context := as_text(cells.get("context", ""))).strip():
+        prompt[-1]["content"] += "\n\n" + context
+    return prompt
+
+
+def read_conversation(cells: Cells) -> Chat:
+    cells.unread.add("reasoning")
+    return Chat(cells.messages(cells["messages"], "messages"))
+
+
+def read_exchange(cells: Cells) -> Chat:
+    prompt, answer = _prompt(cells, cells["prompt"]), cells.said("assistant", cells["completion"])
+    if answer and (reasoning := cells.get("reasoning")) and as_reasoning_switch(reasoning) is None:
+        answer[0] = with_reasoning(answer[0], as_text(reasoning))
+    asked = _with_history(cells, prompt)
+    return Chat(asked + answer, context=len(prompt) if len(asked) == len(prompt) else 0)
+
+
+def read_question(cells: Cells) -> Chat:
+    """A prompt without an answer. All its messages are context, so a last one of the assistant's starts the answer."""
+    messages = _with_history(cells, _prompt(cells, cells["prompt"]))
+    return Chat(messages, context=len(messages))
+
+
+def read_text(cells: Cells) -> str:
+    return as_text(cells["text"])
+
+
+def alpaca_prompt(instruction: str, context: str) -> str:
+    """The prompt format of Stanford Alpaca (Taori et al. 2023), which must be kept to the letter."""
+    paired = ", paired with an input that provides further context" if context else ""
+    opening = f"Below is an instruction that describes a task{paired}."
+    sections = {"Instruction": instruction, **({"Input": context} if context else {}), "Response": ""}
+    body = "".join(f"\n\n### {name}:\n{text}" for name, text in sections.items())
+    return f"{opening} Write a response that appropriately completes the request.{body}"
+
+
+def read_pair(cells: Cells) -> Pair:
+    cells.unread.add("reasoning")
+    chosen, rejected = (
+        _transcript(cells[side]) or cells.said("assistant", cells[side]) for side in ("chosen", "rejected")
+    )
+    given = cells.get("prompt")
+    tools = None
+    if isinstance(given, dict) and "messages" in given:  # OpenAI's form
+        tools = None if "tools" in cells.ignored else read_tools(given.get("tools"))
+        given = given["messages"]
+    if chosen[0]["role"] == "assistant":
+        if given is None:
+            raise BadRow("the answers have no prompt. Add a 'prompt' column, or map one with columns.prompt")
+        prompt = _transcript(given) or _prompt(cells, given)
+        chosen, rejected = prompt + chosen, prompt + rejected
+    elif isinstance(given, list) and (prompt := cells.said("user", given)) != chosen[: len(prompt)]:
+        raise BadRow("'chosen' starts with a prompt of its own that differs from 'prompt'")
+    else:
+        cells.unread |= {"context"} if isinstance(given, list) else {"prompt", "context"}
+    chosen, rejected = _with_history(cells, chosen), _with_history(cells, rejected)
+    shared = next((i for i, (a, b) in enumerate(zip(chosen, rejected, strict=False)) if a != b), None)
+    if shared is None:
+        shared = min(len(chosen), len(rejected)) - 1
+    if not all(side[shared]["role"] == "assistant" for side in (chosen, rejected)):
+        raise BadRow(f"chosen and rejected must first differ in an answer, but differ in message {shared + 1}")
+    return Pair(Chat(chosen, tools, shared), Chat(rejected, tools, shared))
+
+
+def _transcript(value: Any) -> list[Message] | None:
+    """Splits a dialogue that is one string, as in Anthropic's HH-RLHF. None for anything else."""
+    if not (isinstance(value, str) and value.startswith("\n\nHuman:")):
+        return None
+    parts = re.split(r"\n\n(Human|Assistant): ?", value.removesuffix("\n\nAssistant:"))[1:]
+    return read_messages([{"role": r, "content": c} for r, c in zip(parts[::2], parts[1::2], strict=True)], "chosen")
+
+
+def read_token_ids(cells: Cells) -> Pretokenized:
+    lists = {name: as_structure(value, name) for name, value in cells.items()}
+    ids = lists["input_ids"]
+    for name, values in lists.items():
+        if not isinstance(values, list) or not set(map(type, values)) <= {int, bool} or len(values) != len(ids):
+            raise BadRow(f"'{name}' must be a list of whole numbers, one for each of input_ids")
+    labels = lists.get("labels", ids)
+    if any(label not in (-100, token) for label, token in zip(labels, ids, strict=True)):
+        raise BadRow("each of 'labels' must be -100 or the id at the same place; do not shift them")
+    ones = [1] * len(ids)
+    columns = zip(ids, labels, lists.get("trained", ones), lists.get("attention_mask", ones), strict=True)
+    kept = [(token, label != -100 and bool(trained)) for token, label, trained, real in columns if real]
+    return Pretokenized([token for token, _ in kept], [trained for _, trained in kept])
+
+
+def read_system_prompt(cells: Cells) -> str:
+    value = cells.get("system", "")
+    if isinstance(value, str) and re.match(r"""\s*\[\s*\{\s*["'](text|type)["']\s*:""", value):  # blocks, in a CSV cell
+        value = as_structure(value, "system")
+    if holds_messages(value):
+        return "\n\n".join(message["content"] for message in cells.messages(value, "system"))
+    return "\n".join(value) if isinstance(value, list) and all(isinstance(x, str) for x in value) else as_text(value)
+
+
+def read_variables(cells: Cells) -> dict[str, Any] | None:
+    """What the row tells the chat template."""
+    given = as_structure(cells.get("chat_template_kwargs") or {}, "chat_template_kwargs")
+    if not isinstance(given, dict):
+        raise BadRow("'chat_template_kwargs' must be an object, such as {\"enable_thinking\": false}")
+    for name in ("enable_thinking", "reasoning_effort", "reasoning"):
+        if name in cells:
+            given = (as_reasoning_switch(cells[name]) or {}) | given
+    if not is_blank(cells.get("documents")):
+        given = given | {"documents": _documents(cells["documents"])}
+    return {name: value for name, value in given.items() if value is not None} or None
+
+
+def _documents(value: Any) -> list[dict[str, Any]]:
+    """A row's documents as templates take them: objects, in which plain text stands under `text`."""
+    if isinstance(value, str) and re.match(r"""\s*(\[\s*\{?|\{)\s*["']""", value):
+        value = as_structure(value, "documents")
+    documents = value if isinstance(value, list) else [value]
+    if not all(isinstance(each, str | dict) for each in documents):
+        raise BadRow(f"'documents' must be a list of texts or of objects, not {shown(value)}")
+    return [{"text": each} if isinstance(each, str) else each for each in documents]

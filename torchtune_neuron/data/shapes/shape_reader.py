@@ -1,0 +1,236 @@
+"""Reads rows of any shape by a dataset's options, as chats, pairs of chats, text or token ids."""
+
+from functools import lru_cache
+from typing import Any
+
+from torchtune_neuron.config.schema import DatasetSection
+from torchtune_neuron.data.readers.rows import BadRow, require_utf8, require_value
+from torchtune_neuron.data.shapes.cells import as_text, is_blank, is_missing
+from torchtune_neuron.data.shapes.column_names import ignoring, plain_name
+from torchtune_neuron.data.shapes.examples import (
+    Cells,
+    Chat,
+    Example,
+    Pair,
+    Pretokenized,
+    alpaca_prompt,
+    read_system_prompt,
+    read_variables,
+)
+from torchtune_neuron.data.shapes.layouts import ANSWER_NAMES, ANSWER_ROLES, KNOWN_NAMES, TEXT, ColumnMap, Layouts
+from torchtune_neuron.data.shapes.marks import Label, LeftOut, Refused, as_number, read_weight
+from torchtune_neuron.data.shapes.row_format import RowFormat
+from torchtune_neuron.data.shapes.suggestions import suggest_mapping
+from torchtune_neuron.data.shapes.tools import read_tools
+from torchtune_neuron.data.shapes.unused_columns import Meaning, UnusedColumns
+from torchtune_neuron.utils.errors import UserError, suggest
+
+__all__ = ["Chat", "Example", "Pair", "Pretokenized", "ShapeReader"]
+
+_MEANINGS: dict[str, Meaning] = {"system": "setting", "prompt": "prompt", "context": "prompt", "reasoning": "reasoning"}
+
+
+class ShapeReader:
+    def __init__(self, section: DatasetSection, *, kind: str = "kept", key: str = "dataset") -> None:
+        """`kind` says what is made of the rows, and `key` is the section's place in the config."""
+        self._section, self._kind, self._key = section, kind, key
+        self._layouts = layouts = Layouts(section.columns, kind)
+        self.ignored = layouts.ignored  # the names of columns, and of messages' keys, that are ignored on purpose
+        self.layout_of = lru_cache(maxsize=256)(layouts.find)
+        self._format = None
+        if section.format:
+            if layouts.wanted.keys() - {"weight", "label"} or section.prompt_style != "plain":
+                raise UserError(f"{key}.format says all that a row is made of. Remove {key}.columns and .prompt_style.")
+            self._format = RowFormat(section.format, f"{key}.format", only_prompts=layouts.only_prompts)
+        self._formatted_layout_of = lru_cache(maxsize=256)(self._formatted_layout)
+        for role, name in layouts.wanted.items():
+            if role not in KNOWN_NAMES:
+                remedy = f"Write it as {name}: {role}." if name in KNOWN_NAMES else suggest(role, KNOWN_NAMES)
+                raise UserError(f"Unknown key '{key}.columns.{role}'. {remedy}")
+        needless = {"questions": ANSWER_ROLES, "prompts": ANSWER_ROLES - set(ANSWER_NAMES)}.get(kind, frozenset())
+        self._unmet = {role: name for role, name in layouts.wanted.items() if role not in needless}  # by any row so far
+        self._seen: list[str] = []
+
+    def ignoring(self, name: str) -> str:
+        """The override that ignores a column, or a key of the messages, on purpose."""
+        return ignoring(self._key, name)
+
+    def is_header(self, names: list[str]) -> bool:
+        return self._format.is_header(names) if self._format else self.layout_of(tuple(names)) is not None
+
+    def read(self, values: Any) -> tuple[Example, ColumnMap]:
+        """Raises `BadRow` for a fault of the row, `Refused` for one of a column, and `LeftOut` for a weight of 0."""
+        if isinstance(values, BadRow):
+            raise values
+        if isinstance(values, list) and values and isinstance(values[0], dict):
+            values = {"messages": values}
+        if not isinstance(values, dict):
+            raise BadRow(f"a row must be an object with named columns, not {repr(values)[:80]}")
+        if self._format:
+            texts = self._format.apply(values)
+            layout = self._formatted_layout_of(tuple(values), tuple(texts))
+        else:
+            values, layout = self._recognise(values)
+        if self._unmet:
+            self._note_met(values, layout)
+        cells = Cells({role: require_value(name, values[name]) for role, name in layout.columns.items()}, self.ignored)
+        weight = self._weight(cells.pop("weight", None), layout)
+        if self._format:
+            cells.update(texts)
+        elif self._section.prompt_style == "alpaca":
+            if not isinstance(cells.get("prompt"), str):
+                raise BadRow(f"prompt_style=alpaca needs an instruction as text, but this is {layout.description}")
+            cells["prompt"] = alpaca_prompt(cells["prompt"], as_text(cells.pop("context", "")))
+        example = _formatted(cells) if self._format else layout.shape.read(cells)
+        chats = list(example) if isinstance(example, Pair) else [example] if isinstance(example, Chat) else []
+        for chat in chats:
+            chat.tools = chat.tools or read_tools(cells.get("tools"))
+            chat.variables, chat.label = read_variables(cells), self._label(cells.get("label"), layout, chat)
+            if not _has_system_prompt(chat):
+                _add_system_prompt(chat, cells.get("system", "") if self._format else read_system_prompt(cells))
+            elif self._section.system_prompt is None:
+                cells.unread.add("system")
+        self._require_harmless(values, layout, example, cells.unread)
+        for chat in chats:
+            self._replace_system_prompt(chat)
+        if weight != 1:
+            self._weigh(example, weight, layout.columns["weight"])
+        return example, layout
+
+    def cell(self, values: Any, layout: ColumnMap, role: str) -> Any:
+        """What a row that was read gives for a role such as "prompt", or None."""
+        if self._format and role in (texts := self._format.apply(values)):
+            return texts[role]
+        return values.get(layout.columns.get(role)) if isinstance(values, dict) else None
+
+    def answer_column(self, values: dict[str, Any]) -> str | None:
+        """The column with a row's own answer: the one that is mapped to that, or else one that is named so."""
+        if self._format and "completion" in (self._section.format or {}):
+            return None
+        own = {plain_name(name): name for name in values}
+        if mapped := [name for role, name in self._layouts.wanted.items() if role in ANSWER_NAMES]:
+            return own.get(plain_name(mapped[0]), mapped[0])
+        names = ("answer", "solution", *ANSWER_NAMES, "ground_truth")
+        return next((own[name] for name in names if name in own and name not in self.ignored), None)
+
+    def require_mapped_columns(self) -> None:
+        """Refuses, once all rows are read, a mapped column that none of them had."""
+        for role, name in self._unmet.items() if self._seen else ():
+            remedy = "Rows of this shape have no use for it." if name in self._seen else suggest(name, self._seen)
+            raise UserError(f"{self._key}.columns.{role} is '{name}', but no row gives that column. {remedy}")
+
+    def _recognise(self, values: dict[str, Any]) -> tuple[dict[str, Any], ColumnMap]:
+        """The row's layout, and its values with an empty cell for NaN if it needs that to have one."""
+        present = tuple(name for name, value in values.items() if not is_missing(value))
+        layout = self.layout_of(present)
+        if layout is None or (layout.shape is TEXT and self._lacks_a_value(values)):
+            if any(is_missing(value) and value is not None for value in values.values()):
+                return self._recognise({name: "" if x and is_missing(x) else x for name, x in values.items()})
+            raise BadRow(self._unrecognised(values, present))
+        return values, layout
+
+    def _lacks_a_value(self, values: dict[str, Any]) -> bool:
+        whole = self.layout_of(tuple(values))
+        return whole is not None and whole.shape is not TEXT
+
+    def _formatted_layout(self, names: tuple[str, ...], roles: tuple[str, ...]) -> ColumnMap:
+        assert self._format
+        unused = tuple(name for name in names if not self._format.uses(name))
+        return self._layouts.beside_format(unused, roles, self._format.describe(list(names)))
+
+    def _note_met(self, values: dict[str, Any], layout: ColumnMap) -> None:
+        used = set(layout.columns.values())
+        if self._kind == "prompts":  # the rewards read an answer
+            used |= values.keys() & {self.answer_column(values)}
+        met = set(map(plain_name, used))
+        self._unmet = {role: name for role, name in self._unmet.items() if plain_name(name) not in met}
+        self._seen = list(values)
+
+    def _require_harmless(self, values: dict[str, Any], layout: ColumnMap, example: Example, unread: set[str]) -> None:
+        if self._layouts.only_prompts:
+            unread = unread - {"reasoning"}
+        gave_way = {layout.columns[role]: _MEANINGS[role] for role in sorted(unread & layout.columns.keys())}
+        if layout.doubted or gave_way:
+            unused = UnusedColumns(example, values, layout.columns, self._key)
+            for name, meaning in (layout.doubted | gave_way).items():
+                unused.require_harmless(name, meaning)
+
+    def _label(self, value: Any, layout: ColumnMap, chat: Chat) -> Label | None:
+        if is_blank(value) or not chat.messages:
+            return None
+        column = layout.columns.get("label")  # None where `format` gives the label
+        is_verdict = column is None or "label" in self._layouts.wanted or plain_name(column) == "kto_tag"
+        return Label(value, column or "label", self._key, is_verdict)
+
+    def _weight(self, value: Any, layout: ColumnMap) -> float:
+        if is_blank(value) or self._kind == "questions":
+            return 1
+        column = layout.columns["weight"]
+        if as_number(value) == 0:
+            raise LeftOut(f"its {column} is 0. To use it anyway, set {self.ignoring(column)}")
+        if self._kind == "prompts":  # the rewards get it
+            return 1
+        is_declared = "weight" in self._layouts.wanted or plain_name(column) != "weight"
+        return read_weight(value, column, self._key, is_declared=is_declared)
+
+    def _weigh(self, example: Example, weight: float, column: str) -> None:
+        if isinstance(example, Pair) and self._kind == "chosen only":
+            example = example.chosen
+        if not isinstance(example, Chat) or self._kind == "labelled":
+            raise Refused(
+                f"'{column}' is {weight:g}, but only a chat's answers in supervised training take a weight other than "
+                f"0 or 1. To ignore the column on purpose, set {self.ignoring(column)}."
+            )
+        example.messages = [
+            each | {"weight": weight * each.get("weight", 1)} if each["role"] == "assistant" else each
+            for each in example.messages
+        ]
+
+    def _replace_system_prompt(self, chat: Chat) -> None:
+        if (prompt := self._section.system_prompt) is None:
+            return
+        own = chat.messages[:1] if _has_system_prompt(chat) else []
+        chat.lost_its_system_prompt = any(each["content"].strip() not in ("", prompt.strip()) for each in own)
+        system = [{"role": "system", "content": prompt}] if prompt else []
+        chat.messages = system + chat.messages[len(own) :]
+        if chat.context:
+            chat.context += len(system) - len(own)
+
+    def _unrecognised(self, values: dict[str, Any], present: tuple[str, ...]) -> str:
+        if self.layout_of(tuple(values)):
+            return f"{', '.join(repr(name) for name in values if name not in present)} is null"
+        require_utf8(" ".join(values))
+        problem, advice = f"its columns {list(values)[:30]} form no known shape", "Say which is which"
+        if self._section.columns:
+            problem += f" with {self._key}.columns={self._section.columns}"
+        usable = {name: value for name, value in values.items() if plain_name(name) not in self.ignored}
+        if mapping := suggest_mapping(usable, self._key, only_prompts=self._layouts.only_prompts):
+            advice += ", for example in place of that" if self._layouts.wanted else ", for example"
+            advice += f":\n  {mapping}\n"
+        else:
+            advice += f", with {self._key}.columns.NAME=COLUMN, or join several columns with {self._key}.format. "
+        names = "prompt, completion, messages, text, chosen, rejected, system and tools"
+        return f"{problem}. {advice}The names to map are {names}"
+
+
+def _formatted(texts: dict[str, Any]) -> Example:
+    """The example that the texts of `format` make."""
+    if "text" in texts:
+        return texts["text"]
+
+    def chat(role: str) -> Chat:
+        turns = {"user": texts["prompt"]} | ({"assistant": texts[role]} if role in texts else {})
+        return Chat([{"role": who, "content": text} for who, text in turns.items()], context=1)
+
+    return Pair(chat("chosen"), chat("rejected")) if {"chosen", "rejected"} <= texts.keys() else chat("completion")
+
+
+def _has_system_prompt(chat: Chat) -> bool:
+    return bool(chat.messages) and chat.messages[0]["role"] == "system"
+
+
+def _add_system_prompt(chat: Chat, prompt: str) -> None:
+    if prompt.strip():
+        chat.messages = [{"role": "system", "content": prompt}, *chat.messages]
+        if chat.context:
+            chat.context += 1

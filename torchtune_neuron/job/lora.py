@@ -1,0 +1,65 @@
+"""Turns the `lora` section into the adapters that a model gets."""
+
+from dataclasses import replace
+
+from torchtune_neuron.checkpoint.adapter import StoredAdapter
+from torchtune_neuron.config.method import Method
+from torchtune_neuron.config.schema import Config
+from torchtune_neuron.modules import Architecture
+from torchtune_neuron.modules.architecture import EXPERTS_TARGET
+from torchtune_neuron.modules.lora import HEAD_TARGET, LoRASpec
+from torchtune_neuron.utils.console import log
+from torchtune_neuron.utils.errors import UserError, suggest
+
+
+def asked_lora_spec(
+    config: Config, model: Architecture, first_adapter: StoredAdapter | None, method: Method
+) -> LoRASpec:
+    """The adapters that the config asks for. An adapter to start from has the say on its own shape."""
+    section = config.lora
+    assert section is not None
+    known = model.projections
+    for target in section.targets or ():
+        if target == HEAD_TARGET and (model.tied or section.dora):
+            raise UserError(f"lora.targets: {HEAD_TARGET} needs plain LoRA, and a model whose head is not tied.")
+        if target not in (*known, HEAD_TARGET):
+            raise UserError(f"lora.targets: '{target}' matches no layer. {suggest(target, [*known, HEAD_TARGET])}")
+    if section.targets == []:
+        raise UserError("lora.targets is empty. Remove it to adapt every linear layer.")
+    if section.dropout and not method.allows_dropout:
+        log.warning("lora.dropout is not applied by this recipe, since its noise would count as a reward.")
+    asked = LoRASpec(
+        rank=section.rank,
+        alpha=section.alpha or 2.0 * section.rank,
+        targets=tuple(sorted(set(section.targets or known))),
+        dropout=section.dropout if method.allows_dropout else 0.0,
+        dora=section.dora,
+        quantize_base=section.quantize_base,
+    )
+    if first_adapter is None:
+        return _checked(asked)
+    first_adapter.require_only_text_model()
+    stored, given = first_adapter.lora_spec, config.asked.get("lora")
+    if stored.dora and HEAD_TARGET in stored.targets:
+        raise UserError(f"lora.init_from has DoRA on {HEAD_TARGET}, which cannot be trained here. Merge it first.")
+    if foreign := sorted(set(stored.targets) - {*known, HEAD_TARGET}):
+        raise UserError(f"lora.init_from adapts {foreign[0]}, which is not adapted here. Merge it first.")
+    adapted = sum(".lora_A." in name for name in first_adapter.tensors.shapes)
+    if adapted < sum(name in stored.targets for name, _ in model.linear_layers) + (HEAD_TARGET in stored.targets):
+        log.warning("lora.init_from adapts only some layers. The others get new adapters, and are trained too.")
+    for key in ("rank", "alpha", "targets", "dora"):
+        if isinstance(given, dict) and given.get(key) is not None and getattr(asked, key) != getattr(stored, key):
+            raise UserError(
+                f"lora.{key} is {given[key]}, but lora.init_from has {getattr(stored, key)}. Remove lora.{key}."
+            )
+    return _checked(replace(stored, dropout=asked.dropout, quantize_base=asked.quantize_base))
+
+
+def _checked(lora_spec: LoRASpec) -> LoRASpec:
+    if EXPERTS_TARGET in lora_spec.targets and (lora_spec.dropout or lora_spec.dora):
+        others = ",".join(each for each in lora_spec.targets if each != EXPERTS_TARGET)
+        raise UserError(
+            "PEFT's adapters for experts take neither lora.dropout nor lora.dora. Remove those, or leave the experts "
+            f"out: lora.targets=[{others}]"
+        )
+    return lora_spec

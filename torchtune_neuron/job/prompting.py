@@ -1,0 +1,55 @@
+"""How a job asks its model: as the stage before it did, unless the config or the data says otherwise."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from torchtune_neuron.checkpoint.prompting import Prompting
+from torchtune_neuron.config.schema import Config, as_list
+from torchtune_neuron.data.dataset import Data, shared_row_options
+from torchtune_neuron.utils.console import log
+from torchtune_neuron.utils.errors import UserError
+from torchtune_neuron.utils.redaction import secret_in
+
+
+def starting_prompting(config: Config, folders: list[Path]) -> Prompting:
+    """What the first of `folders` that has a record was trained with, under the config's own template settings."""
+    earlier = next(filter(None, map(Prompting.read, folders)), Prompting())
+    return Prompting(
+        system_prompt=earlier.system_prompt or None,
+        chat_template_kwargs=earlier.chat_template_kwargs | config.chat_template_kwargs,
+        chat_template_date=config.chat_template_date or earlier.chat_template_date,
+        longest_sequence=earlier.longest_sequence,
+    )
+
+
+def trained_prompting(start: Prompting, config: Config, data: Data | None, longest_sequence: int) -> Prompting:
+    """The record that goes with the trained model."""
+    prompting = replace(
+        start,
+        chat_template_date=config.chat_template_date,
+        longest_sequence=max(longest_sequence, start.longest_sequence or 0),
+    )
+    if data:
+        prompting = replace(
+            prompting,
+            system_prompt=data.chat_format.system_prompt,
+            replaces_system_prompt=data.replaces_system_prompt,
+            chat_template_kwargs=data.chat_format.variables,
+            context_is_for_rewards=config.training_method().rows == "prompts",
+            **shared_row_options(as_list(config.dataset)),
+        )
+    _refuse_secrets("The system prompt", prompting.system_prompt)
+    _refuse_secrets("chat_template_kwargs", prompting.chat_template_kwargs)
+    _refuse_secrets("dataset.format", prompting.format)
+    if start.system_prompt and prompting.system_prompt == start.system_prompt:
+        log.info("Chats without a system prompt get the model's. To train without it, set dataset.system_prompt=''.")
+    return prompting
+
+
+def _refuse_secrets(name: str, value: Any) -> None:
+    if isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            _refuse_secrets(name, item)
+    elif isinstance(value, str) and (secret := secret_in(value)):
+        raise UserError(f"{name} is saved with the model, for anyone to read, and {secret}. Take that out.")

@@ -1,0 +1,1 @@
+"""Estimates of the memory, time and communication that a plan needs."""

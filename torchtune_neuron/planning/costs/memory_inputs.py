@@ -1,0 +1,57 @@
+"""All that a device's peak of memory depends on."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torchtune_neuron.backends.backend import Kernels
+from torchtune_neuron.job.selection import Frozen
+from torchtune_neuron.modules import Architecture
+from torchtune_neuron.modules.lora import LoRASpec
+from torchtune_neuron.parallel.mesh import MeshShape, stage_layers
+
+
+@dataclass(frozen=True, kw_only=True)
+class MemoryInputs:
+    architecture: Architecture
+    frozen_models: tuple[Architecture, ...] = ()
+    lora_spec: LoRASpec | None = None
+    frozen: Frozen
+    has_one_moment: bool = False  # for each of the blocks' weights, as Muon keeps
+    trained_size: int  # bytes of a trained weight
+    compute_size: int
+    state_size: float | None = None  # of a weight's optimizer state; AdamW's two moments, if not given
+    layout: MeshShape
+    is_fsdp: bool = False
+    shards_only_state: bool = False  # XLA with a process for each core
+    reshards: bool = True
+    cpu_offload: bool = False
+    checkpointing: bool | str = False
+    offloads_activations: bool = False
+    steps_in_backward: bool = False
+    tokens: int  # in a pass
+    targets: int
+    passes: int = 1  # in a step
+    score_bytes: float = 0  # that attention keeps for each query and head
+    scores_at_once: bool = False  # its backward works on all of a layer's scores, and not on a block
+    kernels: Kernels
+    is_fp16: bool
+    logits_per_chunk: int
+    optimizer_slice: int
+    holds_starting_weights: bool = False  # in the device's own memory, as a CPU does
+    cache_bytes: int = 0  # of generation
+    # Of one stage of a pipeline, whose `architecture` then has only its layers:
+    is_first: bool = True
+    is_last: bool = True
+    open_passes: int = 1  # whose backward has not run
+
+    def of_stage(self, stage: int) -> "MemoryInputs":
+        model, stages = self.architecture, self.layout.pipeline
+        held = stage_layers(model, stages)[stage]
+        own = replace(
+            model, own_layers=model.layers[held.start : held.stop], windows=model.windows[held.start : held.stop]
+        )
+        frozen = self.frozen._replace(
+            parameters=self.frozen.parameters // stages, first_layers=max(0, self.frozen.first_layers - held.start)
+        )
+        place: dict[str, Any] = {"is_first": stage == 0, "is_last": stage == stages - 1}
+        return replace(self, architecture=own, frozen=frozen, open_passes=min(self.passes, stages - stage), **place)

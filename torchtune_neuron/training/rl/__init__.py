@@ -1,0 +1,1 @@
+"""Reinforcement learning: sampling completions, and scoring them with rewards."""

@@ -1,0 +1,216 @@
+"""Finds the rewards that `grpo.rewards` names, and calls them as TRL does."""
+
+import asyncio
+import importlib.util
+import inspect
+import math
+import re
+import sys
+import traceback
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import cache, reduce
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from torchtune_neuron.config.component import check_file, checked, import_announced
+from torchtune_neuron.forest.passes import cut_into_passes
+from torchtune_neuron.forest.sample import before_padding
+from torchtune_neuron.generation.answering import on_device
+from torchtune_neuron.generation.decoding import prompt_sample
+from torchtune_neuron.generation.loading import SavedModel
+from torchtune_neuron.generation.sampler import TOKENS_PER_PASS
+from torchtune_neuron.modules import TargetLogits
+from torchtune_neuron.training.rl import built_in_rewards
+from torchtune_neuron.utils.errors import UserError, suggest
+
+_BUILT_IN = ("exact_match", "last_number", "valid_json")
+_FORMS = "A reward is also FILE.py:FUNCTION, MODULE:FUNCTION, regex:PATTERN or model:FOLDER."
+_given: dict[str, Callable[..., Any]] = {}  # the functions that `finetune` got, which may have no name to import
+
+
+@dataclass(frozen=True)
+class Reward:
+    name: str  # in the config
+    function: Callable[..., Any]
+
+    @classmethod
+    def find(cls, name: str, device: str, dtype: str) -> "Reward":
+        kind, _, rest = name.partition(":")
+        if name in _given or name in _BUILT_IN:
+            return cls(name, _given.get(name) or getattr(built_in_rewards, name))
+        if not rest:
+            raise UserError(f"grpo.rewards: there is no reward '{name}'. {suggest(name, _BUILT_IN)} {_FORMS}")
+        if kind == "model":
+            return cls(name, _reward_model(rest, device, dtype))
+        try:
+            function = built_in_rewards.regex(rest) if kind == "regex" else _imported(name)
+        except UserError:
+            raise
+        except Exception as error:
+            raise UserError(f"grpo.rewards: cannot use '{name}': {_told(error)}") from None
+        if not callable(function):
+            raise UserError(f"grpo.rewards: '{name}' is not a function. {_FORMS}")
+        return cls(name, function)
+
+    @property
+    def judges_answers(self) -> bool:
+        """Whether it takes replies that have been read. Any other gets completions as TRL gives them."""
+        return any(self.function is getattr(built_in_rewards, name) for name in _BUILT_IN)
+
+    @property
+    def short_name(self) -> str:
+        return (
+            self.name.partition(":")[0]
+            if self.name.startswith(("model:", "regex:"))
+            else re.split("[:.]", self.name)[-1]
+        )
+
+    def require_arguments(self, available: Sequence[str]) -> None:
+        for name, parameter in inspect.signature(self.function).parameters.items():
+            is_named = parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
+            if is_named and parameter.default is parameter.empty and name not in available:
+                raise UserError(
+                    f"The reward {self.name} needs '{name}', but no row has that column. {suggest(name, available)}"
+                )
+
+    def __call__(self, lists: dict[str, list[Any]], others: dict[str, Any], rows: list[str]) -> list[float]:
+        """Returns each completion's reward, or NaN where it gives None. `rows` name the completions' rows."""
+        try:
+            values = self._call(lists | others)
+        except Exception as error:
+            raise UserError(
+                f"The reward {self.name} failed on {self._culprit(lists, others, rows)}: {_told(error)}"
+            ) from None
+        values = values.tolist() if hasattr(values, "tolist") else values
+        if not isinstance(values, list | tuple) or len(values) != len(rows):
+            given = f"{len(values)} values" if isinstance(values, list | tuple) else repr(values)[:60]
+            raise UserError(
+                f"The reward {self.name} returned {given} for the {len(rows)} completions of {_listed(rows)}. "
+                "It must return a list with a number or None for each."
+            )
+        for value, row in zip(values, rows, strict=True):
+            if value is not None and not (hasattr(value, "__float__") and math.isfinite(value)):
+                raise UserError(
+                    f"The reward {self.name} returned {value!r:.60} for a completion of {row}. "
+                    "It must return a finite number, or None to leave a completion out."
+                )
+        return [math.nan if value is None else float(value) for value in values]
+
+    def _call(self, arguments: dict[str, Any]) -> Any:
+        parameters = inspect.signature(self.function).parameters
+        if not any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
+            arguments = {name: value for name, value in arguments.items() if name in parameters}
+        result = self.function(**arguments)
+        return _awaited(result) if inspect.iscoroutine(result) else result
+
+    def _culprit(self, lists: dict[str, list[Any]], others: dict[str, Any], rows: list[str]) -> str:
+        """Finds the first row on whose completions alone the function fails."""
+        for row in dict.fromkeys(rows):
+            places = [place for place, each in enumerate(rows) if each == row]
+            try:
+                self._call({name: [values[place] for place in places] for name, values in lists.items()} | others)
+            except Exception:
+                return row
+        return _listed(rows)
+
+
+def names_of(rewards: list[Any]) -> list[Any]:
+    """The config's names for the rewards that Python code gives. Each function gets one of its own."""
+    names, functions = [], 0
+    for reward in rewards:
+        name = reward
+        if callable(reward):
+            name = re.sub(
+                "[<>]", "", f"{getattr(reward, '__module__', '')}:{getattr(reward, '__qualname__', 'reward')}"
+            )
+            is_nameless = "lambda" in name or "locals" in name or not hasattr(reward, "__qualname__")
+            if is_nameless or name in names or name in [each for each in rewards if isinstance(each, str)]:
+                name += f"_{functions}"
+            _given[name], functions = reward, functions + 1
+        names.append(name)
+    return names
+
+
+def require_importable(names: list[str]) -> None:
+    """Refuses a function that `finetune` got, if another process would find nothing, or another one, by its name."""
+    for name in filter(_given.__contains__, names):
+        module, _, path = name.partition(":")
+        found = reduce(lambda owner, part: getattr(owner, part, None), path.split("."), sys.modules.get(module))
+        if module == "__main__" or found != _given[name]:
+            raise UserError(
+                f"grpo.rewards: this run starts other processes, and they cannot import {name}. Make it a function at "
+                "the top level of a file, and name it as FILE.py:FUNCTION."
+            )
+
+
+def _imported(name: str) -> Any:
+    file, _, function = name.rpartition(":")
+    if not file.endswith(".py"):
+        return import_announced(name, "grpo.rewards")
+    if not (path := Path(file).expanduser().resolve()).is_file():
+        raise UserError(f"grpo.rewards: there is no file {file} (looked for {path}).")
+    check_file(path, name, "grpo.rewards")
+    module = _module_at(path, path.stat().st_mtime_ns)
+    if not hasattr(module, function):
+        names = [each for each, value in vars(module).items() if callable(value)]
+        raise UserError(f"grpo.rewards: {file} has no function '{function}'. {suggest(function, names)}")
+    return checked(getattr(module, function), name, "grpo.rewards")
+
+
+@cache
+def _module_at(path: Path, modified: int) -> Any:
+    spec: Any = importlib.util.spec_from_file_location(f"rewards_{path.stem}", path)
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    sys.path.append(str(path.parent))  # for the files beside it, as for a script
+    spec.loader.exec_module(module)
+    return module
+
+
+def _reward_model(name: str, device: str, dtype: str) -> Callable[..., list[float]]:
+    loaded = SavedModel(name).load(device, dtype, scores=True)
+    padding = loaded.model.architecture.hf_config.get("pad_token_id")
+
+    @torch.no_grad()
+    def score(prompts: list[Any], completions: list[Any]) -> list[float]:
+        chats = (
+            [{"role": "user", "content": asked}, {"role": "assistant", "content": said}]
+            if isinstance(asked, str)
+            else asked + said
+            for asked, said in zip(prompts, completions, strict=True)
+        )
+        encode, render = loaded.chat_format.tokenizer.encode, loaded.chat_format.render
+        samples = [prompt_sample(n, before_padding(encode(render(chat)), padding)) for n, chat in enumerate(chats)]
+        scores = [0.0] * len(prompts)
+        for part in cut_into_passes(samples, TOKENS_PER_PASS):
+            forest = on_device(loaded, part)
+            values = forest.sum_by_answer(loaded.model(forest, TargetLogits.scores))[:, 0].tolist()
+            for sample, value in zip(part, values, strict=True):
+                scores[sample.index] = value
+        return scores
+
+    return score
+
+
+@cache
+def _event_loop() -> tuple[ThreadPoolExecutor, asyncio.AbstractEventLoop]:
+    """One loop serves all steps, since a client may be bound to it. It has a thread, since a notebook runs its own."""
+    return ThreadPoolExecutor(1), asyncio.new_event_loop()
+
+
+def _awaited(coroutine: Any) -> Any:
+    thread, loop = _event_loop()
+    return thread.submit(loop.run_until_complete, coroutine).result()
+
+
+def _told(error: Exception) -> str:
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    return f"{type(error).__name__}: {error} ({Path(frame.filename).name}, line {frame.lineno})"
+
+
+def _listed(rows: list[str]) -> str:
+    distinct = list(dict.fromkeys(rows))
+    return ", ".join(distinct if len(distinct) <= 4 else [*distinct[:4], "..."])

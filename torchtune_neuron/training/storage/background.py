@@ -1,0 +1,114 @@
+"""Lets a checkpoint be written while training goes on: copies of its tensors on the host, and a thread."""
+
+import os
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+import psutil
+import torch
+from torch import Tensor
+
+from torchtune_neuron.backends import Backend, host_backend
+from torchtune_neuron.checkpoint.weight_map import Shard
+from torchtune_neuron.utils.console import log
+
+_MARGIN = 1.25
+
+
+class HostCopies:
+    """Buffers that serve every save, since new memory takes longer to touch than to fill."""
+
+    def __init__(self, backend: Backend, reserve: int) -> None:
+        """`reserve` is what a step may need of the host's memory beyond what is held between steps."""
+        self._may_pin, self._pins, self._reserve = backend.offloads_well, False, reserve
+        self._buffers: dict[str, Tensor] = {}
+
+    def can_hold(self, sizes: Sequence[int]) -> bool:
+        """Whether buffers of these sizes fit. They are pinned only if they fit that way too.
+
+        torch rounds each pinned block up to a power of two, which can nearly double it.
+        """
+        if self._buffers:
+            return True
+        self._pins = self._may_pin and self.has_room(sum(1 << (size - 1).bit_length() for size in sizes))
+        return self._pins or self.has_room(sum(sizes))
+
+    def has_room(self, size: int) -> bool:
+        available = psutil.virtual_memory().available // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        within_limit = (host_backend().memory() or 0) - psutil.Process().memory_info().rss
+        return _MARGIN * size + self._reserve < min(available, within_limit)
+
+    def allocate(self, shards: dict[str, Shard]) -> None:
+        """Makes and touches the buffers for these shards. It reads no values, so a step may run beside it."""
+        for name, shard in shards.items():
+            if shard.is_primary:
+                self._buffer(name, shard.values).zero_()
+
+    @torch.no_grad()
+    def keep(self, name: str, shard: Shard) -> Shard:
+        values = shard.values
+        if not shard.is_primary:  # only its dtype is asked for
+            return Shard(torch.empty(0, dtype=values.dtype), shard.region, is_primary=False)
+        source = values if self._may_pin else shard.to_host(values)
+        return Shard(self._buffer(name, values).copy_(source), shard.region)
+
+    def _buffer(self, name: str, like: Tensor) -> Tensor:
+        if name not in self._buffers and self._pins:
+            try:
+                self._buffers[name] = torch.empty(like.shape, dtype=like.dtype, device="cpu", pin_memory=True)
+            except RuntimeError:  # the system limits pinned memory apart from the rest
+                self._pins = False
+        if name not in self._buffers:
+            self._buffers[name] = torch.empty(like.shape, dtype=like.dtype, device="cpu")
+        return self._buffers[name]
+
+
+class Background:
+    """Runs a write and what follows it in a thread, and raises its failure in the caller's."""
+
+    def __init__(self) -> None:
+        self._thread: threading.Thread | None = None
+        self._failure: BaseException | None = None
+        self._written = threading.Event()
+
+    def start(self, *, write: Callable[[], None] = lambda: None, then: Callable[[], None]) -> None:
+        def run() -> None:
+            try:
+                write()
+                self._written.set()
+                then()
+            except BaseException as error:
+                self._failure = error
+                self._written.set()
+
+        self.wait()
+        self._written.clear()
+        self._thread = threading.Thread(target=run, name="checkpoint", daemon=True)
+        self._thread.start()
+
+    @contextmanager
+    def finishing(self, *, holds_up_others: bool) -> Iterator[None]:
+        """Waits for the thread after a block.
+
+        After an error, which stays the one that is told, other processes are kept waiting for the write alone.
+        """
+        try:
+            yield
+        except Exception:
+            if self._thread:
+                (self._written.wait if holds_up_others else self._thread.join)()
+            if self._failure:
+                log.warning(str(self._failure))
+            raise
+        self.wait()
+
+    def check(self) -> None:
+        failure, self._failure = self._failure, None
+        if failure:
+            raise failure
+
+    def wait(self) -> None:
+        if self._thread:
+            self._thread.join()
+        self.check()

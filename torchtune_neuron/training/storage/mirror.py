@@ -1,0 +1,248 @@
+"""`remote_dir`: a copy of a run's checkpoints and results at any fsspec URL.
+
+A mark says whose the place is, and nothing is written there before it. A store has no rename, so a folder counts only
+once its manifest is there. That is written last, and removed first.
+"""
+
+import json
+from collections.abc import Iterable
+from contextlib import AbstractContextManager, suppress
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import yaml
+
+from torchtune_neuron.checkpoint.folders import atomic_folder, is_own_file
+from torchtune_neuron.training.storage.checkpoints import newest_whole
+from torchtune_neuron.training.storage.output import FOLDER_NAME, RECORDS, checkpoints, refuse_foreign_files
+from torchtune_neuron.training.storage.remote_store import RemoteStore
+from torchtune_neuron.training.storage.result import RESULT_FOLDERS, Result
+from torchtune_neuron.training.storage.state import RESUME_FOLDER, STATE_FILE, TrainerState
+from torchtune_neuron.utils.console import log
+from torchtune_neuron.utils.errors import TuneError, UserError
+from torchtune_neuron.utils.files import require_format
+from torchtune_neuron.utils.host_group import HostGroup
+
+_MARK, _MANIFEST, _FORMAT = ".torchtune-neuron.json", "manifest.json", 1
+_PROBE = ".delete-probe"
+
+
+class Mirror:
+    def __init__(self, url: str, folder: Path) -> None:
+        self._url, self._folder, self._store = url, folder, RemoteStore(url)
+        self._run_id: str | None = None  # once the place is claimed
+        if (root := self._store.local_folder) and (root.is_relative_to(folder) or folder.is_relative_to(root)):
+            raise UserError(f"remote_dir {url} and output_dir must lie apart.")
+
+    def refuse_another_run(self) -> None:
+        with self._reading():
+            self._owner()
+            if self._manifests():
+                raise UserError(
+                    f"remote_dir {self._url} holds another run. Choose a new one, or set resume_from_checkpoint=true."
+                )
+
+    def require_same_run(self) -> None:
+        """Refuses to go on with a run on this machine, if that would overwrite the copy of another run."""
+        with self._reading():
+            theirs, local, result = self._owner(), newest_whole(self._folder), Result.of(self._folder)
+            if not (local or result) or not (remote := self._whole_folders()):
+                return
+            state = TrainerState.read(local) if local else TrainerState(is_finished=True)
+            ours = state.run_id or (result.run_id if result else "")
+            if not theirs and (steps := _steps(remote)):
+                theirs = self._json(f"step_{steps[-1]}/{RESUME_FOLDER}/{STATE_FILE}").get("run_id")
+            if ours and theirs:
+                is_foreign = ours != theirs
+            else:  # a run copies its checkpoints before its results
+                is_foreign = not _steps(remote) and bool(remote.keys() & RESULT_FOLDERS) and not state.is_finished
+        if is_foreign:
+            raise UserError(f"remote_dir {self._url} holds another run than {self._folder} does. Choose a new one.")
+
+    def claim(self, run_id: str, *, must_delete: bool = False) -> None:
+        """Marks the place as this run's. With `must_delete`, refuses a store that lets nothing be deleted."""
+        with self._store.failing("write to", UserError):
+            self._owner()
+            self._write_json(_MARK, {"run_id": run_id})
+            self._run_id = run_id
+        if must_delete:
+            remedy = "Allow deletes there, or set keep_last_n=null to keep every checkpoint."
+            with self._store.failing("delete from", UserError, remedy):
+                self._store.write(_PROBE, b"1")
+                self._store.delete(_PROBE)
+
+    def claim_for_sweep(self) -> None:
+        """Marks the place as a sweep's, whose runs each have a folder in it."""
+        with self._store.failing("write to", UserError):
+            if self._json(_MARK).get("is_sweep"):
+                return
+            for name in self._store.names():
+                inner = Mirror(f"{self._url.rstrip('/')}/{name}", self._folder / name)
+                if not name.endswith(".partial") and inner._store.any_file() and not inner._is_a_copy():
+                    raise self._not_ours(name)
+            self._write_json(_MARK, {"is_sweep": True})
+
+    def restore(self, *, results_suffice: bool = False) -> None:
+        """Fetches what this machine lacks of the newest whole checkpoint and the best, or a finished run's results.
+
+        With `results_suffice`, it fetches the results and no checkpoint.
+        """
+        refuse_foreign_files(self._folder)
+        self.require_same_run()
+        with self._reading():
+            remote, local = self._whole_folders(), newest_whole(self._folder)
+            newer = [step for step in _steps(remote) if not local or step > _steps([local.name])[0]]
+            results = [name for name in RESULT_FOLDERS if name in remote and not (self._folder / name).is_dir()]
+            takes_results = results and (results_suffice or not (local or newer))
+            if (newer or takes_results) and not (self._folder / "final").is_dir():
+                for name in filter(self._store.has, RECORDS):  # first, since a folder that is here is not fetched again
+                    self._store.download(name, self._folder / name)
+                for name in results if takes_results else ():
+                    self._fetch(name, remote[name])
+                if results_suffice:
+                    return
+                for step in reversed(newer):
+                    self._fetch(name := f"step_{step}", remote[name])
+                    if newest_whole(self._folder) == self._folder / name:
+                        break
+            best = f"step_{TrainerState.read(newest).best_step}" if (newest := newest_whole(self._folder)) else ""
+            if best in remote and not (self._folder / best).is_dir():
+                self._fetch(best, remote[best])
+
+    def holds(self, name: str) -> bool:
+        with self._reading():
+            return name in self._whole_folders()
+
+    def fetch(self, name: str) -> None:
+        with self._reading():
+            self._fetch(name, self._whole_folders()[name])
+
+    def send(self, *folders: Path, failure: type[TuneError] = TuneError) -> None:
+        """Copies the run's records and these folders."""
+        with self._writing(failure):
+            self._require_claim()
+            for file in filter(Path.is_file, (self._folder / name for name in RECORDS)):
+                self._store.write(file.name, file.read_bytes())  # which may be growing
+            for folder in folders:
+                self._send_folder(folder)
+
+    def prune(self, newest: int, keep_last_n: int | None, best: int | None) -> None:
+        """Removes what `keep_last_n` does not keep before a step. This machine may never have had those checkpoints."""
+        if not keep_last_n:
+            return
+        with self._writing(TuneError, "delete from"):
+            steps = [step for step in _steps(self._names()) if step <= newest]
+            whole = [step for step in steps if self._store.has(f"step_{step}/{_MANIFEST}")]
+            for step in set(steps) - {*whole[-keep_last_n:], best}:
+                self._remove(f"step_{step}")
+
+    def _owner(self) -> str | None:
+        """The id of the run that marked the place. Refuses one that holds files, and is no run's copy."""
+        mark = self._json(_MARK)
+        require_format(mark, _FORMAT, Path(_MARK))
+        if mark.get("is_sweep"):
+            raise UserError(f"remote_dir {self._url} holds a sweep. Choose a new one.")
+        if not self._is_a_copy() and (name := self._store.any_file()):
+            raise self._not_ours(name)
+        return run_id if isinstance(run_id := mark.get("run_id"), str) else None
+
+    def _is_a_copy(self) -> bool:
+        """A copy from before there were marks has a manifest, or a config that names this place."""
+        if self._store.local_folder and not self._store.local_folder.is_dir():
+            return False
+        if self._store.has(_MARK) or any(map(_listed_files, self._manifests().values())):
+            return True
+        with suppress(yaml.YAMLError, RecursionError, ValueError):
+            settings = yaml.safe_load(self._store.read("resolved.yaml"))
+            named = settings.get("remote_dir") if isinstance(settings, dict) else None
+            return isinstance(named, str) and self._store.is_at(named) and not self._store.has(".lock")
+        return False
+
+    def _not_ours(self, name: str) -> UserError:
+        return UserError(
+            f"remote_dir {self._url} holds files that were not copied there for this run, such as {name}. "
+            "Choose a new or an empty folder."
+        )
+
+    def _require_claim(self) -> None:
+        assert self._run_id is not None
+        if self._json(_MARK).get("run_id", self._run_id) != self._run_id:
+            raise TuneError(
+                f"Another run has taken over remote_dir {self._url}. The checkpoints in output_dir are whole: "
+                "go on with resume_from_checkpoint=true and a new remote_dir."
+            )
+
+    def _send_folder(self, folder: Path) -> None:
+        files = (file for file in folder.rglob("*") if file.is_file())
+        sizes = {file.relative_to(folder).as_posix(): file.stat().st_size for file in files}
+        self._remove(folder.name, but=sizes)
+        for name in sizes:
+            self._store.upload(folder / name, f"{folder.name}/{name}")
+        self._write_json(f"{folder.name}/{_MANIFEST}", {"files": sizes})
+        log.info(f"Copied {folder.name} to {self._url}")
+
+    def _fetch(self, name: str, sizes: dict[str, int]) -> None:
+        if (self._folder / name).exists() and name not in (each.name for each in checkpoints(self._folder).values()):
+            raise UserError(f"{self._folder / name} is in the way of the copy in {self._url}. Move it away.")
+        with atomic_folder(self._folder / name, HostGroup()) as partial, self._reading():
+            for file in sizes:
+                self._store.download(f"{name}/{file}", partial / file)
+        log.info(f"Fetched {name} from {self._url}")
+
+    def _remove(self, name: str, but: Iterable[str] = ()) -> None:
+        """Deletes the files that were copied: those of the manifest, or after a cut upload those with our names."""
+        present = self._store.sizes(name)
+        listed = _listed_files(self._json(f"{name}/{_MANIFEST}"))
+        self._store.delete(f"{name}/{_MANIFEST}")
+        for file in (present.keys() & listed if listed else set(filter(is_own_file, present))).difference(but):
+            self._store.delete(f"{name}/{file}")
+        self._store.delete_empty_folders(name)
+
+    def _whole_folders(self) -> dict[str, dict[str, int]]:
+        """The size of each file, in each folder that has all that its manifest lists."""
+        whole = {}
+        for name, manifest in self._manifests().items():
+            if type(manifest.get("format_version")) is int:
+                require_format(manifest, _FORMAT, Path(name, _MANIFEST))
+            listed = _listed_files(manifest)
+            is_inside = all(not PurePosixPath(file).is_absolute() and ".." not in file.split("/") for file in listed)
+            if listed and is_inside and listed.items() <= self._store.sizes(name).items():
+                whole[name] = listed
+            else:
+                log.warning(f"{name} in {self._url} is damaged, and is passed over.")
+        return whole
+
+    def _manifests(self) -> dict[str, dict[str, Any]]:
+        paths = {name: f"{name}/{_MANIFEST}" for name in self._names()}
+        return {name: self._json(path) for name, path in paths.items() if self._store.has(path)}
+
+    def _names(self) -> list[str]:
+        return [name for name in self._store.names() if FOLDER_NAME.fullmatch(name)]
+
+    def _json(self, name: str) -> dict[str, Any]:
+        """Empty for a file that is missing or damaged."""
+        content = self._store.read(name)
+        with suppress(ValueError, RecursionError):
+            if isinstance(value := json.loads(content), dict):
+                return value
+        return {}
+
+    def _write_json(self, name: str, content: dict[str, Any]) -> None:
+        self._store.write(name, json.dumps({"format_version": _FORMAT, **content}).encode())
+
+    def _reading(self) -> AbstractContextManager[None]:
+        return self._store.failing("read", UserError)
+
+    def _writing(self, failure: type[TuneError], verb: str = "write to") -> AbstractContextManager[None]:
+        whole = "The checkpoints in output_dir are whole, and so are those copied before."
+        return self._store.failing(verb, failure, whole if failure is TuneError else "")
+
+
+def _listed_files(manifest: dict[str, Any]) -> dict[str, int]:
+    """Empty for a manifest that is damaged."""
+    files = manifest.get("files")
+    return files if isinstance(files, dict) and all(type(size) is int for size in files.values()) else {}
+
+
+def _steps(names: Iterable[str]) -> list[int]:
+    return sorted(int(name.removeprefix("step_")) for name in names if name.startswith("step_"))

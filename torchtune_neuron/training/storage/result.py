@@ -1,0 +1,70 @@
+"""`.result.json`: which weights a run's `final/` and `adapter/` hold, and how they did in validation."""
+
+import dataclasses
+import re
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from torchtune_neuron.checkpoint.step_log import StepLog, numbers
+from torchtune_neuron.config.yaml_files import read_record
+from torchtune_neuron.training.storage.state import TrainerState, are_settings
+from torchtune_neuron.utils.errors import UserError
+from torchtune_neuron.utils.files import read_json, read_text, write_json
+
+RESULT_FILE, _FORMAT = ".result.json", 1
+RESULT_FOLDERS = ("adapter", "final")  # in the order that they are written
+
+
+@dataclass(frozen=True)
+class Result:
+    step: int | None  # whose weights these are
+    validation: dict[str, float]  # val_loss and the like, at that step
+    run_id: str = ""
+    inputs: dict[str, str] = field(default_factory=dict)  # as in `state.json`
+
+    def write(self, run: Path) -> None:
+        write_json(run / RESULT_FILE, {"format_version": _FORMAT, **dataclasses.asdict(self)})
+
+    @classmethod
+    def of(cls, run: Path) -> "Result | None":
+        """None for a run that has not finished. Where the file is missing or damaged, the model card gives the step."""
+        if not (folders := [run / name for name in RESULT_FOLDERS if (run / name).is_dir()]):
+            return None
+        with suppress(UserError):
+            stored = read_json(run / RESULT_FILE)
+            kinds = {"step": int, "validation": dict, "run_id": str, "inputs": dict}
+            if stored.get("format_version") == _FORMAT and all(type(stored.get(x)) is kinds[x] for x in kinds):
+                return cls(stored["step"], numbers(stored["validation"]), stored["run_id"], stored["inputs"])
+        step = next(filter(None, (card_counts(folder)[0] for folder in folders)), None)
+        return cls(step, validation_at(run, step))
+
+
+def validation_at(run: Path, step: int | None) -> dict[str, float]:
+    lines = (numbers(line) for line in StepLog(run / "metrics.jsonl").lines() if line["step"] == step)
+    return {name: value for line in lines for name, value in line.items() if name.startswith("val_")}
+
+
+def card_counts(folder: Path) -> tuple[int | None, int | None]:
+    """The steps and the samples that a folder's model card gives."""
+    with suppress(UserError):
+        if found := re.search(r" for (\d[\d,]*) steps on (\d[\d,]*)?", read_text(folder / "README.md")):
+            steps, samples = (int(each.replace(",", "")) if each else None for each in found.groups())
+            return steps, samples
+    return None, None
+
+
+def state_of_finished_run(run: Path) -> TrainerState:
+    """Rebuilds the state of a run that kept no checkpoint, from its records."""
+    result, settings = Result.of(run) or Result(None, {}), read_record(run / "resolved.yaml")
+    if not are_settings(settings):
+        raise UserError(f"{run / 'resolved.yaml'} is damaged. Restore it, or choose a new output_dir.")
+    last = max((line["step"] for line in StepLog(run / "metrics.jsonl").lines()), default=0)
+    return TrainerState(
+        step=max(last, result.step or 0),
+        run_id=result.run_id,
+        settings=settings,
+        inputs=result.inputs,
+        best_step=result.step,
+        is_finished=True,
+    )

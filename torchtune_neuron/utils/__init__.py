@@ -1,0 +1,1 @@
+"""What any program needs: errors, the log, files, the Hub and seeds."""

@@ -1,0 +1,103 @@
+"""What the user sees: the log on standard error, and results on standard output."""
+
+import io
+import logging
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, redirect_stderr
+from functools import partial
+from importlib.util import find_spec
+from typing import Any
+
+from tqdm import tqdm
+
+from torchtune_neuron.utils.errors import TuneError, printable
+from torchtune_neuron.utils.redaction import hide
+
+log = logging.getLogger("torchtune_neuron")
+
+
+def _make_safe(record: logging.LogRecord) -> bool:
+    record.msg, record.args = printable(hide(record.getMessage())), ()
+    return True
+
+
+log.addFilter(_make_safe)
+
+
+class _AboveProgressBar(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        if _speaks():
+            prefix = "warning: " if record.levelno >= logging.WARNING else ""
+            tqdm.write(prefix + record.getMessage(), file=sys.stderr)
+
+
+def _speaks() -> bool:
+    return os.environ.get("RANK", "0") == "0"
+
+
+def show(*lines: object, end: str = "\n") -> None:
+    """Prints lines of a result on standard output, with their control characters spelled out."""
+    print(*(printable(str(line)) for line in lines), sep="\n", end=end, flush=True)
+
+
+def progress(iterable: Any = None, **options: Any) -> tqdm:
+    """A progress bar, drawn by one process, and seldom when it goes to a file."""
+    in_notebook, bar = "ipykernel" in sys.modules, tqdm
+    if in_notebook and find_spec("ipywidgets"):
+        from tqdm.notebook import tqdm as bar  # type: ignore[no-redef]
+    is_hidden = not _speaks() or log.level > logging.INFO
+    interval = 0.2 if in_notebook or sys.stderr.isatty() else 10
+    if options.get("desc"):
+        options["desc"] = printable(hide(options["desc"]), one_line=True)
+    return bar(iterable, disable=is_hidden, mininterval=interval, dynamic_ncols=not in_notebook, **options)
+
+
+@contextmanager
+def showing_log() -> Iterator[None]:
+    """Prints the log while it lasts, and then leaves the logger as it was."""
+    handler, level, propagates = _AboveProgressBar(), log.level, log.propagate
+    if not any(isinstance(each, _AboveProgressBar) for each in log.handlers):
+        log.addHandler(handler)
+    log.setLevel(level or logging.INFO)  # a program may have asked for less
+    log.propagate = False
+    try:
+        yield
+    finally:
+        log.removeHandler(handler)
+        log.setLevel(level)
+        log.propagate = propagates
+
+
+@contextmanager
+def quiet(*, when: bool = True) -> Iterator[None]:
+    level = log.level
+    log.setLevel(logging.ERROR if when else level)
+    try:
+        yield
+    finally:
+        log.setLevel(level)
+
+
+@contextmanager
+def command_line() -> Iterator[None]:
+    """Show the log, and turn expected failures into a message and an exit status."""
+    try:
+        with showing_log():
+            yield
+    except TuneError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(error.exit_status)
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except Exception:
+        sys.excepthook = partial(_print_safely, sys.excepthook)
+        raise
+
+
+def _print_safely(hook: Callable[..., Any], *exception: Any) -> None:
+    """Prints a traceback, whose message may quote a secret or a row of data."""
+    with redirect_stderr(io.StringIO()) as text:
+        hook(*exception)
+    print(printable(hide(text.getvalue())), end="", file=sys.stderr)
