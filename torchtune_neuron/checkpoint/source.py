@@ -224,7 +224,7 @@ class ModelSource:
 
     def _unused_keys(self, stored: StoredTensors) -> list[str]:
         """The key and value tensors that files still hold for the layers that borrow theirs."""
-        borrows = [layer.lender is not None for layer in self.architecture.layers]
+        borrows = [layer.kv_source is not None for layer in self.architecture.layers]
         starts = tuple(f"model.layers.{index}.self_attn." for index, each in enumerate(borrows) if each)
         return [name for name in stored.shapes if name.startswith(starts) and re.search(r"\.[kv]_(proj|norm)\.", name)]
 

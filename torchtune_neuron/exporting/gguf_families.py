@@ -207,7 +207,7 @@ class _Gemma4(Conversion):
         writer.add_value_length_swa(sliding.head_dim)
         writer.add_rope_dimension_count_swa(sliding.rope.dim)
         writer.add_rope_freq_base_swa(sliding.rope.base)
-        writer.add_shared_kv_layers(sum(each.lender is not None for each in model.attentions))
+        writer.add_shared_kv_layers(sum(each.kv_source is not None for each in model.attentions))
         writer.add_embedding_length_per_layer_input(model.layers[0].input_width)
         writer.add_final_logit_softcapping(model.logit_cap or 0.0)
 

@@ -64,9 +64,9 @@ def _read(config: HFConfig) -> Architecture:
         experts = read_experts(config, "moe_intermediate_size", "top_k_experts", has_own_norms=True)
 
     def layer(index: int) -> LayerSpec:
-        lender = None if index < owners else lenders[slides[index]]
-        is_double = config["use_double_wide_mlp"] and lender is not None
-        mixer = replace(_attention(plain, config, index, is_sliding=slides[index]), lender=lender)
+        kv_source = None if index < owners else lenders[slides[index]]
+        is_double = config["use_double_wide_mlp"] and kv_source is not None
+        mixer = replace(_attention(plain, config, index, is_sliding=slides[index]), kv_source=kv_source)
         mlp = MLPSpec(width=plain.intermediate_size * (2 if is_double else 1))
         return LayerSpec(mixer=mixer, mlp=mlp, experts=experts, input_width=width, has_scalar=True)
 

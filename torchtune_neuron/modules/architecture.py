@@ -101,14 +101,14 @@ class Architecture:
     @cached_property
     def selecting_layer(self) -> int | None:
         """The layer after whose mixer only the targets' slots matter. Routers are balanced over every slot."""
-        borrowers = sum(each.lender is not None for each in self.attentions)
+        borrowers = sum(each.kv_source is not None for each in self.attentions)
         return None if self.has_experts else self.num_layers - 1 - borrowers
 
     @property
     def splits_by_heads(self) -> bool:
         """Whether tensor parallelism can cut every layer by its heads and by its MLP's columns."""
         return not (self.is_recurrent or self.has_experts or self.has_score or self.input_vocab_size) and not any(
-            (each.num_kv_heads, each.head_dim, each.lender) != (self.num_kv_heads, self.head_dim, None)
+            (each.num_kv_heads, each.head_dim, each.kv_source) != (self.num_kv_heads, self.head_dim, None)
             or each.is_packed
             or each.qk_norm == "all heads"
             for each in self.attentions
@@ -116,7 +116,7 @@ class Architecture:
 
     def runs_on_targets_only(self, layer: LayerSpec) -> bool:
         """Whether a layer lies after the selecting one."""
-        return layer.lender is not None and self.selecting_layer is not None
+        return layer.kv_source is not None and self.selecting_layer is not None
 
     def target_of(self, path: str) -> str:
         """The name by which `lora.targets` selects the linear layer at a path in a block."""

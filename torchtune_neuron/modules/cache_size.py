@@ -7,7 +7,7 @@ _FP32, _LOGIT_COPIES, _SCORE_COPIES = 4, 4, 3
 
 
 def bytes_per_token(model: Architecture, itemsize: int) -> int:
-    return sum(2 * each.num_kv_heads * each.head_dim * itemsize for each in model.attentions if each.lender is None)
+    return sum(2 * each.num_kv_heads * each.head_dim * itemsize for each in model.attentions if each.kv_source is None)
 
 
 def group_bytes(model: Architecture, itemsize: int, size: int, common: int, prompt: int, own: int) -> int:

@@ -37,19 +37,19 @@ class AttentionSpec:
     has_sinks: bool = False  # each head's softmax has one more, learned logit
     normalises_values: bool = False
     values_from_keys: bool = False
-    lender: int | None = None  # the earlier layer whose keys and values this one reads
+    kv_source: int | None = None  # the earlier layer whose keys and values this one reads
 
     @property
     def is_plain(self) -> bool:
         """Whether it is Llama's attention, at most with a norm on each head."""
         others = (self.gate, self.has_sinks, self.normalises_values, self.values_from_keys, self.rope.query_growth)
-        is_whole = self.rope.dim == self.head_dim and self.lender is None
+        is_whole = self.rope.dim == self.head_dim and self.kv_source is None
         return is_whole and self.qk_norm in (None, "each head") and not any(others)
 
     def projections(self, hidden: int) -> dict[str, Projection]:
         queries, keys = self.num_heads * self.head_dim, self.num_kv_heads * self.head_dim
         widths = {"q_proj": queries * (2 if self.gate == "in q_proj" else 1)}
-        if self.lender is None:
+        if self.kv_source is None:
             widths |= {"k_proj": keys} if self.values_from_keys else {"k_proj": keys, "v_proj": keys}
         found = {name: Projection(width, hidden, self.qkv_bias) for name, width in widths.items()}
         if self.is_packed:
@@ -58,7 +58,7 @@ class AttentionSpec:
         return found | gate | {"o_proj": Projection(hidden, queries, self.output_bias)}
 
     def other_parameters(self, hidden: int) -> int:
-        norms = {"each head": 1 + (self.lender is None), "all heads": self.num_heads + self.num_kv_heads}
+        norms = {"each head": 1 + (self.kv_source is None), "all heads": self.num_heads + self.num_kv_heads}
         return norms.get(self.qk_norm or "", 0) * self.head_dim + self.has_sinks * self.num_heads
 
 
@@ -157,9 +157,9 @@ class LayerSpec:
     has_scalar: bool = False  # a stored constant multiplies its output
 
     @property
-    def lender(self) -> int | None:
+    def kv_source(self) -> int | None:
         """The earlier layer whose keys and values this one reads, if any."""
-        return self.mixer.lender if isinstance(self.mixer, AttentionSpec) else None
+        return self.mixer.kv_source if isinstance(self.mixer, AttentionSpec) else None
 
     def projections(self, hidden: int) -> dict[str, Projection]:
         """The linear layers, by their paths in the block. Routers are not among them."""

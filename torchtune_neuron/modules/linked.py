@@ -22,7 +22,7 @@ FIXED = "layer_scalar"  # the one parameter that is never trained
 
 
 def build_block(architecture: Architecture, index: int) -> Block:
-    spec, shares_keys = architecture.layers[index], any(each.lender is not None for each in architecture.attentions)
+    spec, shares_keys = architecture.layers[index], any(each.kv_source is not None for each in architecture.attentions)
     is_linked = spec.experts or spec.input_width or spec.has_scalar or shares_keys
     return (LinkedBlock if is_linked else Block)(architecture, index)
 
@@ -31,8 +31,8 @@ class LinkedBlock(Block):
     def __init__(self, architecture: Architecture, index: int) -> None:
         super().__init__(architecture, index)
         spec = architecture.layers[index]
-        self.lender = spec.lender
-        self.lends = any(each.lender == index for each in architecture.attentions)
+        self.kv_source = spec.kv_source
+        self.lends = any(each.kv_source == index for each in architecture.attentions)
         self.routed = RoutedExperts(architecture, spec) if spec.experts else None
         self.layer_input = LayerInput(architecture, spec) if spec.input_width else None
         self.initial = {FIXED: 1.0}
@@ -84,7 +84,7 @@ class Links:
     def run(
         self, index: int, block: LinkedBlock, x: Tensor, rotation: Rotation, attend: Attend, slots: Tensor | None
     ) -> Tensor:
-        borrowed = None if block.lender is None else Borrowed(*self._lent[block.lender], *self._selection)
+        borrowed = None if block.kv_source is None else Borrowed(*self._lent[block.kv_source], *self._selection)
         if slots is not None:
             self._selection = slots, last_target_at(slots, self._width)
         own_input = None

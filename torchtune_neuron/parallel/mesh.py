@@ -162,7 +162,7 @@ def _obstacles(layout: MeshShape, models: list[Architecture]) -> Iterator[str]:
     for model in models:
         if layout.pipeline > model.num_layers:
             yield f"{pipeline} is more stages than the model's {model.num_layers} layers."
-        if layout.pipeline > 1 and (model.input_vocab_size or any(x.lender is not None for x in model.layers)):
+        if layout.pipeline > 1 and (model.input_vocab_size or any(x.kv_source is not None for x in model.layers)):
             yield f"{pipeline} would part layers that share keys or read the tokens' own table. Remove it."
         heads = {each.num_heads // layout.tensor for each in model.attentions}
         heads |= {layer.mixer.key_heads for layer in model.layers if isinstance(layer.mixer, DeltaSpec)}

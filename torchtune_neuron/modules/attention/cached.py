@@ -31,7 +31,7 @@ class KVCache:
         """`lengths` are those of the three parts. `like` gives the dtype and the device."""
         self.layers: dict[int, _Stored] = {}
         for index, spec in enumerate(layer.mixer for layer in model.layers):
-            if isinstance(spec, AttentionSpec) and spec.lender is None:
+            if isinstance(spec, AttentionSpec) and spec.kv_source is None:
                 parts = zip(((), (groups,), (rows,)), lengths, strict=True)
                 zeros = (like.new_zeros(2, *count, spec.num_kv_heads, length, spec.head_dim) for count, length in parts)
                 self.layers[index] = _Stored(*zeros)
@@ -81,9 +81,9 @@ class SteppingAttention:
         self._hidden: dict[int | None, Tensor] = {}  # by window
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, layer: Attention) -> Tensor:
-        seating, lender = self._seating, layer.spec.lender
-        stored = self._cache.layers[layer.index if lender is None else lender]
-        if lender is None:
+        seating, kv_source = self._seating, layer.spec.kv_source
+        stored = self._cache.layers[layer.index if kv_source is None else kv_source]
+        if kv_source is None:
             stored.own[:, self._rows, :, self._counts] = torch.cat([k, v]).permute(2, 0, 1, 3)
         parts = (
             stored.common,

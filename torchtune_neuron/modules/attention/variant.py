@@ -28,7 +28,7 @@ class VariantAttention(Attention):
 
     def __init__(self, architecture: Architecture, index: int) -> None:
         super().__init__(architecture, index)
-        if self.spec.lender is not None:
+        if self.spec.kv_source is not None:
             del self.k_norm
         if self.spec.has_sinks:
             self.sinks = nn.Parameter(torch.zeros(self.spec.num_heads))

@@ -45,7 +45,7 @@ def _mixer(setup: MemoryInputs, layer: LayerSpec) -> float:
     numbers, wide = hidden + model.output_norms * hidden / degree, 0.0
     if isinstance(spec, AttentionSpec):
         queries = spec.num_heads * spec.head_dim / degree
-        keys = max(1, spec.num_kv_heads / degree) * spec.head_dim * (spec.lender is None)
+        keys = max(1, spec.num_kv_heads / degree) * spec.head_dim * (spec.kv_source is None)
         numbers += 2 * queries + 2 * keys + bool(spec.qk_norm) * (queries + keys) + spec.normalises_values * keys
         numbers += (2 * bool(spec.gate) + spec.has_sinks) * queries
         numbers += (setup.layout.context > 1) * queries  # the result, by heads and again by slots
