@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from torchtune_neuron.data.batches import Batches
 from torchtune_neuron.data.dataset import Data, Dataset
-from torchtune_neuron.data.steps import StoredBatches
 from torchtune_neuron.forest.passes import slots_needed
 from torchtune_neuron.forest.sample import TokenSequence
 from torchtune_neuron.tokenizers import Tokenizer
@@ -32,7 +32,7 @@ def records(dataset: Dataset) -> Iterator[dict[str, Any]]:
             yield record | ({"answer": "rejected" if sequence.rejected else "chosen"} if is_pair else {})
 
 
-def describe(data: Data, schedule: StoredBatches, tokenizer: Tokenizer, shown: int, in_colour: bool) -> Iterator[str]:
+def describe(data: Data, schedule: Batches, tokenizer: Tokenizer, shown: int, in_colour: bool) -> Iterator[str]:
     train = data.train
     yield f"Trained tokens are {_OPEN}in double brackets{_CLOSE}."
     for index in np.unique(np.linspace(0, len(train) - 1, min(shown, len(train))).astype(int)):

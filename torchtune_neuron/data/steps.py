@@ -4,11 +4,11 @@ import math
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
-from typing import NamedTuple
 
 import numpy as np
 
 from torchtune_neuron.config import Config
+from torchtune_neuron.data.batches import Batch, Place
 from torchtune_neuron.data.dataset import Dataset
 from torchtune_neuron.forest.sample import Sample
 from torchtune_neuron.utils.errors import UserError
@@ -19,14 +19,11 @@ MAX_STEPS = 10_000_000
 MAX_REPEATS = 50_000_000  # samples that weights add to an epoch
 
 
-class Batch(NamedTuple):
-    step: int  # from 1
-    epoch: int  # from 0
-    samples: np.ndarray  # indices into the dataset
-    ends_epoch: bool
-
-
 class StoredBatches:
+    """The `Batches` of a dataset that is tokenized whole."""
+
+    has_fixed_indices = True
+
     def __init__(self, dataset: Dataset, config: Config) -> None:
         self.dataset, self._config = dataset, config
         self._epoch = lru_cache(maxsize=1)(self._plan_epoch)
@@ -38,7 +35,8 @@ class StoredBatches:
         self._steps_before = self._epoch_starts()
         self.total_steps = min(self._steps_before[-1], config.max_steps or self._steps_before[-1])
         self.epochs = len(self._steps_before) - 1
-        self.sample_count = len(dataset)  # every sample's index lies below it
+        self.sample_count = len(dataset)
+        self.description = f"{len(dataset):,} samples"
 
     @property
     def fingerprint(self) -> str:
@@ -59,6 +57,15 @@ class StoredBatches:
 
     def __iter__(self) -> Iterator[Batch]:
         return map(self.batch, range(1, self.total_steps + 1))
+
+    def place(self, step: int) -> Place | None:
+        return None
+
+    def seek(self, step: int, place: Place | None) -> None:
+        """Does nothing, since any step can be read at once."""
+
+    def announce(self) -> None:
+        """Does nothing, since the rows were reported when they were tokenized."""
 
     def _epoch_starts(self) -> Sequence[int]:
         """The number of steps before each epoch, and after the last."""

@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from torchtune_neuron.config.schema import Config, as_list
+from torchtune_neuron.data.batches import Batch, Place
 from torchtune_neuron.data.dataset import Dataset, encoder_for, is_streamed, most_lost, sections_of
 from torchtune_neuron.data.encoding.encoder import Pairs
 from torchtune_neuron.data.encoding.method_rows import with_prompt_targets
 from torchtune_neuron.data.readers.sources import open_source
-from torchtune_neuron.data.steps import Batch, StoredBatches
+from torchtune_neuron.data.steps import StoredBatches
 from torchtune_neuron.data.stream import Stream
 from torchtune_neuron.forest.sample import Sample
 from torchtune_neuron.tokenizers import ChatFormat
@@ -48,12 +49,15 @@ def check_streaming(config: Config, pairs: Pairs) -> None:
         raise UserError("With shuffle=false a stream repeats whole, so its weight must be a whole number.")
 
 
-class StreamedBatches(StoredBatches):
-    """`dataset` holds only each source's start, so `spread` gives steps that are like the real ones, to plan by.
+class StreamedBatches:
+    """The `Batches` of data that is read as the steps need it. `start` holds each source's first rows, to plan by.
 
     With `shuffle`, several sources are mixed by their weights and sizes, and each starts again as it ends. Otherwise
     they are read in turn, an epoch at a time. A sample's index is the number of those before it.
     """
+
+    has_fixed_indices = False
+    description = "a stream"
 
     def __init__(
         self,
@@ -65,7 +69,8 @@ class StreamedBatches(StoredBatches):
         held_out: Dataset | None = None,
     ) -> None:
         """No sample of `held_out` is trained."""
-        super().__init__(start, config)
+        self._start, self._config = StoredBatches(start, config), config
+        self.total_steps = self._start.total_steps
         digests = set(held_out.digests.tolist()) if held_out else set()
         self._pairs, self._vocab_size, self._decode = pairs, vocab_size, chat_format.tokenizer.decode
         self._streams = [
@@ -88,7 +93,7 @@ class StreamedBatches(StoredBatches):
             self._shares = self._shares / self._shares.sum()
             by = "their weights and sizes" if sizes.all() else "their weights alone, since a size is unknown"
             log.info(f"The streams are mixed {' : '.join(f'{each:.1%}' for each in self._shares)}, by {by}.")
-        self.epochs = 1 + int(self.total_steps * len(super().batch(1).samples) // (sizes.sum() or np.inf))
+        self.epochs = 1 + int(self.total_steps * len(self._start.batch(1).samples) // (sizes.sum() or np.inf))
         self._most_a_step = config.global_batch_size or (config.global_batch_tokens or 1) // 2
         self.sample_count = 0
         self.seek(0, None)
@@ -99,21 +104,21 @@ class StreamedBatches(StoredBatches):
     @cached_property
     def fingerprint(self) -> str:
         """Of each source's start, and the sizes of its files."""
-        sizes = [[file.stat().st_size for file in part.files] for part in self.dataset.parts]
-        return hashlib.sha256(repr((self.dataset.fingerprint, sizes)).encode()).hexdigest()[:16]
+        sizes = [[file.stat().st_size for file in part.files] for part in self._start.dataset.parts]
+        return hashlib.sha256(repr((self._start.fingerprint, sizes)).encode()).hexdigest()[:16]
 
-    def seek(self, step: int, stored: dict[str, Any] | None) -> None:
+    def seek(self, step: int, place: Place | None) -> None:
         """Goes to the place that was stored after a step. Without one, `batch` reads up to there from the start."""
-        if not stored or len(stored["streams"]) != len(self._streams):
-            step, stored = 0, {"streams": [None] * len(self._streams), "samples": 0, "laps": 0}
-        self._step, self._taken, self._laps = step, stored["samples"], stored["laps"]
+        if not place or len(place["streams"]) != len(self._streams):
+            step, place = 0, {"streams": [None] * len(self._streams), "samples": 0, "laps": 0}
+        self._step, self._taken, self._laps = step, place["samples"], place["laps"]
         self.sample_count = max(self.sample_count, self._taken + (self.total_steps - step) * self._most_a_step)
         self._ahead: _Taken | None = None
-        for stream, place in zip(self._streams, stored["streams"], strict=True):
-            stream.seek(place)
-        self._places, self._current = {step: stored}, (Batch(0, 0, np.zeros(0), False), list[Sample]())
+        for stream, own_place in zip(self._streams, place["streams"], strict=True):
+            stream.seek(own_place)
+        self._places, self._current = {step: place}, (Batch(0, 0, np.zeros(0), False), list[Sample]())
 
-    def place(self, step: int) -> dict[str, Any] | None:
+    def place(self, step: int) -> Place | None:
         """Where the streams stood after the latest step or the one before."""
         return self._places.get(step)
 
@@ -129,8 +134,11 @@ class StreamedBatches(StoredBatches):
         batch, samples = self._current
         return [samples[index - batch.samples[0]] for index in indices]
 
+    def __iter__(self) -> Iterator[Batch]:
+        return map(self.batch, range(1, self.total_steps + 1))
+
     def spread(self, count: int) -> list[Batch]:
-        return StoredBatches(self.dataset, self._config).spread(count)
+        return self._start.spread(count)
 
     def announce(self) -> None:
         for stream in self._streams:

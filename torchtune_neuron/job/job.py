@@ -16,6 +16,7 @@ from torchtune_neuron.config.hardware import with_profiles
 from torchtune_neuron.config.method import FrozenModel, Method
 from torchtune_neuron.config.schema import OptimizerSection, as_list, uses_muon
 from torchtune_neuron.config.typed import set_key
+from torchtune_neuron.data.batches import Batches
 from torchtune_neuron.data.dataset import Data, is_streamed, prepare_data
 from torchtune_neuron.data.encoding.encoder import Pairs
 from torchtune_neuron.data.steps import StoredBatches
@@ -62,7 +63,7 @@ class Job:
 class Prepared(NamedTuple):
     job: Job
     data: Data
-    batches: StoredBatches
+    batches: Batches
 
 
 def prepare(
