@@ -12,6 +12,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from torchtune_neuron.checkpoint.run_folder import RunFolder
 from torchtune_neuron.utils.errors import TuneError
 from torchtune_neuron.utils.host_group import HostGroup
 from torchtune_neuron.utils.hub import LICENCE_FILES, PROCESSOR_FILES, TOKENIZER_FILES
@@ -64,11 +65,13 @@ def remove_folder(folder: Path) -> None:
 def remove_leftovers(parent: Path) -> None:
     """Removes the hidden folders of a process that failed or was killed while it saved."""
     for hidden in sorted(parent.glob(".*")):
-        if match := re.fullmatch(rf"\.((?:step|epoch)_\d+|final|adapter)({_PARTIAL}|{_REMOVED})", hidden.name):
-            if match[2] == _PARTIAL:
-                shutil.rmtree(hidden, ignore_errors=True)
-            elif hidden.is_dir() and not hidden.is_symlink():
-                _discard(hidden, parent / match[1])
+        name = hidden.stem.removeprefix(".")
+        if not RunFolder.is_model_name(name):
+            continue
+        if hidden.suffix == _PARTIAL:
+            shutil.rmtree(hidden, ignore_errors=True)
+        elif hidden.suffix == _REMOVED and hidden.is_dir() and not hidden.is_symlink():
+            _discard(hidden, parent / name)
 
 
 def is_own_file(name: str) -> bool:

@@ -4,8 +4,8 @@ from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal
 
+from torchtune_neuron.checkpoint.run_folder import RunFolder
 from torchtune_neuron.config.typed import Count, structure
-from torchtune_neuron.config.yaml_files import read_record
 from torchtune_neuron.tokenizers import ChatFormat, Tokenizer
 from torchtune_neuron.tokenizers.chat_format import PROMPTING_FILE
 from torchtune_neuron.utils.errors import UserError
@@ -31,8 +31,8 @@ class Prompting:
         """None for a model that was not trained here."""
         found = read_json_if_present(file := folder / PROMPTING_FILE)
         require_format(found, _FORMAT, file)
-        if not found and (file := folder.parent / "resolved.yaml").is_file():  # the first release kept it only there
-            run = read_record(file)
+        if not found and (around := RunFolder(folder.parent)).has_settings():  # the first release kept it only there
+            file, run = around.settings_file, around.settings()
             found = run | (run["dataset"] if isinstance(run.get("dataset"), dict) else {})
         if not found:
             return None

@@ -1,0 +1,188 @@
+"""A run's output folder. This is the only file that knows what the things in it are called."""
+
+import re
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from torchtune_neuron.checkpoint.step_log import StepLog
+from torchtune_neuron.config.yaml_files import read_record
+from torchtune_neuron.utils.errors import UserError
+from torchtune_neuron.utils.files import read_text
+
+RESUME_FOLDER, STATE_FILE = "resume", "state.json"  # inside a checkpoint
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    """The paths in a run's `output_dir`, which need not exist yet, and what is there now."""
+
+    path: Path
+
+    # Settings
+
+    @property
+    def config_file(self) -> Path:
+        """The config as the user gave it."""
+        return self.path / "config.yaml"
+
+    @property
+    def settings_file(self) -> Path:
+        """The config with every value that the run used."""
+        return self.path / "resolved.yaml"
+
+    def has_settings(self) -> bool:
+        """Whether a run has started here. The settings are the first thing that it writes."""
+        return self.settings_file.is_file()
+
+    def settings(self) -> dict[str, Any]:
+        """Empty if no run has started here."""
+        return read_record(self.settings_file) if self.has_settings() else {}
+
+    # Folders with weights
+
+    @property
+    def final(self) -> Path:
+        return self.path / "final"
+
+    @property
+    def adapter(self) -> Path:
+        return self.path / "adapter"
+
+    @property
+    def result_folders(self) -> tuple[Path, Path]:
+        """In the order that a run writes them."""
+        return self.adapter, self.final
+
+    def results(self) -> list[Path]:
+        """The result folders that exist."""
+        return [folder for folder in self.result_folders if folder.is_dir()]
+
+    def result(self) -> Path | None:
+        """The trained model: the whole model if there is one, or else the adapter. None if the run has not finished."""
+        return next(reversed(self.results()), None)
+
+    def checkpoint(self, step: int) -> Path:
+        return self.path / f"step_{step}"
+
+    def epoch_export(self, epoch: int) -> Path:
+        return self.path / f"epoch_{epoch}"
+
+    def checkpoints(self) -> dict[int, Path]:
+        """The checkpoints that a run wrote here, by step, oldest first. Some may be damaged."""
+        steps = {path: self.step_of(path.name) for path in self.model_folders()}
+        return dict(sorted((step, path) for path, step in steps.items() if step is not None and self.is_ours(path)))
+
+    def model_folders(self) -> list[Path]:
+        """Everything here that is named like a checkpoint, an epoch's export or a result, whoever wrote it."""
+        return sorted(path for path in self.path.glob("*") if self.is_model_name(path.name))
+
+    @staticmethod
+    def is_model_name(name: str) -> bool:
+        return bool(re.fullmatch(r"(step|epoch)_\d+|final|adapter", name))
+
+    @staticmethod
+    def step_of(name: str) -> int | None:
+        """The step in a checkpoint's name. None for any other name."""
+        match = re.fullmatch(r"step_(\d+)", name)
+        return int(match[1]) if match else None
+
+    @staticmethod
+    def is_ours(folder: Path) -> bool:
+        """Whether we wrote this model folder. Any one sign is enough, since it may be damaged or its card rewritten."""
+        signs = (f"{RESUME_FOLDER}/{STATE_FILE}", "prompting.json", "adapter_base.json")
+        if any((folder / name).exists() for name in signs):
+            return True
+        with suppress(UserError):
+            return "by torchtune-neuron" in read_text(folder / "README.md")
+        return False
+
+    # Logs by step
+
+    @property
+    def metrics(self) -> StepLog:
+        return StepLog(self.path / "metrics.jsonl")
+
+    @property
+    def val_answers(self) -> StepLog:
+        return StepLog(self.path / "val_answers.jsonl")
+
+    @property
+    def rollouts(self) -> StepLog:
+        return StepLog(self.path / "rollouts.jsonl")
+
+    # Other files
+
+    @property
+    def curves_file(self) -> Path:
+        return self.path / "curves.png"
+
+    @property
+    def reference_file(self) -> Path:
+        """The reference model's log-probabilities, in preference training."""
+        return self.path / "reference.safetensors"
+
+    @property
+    def result_file(self) -> Path:
+        """Says which step's weights the result folders hold."""
+        return self.path / ".result.json"
+
+    @property
+    def scores_file(self) -> Path:
+        """The result's scores, which `tune eval` writes."""
+        return self.path / "scores.json"
+
+    @property
+    def lock_file(self) -> Path:
+        return self.path / ".lock"
+
+    def logger_id_file(self, logger: str) -> Path:
+        """Holds the id that a tracking service gave the run."""
+        return self.path / f".{logger}_run"
+
+    @property
+    def tensorboard(self) -> Path:
+        return self.path / "tensorboard"
+
+    @property
+    def ray_storage(self) -> Path:
+        return self.path / "ray"
+
+    @property
+    def records(self) -> list[Path]:
+        """The files that a run may write at the top of its folder. These are copied to `remote_dir`."""
+        logs = (self.metrics, self.val_answers, self.rollouts)
+        return [
+            self.settings_file,
+            self.config_file,
+            *(log.file for log in logs),
+            self.reference_file,
+            self.curves_file,
+            self.result_file,
+            *map(self.logger_id_file, ("wandb", "mlflow")),
+        ]
+
+    def holds_a_run(self) -> bool:
+        """Whether there is anything here that a new run would destroy."""
+        metrics = self.metrics.file
+        return bool(self.model_folders()) or (metrics.is_file() and metrics.stat().st_size > 0)
+
+
+@dataclass(frozen=True)
+class SweepFolder:
+    """A sweep's `output_dir`, which holds a folder for each run."""
+
+    path: Path
+
+    @property
+    def record_file(self) -> Path:
+        return self.path / "sweep.json"
+
+    @property
+    def curves_file(self) -> Path:
+        return self.path / "compare.png"
+
+    def runs(self) -> list[RunFolder]:
+        """The runs that have started."""
+        return [run for run in map(RunFolder, sorted(self.path.glob("*/"))) if run.has_settings()]
