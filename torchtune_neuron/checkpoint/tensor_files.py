@@ -11,7 +11,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from torchtune_neuron.utils.errors import UserError
+from torchtune_neuron.utils.errors import DamagedFileError, UserError
 
 Region = tuple[slice, ...]  # rows, then columns; () is everything
 
@@ -37,7 +37,7 @@ class TensorFiles:
         self.entries: dict[str, Entry] = {}
         for file in files:
             if not file.is_file():
-                raise UserError(f"{file} is missing. Download or copy the model again.")
+                raise DamagedFileError(f"{file} is missing.", "Download or copy the model again.")
             for name, shape, dtype in self._listing(file):
                 self.entries[name] = Entry(shape, dtype, partial(self._read, file, name))
 
@@ -58,7 +58,7 @@ class TensorFiles:
         except KeyError as error:
             raise UserError(f"{file} holds a tensor of the dtype {error}, which is not supported.") from None
         except (SafetensorError, OSError) as error:
-            raise UserError(f"{file} is not a whole safetensors file ({error}). Download it again.") from None
+            raise DamagedFileError(f"{file} is not a whole safetensors file ({error}).", "Download it again.") from None
 
 
 def _unpickle(file: Path) -> dict[str, Tensor]:

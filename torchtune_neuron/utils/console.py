@@ -12,6 +12,7 @@ from typing import Any
 
 from tqdm import tqdm
 
+from torchtune_neuron.utils.child import report_to_parent
 from torchtune_neuron.utils.errors import TuneError, printable
 from torchtune_neuron.utils.redaction import hide
 
@@ -88,6 +89,7 @@ def command_line() -> Iterator[None]:
             yield
     except TuneError as error:
         print(f"error: {error}", file=sys.stderr)
+        report_to_parent(str(error))
         sys.exit(error.exit_status)
     except KeyboardInterrupt:
         sys.exit(130)

@@ -39,6 +39,18 @@ class HubError(UserError):
     """The Hub did not serve a model or a dataset."""
 
 
+class DatasetHubError(HubError):
+    """The Hub did not serve a dataset."""
+
+
+class DamagedFileError(UserError):
+    """A file is missing or cut short. `fault` says so without the remedy, for a caller that knows a better one."""
+
+    def __init__(self, fault: str, remedy: str = "") -> None:
+        super().__init__(f"{fault} {remedy}".strip())
+        self.fault = fault
+
+
 class Stopped(TuneError):
     """A signal ended the run, in good order."""
 

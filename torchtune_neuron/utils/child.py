@@ -1,0 +1,82 @@
+"""Runs a Python module, such as `tune` itself, in a child process, which reports why it failed through a file."""
+
+import codecs
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any, Self
+
+TUNE = "torchtune_neuron"
+_REPORTS_VARIABLE = "TORCHTUNE_NEURON_FAILURES"  # names the file, and is passed on to the child's own workers
+
+
+def report_to_parent(message: str) -> None:
+    """Tells the `Child` that started this process why it fails. Does nothing in any other process."""
+    if path := os.environ.get(_REPORTS_VARIABLE):
+        with suppress(OSError), open(path, "ab", buffering=0) as file:  # the parent may be gone, or the disk full
+            file.write(json.dumps(message).encode() + b"\n")
+
+
+class Child:
+    """`python -m MODULE ARGUMENTS`, started by entering.
+
+    Its standard error goes to `on_stderr` if that is given, and otherwise where this process's does.
+    `variables` are added to its environment.
+    """
+
+    def __init__(
+        self,
+        module: str,
+        arguments: Sequence[str],
+        *,
+        on_stderr: Callable[[str], object] | None = None,
+        variables: dict[str, str] | None = None,
+    ) -> None:
+        self._command = [sys.executable, "-m", module, *arguments]
+        self._on_stderr, self._variables = on_stderr, variables or {}
+
+    def __enter__(self) -> Self:
+        with ExitStack() as stack:
+            self._reports = Path(stack.enter_context(tempfile.TemporaryDirectory()), "failures")
+            self._reports.touch()
+            variables = os.environ | self._variables | {_REPORTS_VARIABLE: str(self._reports)}
+            stderr = subprocess.PIPE if self._on_stderr else None
+            self._process = stack.enter_context(subprocess.Popen(self._command, stderr=stderr, env=variables))
+            self._stack = stack.pop_all()
+        return self
+
+    def __exit__(self, *failure: Any) -> None:
+        self._stack.__exit__(*failure)
+
+    def wait(self) -> int:
+        """Returns the exit status. On Ctrl-C it stops the child, lets it save, and then raises."""
+        try:
+            return self._relay_until_exit()
+        except KeyboardInterrupt:
+            self.stop()
+            self._relay_until_exit()
+            raise
+
+    def stop(self) -> None:
+        """Asks the child to end. A run saves its last whole step first."""
+        self._process.terminate()
+
+    def failures(self) -> list[str]:
+        """What the child and its workers passed to `report_to_parent`, oldest first."""
+        messages = []
+        for line in self._reports.read_bytes().splitlines():
+            with suppress(ValueError):  # a process may be killed while it writes
+                messages.append(json.loads(line))
+        return messages
+
+    def _relay_until_exit(self) -> int:
+        if self._on_stderr and self._process.stderr:
+            decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")  # a read may end inside a character
+            while chunk := os.read(self._process.stderr.fileno(), 1 << 16):
+                self._on_stderr(decoder.decode(chunk))
+        return self._process.wait()
