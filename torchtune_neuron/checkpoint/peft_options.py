@@ -4,7 +4,8 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from torchtune_neuron.models.names import PEFT_PREFIX, SCORE, TRAINED_ROWS
+from torchtune_neuron.models.heads import head_of_adapter
+from torchtune_neuron.models.names import PEFT_PREFIX, TRAINED_ROWS
 from torchtune_neuron.utils.errors import UserError
 
 _IMPLEMENTED = {"peft_type", "r", "lora_alpha", "lora_dropout", "use_rslora", "use_dora", "trainable_token_indices"}
@@ -38,7 +39,7 @@ def require_supported_options(config: dict[str, Any], name: str) -> None:
     if config.get("peft_type") != "LORA" or not isinstance(config.get("r"), int):
         raise UserError(f"{name} is a {config.get('peft_type')} adapter. Only LoRA and DoRA are supported.")
     for key, value in config.items():
-        if key in ("task_type", "modules_to_save") and has_score(config):
+        if key in ("task_type", "modules_to_save") and head_of_adapter(config):
             continue
         if not value or key in _IMPLEMENTED | _HARMLESS or key.endswith("version"):
             continue
@@ -63,12 +64,10 @@ def require_supported_tensors(names: Iterable[str], config: dict[str, Any], name
             raise UserError(f"The adapter {name} adapts embed_tokens, which is not supported. {_MERGE}")
         if tensor.endswith(".bias") and config.get("bias", "none") != "none":
             raise UserError(f"The adapter {name} uses bias={config['bias']}, which is not supported. {_MERGE}")
+    head = head_of_adapter(config)
+    of_the_head = [PEFT_PREFIX + each for each in head.stored_names] if head else []
     for tensor in names:
-        if not (
-            LORA_TENSOR.fullmatch(tensor)
-            or TABLE_COPY.fullmatch(tensor)
-            or (tensor == PEFT_PREFIX + SCORE and has_score(config))
-        ):
+        if not (LORA_TENSOR.fullmatch(tensor) or TABLE_COPY.fullmatch(tensor) or tensor in of_the_head):
             raise UserError(f"The adapter {name} holds {tensor}, which is no LoRA tensor by PEFT's names. {_MERGE}")
     modules = {
         match["module"] for tensor in names if (match := LORA_TENSOR.fullmatch(tensor)) and "lora_" in match["kind"]

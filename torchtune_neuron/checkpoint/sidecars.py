@@ -53,7 +53,7 @@ class SidecarFiles:
 
     def _with_padding(self, config: dict[str, Any]) -> dict[str, Any]:
         """transformers scores the last token that is not padding, so no token that training read may count as such."""
-        if not self.base.architecture.has_score:
+        if self.base.architecture.head.writes_text:
             return config
         token, named = self.chat_format.padding, self.chat_format.tokenizer.named_id("pad_token")
         if token is None and named not in self.end_tokens:
@@ -83,8 +83,8 @@ class SidecarFiles:
         # A folder's path means nothing to a reader, but its own card may name where it came from.
         origin = files.name if files and not Path(files.name).is_absolute() else inherited.get("base_model")
         metadata |= {"base_model": origin} if origin else {}
-        task = "classification" if self.base.architecture.has_score else "generation"
-        metadata |= {"library_name": "peft" if is_adapter else "transformers", "pipeline_tag": f"text-{task}"}
+        task = self.base.architecture.head.pipeline_tag
+        metadata |= {"library_name": "peft" if is_adapter else "transformers", "pipeline_tag": task}
         lines = [summary, *(["The base model's licence applies."] if files else [])]
         if is_adapter and self.base.architecture.vocab_size != self.base.original_vocab_size:
             lines.append(

@@ -1,5 +1,6 @@
 """The model that a run starts from: its architecture, its files and its weights."""
 
+import copy
 import dataclasses
 import hashlib
 import re
@@ -17,9 +18,11 @@ from torchtune_neuron.checkpoint.rounding import Reader, in_gaps, is_narrower, n
 from torchtune_neuron.checkpoint.weight_map import WeightMap
 from torchtune_neuron.config.component import Component
 from torchtune_neuron.config.schema import Config
-from torchtune_neuron.models.families import WRAPPERS, scoring_config, with_score
-from torchtune_neuron.models.names import EMBEDDING, HEAD, SCORE
+from torchtune_neuron.models.families import WRAPPERS
+from torchtune_neuron.models.heads import head_named
+from torchtune_neuron.models.names import EMBEDDING, HEAD
 from torchtune_neuron.modules import Architecture, Linear, TransformerDecoder
+from torchtune_neuron.modules.head import Head
 from torchtune_neuron.utils.errors import UserError
 from torchtune_neuron.utils.files import read_json_if_present
 from torchtune_neuron.utils.hub import ModelFiles
@@ -49,6 +52,7 @@ class ModelSource:
             if files and (files.folder / "config.json").is_file():
                 self._original = _agreeing(self._original, stored_architecture(files), builder, files)
         self.architecture = self._original
+        self._changed_from: ModelSource | None = None  # the source as it is stored, which opens the weights
         self._mean_rows: dict[str, Tensor] = {}
         self._near_values_of: dict[torch.dtype, bool] = {}
 
@@ -86,27 +90,55 @@ class ModelSource:
 
     def config_to_export(self, dtype: torch.dtype) -> dict[str, Any]:
         config = exported_config(self.wrapper, self.architecture, self._original, str(dtype).removeprefix("torch."))
-        return config | scoring_config(config["model_type"]) if self.architecture.has_score else config
+        return config | self.architecture.head.config_keys(config.get("model_type", ""))
 
     def dtypes(self, names: Iterable[str], default: torch.dtype) -> dict[str, torch.dtype]:
         """The dtype in which each of these tensors is stored. `default` serves for a model without files."""
         stored = self.stored.dtypes if self.stored else {}
         return {name: stored.get(name, self.dtype or default) for name in names}
 
-    def cover_vocabulary(self, size: int) -> None:
-        if size > self.architecture.vocab_size:
-            self.architecture = self.architecture.with_vocabulary(size)
+    def with_vocabulary(self, size: int) -> "ModelSource":
+        """This model with an embedding of at least `size` tokens."""
+        if size <= self.architecture.vocab_size:
+            return self
+        return self._with(self.architecture.with_vocabulary(size))
 
-    def add_score(self) -> None:
-        """Makes it a reward model, with a new head unless it is one already."""
-        scoring_config((self.wrapper or self.architecture.hf_config).get("model_type", ""))
-        self.architecture = with_score(self.architecture)
+    def with_head(self, kind: str | Head) -> "ModelSource":
+        """This model with a kind of head. If it has another now, the new head's weights are drawn at random."""
+        head, current = head_named(kind) if isinstance(kind, str) else kind, self.architecture.head
+        # Before training starts, this refuses a model that could not be exported with the head.
+        head.config_keys((self.wrapper or self.architecture.hf_config).get("model_type", ""))
+        if head == current:
+            return self
+        if head.writes_text:
+            raise UserError(f"{self.name} is {current.description}, and writes no text. Use {head.description}.")
+        return self._with(self.architecture.with_head(head))
 
-    def untie(self) -> None:
-        """Gives the head a copy of the table, so that an adapter can change one and not the other."""
+    def untied(self) -> "ModelSource":
+        """This model with a copy of the embedding as its head, so that an adapter can change one and not the other."""
+        if not self.architecture.head.writes_text:
+            return self
         config = self.architecture.hf_config | {"tie_word_embeddings": False}
         config |= {"tie_embedding": False} if "tie_embedding" in config else {}
-        self.architecture = dataclasses.replace(self.architecture, tied=False, hf_config=config)
+        return self._with(dataclasses.replace(self.architecture, tied=False, hf_config=config))
+
+    def _with(self, architecture: Architecture) -> "ModelSource":
+        changed = copy.copy(self)
+        for name in list(vars(changed)):
+            if isinstance(getattr(type(self), name, None), cached_property):
+                delattr(changed, name)
+        changed.architecture, changed._changed_from = architecture, self._changed_from or self
+        changed._near_values_of = {}
+        return changed
+
+    def cover_vocabulary(self, size: int) -> None:
+        self.architecture = self.with_vocabulary(size).architecture
+
+    def add_score(self) -> None:
+        self.architecture = self.with_head("score").architecture
+
+    def untie(self) -> None:
+        self.architecture = self.untied().architecture
 
     def build(self) -> TransformerDecoder:
         """Builds the model on the meta device."""
@@ -137,6 +169,8 @@ class ModelSource:
 
     @cached_property
     def stored(self) -> StoredTensors | None:
+        if self._changed_from:
+            return self._changed_from.stored
         if self.files is None:
             return None
         self.files.fetch_weights()
@@ -178,7 +212,8 @@ class ModelSource:
         if name not in self.shapes:
             raise UserError(f"The model has a parameter stored as {name}, but {self.name} has no such tensor.")
         name = EMBEDDING if name == HEAD and self._original.tied else name
-        if self.stored is None or (name == SCORE and not self._original.has_score):
+        head = self.architecture.head
+        if self.stored is None or (name in head.stored_names and head != self._original.head):
             return self._drawn(name)[region]
         rows = range(self.shapes[name][0])[region[0] if region else slice(None)]
         stored_rows = self.stored.shapes[name][0]

@@ -329,8 +329,8 @@ _CONVERSIONS: dict[str, tuple[type[Conversion], MODEL_ARCH]] = {
 
 def conversion_for(model: Architecture) -> Conversion:
     kind = str(model.hf_config.get("model_type"))
-    if model.has_score:
-        raise UserError("A reward model writes no text, and has no GGUF form.")
+    if not model.head.writes_text:
+        raise UserError(f"{model.head.description.capitalize()} writes no text, and has no GGUF form.")
     if kind not in _CONVERSIONS:
         known = ", ".join(each.removesuffix("_text") for each in _CONVERSIONS)
         raise UserError(f"{kind.removesuffix('_text')} models cannot be exported as GGUF. These can: {known}.")

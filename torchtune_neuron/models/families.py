@@ -1,7 +1,5 @@
 """Finds the family of a config.json, also inside a multimodal wrapper."""
 
-from dataclasses import replace
-
 from torchtune_neuron.models import (
     gemma,
     gemma2,
@@ -22,6 +20,7 @@ from torchtune_neuron.models import (
     qwen3_5,
     smollm3,
 )
+from torchtune_neuron.models.heads import head_of_config
 from torchtune_neuron.models.hf_config import HFConfig
 from torchtune_neuron.modules import Architecture
 from torchtune_neuron.utils.errors import UserError
@@ -37,14 +36,6 @@ FAMILIES = {
 }  # fmt: skip
 # Each wrapper, and the type of its text model where `text_config` names none.
 WRAPPERS = {"mistral3": "mistral"} | {kind.removesuffix("_text"): kind for kind in FAMILIES if kind.endswith("_text")}
-# The classes of transformers that score a text, without their common ending.
-_SCORING = {
-    "llama": "Llama", "mistral": "Mistral", "ministral": "Ministral", "ministral3": "Ministral3", "mixtral": "Mixtral",
-    "gemma": "Gemma", "gemma2": "Gemma2", "gemma3": "Gemma3", "gemma3_text": "Gemma3Text", "qwen2": "Qwen2",
-    "qwen3": "Qwen3", "qwen3_moe": "Qwen3Moe", "qwen3_next": "Qwen3Next", "qwen3_5": "Qwen3_5",
-    "qwen3_5_text": "Qwen3_5Text", "gpt_oss": "GptOss", "smollm3": "SmolLM3", "olmo3": "Olmo3", "phi3": "Phi3",
-}  # fmt: skip
-_SCORES = "ForSequenceClassification"
 _QUANTIZED = ("fp8", "mxfp4", "bitsandbytes")
 
 
@@ -52,9 +43,7 @@ def read_architecture(config: HFConfig, origin: str = "config.json") -> Architec
     """Reads a config.json. The result's `hf_config` is that of the text model alone."""
     kind = str(config.get("model_type"))
     _require_readable(config, origin)
-    scores = _SCORES in str(config.get("architectures"))
-    if scores and len(config.get("id2label") or range(config.get("num_labels", 2))) != 1:
-        raise UserError(f"{origin}: a classifier with several labels is not supported, only a reward model with one.")
+    head = head_of_config(config, origin)
     if kind in WRAPPERS:
         if not isinstance(text := config.get("text_config"), dict):
             raise UserError(f"{origin} has no 'text_config'.")
@@ -65,21 +54,7 @@ def read_architecture(config: HFConfig, origin: str = "config.json") -> Architec
         known = dict.fromkeys(each.removesuffix("_text") for each in [*FAMILIES, *WRAPPERS])
         raise UserError(f"{origin}: model_type '{kind}' is not supported. These are: {', '.join(known)}.")
     found = FAMILIES[kind].architecture({k: v for k, v in config.items() if k != "quantization_config"}, origin)
-    return with_score(found) if scores else found
-
-
-def with_score(architecture: Architecture) -> Architecture:
-    return replace(architecture, has_score=True, tied=True, logit_cap=None, logit_scale=1.0)
-
-
-def scoring_config(model_type: str) -> HFConfig:
-    """The keys with which transformers loads a model of this type as a reward model."""
-    if model_type not in _SCORING:
-        raise UserError(
-            f"transformers has no reward model of the type {model_type}, so nothing could load it. "
-            f"These types have one: {', '.join(_SCORING)}."
-        )
-    return {"architectures": [_SCORING[model_type] + _SCORES], "id2label": {"0": "LABEL_0"}, "label2id": {"LABEL_0": 0}}
+    return found.with_head(head)
 
 
 def quantization_of(config: HFConfig) -> HFConfig:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal
 
+from torchtune_neuron.modules.head import Head, TokenHead
 from torchtune_neuron.modules.layer_specs import AttentionSpec, LayerSpec, MLPSpec, Projection
 from torchtune_neuron.modules.rope import RoPE
 
@@ -24,7 +25,7 @@ class Architecture:
     rope: RoPE
     window_rope: RoPE | None = None  # where layers with a window have their own
     norm_eps: float
-    tied: bool
+    tied: bool  # it has no `lm_head` weight: the embedding serves, or the head writes no text
     activation: Literal["silu", "gelu", "gelu_tanh"] = "silu"
     qkv_bias: bool = False
     output_bias: bool = False
@@ -44,7 +45,7 @@ class Architecture:
     normalises_embedding: bool = False
     residual_scale: float = 1.0  # of what each half adds to the stream
     logit_scale: float = 1.0
-    has_score: bool = False  # a head with one output, in place of the tokens'. It then counts as tied.
+    head: Head = field(default_factory=TokenHead)
     input_vocab_size: int = 0  # rows of the table of per-layer inputs
 
     # These do not change what a given set of weights computes.
@@ -59,6 +60,16 @@ class Architecture:
         inputs = self.input_vocab_size and max(size, self.input_vocab_size)
         changes = {"vocab_size": size} | ({"vocab_size_per_layer_input": inputs} if inputs else {})
         return replace(self, vocab_size=size, input_vocab_size=inputs, hf_config=self.hf_config | changes)
+
+    def with_head(self, head: Head) -> "Architecture":
+        if head == self.head:
+            return self
+        renames = self.renames | {"score": head.layer} if head.layer else self.renames
+        return replace(self, head=head, tied=True, logit_cap=None, logit_scale=1.0, renames=renames)
+
+    @property
+    def has_score(self) -> bool:
+        return not self.head.writes_text
 
     @property
     def num_layers(self) -> int:
@@ -107,7 +118,9 @@ class Architecture:
     @property
     def splits_by_heads(self) -> bool:
         """Whether tensor parallelism can cut every layer by its heads and by its MLP's columns."""
-        return not (self.is_recurrent or self.has_experts or self.has_score or self.input_vocab_size) and not any(
+        return not (
+            self.is_recurrent or self.has_experts or not self.head.writes_text or self.input_vocab_size
+        ) and not any(
             (each.num_kv_heads, each.head_dim, each.kv_source) != (self.num_kv_heads, self.head_dim, None)
             or each.is_packed
             or each.qk_norm == "all heads"
@@ -149,6 +162,7 @@ class Architecture:
     def parameters(self) -> int:
         norms = 2 * (self.input_norms + self.output_norms) * self.hidden_size
         blocks = sum(layer.parameters(self.hidden_size) + norms for layer in self.layers)
-        return (
-            blocks + ((2 - self.tied) * self.vocab_size + 1 + self.has_score) * self.hidden_size + self.input_parameters
-        )
+        rows = self.vocab_size if self.tied else 2 * self.vocab_size
+        if self.head.layer:
+            rows += self.head.outputs(self.vocab_size)
+        return blocks + (rows + 1) * self.hidden_size + self.input_parameters  # one more row for the final norm

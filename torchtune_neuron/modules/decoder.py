@@ -40,9 +40,7 @@ class TransformerDecoder(nn.Module):
         self.norm = RMSNorm(architecture.hidden_size, architecture.norm_eps, offset)
         # A tied head owns no parameter, so no move or sharding can untie it.
         self.head = None if architecture.tied else table()
-        self.score: Linear | None = None
-        if architecture.has_score:
-            self.add_score()
+        self.score = _head_layer(architecture)
 
         self.compute_dtype: torch.dtype | None = None  # if not the weights'; the residual stream is then fp32
         self.logits_per_chunk = 1 << 25
@@ -82,9 +80,6 @@ class TransformerDecoder(nn.Module):
         if self.architecture.tied and len(tables) != 1:
             raise RuntimeError(f"The model is tied, but holds these tables: {', '.join(tables)}.")
 
-    def add_score(self) -> None:
-        self.score = Linear(self.architecture.hidden_size, {"score": 1}, std=self.architecture.init_std)
-
     def resize_vocabulary(self, vocab_size: int) -> None:
         """Replaces the tables by empty ones, to be loaded."""
         self.architecture = self.architecture.with_vocabulary(vocab_size)
@@ -92,8 +87,7 @@ class TransformerDecoder(nn.Module):
             self.embedding = Embedding(vocab_size, self.architecture.hidden_size)
             self.head = None if self.architecture.tied else Embedding(vocab_size, self.architecture.hidden_size)
             self.layer_inputs = self.layer_inputs and LayerInputs(self.architecture)
-            if self.architecture.has_score:
-                self.add_score()
+            self.score = _head_layer(self.architecture)
         self.tie_weights()
 
     @property
@@ -169,6 +163,14 @@ class TransformerDecoder(nn.Module):
 
     def _output_table(self) -> Tensor:
         return local(self.score.weight) if self.score else self.__dict__["_output"].table()
+
+
+def _head_layer(architecture: Architecture) -> Linear | None:
+    """The linear layer that a head has in place of `lm_head`."""
+    if not architecture.head.layer:
+        return None
+    outputs = architecture.head.outputs(architecture.vocab_size)
+    return Linear(architecture.hidden_size, {"score": outputs}, std=architecture.init_std)
 
 
 def chunk_of(architecture: Architecture, logits_per_chunk: int, rows: int = 1) -> int:

@@ -151,7 +151,7 @@ class PipelinePlacement(FSDPPlacement):
 
 
 def _ties_ends(model: TransformerDecoder) -> bool:
-    return model.architecture.tied and not model.architecture.has_score
+    return model.architecture.tied and model.score is None
 
 
 def _own_group(groups: list[list[int]]) -> Any:
