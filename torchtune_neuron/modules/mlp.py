@@ -21,9 +21,8 @@ class GatedMLP(nn.Module):
     up_proj: Linear
     down_proj: Linear
 
-    def __init__(self, architecture: Architecture, spec: MLPSpec | None = None) -> None:
+    def __init__(self, architecture: Architecture, spec: MLPSpec) -> None:
         super().__init__()
-        spec = spec or MLPSpec(width=architecture.intermediate_size, bias=architecture.mlp_bias)
         self.gate_up_proj: Linear | None = None
         add_projections(self, spec.projections(architecture.hidden_size), architecture.init_std)
         self.fusable = () if spec.is_packed else ("gate_proj", "up_proj")
