@@ -1,6 +1,7 @@
 """Adapters against PEFT."""
 
 import json
+import math
 import re
 import shutil
 from functools import partial
@@ -16,7 +17,8 @@ from tests.support.peft_checks import assert_all_agree, with_adapter
 from tests.support.running import assert_same_run, column, tensors, their_model, train
 from tests.support.sequences import gradients, prepared, summed_loss
 from torchtune_neuron import UserError
-from torchtune_neuron.modules import Linear, nf4
+from torchtune_neuron.modules import Linear
+from torchtune_neuron.modules.formats import nf4
 from torchtune_neuron.modules.lora import LoRA, LoRASpec
 from torchtune_neuron.modules.tuned.lora import FusedLoRALinear
 
@@ -25,7 +27,7 @@ def dequantised(model):
     for name, weight in model.named_parameters():
         is_linear = re.search(r"layers\..*(_proj\w*|\.w\d|per_layer_(input_gate|projection))(\.weight)?$", name)
         if is_linear and "bias" not in name:
-            rows, block = weight.data.flatten(0, -2), nf4.block_size(weight.shape[-1])
+            rows, block = weight.data.flatten(0, -2), math.gcd(weight.shape[-1], 64)
             rows = nf4.dequantize(nf4.codes_of(rows, block), nf4.scales_of(rows, block), torch.float32)
             weight.data = rows.view(weight.shape)
     return model
@@ -220,7 +222,7 @@ def test_nf4_has_the_published_levels_and_under_30_percent_of_the_size():
     nearest = (choices - weight[..., None]).abs().amin(-1)
     torch.testing.assert_close((nf4.dequantize(codes, scales, torch.float32) - weight).abs(), nearest)
     layer = Linear(256, {"q_proj": 64})
-    layer.hold_in_four_bits()
+    layer.set_format(nf4.NF4())
     assert (
         sum(each.nbytes for each in layer.parameters()) == codes.nbytes + scales.nbytes < 0.3 * weight.bfloat16().nbytes
     )
@@ -232,7 +234,7 @@ def test_backward_keeps_no_dequantised_weight(compiled, kind):
     weight, x = torch.randn(96, 128), torch.randn(4, 128, requires_grad=True)
     codes, scales = nf4.codes_of(weight, 64), nf4.scales_of(weight, 64)
     layer = kind(128, {"q_proj": 96})
-    layer.hold_in_four_bits()
+    layer.set_format(nf4.NF4())
     layer.codes.data, layer.scales.data = codes, scales
     adapter = layer.adapters["q_proj"] = LoRA(128, 96, LoRASpec(rank=2, alpha=2, targets=()))
     adapter.a.data.normal_(), adapter.b.data.zero_()

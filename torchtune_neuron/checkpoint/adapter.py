@@ -18,9 +18,9 @@ from torchtune_neuron.checkpoint.reading import Region, StoredTensors
 from torchtune_neuron.checkpoint.rounding import Reader
 from torchtune_neuron.checkpoint.source import ModelSource
 from torchtune_neuron.models.names import EMBEDDING, PEFT_PREFIX, SCORE, TRAINED_ROWS, in_wrapper
-from torchtune_neuron.modules import nf4
 from torchtune_neuron.modules.architecture import EXPERTS_TARGET
 from torchtune_neuron.modules.experts.stacked import StackedLinear
+from torchtune_neuron.modules.formats.table import format_of, setting_of
 from torchtune_neuron.modules.lora import HEAD_TARGET, LoRASpec
 from torchtune_neuron.utils.console import log
 from torchtune_neuron.utils.errors import UserError
@@ -87,7 +87,9 @@ class StoredAdapter:
             ),
             dropout=config.get("lora_dropout", 0.0),
             dora=bool(config.get("use_dora")),
-            quantize_base=self._record.get("quantize_base", False),
+            base_format=format_of(
+                self._record.get("quantize_base", False), f"quantize_base in {self.files.folder / _BASE_RECORD}"
+            ),
             tokens=tuple(next(iter(tokens.values())) if isinstance(tokens, dict) else tokens),
         )
 
@@ -196,12 +198,12 @@ def write_adapter_config(folder: Path, lora_spec: LoRASpec, base: ModelSource, s
     record = {"fingerprint": base.fingerprint, "vocab_size": base.architecture.vocab_size, "seed": seed}
     write_json(
         folder / _BASE_RECORD,
-        {"format_version": _FORMAT_VERSION, **record, "quantize_base": lora_spec.quantize_base},
+        {"format_version": _FORMAT_VERSION, **record, "quantize_base": setting_of(lora_spec.base_format)},
     )
 
 
 class AdaptedWeights:
-    """Every tensor of a model under LoRA: the base's, in four bits if asked, and a new or stored adapter's."""
+    """Every tensor of a model under LoRA: the base's, in their weight format, and a new or stored adapter's."""
 
     def __init__(self, base: ModelSource, lora_spec: LoRASpec, adapter: StoredAdapter | None, seed: int = 0) -> None:
         self._base, self._lora_spec, self._adapter, self._seed = base, lora_spec, adapter, seed
@@ -224,14 +226,16 @@ class AdaptedWeights:
         base, module, stored = self._base, PEFT_PREFIX + name.removesuffix(".weight"), self._adapter.tensors.shapes
         if f"{module}.lora_A.weight" not in stored and f"{module}.{TRAINED_ROWS}" not in stored:
             return self._seed_for_loading(name, dtype)
-        if self._lora_spec.quantize_base or not base.is_stored_wider(name, dtype) or base.lies_near_values_of(dtype):
+        is_exact = self._lora_spec.base_format.is_exact
+        if not is_exact or not base.is_stored_wider(name, dtype) or base.lies_near_values_of(dtype):
             return base.rounding_seed(self._adapter.seed)
         return None
 
     def _read(self, name: str, region: Region) -> Tensor:
         module, _, kind = name.rpartition(".")
-        if kind in ("codes", "scales"):
-            return self._quantized(f"{module}.weight", kind, region)
+        layer = self._base.linear_layers.get(f"{module}.weight")
+        if layer is not None and kind in (stored_tensors := self._lora_spec.base_format.empty(layer.weight)):
+            return self._encoded(f"{module}.weight", kind, stored_tensors[kind].shape[1], region)
         if name.endswith(TRAINED_ROWS):
             return self._rows(name.removeprefix(PEFT_PREFIX).removesuffix(f".{TRAINED_ROWS}"))[region]
         stored = PEFT_PREFIX + name if name == SCORE else name
@@ -272,16 +276,16 @@ class AdaptedWeights:
 
     def _frozen(self, name: str, rows: Region) -> Tensor:
         """Reads rows of a base tensor in fp32, as the adapter sees them."""
-        if self._lora_spec.quantize_base and name in self._base.linear_layers:
-            codes, scales = (self._quantized(name, kind, rows) for kind in ("codes", "scales"))
-            return nf4.dequantize(codes, scales, torch.float32)
-        return self._base.read(name, rows).float()
+        weight = self._base.read(name, rows)
+        return self._lora_spec.base_format.round_trip(weight) if name in self._base.linear_layers else weight.float()
 
-    def _quantized(self, name: str, kind: str, region: Region) -> Tensor:
-        block = nf4.block_size(self._base.shapes[name][1])
-        per_column, quantize = (2, nf4.codes_of) if kind == "codes" else (block, nf4.scales_of)
-        columns = [slice(span.start * per_column, span.stop * per_column) for span in region[1:]]
-        return quantize(self._base.read(name, (*region[:1], *columns)), block)
+    def _encoded(self, name: str, kind: str, width: int, region: Region) -> Tensor:
+        """Encodes a region of the stored tensor `kind`, which has `width` columns, from the base's weight `name`."""
+        weight_format, columns = self._lora_spec.base_format, self._base.shapes[name][1]
+        bounds = [span.indices(width) for span in region[1:]]
+        spans = [slice(start * columns // width, stop * columns // width) for start, stop, _ in bounds]
+        weight = self._base.read(name, (*region[:1], *spans))
+        return weight_format.encode(kind, weight, weight_format.block_size(columns))
 
     def _rows(self, table: str) -> Tensor:
         stored = self._adapter.trained_rows(table) if self._adapter else {}

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from torchtune_neuron.modules import nf4
+from torchtune_neuron.modules.formats.table import PLAIN
+from torchtune_neuron.modules.formats.weight_format import WeightFormat
 from torchtune_neuron.modules.layer_specs import Projection
 from torchtune_neuron.modules.weight_specs import Fused, WeightSpec
 
@@ -37,6 +38,8 @@ class Linear(nn.Module):
         super().__init__()
         self.inputs, self.parts = inputs, parts
         self.weight: Any = random_matrix(sum(parts.values()), inputs, std)
+        self.format = PLAIN
+        self.stored_names: tuple[str, ...] = ("weight",)  # of the parameters in which the format holds the weight
         self.bias = nn.Parameter(torch.zeros(sum(parts.values()))) if bias else None
         self.adapters = nn.ModuleDict()
         # Tensor parallelism sets these three.
@@ -61,46 +64,49 @@ class Linear(nn.Module):
     def part_of(self, rows: Tensor, index: int) -> Tensor:
         return self._split(rows, 0)[index]
 
-    def matrix(self) -> Tensor:
-        if self.weight is None:
-            return nf4.dequantize(self.own(self.codes), self.own(self.scales), torch.float32)
-        return self.own(self.weight)
+    def stored(self) -> list[Tensor]:
+        """Returns this process's part of each tensor that holds the weight."""
+        return [self.own(getattr(self, name)) for name in self.stored_names]
 
-    def hold_in_four_bits(self) -> None:
-        """Replaces the weight by empty codes and scales, to be loaded. They are parameters so that they shard."""
-        codes, scales = nf4.shapes(self.weight.shape)
-        self.codes = nn.Parameter(self.weight.new_empty(codes, dtype=torch.uint8), requires_grad=False)
-        # Scales are bf16 values. Inductor leaves a graph with a bf16 input uncompiled on a card that lacks that dtype.
-        dtype = torch.float16 if self.weight.dtype == torch.float16 else torch.bfloat16
-        self.scales = nn.Parameter(self.weight.new_empty(scales, dtype=dtype), requires_grad=False)
-        self.weight = None
+    def part_matrix(self, index: int) -> Tensor:
+        """Returns the weight of one projection, in fp32."""
+        return self.format.matrix([self.part_of(each, index) for each in self.stored()], torch.float32)
+
+    def set_format(self, weight_format: WeightFormat) -> None:
+        """Replaces a plain weight by a format's tensors, still to be loaded. They are parameters so that they shard."""
+        if weight_format == self.format:
+            return
+        tensors = weight_format.empty(self.weight)
+        self.format, self.stored_names, self.weight = weight_format, tuple(tensors), None
+        for name, tensor in tensors.items():
+            setattr(self, name, nn.Parameter(tensor, tensor.requires_grad))
 
     def weight_specs(self) -> dict[str, WeightSpec]:
         return {
             kind: Fused({f"{name}.{kind}": width for name, width in self.parts.items()}, self.groups)
-            for kind in ("weight", "bias", "codes", "scales")
+            for kind in (*self.stored_names, "bias")
             if len(self.parts) > 1
         }
 
     def _adapted_parts(self, x: Tensor, bias: Tensor | None) -> list[Tensor]:
         """Each projection of `x`, [tokens, inputs], with its adapter."""
-        parts = self._split(self._product(x, bias), 1)
+        parts = self._split(self._matmul(x, bias), 1)
         for index, name in enumerate(self.parts):
             if name in self.adapters:
                 parts[index] = self.adapters[name](x, parts[index], self, index, bias)
         return parts
 
-    def _product(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        if self.weight is not None or torch.compiler.is_compiling():
+    def _matmul(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        if self.format.keeps_matrix or torch.compiler.is_compiling():
             return nn.functional.linear(x, self._weight_as(x.dtype), bias)
-        y = nf4.product(x, self.own(self.codes), self.own(self.scales))
+        y = _DecodingMatmul.apply(x, self.format, *self.stored())
         return y if bias is None else y + bias
 
     def _weight_as(self, dtype: torch.dtype) -> Tensor:
-        if self.weight is not None:
-            return self.own(self.weight).to(dtype)
-        # Or the compiler would keep the dequantised weight for backward.
-        return checkpoint(nf4.dequantize, self.own(self.codes), self.own(self.scales), dtype, use_reentrant=False)
+        if self.format.keeps_matrix:
+            return self.format.matrix(self.stored(), dtype)
+        # Without the checkpoint, the compiler would keep the decoded matrix for backward.
+        return checkpoint(lambda *stored: self.format.matrix(stored, dtype), *self.stored(), use_reentrant=False)
 
     def _split(self, fused: Tensor, dim: int) -> list[Tensor]:
         if len(self.parts) == 1:
@@ -111,6 +117,21 @@ class Linear(nn.Module):
         if self.splits_by_offsets:
             return list(fused.tensor_split(list(accumulate(widths))[:-1], dim))
         return list(fused.split(widths, dim))  # its gradient is one concatenation, not a padded tensor for each part
+
+
+class _DecodingMatmul(torch.autograd.Function):
+    """`x @ matrix.T`. Backward decodes the matrix again, so that only the stored tensors are kept."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight_format: WeightFormat, *stored: Tensor) -> Tensor:
+        ctx.save_for_backward(*stored)
+        ctx.weight_format = weight_format
+        return x @ weight_format.matrix(stored, x.dtype).T
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        stored = ctx.saved_tensors
+        return grad @ ctx.weight_format.matrix(stored, grad.dtype), None, *(None for _ in stored)
 
 
 def add_projections(parent: nn.Module, projections: dict[str, Projection], std: float) -> None:

@@ -8,6 +8,8 @@ from torch import Tensor, nn
 
 from torchtune_neuron.modules.decoder import TransformerDecoder
 from torchtune_neuron.modules.experts.stacked import StackedLinear, StackedLoRA
+from torchtune_neuron.modules.formats.table import PLAIN, format_of
+from torchtune_neuron.modules.formats.weight_format import WeightFormat
 from torchtune_neuron.modules.linear import Linear, local
 
 HEAD_TARGET = "lm_head"
@@ -20,8 +22,14 @@ class LoRASpec:
     targets: tuple[str, ...]  # projections, named as on disk
     dropout: float = 0.0
     dora: bool = False
+    base_format: WeightFormat = PLAIN  # of the frozen weights of the blocks' linear layers
     quantize_base: bool = False
     tokens: tuple[int, ...] = ()  # whose rows of the embedding and the head are trained
+
+    def __post_init__(self) -> None:
+        if self.quantize_base:
+            object.__setattr__(self, "base_format", format_of(True, "lora.quantize_base"))
+        object.__setattr__(self, "quantize_base", self.base_format == format_of(True, "lora.quantize_base"))
 
     @property
     def scale(self) -> float:
@@ -48,7 +56,7 @@ class LoRA(nn.Module):
         if self.magnitude is None:
             return y
         with torch.no_grad():  # as in the paper, the norm is a constant to the gradient
-            adapted = torch.addmm(base.part_of(base.matrix(), index).float(), b.float(), a.float() * self.scale)
+            adapted = torch.addmm(base.part_matrix(index), b.float(), a.float() * self.scale)
             squares = adapted.square_().sum(1)
             norms = (self.sum_over_shards(squares) if self.sum_over_shards else squares).sqrt()
         # The gain is near 1, where bf16 is coarse, so only its excess is rounded.
@@ -78,8 +86,7 @@ def apply_lora(model: TransformerDecoder, lora_spec: LoRASpec) -> None:
                     layer.adapters[name] = StackedLoRA(layer.projection, lora_spec.rank, lora_spec.scale)
                 else:
                     layer.adapters[name] = LoRA(layer.inputs, outputs, lora_spec)
-            if lora_spec.quantize_base:
-                layer.hold_in_four_bits()
+            layer.set_format(lora_spec.base_format)
         if HEAD_TARGET in lora_spec.targets and model.head:
             model.head.adapters[HEAD_TARGET] = LoRA(model.architecture.hidden_size, model.head.vocab_size, lora_spec)
         if model.score:

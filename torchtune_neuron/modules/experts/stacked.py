@@ -1,16 +1,17 @@
-"""One projection of all experts. Its rows of input are sorted by expert, so one grouped product serves them all."""
+"""One projection of all experts. Its rows of input are sorted by expert, so one grouped matmul serves them all."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from torchtune_neuron.modules import nf4
+from torchtune_neuron.modules.formats.table import FORMATS
 from torchtune_neuron.modules.layer_specs import Projection
 from torchtune_neuron.modules.linear import Linear, local
 
-_ALIGNMENT = 16  # bytes of a row, for torch's grouped product
-_CODES_AT_ONCE = 1 << 24
+_ALIGNMENT = 16  # bytes of a row, for torch's grouped matmul
+_WEIGHTS_DECODED_AT_ONCE = 1 << 25
 
 
 class StackedLinear(Linear):
@@ -25,8 +26,10 @@ class StackedLinear(Linear):
 
     def forward(self, x: Tensor, ends: Tensor) -> Tensor:  # type: ignore[override]
         """Projects `x`, [rows, inputs], without the bias. `ends`, [experts], is where each expert's rows end."""
-        weight, scales = (self.codes, self.scales) if self.weight is None else (local(self.weight).to(x.dtype), None)
-        y = grouped_product(x, local(weight), local(scales), ends, self.is_transposed)
+        if self.format.keeps_matrix:
+            y = _GroupedMatmul.apply(x, self._weight_as(x.dtype), ends, self.is_transposed)
+        else:
+            y = _DecodingGroupedMatmul.apply(x, ends, self.is_transposed, self.format.name, self.inputs, *self.stored())
         for adapter in self.adapters.values():
             y = adapter(x, y, ends)
         return y
@@ -45,8 +48,8 @@ class StackedLoRA(nn.Module):
     def forward(self, x: Tensor, y: Tensor, ends: Tensor) -> Tensor:
         a = local(self.a).unflatten(0, (self._experts, -1))[self.held].flatten(0, 1)
         b = local(self.b).unflatten(1, (-1, self._experts)).permute(2, 1, 0)[self.held].flatten(0, 1)
-        low = grouped_product(x, a.to(x.dtype), None, ends, False) * self.scale
-        return y + grouped_product(low, b.to(x.dtype).contiguous(), None, ends, True)
+        low = _GroupedMatmul.apply(x, a.to(x.dtype), ends, False) * self.scale
+        return y + _GroupedMatmul.apply(low, b.to(x.dtype).contiguous(), ends, True)
 
 
 def _grouped_mm(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
@@ -60,27 +63,29 @@ def _grouped_mm(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
     return torch.cat([x @ y for x, y in zip(a.tensor_split(starts), b, strict=True)])
 
 
-def _dequantized(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
-    """In slices, since the lookup's indices take as much memory as its result."""
-    matrix, rows = (
-        codes.new_empty(len(codes), 2 * codes.shape[1], dtype=dtype),
-        max(1, _CODES_AT_ONCE // codes.shape[1]),
-    )
-    for part, some_codes, some_scales in zip(matrix.split(rows), codes.split(rows), scales.split(rows), strict=True):
-        part.copy_(nf4.dequantize(some_codes, some_scales, dtype))
-    return matrix
-
-
-# These are operators of their own, since the compiler refuses a grouped product in fp32, and would keep a dequantised
-# weight for backward.
-def _product(x: Tensor, weight: Tensor, scales: Tensor | None, ends: Tensor, is_transposed: bool) -> Tensor:
-    matrices = (weight if scales is None else _dequantized(weight, scales, x.dtype)).unflatten(0, (len(ends), -1))
+def _matmul(x: Tensor, weight: Tensor, ends: Tensor, is_transposed: bool) -> Tensor:
+    matrices = weight.unflatten(0, (len(ends), -1))
     return _grouped_mm(x.contiguous(), matrices if is_transposed else matrices.mT, ends)
 
 
-def _product_shape(x: Tensor, weight: Tensor, scales: Tensor | None, ends: Tensor, is_transposed: bool) -> Tensor:
-    columns = weight.shape[1] * (1 if scales is None else 2)
-    return x.new_empty(x.shape[0], columns if is_transposed else weight.shape[0] // ends.shape[0])
+def _matmul_shape(x: Tensor, weight: Tensor, ends: Tensor, is_transposed: bool) -> Tensor:
+    return x.new_empty(x.shape[0], weight.shape[1] if is_transposed else weight.shape[0] // ends.shape[0])
+
+
+def _decoding_matmul(
+    x: Tensor, stored: Sequence[Tensor], ends: Tensor, is_transposed: bool, format_name: str, columns: int
+) -> Tensor:
+    weight, rows = x.new_empty(len(stored[0]), columns), max(1, _WEIGHTS_DECODED_AT_ONCE // columns)
+    for start in range(0, len(weight), rows):  # in slices, since decoding may need as much memory again as its result
+        span = slice(start, start + rows)
+        weight[span] = FORMATS[format_name].matrix([each[span] for each in stored], x.dtype)
+    return _matmul(x, weight, ends, is_transposed)
+
+
+def _decoding_matmul_shape(
+    x: Tensor, stored: Sequence[Tensor], ends: Tensor, is_transposed: bool, format_name: str, columns: int
+) -> Tensor:
+    return x.new_empty(x.shape[0], columns if is_transposed else stored[0].shape[0] // ends.shape[0])
 
 
 def _outer(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
@@ -91,34 +96,59 @@ def _outer_shape(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
     return a.new_empty(ends.shape[0] * a.shape[1], b.shape[1])
 
 
+# These are custom operators, since the compiler refuses a grouped matmul in fp32, and would keep a decoded weight for
+# backward.
 _LIBRARY = torch.library.Library("torchtune_neuron", "FRAGMENT")
-_LIBRARY.define("grouped_product(Tensor x, Tensor weight, Tensor? scales, Tensor ends, bool is_transposed) -> Tensor")
+_LIBRARY.define("grouped_matmul(Tensor x, Tensor weight, Tensor ends, bool is_transposed) -> Tensor")
+_LIBRARY.impl("grouped_matmul", _matmul, "CompositeExplicitAutograd")
+_LIBRARY.impl("grouped_matmul", _matmul_shape, "Meta")
+_LIBRARY.define(
+    "decoding_grouped_matmul(Tensor x, Tensor[] stored, Tensor ends, bool is_transposed, str format_name, int columns)"
+    " -> Tensor"
+)
+_LIBRARY.impl("decoding_grouped_matmul", _decoding_matmul, "CompositeExplicitAutograd")
+_LIBRARY.impl("decoding_grouped_matmul", _decoding_matmul_shape, "Meta")
 _LIBRARY.define("grouped_outer(Tensor a, Tensor b, Tensor ends) -> Tensor")
-_LIBRARY.impl("grouped_product", _product, "CompositeExplicitAutograd")
-_LIBRARY.impl("grouped_product", _product_shape, "Meta")
 _LIBRARY.impl("grouped_outer", _outer, "CompositeExplicitAutograd")
 _LIBRARY.impl("grouped_outer", _outer_shape, "Meta")
 _OPERATORS = torch.ops.torchtune_neuron
 
 
-class _GroupedProduct(torch.autograd.Function):
+class _GroupedMatmul(torch.autograd.Function):
+    """Multiplies each expert's rows of `x` by that expert's matrix."""
+
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, scales: Tensor | None, ends: Tensor, is_transposed: bool) -> Any:
-        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight, scales, ends)
+    def forward(ctx: Any, x: Tensor, weight: Tensor, ends: Tensor, is_transposed: bool) -> Any:
+        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight, ends)
         ctx.is_transposed = is_transposed
-        return _OPERATORS.grouped_product(x, weight, scales, ends, is_transposed)
+        return _OPERATORS.grouped_matmul(x, weight, ends, is_transposed)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight, scales, ends = ctx.saved_tensors
+        x, weight, ends = ctx.saved_tensors
         grad_x = grad_weight = None
         if ctx.needs_input_grad[0]:
-            grad_x = _OPERATORS.grouped_product(grad, weight, scales, ends, not ctx.is_transposed)
+            grad_x = _OPERATORS.grouped_matmul(grad, weight, ends, not ctx.is_transposed)
         if ctx.needs_input_grad[1]:
             grad_weight = _OPERATORS.grouped_outer(*((x, grad) if ctx.is_transposed else (grad, x)), ends)
-        return grad_x, grad_weight, None, None, None
+        return grad_x, grad_weight, None, None
 
 
-def grouped_product(x: Tensor, weight: Tensor, scales: Tensor | None, ends: Tensor, is_transposed: bool) -> Tensor:
-    """Multiplies each expert's rows of `x` by its matrix. With `scales`, `weight` holds 4-bit codes."""
-    return _GroupedProduct.apply(x, weight, scales, ends, is_transposed)
+class _DecodingGroupedMatmul(torch.autograd.Function):
+    """The same for a frozen weight, given as its format's stored tensors. Backward decodes them again."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, ends: Tensor, is_transposed: bool, format_name: str, columns: int, *stored: Tensor
+    ) -> Any:
+        ctx.save_for_backward(ends, *stored)
+        ctx.is_transposed, ctx.format_name, ctx.columns = is_transposed, format_name, columns
+        return _OPERATORS.decoding_grouped_matmul(x, stored, ends, is_transposed, format_name, columns)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        ends, *stored = ctx.saved_tensors
+        grad_x = _OPERATORS.decoding_grouped_matmul(
+            grad, stored, ends, not ctx.is_transposed, ctx.format_name, ctx.columns
+        )
+        return grad_x, None, None, None, None, *(None for _ in stored)

@@ -1,7 +1,7 @@
-"""A linear layer whose adapters are summed inside its own product.
+"""A linear layer whose adapters are summed inside its own matmul.
 
-An adapter's products are so thin that they take as long as reading and writing their operands. Here the layer's
-product accumulates onto the adapter's, so no output is copied or added again, in forward or in backward.
+An adapter's matmuls are so thin that they take as long as reading and writing their operands. Here the layer's
+matmul accumulates onto the adapter's, so no output is copied or added again, in forward or in backward.
 """
 
 from typing import Any
@@ -22,8 +22,9 @@ class FusedLoRALinear(Linear):
         return self._split(y if bias is None else y + bias, 1)
 
     def _is_frozen_matrix(self) -> bool:
-        # Uncompiled, autograd would keep a dequantised weight for backward.
-        return torch.compiler.is_compiling() if self.weight is None else not self.weight.requires_grad
+        if self.format.keeps_matrix:
+            return not any(getattr(self, name).requires_grad for name in self.stored_names)
+        return torch.compiler.is_compiling()  # uncompiled, autograd would keep the decoded matrix for backward
 
     def _block_diagonal(self, ranks: int) -> Tensor:
         """Every adapter's B, [outputs, ranks], in its part's rows and its own columns."""
@@ -39,19 +40,19 @@ class FusedLoRALinear(Linear):
 
 
 class _Adapted(torch.autograd.Function):
-    """`x @ (weight + b @ a).T` for a frozen weight. The thin products take the layouts that a CPU runs fastest."""
+    """`x @ (weight + b @ a).T` for a frozen weight. The thin matmuls take the layouts that a CPU runs fastest."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, a: Tensor, b: Tensor) -> Tensor:
         low = x @ a.T.contiguous()  # [tokens, ranks]
         ctx.save_for_backward(x, weight, a, b, low)
-        return _sum_of_products(low, b.T.contiguous(), x, weight.T)
+        return _sum_of_matmuls(low, b.T.contiguous(), x, weight.T)
 
     @staticmethod
     def backward(ctx: Any, grad_y: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, a, b, low = ctx.saved_tensors
         grad_low = grad_y @ b
-        grad_x = _sum_of_products(grad_low, a, grad_y, weight) if ctx.needs_input_grad[0] else None
+        grad_x = _sum_of_matmuls(grad_low, a, grad_y, weight) if ctx.needs_input_grad[0] else None
         return grad_x, None, grad_low.T @ x, (low.T @ grad_y).T
 
 
@@ -59,8 +60,8 @@ def _accumulate(a: Tensor, b: Tensor, c: Tensor, d: Tensor) -> Tensor:
     return torch.mm(a, b).addmm_(c, d)
 
 
-# An operator of its own, since the compiler would turn `addmm_` into a copy and a product.
+# An operator of its own, since the compiler would turn `addmm_` into a copy and a matmul.
 _LIBRARY = torch.library.Library("torchtune_neuron", "FRAGMENT")
-_LIBRARY.define("sum_of_products(Tensor a, Tensor b, Tensor c, Tensor d) -> Tensor")
-_LIBRARY.impl("sum_of_products", _accumulate, "CompositeExplicitAutograd")
-_sum_of_products = torch.ops.torchtune_neuron.sum_of_products.default
+_LIBRARY.define("sum_of_matmuls(Tensor a, Tensor b, Tensor c, Tensor d) -> Tensor")
+_LIBRARY.impl("sum_of_matmuls", _accumulate, "CompositeExplicitAutograd")
+_sum_of_matmuls = torch.ops.torchtune_neuron.sum_of_matmuls.default

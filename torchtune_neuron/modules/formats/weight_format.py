@@ -1,0 +1,62 @@
+"""What the rest of the library asks of a weight format."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class WeightFormat(ABC):
+    """How a linear layer holds its weight in memory: as one or more stored tensors, from which it gets a matrix.
+
+    Each stored tensor has one row for each row of the weight, and rows are encoded independently. So every format can
+    be sharded and fused by rows. Within a row, each block of `block_size` weights is encoded independently, into an
+    equal share of each stored tensor's columns. So tensor parallelism can cut a row between two blocks.
+
+    The defaults suit a quantized weight that is frozen.
+    """
+
+    name: ClassVar[str]  # in the table of formats, in a config, and in an adapter's folder
+    is_exact: ClassVar[bool] = False  # whether the matrix equals the weight that was encoded
+    # Whether autograd may keep the matrix. If not, backward decodes it again, and the stored tensors get no gradient.
+    keeps_matrix: ClassVar[bool] = False
+    decoding_bytes: ClassVar[float] = 0  # the temporary memory that `matrix` needs for each weight, beside its result
+
+    @abstractmethod
+    def empty(self, weight: Tensor) -> dict[str, Tensor]:
+        """Returns the stored tensors for `weight` by name, with their shapes and dtypes. Their values are not used."""
+
+    @abstractmethod
+    def block_size(self, columns: int) -> int:
+        """Returns how many neighbouring weights are encoded together, in a row of that length."""
+
+    @abstractmethod
+    def encode(self, name: str, weight: Tensor, block_size: int) -> Tensor:
+        """Returns the values of the stored tensor `name`. `weight` may be any part that consists of whole blocks."""
+
+    @abstractmethod
+    def matrix(self, stored: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
+        """Decodes the stored tensors, or one shard of each. They come in the order that `empty` gives."""
+
+    def round_trip(self, weight: Tensor) -> Tensor:
+        """Returns the matrix, in fp32, that a layer computes with after it has loaded these whole rows."""
+        block_size = self.block_size(weight.shape[1])
+        stored = [self.encode(name, weight, block_size) for name in self.empty(weight.to("meta"))]
+        return self.matrix(stored, torch.float32)
+
+    def can_split(self, columns: int, shards: int) -> bool:
+        """Whether a row can be cut into that many equal shards without cutting a block."""
+        return columns // shards % self.block_size(columns) == 0
+
+    def bytes_per_weight(self, columns: int, itemsize: int) -> float:
+        """The memory that a layer holds for each weight, in a model whose dtype takes `itemsize` bytes."""
+        row = torch.empty(1, columns, dtype=torch.float32 if itemsize == 4 else torch.bfloat16, device="meta")
+        return sum(each.nbytes for each in self.empty(row).values()) / columns
+
+    def matmul_bytes(self, itemsize: int, *, in_slices: bool) -> float:
+        """The further memory for each weight while a layer runs. The experts' weights are decoded `in_slices`."""
+        return itemsize if in_slices else itemsize + self.decoding_bytes
