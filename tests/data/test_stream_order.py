@@ -8,7 +8,7 @@ import pytest
 from tests.data.test_streaming import batches_of, numbered
 from tests.support import tiny
 from torchtune_neuron import UserError
-from torchtune_neuron.data import dataset, sorted_streams, stream
+from torchtune_neuron.data import sorted_streams, stream, token_cache
 from torchtune_neuron.data.readers import arrow_source
 
 JOB = {"dataset.streaming": True, "max_steps": 40, "global_batch_size": 30}
@@ -17,7 +17,7 @@ JOB = {"dataset.streaming": True, "max_steps": 40, "global_batch_size": 30}
 @pytest.fixture(autouse=True)
 def small_windows(monkeypatch):
     monkeypatch.setattr(stream, "_WINDOW_ROWS", 200)
-    monkeypatch.setattr(dataset, "_START_ROWS", 8)
+    monkeypatch.setattr(token_cache, "_START_ROWS", 8)
 
 
 def labelled(path, label_of, count=900):

@@ -13,7 +13,7 @@ from tests.support import tiny
 from tests.support.running import DISTRIBUTED, assert_same_run, metrics, overrides, train, train_on_ranks
 from torchtune_neuron import UserError
 from torchtune_neuron.config import DistributedConfig, load_config
-from torchtune_neuron.data import dataset, stream
+from torchtune_neuron.data import stream, token_cache
 from torchtune_neuron.data.encoding.encoder import Encoder
 from torchtune_neuron.data.readers import sources
 from torchtune_neuron.job.job import prepare
@@ -22,7 +22,7 @@ from torchtune_neuron.job.job import prepare
 @pytest.fixture(autouse=True)
 def small_windows(monkeypatch):
     monkeypatch.setattr(stream, "_WINDOW_ROWS", 9)
-    monkeypatch.setattr(dataset, "_START_ROWS", 8)
+    monkeypatch.setattr(token_cache, "_START_ROWS", 8)
 
 
 def numbered(path, numbers, answer="cat"):
@@ -97,8 +97,8 @@ def test_a_files_rows_are_estimated_in_any_script_and_format(model_of, tmp_path,
     lines = [json.dumps({"prompt": text, "answer": "cat"}, ensure_ascii="escaped" in name) for text in texts]
     content = "\n".join(["prompt,answer", *(f"{text},cat" for text in texts)] if "csv" in name else lines).encode()
     (tmp_path / name).write_bytes(gzip.compress(content) if "gz" in name else content)
-    batches = batches_of(model_of(), dataset=tmp_path / name, dataset__streaming=True, max_steps=1)[0]
-    assert batches.dataset.parts[0].size == pytest.approx(20_000, rel=0.05)
+    job = prepared(model=model_of(), dataset=tmp_path / name, max_steps=1, **{"dataset.streaming": True})
+    assert job.data.train.parts[0].size == pytest.approx(20_000, rel=0.05)
 
 
 def test_a_change_past_the_start_changes_the_fingerprint(model_of, tmp_path):

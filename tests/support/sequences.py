@@ -44,5 +44,5 @@ def prepared(**settings):
     from torchtune_neuron.config import DistributedConfig, load_config
     from torchtune_neuron.job.job import prepare
 
-    job, data, batches = prepare(load_config(DistributedConfig, None, overrides(settings)), pairs="kept")
+    job, data, batches = prepare(load_config(DistributedConfig, None, overrides(settings)), rows="chats or pairs")
     return SimpleNamespace(**vars(job), data=data, batches=batches)

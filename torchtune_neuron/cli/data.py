@@ -22,7 +22,7 @@ def run(arguments: argparse.Namespace) -> None:
 
     config = config_of(arguments)
     is_plain = config.training_method().rows == "chats" and not arguments.recipe
-    job, data, batches = prepare(config, pairs="kept" if is_plain else None)
+    job, data, batches = prepare(config, rows="chats or pairs" if is_plain else None)
     if arguments.json:
         sys.stdout.writelines(json.dumps(record) + "\n" for record in preview.records(data.train))
     else:

@@ -1,8 +1,8 @@
 """The typed config: its keys, and how files and overrides become one."""
 
 from torchtune_neuron.config.loading import load_config
-from torchtune_neuron.config.reward_methods import GRPOConfig, KTOConfig, RewardModelConfig
-from torchtune_neuron.config.schema import Config, DistillConfig, DistributedConfig, DPOConfig, XLAConfig
+from torchtune_neuron.config.method_configs import DistillConfig, DPOConfig, GRPOConfig, KTOConfig, RewardModelConfig
+from torchtune_neuron.config.schema import Config, DistributedConfig, XLAConfig
 
 __all__ = [
     "Config",

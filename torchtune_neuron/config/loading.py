@@ -7,9 +7,9 @@ from typing import Any, TypeVar
 
 from torchtune_neuron.config import torchtune
 from torchtune_neuron.config.component import check_file, check_later_import
+from torchtune_neuron.config.method_configs import DistillConfig, DPOConfig, GRPOConfig, KTOConfig, RewardModelConfig
 from torchtune_neuron.config.overrides import apply_overrides, set_values
-from torchtune_neuron.config.reward_methods import GRPOConfig, KTOConfig, RewardModelConfig
-from torchtune_neuron.config.schema import Config, DistillConfig, DistributedConfig, DPOConfig, as_list
+from torchtune_neuron.config.schema import Config, DistributedConfig, as_list
 from torchtune_neuron.config.typed import structure
 from torchtune_neuron.config.yaml_files import escaped, is_saved, read_yaml, resolved
 from torchtune_neuron.utils.catalog import CONFIGS

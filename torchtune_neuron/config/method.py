@@ -2,7 +2,10 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import NamedTuple
+
+from torchtune_neuron.config.row_kinds import ROW_KINDS, RowKind, Rows
+from torchtune_neuron.utils.errors import UserError, suggest
 
 
 class FrozenModel(NamedTuple):
@@ -21,7 +24,7 @@ class Generation(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Method:
-    rows: Literal["chats", "pairs", "pairs with prompts", "scored pairs", "labelled", "prompts"]
+    rows: Rows
     default_lr: Mapping[str, float]  # for "full", "lora" and "scratch"
     lr_follows_width: bool = False  # `default_lr` is then that of a model as wide as Llama 3 8B
     frozen_models: Mapping[str, FrozenModel] = field(default_factory=dict)
@@ -31,3 +34,11 @@ class Method:
     generation: Generation | None = None
     updates_per_step: int = 1
     keeps_starting_weights: bool = False  # on the host, as a reference for samples that are made during the run
+
+    def __post_init__(self) -> None:
+        if self.rows not in ROW_KINDS:
+            raise UserError(f"Method.rows cannot be '{self.rows}'. {suggest(self.rows, ROW_KINDS)}")
+
+    @property
+    def row_kind(self) -> RowKind:
+        return ROW_KINDS[self.rows]

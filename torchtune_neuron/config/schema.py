@@ -1,10 +1,10 @@
-"""Every config key, with its type and default. docs/config.md explains them."""
+"""The config keys that all recipes share, with their types and defaults. docs/config.md explains them."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
 
 from torchtune_neuron.config.component import Component
-from torchtune_neuron.config.method import FrozenModel, Method
+from torchtune_neuron.config.method import Method
 from torchtune_neuron.config.typed import BelowOne, Count, Fraction, Natural, NonNegative, Positive, Share, structure
 from torchtune_neuron.utils.errors import UserError
 
@@ -152,7 +152,6 @@ class Config:
         "learning_rate": "Did you mean 'optimizer.lr'?",
         "gradient_accumulation_steps": "Accumulation follows from 'global_batch_size' and 'tokens_per_pass'.",
     }
-    trains_on_pairs: ClassVar[bool] = False
     default_lr: ClassVar[dict[str, float]] = {"full": 2e-5, "lora": 2e-4, "scratch": 3e-4}
 
     model: str | Component
@@ -232,7 +231,7 @@ class Config:
         for key in ("run_val_every_n_steps", "load_best_model_at_end", "early_stopping_patience"):
             if getattr(self, key) and not self.dataset_val:
                 raise UserError(f"{key} needs validation data. Set dataset_val to a file, or a fraction such as 0.05.")
-        if self.packing == "concat" and self.trains_on_pairs:
+        if self.packing == "concat" and self.training_method().row_kind.needs_pairs:
             raise UserError("packing=concat would let one answer of a pair see the other. Use packing=auto.")
         if self.activation_offloading and self.activation_checkpointing in (False, "selective"):
             raise UserError("activation_offloading moves what checkpointing keeps. Set activation_checkpointing=true.")
@@ -245,12 +244,7 @@ class Config:
             )
 
     def training_method(self) -> Method:
-        return Method(
-            rows="pairs" if self.trains_on_pairs else "chats",
-            default_lr=self.default_lr,
-            lr_follows_width=self.default_lr is Config.default_lr,
-            allows_dropout=not self.trains_on_pairs,
-        )
+        return Method(rows="chats", default_lr=self.default_lr, lr_follows_width=self.default_lr is Config.default_lr)
 
     @property
     def steps_in_backward(self) -> bool:
@@ -282,59 +276,6 @@ class DistributedConfig(Config):
 @dataclass(kw_only=True)
 class XLAConfig(DistributedConfig):
     device: Literal["xla"] = "xla"
-
-
-@dataclass(kw_only=True)
-class DPOSection:
-    loss: Literal["sigmoid", "ipo", "simpo", "orpo"] = "sigmoid"
-    beta: Positive = 0.1
-    reference: str | None = None  # the starting weights
-    sft_weight: NonNegative = 0.0
-    simpo_margin: NonNegative = 0.5
-    label_smoothing: BelowOne = 0.0
-
-    def __post_init__(self) -> None:
-        if self.reference and not self.has_reference:
-            raise UserError(f"dpo.loss={self.loss} uses no reference model. Remove dpo.reference.")
-
-    @property
-    def has_reference(self) -> bool:
-        return self.loss in ("sigmoid", "ipo")
-
-
-@dataclass(kw_only=True)
-class DPOConfig(DistributedConfig):
-    trains_on_pairs: ClassVar[bool] = True
-    default_lr: ClassVar[dict[str, float]] = {"full": 1e-6, "lora": 1e-5, "scratch": 3e-4}
-
-    dpo: DPOSection = field(default_factory=DPOSection)
-
-    def training_method(self) -> Method:
-        return replace(
-            super().training_method(),
-            rows="pairs with prompts" if self.dpo.loss == "orpo" else "pairs",
-            reference=self.dpo.reference,
-            reference_forwards=int(self.dpo.has_reference),
-        )
-
-
-@dataclass(kw_only=True)
-class DistillSection:
-    shorthand: ClassVar[str] = "teacher"
-
-    teacher: str
-    teacher_revision: str | None = None
-    ratio: Share = 0.5
-    temperature: Positive = 1.0
-
-
-@dataclass(kw_only=True)
-class DistillConfig(DistributedConfig):
-    distill: DistillSection
-
-    def training_method(self) -> Method:
-        teacher = FrozenModel("distill.teacher", "distill.teacher_revision")
-        return replace(super().training_method(), frozen_models={"teacher": teacher})
 
 
 def as_list(value: Any) -> list[Any]:

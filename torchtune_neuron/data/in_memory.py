@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from torchtune_neuron.config.component import COMPONENT_KEY
+from torchtune_neuron.config.row_kinds import ROW_KINDS
 from torchtune_neuron.config.schema import Config, DatasetSection
 from torchtune_neuron.config.typed import field_types, structure
-from torchtune_neuron.data.dataset import encoder_for, most_lost
+from torchtune_neuron.data.options import encoder_for, most_lost, unknown_token
 from torchtune_neuron.data.readers.arrow_source import without_nulls
 from torchtune_neuron.data.readers.rows import Row
 from torchtune_neuron.forest.sample import Sample
@@ -49,14 +50,13 @@ def tokenize_rows(
     if unused := sorted(options.keys() - _ROW_OPTIONS):
         raise UserError(f"tokenize has no option '{unused[0]}'. {suggest(unused[0], _ROW_OPTIONS)}")
     section = structure({"source": "rows", **options}, DatasetSection, "dataset")
-    encoder = encoder_for(section, "dataset", config, chat_format, config.max_seq_len or 1, "kept")
+    encoder = encoder_for(section, "dataset", config, chat_format, config.max_seq_len or 1, ROW_KINDS["chats or pairs"])
     lines = enumerate(_as_json_line(row, f"row {number}") for number, row in enumerate(_plain_rows(rows)))
     samples = encoder.samples((number, Row(f"row {number}", json.loads(line))) for number, line in lines)
     encoder.report.refuse_if_too_few("The input", most_lost(section, config))
     encoder.report.announce("The input")
     if (largest := max(int(each.tokens.max()) for sample in samples for each in sample.sequences)) >= vocab_size:
-        text = chat_format.tokenizer.decode([largest])
-        raise UserError(f"The rows hold {text}, which the model has no row for. List it in added_tokens.")
+        raise unknown_token(chat_format.tokenizer.decode([largest]))
     return samples
 
 

@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from torchtune_neuron.config.row_kinds import RowKind
 from torchtune_neuron.config.schema import Config, as_list
 from torchtune_neuron.data.batches import Batch, Place
-from torchtune_neuron.data.dataset import Dataset, encoder_for, is_streamed, most_lost, sections_of
-from torchtune_neuron.data.encoding.encoder import Pairs
+from torchtune_neuron.data.dataset import Dataset, is_streamed
 from torchtune_neuron.data.encoding.method_rows import with_prompt_targets
+from torchtune_neuron.data.options import encoder_for, most_lost, sections_of, unknown_token
 from torchtune_neuron.data.readers.sources import open_source
 from torchtune_neuron.data.steps import StoredBatches
 from torchtune_neuron.data.stream import Stream
@@ -32,7 +33,7 @@ class _Taken(NamedTuple):
     ends_epoch: bool
 
 
-def check_streaming(config: Config, pairs: Pairs) -> None:
+def check_streaming(config: Config, kind: RowKind) -> None:
     if any(getattr(each, "streaming", False) for each in as_list(config.dataset_val)):
         raise UserError("Validation reads all of its data, so dataset_val cannot stream. Slice it: split=test[:1000].")
     if not is_streamed(config):
@@ -41,7 +42,7 @@ def check_streaming(config: Config, pairs: Pairs) -> None:
         raise UserError("A stream's length is unknown, so dataset.streaming needs max_steps, and takes no epochs.")
     if isinstance(config.dataset_val, float):
         raise UserError("A share of a stream cannot be held out. Give dataset_val a file, or a slice of its own.")
-    if pairs == "prompts":
+    if not kind.can_stream:
         raise UserError(
             "This recipe looks its rows up again, so it cannot stream. Slice the data: split=train[:100000]."
         )
@@ -64,7 +65,6 @@ class StreamedBatches:
         start: Dataset,
         config: Config,
         chat_format: ChatFormat,
-        pairs: Pairs,
         vocab_size: int,
         held_out: Dataset | None = None,
     ) -> None:
@@ -72,12 +72,12 @@ class StreamedBatches:
         self._start, self._config = StoredBatches(start, config), config
         self.total_steps = self._start.total_steps
         digests = set(held_out.digests.tolist()) if held_out else set()
-        self._pairs, self._vocab_size, self._decode = pairs, vocab_size, chat_format.tokenizer.decode
+        self._kind, self._vocab_size, self._decode = start.kind, vocab_size, chat_format.tokenizer.decode
         self._streams = [
             Stream(
                 str(section.source),
                 open_source(section, chat_format.tokenizer),
-                encoder_for(section, name, config, chat_format, config.max_seq_len or 1, pairs),
+                encoder_for(section, name, config, chat_format, config.max_seq_len or 1, start.kind),
                 derive_seed(config.seed, "stream", number) if config.shuffle else None,
                 most_lost(section, config),
                 digests,
@@ -154,8 +154,9 @@ class StreamedBatches:
                 self._ahead, streams, ends_epoch = None, self._standing(), True
         for sample in samples:
             if (largest := max(int(each.tokens.max()) for each in sample.sequences)) >= self._vocab_size:
-                raise UserError(f"The data holds {self._decode([largest])}, which has no row. List it in added_tokens.")
-        samples = [with_prompt_targets(each) if self._pairs == "with prompts" else each for each in samples]
+                raise unknown_token(self._decode([largest]))
+        if self._kind.trains_prompts:
+            samples = [with_prompt_targets(each) for each in samples]
         indices = np.arange(self._taken, self._taken + len(samples))
         numbered = [replace(each, index=int(index)) for each, index in zip(samples, indices, strict=True)]
         self._step, self._taken = self._step + 1, self._taken + len(samples)

@@ -4,24 +4,25 @@ import numpy as np
 
 from torchtune_neuron.config import Config
 from torchtune_neuron.config.schema import as_list
-from torchtune_neuron.data.dataset import Dataset, most_lost
-from torchtune_neuron.data.encoding.report import Report
+from torchtune_neuron.data.dataset import Dataset
+from torchtune_neuron.data.options import most_lost
 from torchtune_neuron.utils.errors import UserError
-
-_CUT = "cut at the end of a turn"  # how the note on such a row starts
 
 
 def unscored_rows(dataset: Dataset) -> dict[str, int]:
     """How many rows are not scored, and how many only up to some turn."""
     reports = [part.store.report for part in dataset.parts]
-    return {"rows_not_scored": sum(each.lost_rows for each in reports), "rows_cut_short": sum(map(_cut_rows, reports))}
+    return {
+        "rows_not_scored": sum(each.lost_rows for each in reports),
+        "rows_cut_short": sum(each.cut_rows for each in reports),
+    }
 
 
 def require_enough_rows(dataset: Dataset, config: Config) -> None:
     """Counts the chats whose last turns do not fit as lost too, since those turns would not be judged."""
     for part, section in zip(dataset.parts, as_list(config.dataset), strict=True):
         report, most = part.store.report, most_lost(section, config)
-        count = report.lost_rows + _cut_rows(report)
+        count = report.lost_rows + report.cut_rows
         if count / report.wanted_rows > most and (count > 1 or most == 0):
             raise UserError(
                 f"{section.source}: {count:,} of {report.wanted_rows:,} rows cannot be scored to their last turn. "
@@ -40,10 +41,6 @@ def require_same_rows(datasets: dict[str, Dataset]) -> None:
                 f"{len(differing):,} (first: row {differing[0][1]}, counted from 0). Take those rows out of the file, "
                 "raise max_seq_len if both models allow it, or score each model alone with --no-base."
             )
-
-
-def _cut_rows(report: Report) -> int:
-    return sum(count for note, (count, _) in report.notes.items() if note.startswith(_CUT))
 
 
 def _kept(dataset: Dataset, counts_turns: bool) -> dict[tuple[int, int], int]:

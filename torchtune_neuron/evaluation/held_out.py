@@ -4,9 +4,10 @@ from collections.abc import Collection
 
 from torchtune_neuron.checkpoint.prompting import Prompting
 from torchtune_neuron.config import Config
+from torchtune_neuron.config.row_kinds import Rows
 from torchtune_neuron.config.schema import as_list
-from torchtune_neuron.data.dataset import Dataset, prepare_data
-from torchtune_neuron.data.encoding.encoder import Pairs
+from torchtune_neuron.data.dataset import Dataset
+from torchtune_neuron.data.preparing import prepare_data
 from torchtune_neuron.evaluation.coverage import require_enough_rows
 from torchtune_neuron.generation.loading import SavedModel
 from torchtune_neuron.utils.errors import UserError
@@ -20,7 +21,7 @@ def require_data_keys(keys: Collection[str], command: str) -> None:
         raise UserError(f"{command} does not use '{unused[0]}'. It takes {', '.join(_DATA_KEYS)}.")
 
 
-def read_like(finetuned: SavedModel, config: Config, model: SavedModel, kind: Pairs = "chosen only") -> Dataset:
+def read_like(finetuned: SavedModel, config: Config, model: SavedModel, rows: Rows = "chats") -> Dataset:
     """The config's dataset, tokenized for `model`, with those options of `finetuned` that the config does not set.
 
     A model that was trained here is asked with its own system prompt, and any other with that of `finetuned`.
@@ -38,7 +39,7 @@ def read_like(finetuned: SavedModel, config: Config, model: SavedModel, kind: Pa
                 setattr(section, name, value)
     chat_format = model.chat_format.with_defaults(asking.system_prompt, asking.chat_template_kwargs)
     max_seq_len = config.max_seq_len or model.base.architecture.max_seq_len
-    dataset = prepare_data(config, chat_format, max_seq_len, kind, to_score=True).train
-    if kind == "chosen only":
+    dataset = prepare_data(config, chat_format, max_seq_len, rows, to_score=True).train
+    if not dataset.kind.only_prompts:
         require_enough_rows(dataset, config)
     return dataset

@@ -14,11 +14,12 @@ from torchtune_neuron.config import Config
 from torchtune_neuron.config.component import Component
 from torchtune_neuron.config.hardware import with_profiles
 from torchtune_neuron.config.method import FrozenModel, Method
+from torchtune_neuron.config.row_kinds import ROW_KINDS, Rows
 from torchtune_neuron.config.schema import OptimizerSection, as_list, uses_muon
 from torchtune_neuron.config.typed import set_key
 from torchtune_neuron.data.batches import Batches
-from torchtune_neuron.data.dataset import Data, is_streamed, prepare_data
-from torchtune_neuron.data.encoding.encoder import Pairs
+from torchtune_neuron.data.dataset import Data, is_streamed
+from torchtune_neuron.data.preparing import prepare_data
 from torchtune_neuron.data.steps import StoredBatches
 from torchtune_neuron.data.streamed_steps import StreamedBatches, check_streaming
 from torchtune_neuron.job.defaults import default_batch_size, default_lr, highest_default_lr
@@ -36,10 +37,6 @@ from torchtune_neuron.utils.hub import ModelFiles
 
 _LONGEST_UNSEEN_SAMPLE = 2048  # the default `max_seq_len` where there is no data to plan by
 _UNSEEN_BATCH = 32
-_ENCODINGS: dict[str, Pairs] = {
-    "chats": "chosen only", "pairs": "required", "pairs with prompts": "with prompts", "scored pairs": "scored",
-    "labelled": "labelled", "prompts": "prompts",
-}  # fmt: skip
 _NOISE = ("attention_dropout", "resid_pdrop", "embd_pdrop", "router_jitter_noise")
 
 
@@ -67,15 +64,15 @@ class Prepared(NamedTuple):
 
 
 def prepare(
-    config: Config, auto_dtype: str = "fp32", *, checkpoint: Path | None = None, pairs: Pairs | None = None
+    config: Config, auto_dtype: str = "fp32", *, checkpoint: Path | None = None, rows: Rows | None = None
 ) -> Prepared:
     """Reads the model's small files and tokenizes the data. `config` is left as it is."""
     draft = _Draft(config, auto_dtype)
     config = draft.config
     config.max_seq_len = _max_seq_len(config, draft.base)
-    pairs = pairs or _ENCODINGS[draft.method.rows]
-    check_streaming(config, pairs)
-    data = prepare_data(config, draft.chat_format, config.max_seq_len, pairs)
+    rows = rows or draft.method.rows
+    check_streaming(config, ROW_KINDS[rows])
+    data = prepare_data(config, draft.chat_format, config.max_seq_len, rows)
     chat_format = draft.chat_format = data.chat_format
     draft.prompting = trained_prompting(draft.prompting, config, data, _longest_sequence(config, draft.method, data))
     for key, revisions in data.revisions.items():
@@ -91,7 +88,7 @@ def prepare(
     job = draft.finish(data.tokens_in_reports("whole_tokens"), end_tokens, largest, checkpoint)
     if is_streamed(config):
         vocab_size = job.base.architecture.vocab_size
-        batches = StreamedBatches(data.train, config, chat_format, pairs, vocab_size, held_out=data.validation)
+        batches = StreamedBatches(data.train, config, chat_format, vocab_size, held_out=data.validation)
         return Prepared(job, data, batches)
     return Prepared(job, data, StoredBatches(data.train, job.config))
 

@@ -6,7 +6,8 @@ from typing import Any
 
 from torchtune_neuron.checkpoint.prompting import Prompting
 from torchtune_neuron.config.schema import Config, as_list
-from torchtune_neuron.data.dataset import Data, shared_row_options
+from torchtune_neuron.data.dataset import Data
+from torchtune_neuron.data.shared_defaults import shared_row_options
 from torchtune_neuron.utils.console import log
 from torchtune_neuron.utils.errors import UserError
 from torchtune_neuron.utils.redaction import secret_in
@@ -36,7 +37,7 @@ def trained_prompting(start: Prompting, config: Config, data: Data | None, longe
             system_prompt=data.chat_format.system_prompt,
             replaces_system_prompt=data.replaces_system_prompt,
             chat_template_kwargs=data.chat_format.variables,
-            context_is_for_rewards=config.training_method().rows == "prompts",
+            context_is_for_rewards=data.train.kind.for_rewards,
             **shared_row_options(as_list(config.dataset)),
         )
     _refuse_secrets("The system prompt", prompting.system_prompt)

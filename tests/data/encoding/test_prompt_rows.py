@@ -10,7 +10,7 @@ from tests.support.sequences import prepared
 from tests.support.tiny import chat
 from torchtune_neuron import UserError
 from torchtune_neuron.config import DistributedConfig, load_config
-from torchtune_neuron.data.dataset import prepare_data
+from torchtune_neuron.data.preparing import prepare_data
 
 
 @pytest.fixture
@@ -52,7 +52,7 @@ def test_an_instructions_input_and_a_mapped_context_are_asked(read):
     ids="+".join,
 )
 def test_a_question_is_asked_as_it_is_trained(read, row):
-    assert read(row | {"weight": 0, "label": False}, kind="questions")[0] == read(row, kind="kept")[0]
+    assert read(row | {"weight": 0, "label": False}, kind="questions")[0] == read(row, kind="chats or pairs")[0]
 
 
 def test_questions_need_no_mapped_answer_but_rewards_do(read):

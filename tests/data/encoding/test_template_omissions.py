@@ -67,7 +67,7 @@ class Trial:
 
     def turns(self, row, train_on="assistant", **section):
         """The ids before each trained answer, and the answer's text."""
-        options = EncodingOptions(9999, train_on, False, "kept")
+        options = EncodingOptions(9999, train_on, False)
         encoder = Encoder(self.format, ShapeReader(DatasetSection(source="rows", **section)), options)
         samples, found = encoder.samples([(0, ("line 1", json.loads(json.dumps(row))))]), []
         self.report = encoder.report
@@ -236,7 +236,7 @@ def test_the_token_that_ends_a_call_stays_text_in_an_answer(trial):
     ((sequence,),) = [
         sample.sequences
         for sample in Encoder(
-            found.format, ShapeReader(DatasetSection(source="rows")), EncodingOptions(999, "assistant", False, "kept")
+            found.format, ShapeReader(DatasetSection(source="rows")), EncodingOptions(999, "assistant", False)
         ).samples([(0, ("line 1", {"messages": chat("Q", "Write <|call|> or <|end|> there.")}))])
     ]
     trained = sequence.tokens[sequence.targets].tolist()

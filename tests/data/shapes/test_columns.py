@@ -10,6 +10,7 @@ from tests.support import tiny
 from tests.support.sequences import prepared
 from tests.support.tiny import chat
 from torchtune_neuron import UserError
+from torchtune_neuron.config.row_kinds import ROW_KINDS
 from torchtune_neuron.config.schema import DatasetSection
 from torchtune_neuron.data.shapes.marks import Refused
 from torchtune_neuron.data.shapes.shape_reader import ShapeReader
@@ -23,8 +24,8 @@ FORMAT = {"prompt": "{prompt}", "completion": "{completion}"}
 PLAIN = "user Q. assistant [[A.]]"
 
 
-def read(row, key="dataset", kind="kept", **options):
-    return ShapeReader(DatasetSection(source="rows", **options), kind=kind, key=key).read(row)[0]
+def read(row, key="dataset", kind="chats or pairs", **options):
+    return ShapeReader(DatasetSection(source="rows", **options), kind=ROW_KINDS[kind], key=key).read(row)[0]
 
 
 def ids(value):

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import groupby
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -35,16 +35,12 @@ from torchtune_neuron.utils.errors import UserError
 
 _BATCH_CHARACTERS = 1 << 20
 
-# What is made of rows. The first three tell what becomes of pairs; data/encoding/method_rows.py has the others.
-Pairs = Literal["required", "kept", "chosen only", "with prompts", "scored", "labelled", "prompts", "questions"]
-
 
 @dataclass(frozen=True)
 class EncodingOptions:
     max_seq_len: int
     train_on: str
     skip_bad_rows: bool
-    pairs: Pairs
 
 
 class Pending(NamedTuple):
@@ -121,10 +117,10 @@ class Encoder:
 
     def _render(self, number: int, place: str, values: object) -> Pending:
         example, layout = self.shapes.read(values)
-        if self.options.pairs in ("required", "with prompts", "scored") and not isinstance(example, Pair):
+        if self.shapes.kind.needs_pairs and not isinstance(example, Pair):
             raise BadRow(f"preference training needs 'chosen' and 'rejected' columns, but this is {layout.description}")
         notes: set[str] = set()
-        if isinstance(example, Pair) and self.options.pairs == "chosen only":
+        if isinstance(example, Pair) and self.shapes.kind.drops_rejected:
             notes.add("only the chosen answer is trained; the dpo recipe uses both")
             example = example.chosen
         self.report.recognise(layout.description)
@@ -302,6 +298,7 @@ class Encoder:
         if len(fitted) == 2 and [each.ids for each in fitted[0]] == [each.ids for each in fitted[1]]:
             raise Lost("its chosen and rejected answers are the same" + ("" if fitted == sides else " once cut"))
         if fitted != sides:
+            self.report.cut_rows += 1
             self.report.note(f"cut at the end of a turn to fit max_seq_len={self.options.max_seq_len}", place)
         self._end_tokens.update(ids[span.end - 1] for side in fitted for ids, spans, _ in side for span in spans)
         if self.options.train_on == "all":

@@ -45,7 +45,7 @@ class PromptEncoder(Encoder):
             prompt = given if isinstance(given, str) and not is_started else example.messages
             text = self._started_text(example) if is_started else self._prompt_text(example)
         require_utf8(text or "")
-        if self.options.pairs == "prompts":
+        if self.shapes.kind.for_rewards:
             self._extras[number] = {"prompt": prompt, "columns": self._for_rewards(columns, said)}
         return Pending(number, place, example, [] if text is None else [[Rendered(text, [])]])
 
@@ -156,11 +156,15 @@ class ScoredEncoder(Encoder):
         return [[_with_placeholder(chosen.ids), _with_placeholder(rejected.ids)._replace(rejected=True)]]
 
 
-ENCODERS: dict[str, type[Encoder]] = {
+ENCODERS: dict[str, type[Encoder]] = {  # by `Method.rows`
+    "chats": Encoder,
+    "chats or pairs": Encoder,
+    "pairs": Encoder,
+    "pairs with prompts": Encoder,
+    "scored pairs": ScoredEncoder,
+    "labelled": LabelledEncoder,
     "prompts": PromptEncoder,
     "questions": PromptEncoder,
-    "labelled": LabelledEncoder,
-    "scored": ScoredEncoder,
 }
 
 

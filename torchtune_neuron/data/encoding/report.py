@@ -22,6 +22,7 @@ class Report:
     left_out: Tally = field(default_factory=dict)  # by their own marks
     skipped: Tally = field(default_factory=dict)  # lines that are no rows
     notes: Tally = field(default_factory=dict)
+    cut_rows: int = 0  # chats whose last turns do not fit within max_seq_len
     labels: LabelCounts = field(default_factory=no_labels)
     whole_tokens: list[int] = field(default_factory=list)  # the special and added tokens that occur
     end_tokens: list[int] = field(default_factory=list)  # those that end a trained answer or text

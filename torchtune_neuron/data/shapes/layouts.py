@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection
 from typing import NamedTuple
 
+from torchtune_neuron.config.row_kinds import RowKind
 from torchtune_neuron.data.shapes import examples
 from torchtune_neuron.data.shapes.column_names import plain_name
 from torchtune_neuron.data.shapes.examples import Cells, Example
@@ -71,10 +72,8 @@ _WHOLE_CHATS = (_TOKEN_IDS, _PAIR, _MESSAGES, _SHAREGPT)
 _TRAINED = (*_WHOLE_CHATS, _ALPACA, _EXCHANGE, TEXT, _GEMINI)
 # Where only prompts are read, a row needs no answer. Questions are asked as supervised training asks them. For
 # rewards, as in TRL, a column named `prompt` comes before any other.
-_ONLY_PROMPTS = {
-    "questions": (*_WHOLE_CHATS, _prompts("instruction prompt question problem input"), _GEMINI, TEXT),
-    "prompts": (_prompts("prompt"), *_WHOLE_CHATS, _GEMINI, _prompts("instruction question problem input"), TEXT),
-}
+_QUESTIONS = (*_WHOLE_CHATS, _prompts("instruction prompt question problem input"), _GEMINI, TEXT)
+_FOR_REWARDS = (_prompts("prompt"), *_WHOLE_CHATS, _GEMINI, _prompts("instruction question problem input"), TEXT)
 KNOWN_NAMES = sorted(
     {name for shape in _TRAINED for names in (shape.required | shape.optional).values() for name in names.split()}
 )
@@ -84,13 +83,16 @@ _OF_ANY_ROW: set[Meaning] = {"media", "media link", "mask"}
 
 
 class Layouts:
-    def __init__(self, columns: dict[str, str], kind: str) -> None:
+    def __init__(self, columns: dict[str, str], kind: RowKind) -> None:
         """`columns` is the user's mapping, and `kind` says what is made of the rows."""
-        self._kind, self.only_prompts = kind, kind in _ONLY_PROMPTS
-        self._shapes = _ONLY_PROMPTS.get(kind, _TRAINED)
+        self._kind = kind
+        if kind.only_prompts:
+            self._shapes: tuple[Shape, ...] = _FOR_REWARDS if kind.for_rewards else _QUESTIONS
+        else:
+            self._shapes = _TRAINED
         self.wanted = {role: name for role, name in columns.items() if name}
         self.ignored = frozenset(plain_name(role) for role, name in columns.items() if not name)
-        self._optional = {*_ALPACA.optional, *(ANSWER_ROLES if self.only_prompts else ())}
+        self._optional = {*_ALPACA.optional, *(ANSWER_ROLES if self._kind.only_prompts else ())}
 
     def find(self, names: tuple[str, ...]) -> ColumnMap | None:
         mapped, available = self._by_role(names)
@@ -102,7 +104,7 @@ class Layouts:
                 columns = self._assign(shape, mapped, available)
                 description = f"{shape.name} (columns: {', '.join(columns.values())}"
                 if others := [name for name in names if name not in columns.values()]:
-                    description += f"; {'other' if self.only_prompts else 'ignored'}: {', '.join(others)}"
+                    description += f"; {'other' if self._kind.only_prompts else 'ignored'}: {', '.join(others)}"
                 doubted = self._doubted(shape, columns, mapped, available)
                 return ColumnMap(shape, columns, description + ")", doubted)
         return None
@@ -140,7 +142,7 @@ class Layouts:
             return False
         if role == "label":  # beside an answer such as `label_text`, it is the same class
             return "label" not in columns.get("completion", "").lower()
-        if role == "context" and self._kind == "prompts":  # it may hold what only rewards must see, such as tests
+        if role == "context" and self._kind.for_rewards:  # it may hold what only rewards must see, such as tests
             asked = plain_name(columns.get("prompt", ""))
             return asked == "instruction" or (asked, plain_name(found[0])) == ("question", "context")
         return True
@@ -160,7 +162,7 @@ class Layouts:
             doubted |= {name: "choices" for name in letters if name not in used}
         if shape is _TOKEN_IDS:  # a corpus may keep its pages' categories
             return {k: v for k, v in doubted.items() if v != "class" or plain_name(k) == "label"}
-        if self._kind == "prompts":
+        if self._kind.for_rewards:
             return {k: v for k, v in doubted.items() if plain_name(k) not in ("context", "input")}
         return doubted
 
@@ -176,8 +178,8 @@ class Layouts:
             meanings = {*_OF_ANY_ROW, "choices", "setting"}
             meanings |= set() if mapped & {"prompt", "messages"} else {"prompt"}
             meanings |= set() if mapped & {"completion", "messages", "chosen"} else {"answer", "reasoning"}
-        if self.only_prompts:
+        if self._kind.only_prompts:
             meanings -= {"mask", "answer", "reasoning", "class"}
-        if self._kind == "prompts" and plain_name(columns.get("prompt", "prompt")) == "prompt":
+        if self._kind.for_rewards and plain_name(columns.get("prompt", "prompt")) == "prompt":
             meanings -= {"choices", "prompt"}  # the prompt is whole, and the rest is for the rewards
         return meanings

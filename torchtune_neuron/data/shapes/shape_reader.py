@@ -3,6 +3,7 @@
 from functools import lru_cache
 from typing import Any
 
+from torchtune_neuron.config.row_kinds import ROW_KINDS, RowKind
 from torchtune_neuron.config.schema import DatasetSection
 from torchtune_neuron.data.readers.rows import BadRow, require_utf8, require_value
 from torchtune_neuron.data.shapes.cells import as_text, is_blank, is_missing
@@ -12,7 +13,6 @@ from torchtune_neuron.data.shapes.examples import (
     Chat,
     Example,
     Pair,
-    Pretokenized,
     alpaca_prompt,
     read_system_prompt,
     read_variables,
@@ -25,15 +25,15 @@ from torchtune_neuron.data.shapes.tools import read_tools
 from torchtune_neuron.data.shapes.unused_columns import Meaning, UnusedColumns
 from torchtune_neuron.utils.errors import UserError, suggest
 
-__all__ = ["Chat", "Example", "Pair", "Pretokenized", "ShapeReader"]
-
 _MEANINGS: dict[str, Meaning] = {"system": "setting", "prompt": "prompt", "context": "prompt", "reasoning": "reasoning"}
 
 
 class ShapeReader:
-    def __init__(self, section: DatasetSection, *, kind: str = "kept", key: str = "dataset") -> None:
+    def __init__(
+        self, section: DatasetSection, *, kind: RowKind = ROW_KINDS["chats or pairs"], key: str = "dataset"
+    ) -> None:
         """`kind` says what is made of the rows, and `key` is the section's place in the config."""
-        self._section, self._kind, self._key = section, kind, key
+        self._section, self.kind, self._key = section, kind, key
         self._layouts = layouts = Layouts(section.columns, kind)
         self.ignored = layouts.ignored  # the names of columns, and of messages' keys, that are ignored on purpose
         self.layout_of = lru_cache(maxsize=256)(layouts.find)
@@ -41,13 +41,15 @@ class ShapeReader:
         if section.format:
             if layouts.wanted.keys() - {"weight", "label"} or section.prompt_style != "plain":
                 raise UserError(f"{key}.format says all that a row is made of. Remove {key}.columns and .prompt_style.")
-            self._format = RowFormat(section.format, f"{key}.format", only_prompts=layouts.only_prompts)
+            self._format = RowFormat(section.format, f"{key}.format", only_prompts=kind.only_prompts)
         self._formatted_layout_of = lru_cache(maxsize=256)(self._formatted_layout)
         for role, name in layouts.wanted.items():
             if role not in KNOWN_NAMES:
                 remedy = f"Write it as {name}: {role}." if name in KNOWN_NAMES else suggest(role, KNOWN_NAMES)
                 raise UserError(f"Unknown key '{key}.columns.{role}'. {remedy}")
-        needless = {"questions": ANSWER_ROLES, "prompts": ANSWER_ROLES - set(ANSWER_NAMES)}.get(kind, frozenset())
+        needless = ANSWER_ROLES if kind.only_prompts else frozenset()
+        if kind.for_rewards:  # which read the answer
+            needless -= set(ANSWER_NAMES)
         self._unmet = {role: name for role, name in layouts.wanted.items() if role not in needless}  # by any row so far
         self._seen: list[str] = []
 
@@ -115,7 +117,8 @@ class ShapeReader:
 
     def require_mapped_columns(self) -> None:
         """Refuses, once all rows are read, a mapped column that none of them had."""
-        for role, name in self._unmet.items() if self._seen else ():
+        if self._seen and self._unmet:
+            role, name = next(iter(self._unmet.items()))
             remedy = "Rows of this shape have no use for it." if name in self._seen else suggest(name, self._seen)
             raise UserError(f"{self._key}.columns.{role} is '{name}', but no row gives that column. {remedy}")
 
@@ -140,14 +143,14 @@ class ShapeReader:
 
     def _note_met(self, values: dict[str, Any], layout: ColumnMap) -> None:
         used = set(layout.columns.values())
-        if self._kind == "prompts":  # the rewards read an answer
+        if self.kind.for_rewards:  # the rewards read an answer
             used |= values.keys() & {self.answer_column(values)}
         met = set(map(plain_name, used))
         self._unmet = {role: name for role, name in self._unmet.items() if plain_name(name) not in met}
         self._seen = list(values)
 
     def _require_harmless(self, values: dict[str, Any], layout: ColumnMap, example: Example, unread: set[str]) -> None:
-        if self._layouts.only_prompts:
+        if self.kind.only_prompts:
             unread = unread - {"reasoning"}
         gave_way = {layout.columns[role]: _MEANINGS[role] for role in sorted(unread & layout.columns.keys())}
         if layout.doubted or gave_way:
@@ -163,20 +166,20 @@ class ShapeReader:
         return Label(value, column or "label", self._key, is_verdict)
 
     def _weight(self, value: Any, layout: ColumnMap) -> float:
-        if is_blank(value) or self._kind == "questions":
+        if is_blank(value) or (self.kind.only_prompts and not self.kind.for_rewards):
             return 1
         column = layout.columns["weight"]
         if as_number(value) == 0:
             raise LeftOut(f"its {column} is 0. To use it anyway, set {self.ignoring(column)}")
-        if self._kind == "prompts":  # the rewards get it
+        if self.kind.for_rewards:  # the rewards get it
             return 1
         is_declared = "weight" in self._layouts.wanted or plain_name(column) != "weight"
         return read_weight(value, column, self._key, is_declared=is_declared)
 
     def _weigh(self, example: Example, weight: float, column: str) -> None:
-        if isinstance(example, Pair) and self._kind == "chosen only":
+        if isinstance(example, Pair) and self.kind.drops_rejected:
             example = example.chosen
-        if not isinstance(example, Chat) or self._kind == "labelled":
+        if not isinstance(example, Chat) or self.kind.is_labelled:
             raise Refused(
                 f"'{column}' is {weight:g}, but only a chat's answers in supervised training take a weight other than "
                 f"0 or 1. To ignore the column on purpose, set {self.ignoring(column)}."
@@ -204,7 +207,7 @@ class ShapeReader:
         if self._section.columns:
             problem += f" with {self._key}.columns={self._section.columns}"
         usable = {name: value for name, value in values.items() if plain_name(name) not in self.ignored}
-        if mapping := suggest_mapping(usable, self._key, only_prompts=self._layouts.only_prompts):
+        if mapping := suggest_mapping(usable, self._key, only_prompts=self.kind.only_prompts):
             advice += ", for example in place of that" if self._layouts.wanted else ", for example"
             advice += f":\n  {mapping}\n"
         else:

@@ -1,14 +1,67 @@
-"""The keys of the recipes that learn from rewards and labels: grpo, kto and reward_model."""
+"""The keys that dpo, distill, grpo, kto and reward_model add to the shared ones."""
 
 from dataclasses import dataclass, field, replace
 from typing import ClassVar, Literal
 
-from torchtune_neuron.config.method import Generation, Method
+from torchtune_neuron.config.method import FrozenModel, Generation, Method
 from torchtune_neuron.config.schema import DistributedConfig, as_list
-from torchtune_neuron.config.typed import Count, NonNegative, Positive, Share
+from torchtune_neuron.config.typed import BelowOne, Count, NonNegative, Positive, Share
 from torchtune_neuron.utils.errors import UserError
 
 _MOST_COMPLETIONS = 4096
+
+
+@dataclass(kw_only=True)
+class DPOSection:
+    loss: Literal["sigmoid", "ipo", "simpo", "orpo"] = "sigmoid"
+    beta: Positive = 0.1
+    reference: str | None = None  # the starting weights
+    sft_weight: NonNegative = 0.0
+    simpo_margin: NonNegative = 0.5
+    label_smoothing: BelowOne = 0.0
+
+    def __post_init__(self) -> None:
+        if self.reference and not self.has_reference:
+            raise UserError(f"dpo.loss={self.loss} uses no reference model. Remove dpo.reference.")
+
+    @property
+    def has_reference(self) -> bool:
+        return self.loss in ("sigmoid", "ipo")
+
+
+@dataclass(kw_only=True)
+class DPOConfig(DistributedConfig):
+    default_lr: ClassVar[dict[str, float]] = {"full": 1e-6, "lora": 1e-5, "scratch": 3e-4}
+
+    dpo: DPOSection = field(default_factory=DPOSection)
+
+    def training_method(self) -> Method:
+        return replace(
+            super().training_method(),
+            rows="pairs with prompts" if self.dpo.loss == "orpo" else "pairs",
+            allows_dropout=False,
+            reference=self.dpo.reference,
+            reference_forwards=int(self.dpo.has_reference),
+        )
+
+
+@dataclass(kw_only=True)
+class DistillSection:
+    shorthand: ClassVar[str] = "teacher"
+
+    teacher: str
+    teacher_revision: str | None = None
+    ratio: Share = 0.5
+    temperature: Positive = 1.0
+
+
+@dataclass(kw_only=True)
+class DistillConfig(DistributedConfig):
+    distill: DistillSection
+
+    def training_method(self) -> Method:
+        teacher = FrozenModel("distill.teacher", "distill.teacher_revision")
+        return replace(super().training_method(), frozen_models={"teacher": teacher})
 
 
 @dataclass(kw_only=True)
@@ -90,13 +143,12 @@ class RewardModelSection:
 
 @dataclass(kw_only=True)
 class RewardModelConfig(DistributedConfig):
-    trains_on_pairs: ClassVar[bool] = True
     default_lr: ClassVar[dict[str, float]] = {"full": 1e-4, "lora": 1e-3, "scratch": 3e-4}
 
     reward_model: RewardModelSection = field(default_factory=RewardModelSection)
 
     def training_method(self) -> Method:
-        return replace(super().training_method(), rows="scored pairs")
+        return replace(super().training_method(), rows="scored pairs", allows_dropout=False)
 
 
 def _refuse_for_made_samples(config: DistributedConfig, recipe: str) -> None:

@@ -1,0 +1,45 @@
+"""What the config says about each of its datasets."""
+
+from dataclasses import replace
+
+from torchtune_neuron.config.row_kinds import RowKind
+from torchtune_neuron.config.schema import Config, DatasetSection, as_list
+from torchtune_neuron.data.dataset import is_streamed
+from torchtune_neuron.data.encoding.encoder import Encoder, EncodingOptions
+from torchtune_neuron.data.encoding.method_rows import ENCODERS
+from torchtune_neuron.data.shapes.shape_reader import ShapeReader
+from torchtune_neuron.tokenizers import ChatFormat
+from torchtune_neuron.utils.errors import UserError
+
+
+def encoder_for(
+    section: DatasetSection, name: str, config: Config, chat_format: ChatFormat, max_seq_len: int, kind: RowKind
+) -> Encoder:
+    """The encoder for a kind of rows. `name` is the section's dotted key."""
+    skip = (section.on_bad_row or config.on_bad_row) == "skip"
+    options = EncodingOptions(max_seq_len, "last" if kind.is_labelled else section.train_on, skip)
+    shapes = ShapeReader(section, kind=kind, key=name)
+    return ENCODERS[kind.name](format_for(section, chat_format), shapes, options)
+
+
+def most_lost(section: DatasetSection, config: Config) -> float:
+    return config.max_lost_share if section.max_lost_share is None else section.max_lost_share
+
+
+def sections_of(config: Config, key: str) -> list[tuple[DatasetSection, str]]:
+    """The datasets under a key, each with its own dotted key."""
+    sections = as_list(getattr(config, key))
+    if key == "dataset" and is_streamed(config):
+        sections = [replace(each, streaming=True) for each in sections]
+    is_list = isinstance(getattr(config, key), list)
+    return [(each, f"{key}.{index}" if is_list else key) for index, each in enumerate(sections)]
+
+
+def format_for(section: DatasetSection, chat_format: ChatFormat) -> ChatFormat:
+    """An empty `system_prompt` turns the model's default one off too."""
+    return chat_format.with_defaults(None) if section.system_prompt == "" else chat_format
+
+
+def unknown_token(text: str) -> UserError:
+    """For data that is read after the embedding's size was chosen."""
+    return UserError(f"The data has the token {text}, which is not in the model's vocabulary. List it in added_tokens.")
