@@ -11,6 +11,7 @@ import pytest
 
 from tests.support import tiny
 from tests.support.running import DISTRIBUTED, assert_same_run, metrics, overrides, train, train_on_ranks
+from tests.support.sequences import prepared
 from torchtune_neuron import UserError
 from torchtune_neuron.config import DistributedConfig, load_config
 from torchtune_neuron.data import stream, token_cache
@@ -97,7 +98,7 @@ def test_a_files_rows_are_estimated_in_any_script_and_format(model_of, tmp_path,
     lines = [json.dumps({"prompt": text, "answer": "cat"}, ensure_ascii="escaped" in name) for text in texts]
     content = "\n".join(["prompt,answer", *(f"{text},cat" for text in texts)] if "csv" in name else lines).encode()
     (tmp_path / name).write_bytes(gzip.compress(content) if "gz" in name else content)
-    job = prepared(model=model_of(), dataset=tmp_path / name, max_steps=1, **{"dataset.streaming": True})
+    job = prepared(model=model_of(), dataset=tmp_path / name, dataset__streaming=True, max_steps=1)
     assert job.data.train.parts[0].size == pytest.approx(20_000, rel=0.05)
 
 

@@ -16,7 +16,7 @@ from torchtune_neuron.data.readers.csv_header import HeaderTest
 from torchtune_neuron.data.readers.rows import Row, Skip
 from torchtune_neuron.data.readers.splits import HeldOut, rows_within, sliced_split
 from torchtune_neuron.utils.console import log
-from torchtune_neuron.utils.errors import HubError, TuneError, UserError
+from torchtune_neuron.utils.errors import DatasetHubError, TuneError, UserError
 from torchtune_neuron.utils.hub import hub_remedy
 
 # A shuffled stream takes turns between several of its files. A stored place counts on these numbers.
@@ -61,7 +61,7 @@ class ArrowSource:
                 self._table = _saved_split(loaded, split) if folder or is_unnamed else loaded
             self._split, self._shards = split, [self._table]
         except OSError as error:
-            raise (UserError if folder else HubError)(
+            raise (UserError if folder else DatasetHubError)(
                 f"dataset: {error if folder else hub_remedy(self._name, error, 'dataset', self.revision)}"
             ) from None
         except (ValueError, KeyError, RuntimeError, datasets.exceptions.DatasetsError) as error:
