@@ -10,14 +10,14 @@ from torch import Tensor
 from torchtune_neuron.checkpoint.peft_options import (
     LORA_TENSOR,
     TABLE_COPY,
-    has_score,
     require_supported_options,
     require_supported_tensors,
 )
 from torchtune_neuron.checkpoint.reading import Region, StoredTensors
 from torchtune_neuron.checkpoint.rounding import Reader
 from torchtune_neuron.checkpoint.source import ModelSource
-from torchtune_neuron.models.names import EMBEDDING, PEFT_PREFIX, SCORE, TRAINED_ROWS, in_wrapper
+from torchtune_neuron.models.heads import head_of_adapter
+from torchtune_neuron.models.names import EMBEDDING, PEFT_PREFIX, TRAINED_ROWS, in_wrapper
 from torchtune_neuron.modules.architecture import EXPERTS_TARGET
 from torchtune_neuron.modules.experts.stacked import StackedLinear
 from torchtune_neuron.modules.formats.table import format_of, setting_of
@@ -94,14 +94,24 @@ class StoredAdapter:
         )
 
     def prepare(self, base: ModelSource) -> None:
-        """Gives the base the rows and the head that the adapter needs."""
-        base.cover_vocabulary(max(self.vocab_size, *(token + 1 for token in self.lora_spec.tokens), 0))
+        base.architecture = self.fitted(base).architecture
+
+    def fitted(self, base: ModelSource) -> ModelSource:
+        """Returns the base with the vocabulary and the head that this adapter needs."""
+        base = base.with_vocabulary(max(self.vocab_size, *(token + 1 for token in self.lora_spec.tokens), 0))
         if HEAD_TARGET in self.lora_spec.targets:
-            base.untie()
-        if has_score(self._config):
-            if self.tensors.shapes.get(PEFT_PREFIX + SCORE) != (1, base.architecture.hidden_size):
-                raise UserError(f"The adapter {self.files.name} has task_type=SEQ_CLS, but no head with one output.")
-            base.add_score()
+            base = base.untied()
+        head = head_of_adapter(self._config)
+        if head is None or head.writes_text:
+            return base
+        outputs = head.outputs(base.architecture.vocab_size)
+        for name in head.stored_names:
+            if self.tensors.shapes.get(PEFT_PREFIX + name) != (outputs, base.architecture.hidden_size):
+                size = "one output" if outputs == 1 else f"{outputs} outputs"
+                raise UserError(
+                    f"The adapter {self.files.name} has task_type={head.peft_task}, but no head with {size}."
+                )
+        return base.with_head(head)
 
     def require_base(self, base: ModelSource, *, any_weights: bool = False) -> None:
         """Refuses a base that it was not made for. With `any_weights`, the shapes need only fit."""
@@ -179,7 +189,7 @@ def write_adapter_config(folder: Path, lora_spec: LoRASpec, base: ModelSource, s
     tokens = list(lora_spec.tokens)
     config: dict[str, object] = {
         "peft_type": "LORA",
-        "task_type": "CAUSAL_LM",
+        **base.architecture.head.peft_keys,
         "base_model_name_or_path": base.name,
         "revision": base.files.revision if base.files else None,
         "r": lora_spec.rank,
@@ -189,8 +199,6 @@ def write_adapter_config(folder: Path, lora_spec: LoRASpec, base: ModelSource, s
         "use_dora": lora_spec.dora,
         "bias": "none",
     }
-    if base.architecture.has_score:
-        config |= {"task_type": "SEQ_CLS", "modules_to_save": ["score"]}
     if tokens:
         both = {"embed_tokens": tokens, "lm_head": tokens}
         config["trainable_token_indices"] = tokens if base.architecture.tied else both
@@ -238,7 +246,7 @@ class AdaptedWeights:
             return self._encoded(f"{module}.weight", kind, stored_tensors[kind].shape[1], region)
         if name.endswith(TRAINED_ROWS):
             return self._rows(name.removeprefix(PEFT_PREFIX).removesuffix(f".{TRAINED_ROWS}"))[region]
-        stored = PEFT_PREFIX + name if name == SCORE else name
+        stored = PEFT_PREFIX + name if name in self._base.architecture.head.stored_names else name
         if self._adapter and stored in self._adapter.tensors.shapes:
             return self._adapter.tensors.read(stored, region)
         return self._new(name)[region] if name.startswith(PEFT_PREFIX) else self._base.read(name, region)
@@ -246,7 +254,8 @@ class AdaptedWeights:
     def _merged(self, name: str, region: Region) -> Tensor:
         assert self._adapter is not None
         module, rows = name.removesuffix(".weight"), region[:1]
-        weight = self.read(name, rows).float() if name == SCORE else self._frozen(name, rows)
+        is_trained_whole = name in self._base.architecture.head.stored_names
+        weight = self.read(name, rows).float() if is_trained_whole else self._frozen(name, rows)
         is_adapted = f"{PEFT_PREFIX}{module}.lora_A.weight" in self._adapter.tensors.shapes
         if is_adapted and isinstance(layer := self._base.linear_layers.get(name), StackedLinear):
             weight = weight + self._experts_change(module, layer, rows[0] if rows else slice(None))

@@ -40,7 +40,8 @@ def find_untrained(job: Job) -> list[int]:
 
 
 def _shown(job: Job, tokens: list[int] | tuple[int, ...]) -> str:
-    return ", ".join(job.chat_format.tokenizer.decode([token]) for token in tokens[:12]) + ", ..." * (len(tokens) > 12)
+    shown = ", ".join(job.chat_format.tokenizer.decode([token]) for token in tokens[:12])
+    return f"{shown}, ..." if len(tokens) > 12 else shown
 
 
 def _token_id(job: Job, text: str) -> int:

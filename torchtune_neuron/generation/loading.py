@@ -10,11 +10,11 @@ from torchtune_neuron.backends import Backend, backend_for, host_backend
 from torchtune_neuron.checkpoint.adapter import ADAPTER_CONFIG, AdaptedWeights, StoredAdapter
 from torchtune_neuron.checkpoint.prompting import Prompting
 from torchtune_neuron.checkpoint.reading import Read
+from torchtune_neuron.checkpoint.run_folder import RunFolder
 from torchtune_neuron.checkpoint.sidecars import GENERATION_CONFIG
 from torchtune_neuron.checkpoint.source import ModelSource
 from torchtune_neuron.checkpoint.weight_map import Shard, WeightMap
 from torchtune_neuron.config.schema import as_list
-from torchtune_neuron.config.yaml_files import read_record
 from torchtune_neuron.modules import Attention, GatedMLP, TransformerDecoder
 from torchtune_neuron.tokenizers import ChatFormat, load_tokenizer
 from torchtune_neuron.utils.errors import UserError
@@ -37,32 +37,30 @@ class SavedModel:
     """A model, an adapter or a run on disk, not yet loaded. A run stands for its final model."""
 
     def __init__(self, name: str, revision: str | None = None, chat_format: ChatFormat | None = None) -> None:
-        folder = Path(name).expanduser()
-        if (folder / "resolved.yaml").is_file():
-            results = [folder / each for each in ("final", "adapter") if (folder / each).is_dir()]
-            if not results:
+        run = RunFolder(Path(name).expanduser())
+        if run.has_settings():
+            if not (result := run.result()):
                 raise UserError(f"The run in {name} has not finished. Name one of its step_N folders.")
-            name = str(results[0])
+            name = str(result)
         self.files = files = ModelFiles.find(name, revision)
         is_adapter = (files.folder / ADAPTER_CONFIG).is_file() and not (files.folder / "config.json").is_file()
         self._adapter = StoredAdapter(files) if is_adapter else None
         self.base = ModelSource(
             ModelFiles.find(self._adapter.base_name, self._adapter.base_revision) if self._adapter else files
         )
-        record = files.folder.parent / "resolved.yaml"
-        self.run: dict[str, Any] = read_record(record) if record.is_file() else {}
+        self.run: dict[str, Any] = RunFolder(files.folder.parent).settings()
         self.prompting = Prompting.read(files.folder)  # None for a model that was not trained here
         self._own = files if not self._adapter or self._adapter.has_tokenizer else self.base.files or files
         if self._adapter and not self.prompting and self.base.files:
             self.prompting = Prompting.read(self.base.files.folder)
         self.chat_format = chat_format or (self.prompting or Prompting()).chat_format(load_tokenizer(self._own.folder))
         if self._adapter:
-            self._adapter.prepare(self.base)
+            self.base = self._adapter.fitted(self.base)
 
     def cover(self, token: int) -> None:
-        """Makes `load` grow the table if `token` lies past it, as a tokenizer's last tokens may."""
+        """Makes `load` grow the embedding if `token` lies past it, as a tokenizer's last tokens may."""
         if token >= self.base.architecture.vocab_size:
-            self.base.cover_vocabulary(self.chat_format.tokenizer.vocab_size)
+            self.base = self.base.with_vocabulary(self.chat_format.tokenizer.vocab_size)
 
     @property
     def dataset_options(self) -> dict[str, Any]:
@@ -93,13 +91,11 @@ class SavedModel:
 
     def load(self, device: str, dtype: str, *, scores: bool = False) -> LoadedModel:
         """Loads the model. It must be a reward model if `scores`, and otherwise a language model."""
-        if self.base.architecture.has_score != scores:
-            kind = (
-                "no reward model. Train one with the reward_model recipe"
-                if scores
-                else "a reward model, and writes no text"
-            )
-            raise UserError(f"{self.files.name} is {kind}.")
+        head = self.base.architecture.head
+        if scores and head.writes_text:
+            raise UserError(f"{self.files.name} is no reward model. Train one with the reward_model recipe.")
+        if not scores and not head.writes_text:
+            raise UserError(f"{self.files.name} is {head.description}, and writes no text.")
         if dtype not in ("auto", *_DTYPES):
             raise UserError(f"dtype must be auto, {', '.join(_DTYPES)}, not {dtype!r}.")
         backend = backend_for(device)
