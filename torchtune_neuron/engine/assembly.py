@@ -1,6 +1,6 @@
 """Puts a model together for a plan: classes, fusion, dtypes, adapters, compilation and recomputation."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any
 
@@ -8,17 +8,16 @@ import torch
 from torch import Tensor
 
 from torchtune_neuron.backends import Backend
+from torchtune_neuron.checkpoint.building import build_model
 from torchtune_neuron.checkpoint.source import ModelSource
 from torchtune_neuron.checkpoint.weight_map import WeightMap
 from torchtune_neuron.config.schema import Config, built_in_value
 from torchtune_neuron.job.precision import PRECISIONS
 from torchtune_neuron.job.selection import Selection
 from torchtune_neuron.models.names import hf_name
-from torchtune_neuron.modules import Attention, GatedMLP, Linear, TransformerDecoder
-from torchtune_neuron.modules.linked import FIXED
+from torchtune_neuron.modules import Architecture, Linear, TransformerDecoder
 from torchtune_neuron.modules.lora import LoRASpec, apply_lora
 from torchtune_neuron.modules.recurrent.delta import GatedDelta
-from torchtune_neuron.modules.swapping import swap_classes
 from torchtune_neuron.modules.target_logits import Vocabulary
 from torchtune_neuron.planning.plan import Plan
 from torchtune_neuron.utils.errors import UserError
@@ -35,16 +34,15 @@ def assemble(
     frozen: bool = False,
 ) -> TransformerDecoder:
     """Builds a model on the meta device, as it will be placed."""
-    model = source.build()
-    with torch.device("meta"):
-        swap_classes(model, config.modules)
-    if plan.fuse:
-        _fuse(model, plan, Selection() if lora_spec else selection)
     trained, computed = PRECISIONS[config.dtype]
-    model.to(computed if lora_spec or frozen else trained)
-    for name, parameter in model.named_parameters():
-        parameter.requires_grad_(not (frozen or name.endswith(FIXED)))
-    model.compute_dtype = computed if computed != trained else None
+    model = build_model(
+        source,
+        weight_dtype=computed if lora_spec or frozen else trained,
+        compute_dtype=computed if computed != trained else None,
+        frozen=frozen,
+        classes=config.modules,
+        may_fuse=partial(_may_fuse, source.architecture, plan, Selection() if lora_spec else selection),
+    )
     if lora_spec:
         apply_lora(model, lora_spec)
     if selection.freeze or selection.groups:
@@ -52,19 +50,14 @@ def assemble(
     return model
 
 
-def _fuse(model: TransformerDecoder, plan: Plan, selection: Selection) -> None:
-    """Fuses the projections of one input, unless that would freeze a parameter in part or give it two rates."""
-    architecture = model.architecture
-    module: Any
-    for path, module in list(model.named_modules()):
-        # Past that degree k and v are held whole, and q is not.
-        if not isinstance(module, Attention | GatedMLP) or (
-            isinstance(module, Attention) and plan.mesh.tensor > module.spec.num_kv_heads
-        ):
-            continue
-        names = [hf_name(f"{path}.{each}", architecture.output_norms, architecture.renames) for each in module.fusable]
-        if names and all(selection.treats_alike(f"{name}.{kind}" for name in names) for kind in ("weight", "bias")):
-            module.fuse()
+def _may_fuse(architecture: Architecture, plan: Plan, selection: Selection, path: str, names: Sequence[str]) -> bool:
+    """Whether a module's projections would all be sharded alike, frozen alike, and given one learning rate."""
+    if not plan.fuse:
+        return False
+    if plan.mesh.tensor > 1 and "k_proj" in names and plan.mesh.tensor > architecture.num_kv_heads:
+        return False  # k and v are then held whole, and q is not
+    stored = [hf_name(f"{path}.{name}", architecture.output_norms, architecture.renames) for name in names]
+    return all(selection.treats_alike(f"{name}.{kind}" for name in stored) for kind in ("weight", "bias"))
 
 
 def _freeze(model: TransformerDecoder, selection: Selection) -> None:

@@ -8,6 +8,7 @@ import torch
 
 from torchtune_neuron.backends import Backend, backend_for, host_backend
 from torchtune_neuron.checkpoint.adapter import ADAPTER_CONFIG, AdaptedWeights, StoredAdapter
+from torchtune_neuron.checkpoint.building import build_model
 from torchtune_neuron.checkpoint.prompting import Prompting
 from torchtune_neuron.checkpoint.reading import Read
 from torchtune_neuron.checkpoint.run_folder import RunFolder
@@ -15,7 +16,7 @@ from torchtune_neuron.checkpoint.sidecars import GENERATION_CONFIG
 from torchtune_neuron.checkpoint.source import ModelSource
 from torchtune_neuron.checkpoint.weight_map import Shard, WeightMap
 from torchtune_neuron.config.schema import as_list
-from torchtune_neuron.modules import Attention, GatedMLP, TransformerDecoder
+from torchtune_neuron.modules import TransformerDecoder
 from torchtune_neuron.tokenizers import ChatFormat, load_tokenizer
 from torchtune_neuron.utils.errors import UserError
 from torchtune_neuron.utils.files import read_json_if_present
@@ -104,18 +105,13 @@ class SavedModel:
         backend.require()
         backend.start(with_process_group=False)
         read = self.weights()
-        stored = _DTYPES[backend.auto_dtype() if dtype == "auto" else dtype]
-        model = self.base.build()
-        for module in list(model.modules()):  # for a few rows, one wide product is faster than several
-            if isinstance(module, Attention | GatedMLP) and module.fusable:
-                module.fuse()
-        model.to(stored)
-        model.compute_dtype = stored if stored == torch.float16 else None  # the residual stream outgrows fp16
+        weight_dtype = _DTYPES[backend.auto_dtype() if dtype == "auto" else dtype]
+        compute_dtype = weight_dtype if weight_dtype == torch.float16 else None  # the residual stream outgrows fp16
+        model = build_model(self.base, weight_dtype, compute_dtype, frozen=True).eval()
         backend.allocate(model)
-        model.requires_grad_(False).eval()
-        layout = WeightMap(model)
+        weight_map = WeightMap(model)
         for name, parameter in model.named_parameters():
-            layout.load(name, Shard.whole(parameter), read)
+            weight_map.load(name, Shard.whole(parameter), read)
         model.tie_weights()
         backend.tune(model, backend.tuned_classes(is_compiled=False))
         return LoadedModel(model, backend, self.chat_format, self.stop_tokens)
