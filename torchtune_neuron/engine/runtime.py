@@ -1,7 +1,6 @@
 """A job's models on its devices: built, sharded, loaded, and given forests."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 from torchtune_neuron.backends import Backend
 from torchtune_neuron.checkpoint.adapter import AdaptedWeights, StoredAdapter
@@ -15,7 +14,7 @@ from torchtune_neuron.forest.packing import PackedBatch
 from torchtune_neuron.job.job import Job
 from torchtune_neuron.job.precision import PRECISIONS
 from torchtune_neuron.modules import TransformerDecoder
-from torchtune_neuron.modules.recurrent.paths import Paths
+from torchtune_neuron.parallel.forests import forest_on_device
 from torchtune_neuron.parallel.strategies import placement_for
 from torchtune_neuron.planning.plan import Plan
 from torchtune_neuron.utils.console import progress
@@ -82,10 +81,4 @@ class Runtime:
         dtype, packer = PRECISIONS[self.config.dtype].computed, self.plan.packer
         for first in range(0, len(batch.passes), packer.data_ranks):
             own = [packer.forest(batch.passes[first + rank], *batch.samples[:1]) for rank in self.placement.data_ranks]
-            forest = self.placement.to_device(own)
-            paths = Paths(own[0].positions, self.backend.device) if any(x.is_recurrent for x in models) else None
-            if packer.most_runs:
-                attention = self.backend.flash_attention(own[0], packer.most_runs, *models)
-            else:
-                attention = self.backend.attention(forest, dtype, *models)
-            yield replace(forest, attention=attention, paths=paths)
+            yield forest_on_device(own, self.placement, models, dtype, packer.most_runs)

@@ -1,7 +1,6 @@
 """Puts samples on a device as one forest, to be read without training."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import torch
 
@@ -9,8 +8,9 @@ from torchtune_neuron.backends import Backend
 from torchtune_neuron.forest import Forest, Sample, build_forest
 from torchtune_neuron.forest.forest import Shape
 from torchtune_neuron.modules import TransformerDecoder
-from torchtune_neuron.modules.recurrent.paths import Paths
-from torchtune_neuron.utils import transfers
+from torchtune_neuron.parallel.forests import forest_on_device
+from torchtune_neuron.parallel.mesh import MeshShape
+from torchtune_neuron.parallel.placement import Placement
 
 
 def host_forest(samples: Sequence[Sample], backend: Backend) -> Forest:
@@ -23,9 +23,8 @@ def host_forest(samples: Sequence[Sample], backend: Backend) -> Forest:
 
 
 def to_device(forest: Forest, model: TransformerDecoder, backend: Backend) -> Forest:
-    paths = Paths(forest.positions, backend.device) if model.architecture.is_recurrent else None
-    forest = forest.map(lambda tensor: transfers.to_device(tensor, backend.device))
-    return replace(forest, attention=backend.attention(forest, compute_dtype(model), model.architecture), paths=paths)
+    """Moves a forest to the one device that holds all of `model`."""
+    return forest_on_device([forest], Placement(backend, MeshShape()), [model.architecture], compute_dtype(model))
 
 
 def compute_dtype(model: TransformerDecoder) -> torch.dtype:
