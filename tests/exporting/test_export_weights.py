@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 from tests.support.running import tensors, train
 from tests.support.updates import share_kept
 from torchtune_neuron import UserError, export
-from torchtune_neuron.modules import nf4
+from torchtune_neuron.modules.formats import nf4
 
 WIDE = {"hidden_size": 256, "intermediate_size": 1024, "num_hidden_layers": 1}
 
