@@ -29,29 +29,27 @@ from torchtune_neuron.utils.errors import UserError
 
 
 class FSDPPlacement(Placement):
-    def __init__(self, backend: Backend, layout: MeshShape, ranks: np.ndarray, section: ParallelSection) -> None:
-        super().__init__(backend, layout)
+    def __init__(self, backend: Backend, mesh: MeshShape, ranks: np.ndarray, section: ParallelSection) -> None:
+        super().__init__(backend, mesh)
         self._section, self._ranks, self._place = section, ranks, place_of(dist.get_rank(), ranks)
-        self._mesh = self._mesh_of(shard=layout.weight_shards)
-        self._slots = (
-            MeshGroup(self._mesh_of(shard=-1, context=layout.context)["context"]) if layout.context > 1 else None
-        )
-        self._expert_mesh = self._mesh_of(shard=-1, expert=layout.expert) if layout.expert > 1 else self._mesh
-        self._experts = MeshGroup(self._expert_mesh["expert"]) if layout.expert > 1 else None
+        self._device_mesh = self._mesh_of(shard=mesh.weight_shards)
+        self._slots = MeshGroup(self._mesh_of(shard=-1, context=mesh.context)["context"]) if mesh.context > 1 else None
+        self._expert_mesh = self._mesh_of(shard=-1, expert=mesh.expert) if mesh.expert > 1 else self._device_mesh
+        self._experts = MeshGroup(self._expert_mesh["expert"]) if mesh.expert > 1 else None
         # FSDP also averages over the context axis, where every rank starts backward from the whole loss.
-        self.loss_factor = layout.data_ranks
+        self.loss_factor = mesh.data_ranks
         self.counts_results = self._place["tensor"] == self._place["context"] == 0
-        self.data_ranks = (self._place["replicate"] * layout.shard + self._place["shard"],)
-        self.noise_key = () if layout.is_plain else (self._place["pipeline"], self._place["context"])
+        self.data_ranks = (self._place["replicate"] * mesh.shard + self._place["shard"],)
+        self.noise_key = () if mesh.is_plain else (self._place["pipeline"], self._place["context"])
 
     def arrange(self, model: TransformerDecoder) -> None:
-        if self.layout.tensor > 1:
-            arrange_for_shards(model, self.layout.tensor)
+        if self.mesh.tensor > 1:
+            arrange_for_shards(model, self.mesh.tensor)
 
     def place(self, model: TransformerDecoder) -> None:
         section = self._section
-        if self.layout.tensor > 1:
-            apply_tensor_parallel(model, MeshGroup(self._mesh["tensor"]), self._as_dtensor)
+        if self.mesh.tensor > 1:
+            apply_tensor_parallel(model, MeshGroup(self._device_mesh["tensor"]), self._as_dtensor)
         if self._slots:
             model.slot_share, model.selects_early = SlotShare(self._slots), False
         if self._experts:
@@ -64,7 +62,7 @@ class FSDPPlacement(Placement):
         gathered_dtype = model.compute_dtype if all(is_trained) else None
         precision = MixedPrecisionPolicy(gathered_dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
         offload = CPUOffloadPolicy(pin_memory=self.backend.offloads_well) if section.cpu_offload else OffloadPolicy()
-        axes = ("replicate", "shard") if self.layout.replicate > 1 else "shard"
+        axes = ("replicate", "shard") if self.mesh.replicate > 1 else "shard"
 
         # Whether each group is resharded after forward. The root keeps the tables, which backward needs first.
         groups: dict[nn.Module, bool] = dict.fromkeys(model.layers, bool(section.reshard_after_forward))
@@ -83,7 +81,7 @@ class FSDPPlacement(Placement):
         policies: Any = {"mp_policy": precision, "offload_policy": offload, "ignored_params": absent}
         try:
             for module in [*(each for each in reversed(list(model.modules())) if each in groups), model]:
-                mesh = (self._expert_mesh if isinstance(module, Experts) else self._mesh)[axes]
+                mesh = (self._expert_mesh if isinstance(module, Experts) else self._device_mesh)[axes]
                 fully_shard(module, mesh=mesh, reshard_after_forward=groups.get(module, False), **policies)
                 if not self.backend.averages_in_collectives:
                     module.set_force_sum_reduction_for_comms(True)  # type: ignore[operator]
@@ -115,8 +113,8 @@ class FSDPPlacement(Placement):
     def whole(self, parameter: Tensor, dtype: Any) -> Tensor:
         assert isinstance(parameter, DTensor)
         own = parameter.to_local().detach().to(self.backend.device, dtype)
-        layout: Any = {"shape": parameter.shape, "stride": parameter.stride()}
-        return DTensor.from_local(own, parameter.device_mesh, parameter.placements, **layout).full_tensor()
+        whole: Any = {"shape": parameter.shape, "stride": parameter.stride()}
+        return DTensor.from_local(own, parameter.device_mesh, parameter.placements, **whole).full_tensor()
 
     def reshard(self, model: TransformerDecoder) -> None:
         for module in model.modules():
@@ -125,7 +123,7 @@ class FSDPPlacement(Placement):
 
     def before_backward(self, model: TransformerDecoder, *, is_last_pass: bool) -> None:
         assert isinstance(model, FSDPModule)
-        if self.layout.replicate > 1:
+        if self.mesh.replicate > 1:
             model.set_requires_all_reduce(is_last_pass)
         if not self._section.reshard_after_forward:
             model.set_reshard_after_backward(is_last_pass)
@@ -140,7 +138,7 @@ class FSDPPlacement(Placement):
         # An expert's gradient has summed its group's tokens before FSDP averages it.
         for name, parameter in self.trainable(model).items() if self._experts else ():
             if is_dealt(name) and parameter.grad is not None:
-                self.shard(name, parameter.grad).values.div_(self.layout.expert)
+                self.shard(name, parameter.grad).values.div_(self.mesh.expert)
 
     def sum(self, values: Tensor) -> Tensor:
         dist.all_reduce(values)
@@ -152,9 +150,9 @@ class FSDPPlacement(Placement):
 
     def _mesh_of(self, **between: int) -> DeviceMesh:
         """This stage's mesh, with shard x context cut into the axes given."""
-        layout, names = self.layout, ("pipeline", "replicate", *between, "tensor")
-        ranks = self._ranks.reshape(layout.pipeline, layout.replicate, *between.values(), layout.tensor)
+        mesh, names = self.mesh, ("pipeline", "replicate", *between, "tensor")
+        ranks = self._ranks.reshape(mesh.pipeline, mesh.replicate, *between.values(), mesh.tensor)
         return DeviceMesh(self.backend.device.type, torch.from_numpy(ranks), mesh_dim_names=names)
 
     def _as_dtensor(self, name: str, own: Tensor, dim: int | None) -> Tensor:
-        return DTensor.from_local(own, self._mesh["tensor"], [Replicate() if dim is None else Cut(dim)])
+        return DTensor.from_local(own, self._device_mesh["tensor"], [Replicate() if dim is None else Cut(dim)])

@@ -47,12 +47,12 @@ class MeshShape(NamedTuple):
         return (" x ".join(degrees) or "one device") + f", with experts over {self.expert}" * (self.expert > 1)
 
 
-def rank_table(layout: MeshShape, topology: str | None) -> np.ndarray:
+def rank_table(mesh: MeshShape, topology: str | None) -> np.ndarray:
     """The rank at each place of the mesh, along `AXES`."""
-    ranks = np.arange(layout.devices)
-    if topology == "trn2" and layout.tensor == 8:
+    ranks = np.arange(mesh.devices)
+    if topology == "trn2" and mesh.tensor == 8:
         ranks = ranks.reshape(-1, 16)[:, _EIGHTS_ON_TRN2]
-    return ranks.reshape([getattr(layout, name) for name in AXES])
+    return ranks.reshape([getattr(mesh, name) for name in AXES])
 
 
 def groups_along(table: np.ndarray, *axes: str) -> list[list[int]]:
@@ -110,10 +110,10 @@ def mesh_shapes(config: Config, models: list[Architecture], devices: int) -> lis
         rest = devices // (pipeline * context * tensor)
         shard = asked.shard if asked.shard != "auto" else rest // (1 if asked.replicate == "auto" else asked.replicate)
         replicate = asked.replicate if asked.replicate != "auto" else rest // max(1, shard)
-        for layout in (MeshShape(replicate, shard, tensor, pipeline, context, expert) for expert in experts):
-            if layout.devices == devices:
-                obstacles.append(next(_obstacles(layout, models), None))
-                found += [layout] * (obstacles[-1] is None)
+        for mesh in (MeshShape(replicate, shard, tensor, pipeline, context, expert) for expert in experts):
+            if mesh.devices == devices:
+                obstacles.append(next(_obstacles(mesh, models), None))
+                found += [mesh] * (obstacles[-1] is None)
     if not found and obstacles:
         raise UserError(str(obstacles[0]))
     if not found:
@@ -122,7 +122,7 @@ def mesh_shapes(config: Config, models: list[Architecture], devices: int) -> lis
             f"parallel.{degrees} cannot make the {devices} device{'s' * (devices > 1)} of this run. "
             "Change a degree, or leave it at auto."
         )
-    return sorted(found, key=lambda layout: not layout.is_plain)
+    return sorted(found, key=lambda mesh: not mesh.is_plain)
 
 
 def _routes(topology: str | None, degree: int, devices: int) -> bool:
@@ -156,21 +156,21 @@ def _tensor_choices(config: Config, models: list[Architecture], devices: int) ->
     )
 
 
-def _obstacles(layout: MeshShape, models: list[Architecture]) -> Iterator[str]:
+def _obstacles(mesh: MeshShape, models: list[Architecture]) -> Iterator[str]:
     """Why the models cannot be cut into those stages, slices of slots and shares of experts."""
-    pipeline, context, expert = (f"parallel.{x}={getattr(layout, x)}" for x in ("pipeline", "context", "expert"))
+    pipeline, context, expert = (f"parallel.{x}={getattr(mesh, x)}" for x in ("pipeline", "context", "expert"))
     for model in models:
-        if layout.pipeline > model.num_layers:
+        if mesh.pipeline > model.num_layers:
             yield f"{pipeline} is more stages than the model's {model.num_layers} layers."
-        if layout.pipeline > 1 and (model.input_vocab_size or any(x.kv_source is not None for x in model.layers)):
+        if mesh.pipeline > 1 and (model.input_vocab_size or any(x.kv_source is not None for x in model.layers)):
             yield f"{pipeline} would part layers that share keys or read the tokens' own table. Remove it."
-        heads = {each.num_heads // layout.tensor for each in model.attentions}
+        heads = {each.num_heads // mesh.tensor for each in model.attentions}
         heads |= {layer.mixer.key_heads for layer in model.layers if isinstance(layer.mixer, DeltaSpec)}
-        if uneven := [each for each in (*heads, model.hidden_size) if each % layout.context]:
+        if uneven := [each for each in (*heads, model.hidden_size) if each % mesh.context]:
             yield f"{context} deals out each device's heads, and must divide their number, {uneven[0]}."
-        if uneven := [x.experts.count for x in model.layers if x.experts and x.experts.count % layout.expert]:
+        if uneven := [x.experts.count for x in model.layers if x.experts and x.experts.count % mesh.expert]:
             yield f"{expert} must divide the model's {uneven[0]} experts."
-    if layout.expert > 1 and not models[0].has_experts:
+    if mesh.expert > 1 and not models[0].has_experts:
         yield f"{expert} deals out experts, and this model has none. Remove it."
-    if layout.weight_shards % layout.expert:
-        yield f"{expert} must divide shard x context, which is {layout.weight_shards}."
+    if mesh.weight_shards % mesh.expert:
+        yield f"{expert} must divide shard x context, which is {mesh.weight_shards}."

@@ -55,10 +55,10 @@ class _Line:
 
 class _Stage(Stage):
     def __init__(self, placement: "PipelinePlacement", model: TransformerDecoder) -> None:
-        stages, self._placement, self._model = placement.layout.pipeline, placement, model
+        stages, self._placement, self._model = placement.mesh.pipeline, placement, model
         self.layers = stage_layers(model.architecture, stages)[placement.stage]
         self.is_first, self.is_last = placement.stage == 0, placement.stage == stages - 1
-        self.stream_shards = placement.layout.tensor
+        self.stream_shards = placement.mesh.tensor
 
     def receive(self, into: Tensor) -> Tensor:
         self._placement.onward.receive(into)
@@ -81,13 +81,13 @@ class PipelinePlacement(FSDPPlacement):
 
     runs_passes_in_turn = False
 
-    def __init__(self, backend: Backend, layout: MeshShape, ranks: np.ndarray, section: ParallelSection) -> None:
-        super().__init__(backend, layout, ranks, section)
+    def __init__(self, backend: Backend, mesh: MeshShape, ranks: np.ndarray, section: ParallelSection) -> None:
+        super().__init__(backend, mesh, ranks, section)
         chains, self.stage = groups_along(ranks, "pipeline"), self._place["pipeline"]
-        self.onward, self._back = _Line(chains, 1, layout.pipeline), _Line(chains, -1, 1)
+        self.onward, self._back = _Line(chains, 1, mesh.pipeline), _Line(chains, -1, 1)
         self._ends = _own_group([[chain[0], chain[-1]] for chain in chains])
         self._peers = _own_group(groups_along(ranks, *AXES[1:]))
-        self._lag = layout.pipeline - 1 - self.stage
+        self._lag = mesh.pipeline - 1 - self.stage
         self.counts_results &= self._lag == 0
         self.current, self._waiting = _Pass([], []), deque[_Pass]()
 
@@ -121,7 +121,7 @@ class PipelinePlacement(FSDPPlacement):
 
     def reduce_gradients(self, model: TransformerDecoder) -> None:
         super().reduce_gradients(model)
-        is_shared = self.stage in (0, self.layout.pipeline - 1) and _ties_ends(model)
+        is_shared = self.stage in (0, self.mesh.pipeline - 1) and _ties_ends(model)
         for name, parameter in self.trainable(model).items():
             if not len(parameter):  # so that a torch optimizer lists the same state on every stage
                 parameter.grad = torch.zeros_like(parameter)

@@ -31,8 +31,8 @@ class Placement:
     runs_passes_in_turn = True  # or else several are under way at once, and no rank can wait for all between two
     data_ranks: Sequence[int] = (0,)  # whose passes this process computes
 
-    def __init__(self, backend: Backend, layout: MeshShape) -> None:
-        self.backend, self.layout = backend, layout
+    def __init__(self, backend: Backend, mesh: MeshShape) -> None:
+        self.backend, self.mesh = backend, mesh
 
     def arrange(self, model: TransformerDecoder) -> None:
         """Makes the changes to shapes and weight specs that this placement needs, before anything is checked."""

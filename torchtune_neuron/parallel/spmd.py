@@ -23,15 +23,15 @@ _BATCH = ("replicate", "shard")
 class SPMDPlacement(Placement):
     """Each host runs the same program on the same passes, and sends its devices their parts."""
 
-    def __init__(self, backend: Backend, layout: MeshShape) -> None:
-        super().__init__(backend, layout)
-        self._mesh = spmd.Mesh(np.arange(layout.devices), layout[:3], layout._fields[:3])
+    def __init__(self, backend: Backend, mesh: MeshShape) -> None:
+        super().__init__(backend, mesh)
+        self._device_mesh = spmd.Mesh(np.arange(mesh.devices), mesh[:3], mesh._fields[:3])
         self.is_copy = torch.distributed.is_initialized() and torch.distributed.get_rank() > 0
         self._specs: dict[str, tuple] = {}
-        self.data_ranks = range(layout.data_ranks)
+        self.data_ranks = range(mesh.data_ranks)
 
     def place(self, model: TransformerDecoder) -> None:
-        dims = sharded_dims(model, self.layout.tensor)
+        dims = sharded_dims(model, self.mesh.tensor)
         specs = {name: self._spec(parameter, dims.get(parameter)) for name, parameter in model.named_parameters()}
         self._specs = specs | self._specs
         for name, parameter in list(model.named_parameters()):
@@ -67,7 +67,7 @@ class SPMDPlacement(Placement):
     def _mark_stream(self, block: nn.Module, arguments: Any, result: Any) -> None:
         """Cuts the stream along the sequence too, so that the tensor axis does not repeat the norms."""
         stream = result[0] if isinstance(result, tuple) else result
-        self._marked(stream, (_BATCH, None if stream.shape[1] % self.layout.tensor else "tensor", None))
+        self._marked(stream, (_BATCH, None if stream.shape[1] % self.mesh.tensor else "tensor", None))
 
     def _spec(self, parameter: nn.Parameter, tensor_dim: int | None) -> tuple:
         axes: list[Any] = [None] * parameter.dim()
@@ -75,14 +75,14 @@ class SPMDPlacement(Placement):
             axes[tensor_dim] = "tensor"
         if parameter.dim() == 2:
             axes[axes.index(None)] = "shard"
-        sizes = self.layout._asdict()
+        sizes = self.mesh._asdict()
         return tuple(
             axis if axis and size % sizes[axis] == 0 else None for axis, size in zip(axes, parameter.shape, strict=True)
         )
 
     def _marked(self, tensor: Tensor, spec: tuple) -> Tensor:
-        if self.layout.devices > 1:
-            spmd.mark_sharding(tensor, self._mesh, spec)
+        if self.mesh.devices > 1:
+            spmd.mark_sharding(tensor, self._device_mesh, spec)
         return tensor
 
 

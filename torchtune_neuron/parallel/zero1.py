@@ -19,8 +19,8 @@ from torchtune_neuron.parallel.tensor import apply_tensor_parallel, arrange_for_
 class Zero1Placement(Placement):
     """A core holds its tensor shard of the model, and of that only some rows of the master weights and moments."""
 
-    def __init__(self, backend: Backend, layout: MeshShape, ranks: np.ndarray) -> None:
-        super().__init__(backend, layout)
+    def __init__(self, backend: Backend, mesh: MeshShape, ranks: np.ndarray) -> None:
+        super().__init__(backend, mesh)
         self._tensor, self._data, self._world = (
             XLAGroup(groups_along(ranks, *axes), dist.get_rank()) for axes in (["tensor"], ["shard"], AXES)
         )
@@ -30,11 +30,11 @@ class Zero1Placement(Placement):
         self.data_ranks, self.counts_results = (self._data.rank,), self._tensor.rank == 0
 
     def arrange(self, model: TransformerDecoder) -> None:
-        if self.layout.tensor > 1:
-            arrange_for_shards(model, self.layout.tensor)
+        if self.mesh.tensor > 1:
+            arrange_for_shards(model, self.mesh.tensor)
 
     def place(self, model: TransformerDecoder) -> None:
-        if self.layout.tensor > 1:
+        if self.mesh.tensor > 1:
             apply_tensor_parallel(model, self._tensor, self._note_cut)
         for name, parameter in model.named_parameters():
             self._shapes[name] = parameter.shape

@@ -16,32 +16,32 @@ _MOST_CHANGES, _MOST_OFFERS, _SHORTEST_PASS = 4, 5, 512
 _Change = tuple[str, Callable[[MemoryInputs], MemoryInputs]]
 
 
-def changes_that_fit(setup: MemoryInputs, config: Config, backend: Backend, budget: int) -> str:
-    changes = list(_changes(setup, config, backend))
+def changes_that_fit(inputs: MemoryInputs, config: Config, backend: Backend, budget: int) -> str:
+    changes = list(_changes(inputs, config, backend))
     fitting: list[tuple[list[str], int]] = []
     for count in range(1, _MOST_CHANGES + 1):
         for chosen in combinations(changes, count):
             names = [name for name, _ in chosen]
             if not any(set(earlier) <= set(names) for earlier, _ in fitting):
-                memory = estimate(reduce(lambda changed, change: change[1](changed), chosen, setup))
+                memory = estimate(reduce(lambda changed, change: change[1](changed), chosen, inputs))
                 fitting += [(names, memory.peak)] * memory.fits(budget)
     offers = [f"{' '.join(names)} ({gib(peak)})" for names, peak in fitting[:_MOST_OFFERS]]
-    for shard in (setup.layout.shard << doublings for doublings in range(1, 10)):
+    for shard in (inputs.mesh.shard << doublings for doublings in range(1, 10)):
         spread = replace(
-            setup, layout=setup.layout._replace(shard=shard), is_fsdp=not setup.shards_only_state, reshards=True
+            inputs, mesh=inputs.mesh._replace(shard=shard), is_fsdp=not inputs.shards_only_state, reshards=True
         )
         if (memory := estimate(spread)).fits(budget):
-            offers.append(f"a distributed recipe on {spread.layout.devices} devices ({gib(memory.peak)})")
+            offers.append(f"a distributed recipe on {spread.mesh.devices} devices ({gib(memory.peak)})")
             break
     return "\n  ".join(["Each of these would fit:", *offers]) if offers else "Choose a smaller model."
 
 
-def _changes(setup: MemoryInputs, config: Config, backend: Backend) -> Iterator[_Change]:
+def _changes(inputs: MemoryInputs, config: Config, backend: Backend) -> Iterator[_Change]:
     """Yields the changes that save memory. Those that leave the result as it is come first."""
-    if setup.checkpointing is not True:
+    if inputs.checkpointing is not True:
         yield "activation_checkpointing=true", lambda each: replace(each, checkpointing=True)
-    if setup.tokens > _SHORTEST_PASS and not setup.steps_in_backward:
-        tokens = max(_SHORTEST_PASS, setup.tokens // 4)
+    if inputs.tokens > _SHORTEST_PASS and not inputs.steps_in_backward:
+        tokens = max(_SHORTEST_PASS, inputs.tokens // 4)
         shorter = (
             f" max_seq_len={tokens}" if (config.max_seq_len or 0) > tokens and config.tokens_per_pass == "auto" else ""
         )
@@ -49,24 +49,24 @@ def _changes(setup: MemoryInputs, config: Config, backend: Backend) -> Iterator[
             f"tokens_per_pass={tokens}{shorter}",
             lambda each: replace(each, tokens=tokens, targets=min(each.targets, tokens), passes=2),
         )
-    if setup.is_fsdp and not setup.reshards:
+    if inputs.is_fsdp and not inputs.reshards:
         yield "parallel.reshard_after_forward=true", lambda each: replace(each, reshards=True)
-    if backend.offloads_well and setup.checkpointing is True and not setup.offloads_activations:
+    if backend.offloads_well and inputs.checkpointing is True and not inputs.offloads_activations:
         yield "activation_offloading=true", lambda each: replace(each, offloads_activations=True)
-    if backend.offloads_well and setup.is_fsdp and not setup.cpu_offload:
+    if backend.offloads_well and inputs.is_fsdp and not inputs.cpu_offload:
         yield "parallel.cpu_offload=true", lambda each: replace(each, cpu_offload=True)
-    if setup.trained_size > 2:
+    if inputs.trained_size > 2:
         yield "dtype=bf16", lambda each: replace(each, trained_size=2, compute_size=2)
-    if isinstance(config.optimizer, OptimizerSection) and not uses_muon(config) and not setup.lora_spec:
-        if not setup.state_size:
+    if isinstance(config.optimizer, OptimizerSection) and not uses_muon(config) and not inputs.lora_spec:
+        if not inputs.state_size:
             yield "optimizer.state_bits=8", lambda each: replace(each, state_size=2)
-        if setup.layout.devices == setup.passes == 1 and not setup.steps_in_backward:
+        if inputs.mesh.devices == inputs.passes == 1 and not inputs.steps_in_backward:
             yield (
                 "optimizer.in_backward=true clip_grad_norm=null",
                 lambda each: replace(each, steps_in_backward=True),
             )
-    usual = setup.lora_spec or LoRASpec(rank=16, alpha=32, targets=tuple(setup.architecture.projections))
-    if not setup.lora_spec:
+    usual = inputs.lora_spec or LoRASpec(rank=16, alpha=32, targets=tuple(inputs.architecture.projections))
+    if not inputs.lora_spec:
         yield "lora.rank=16", lambda each: replace(each, lora_spec=usual)
     if not usual.quantize_base:
         yield "lora.quantize_base=true", lambda each: replace(each, lora_spec=replace(usual, quantize_base=True))

@@ -1,4 +1,4 @@
-"""The ways to run a job on one layout: each size of pass, with and without recomputing and resharding, measured."""
+"""The ways to run a job on one mesh: each size of pass, with and without recomputing and resharding, measured."""
 
 import math
 from collections.abc import Iterator
@@ -27,7 +27,7 @@ _WORTH_DOUBLING = 0.97  # a share of the computed tokens
 
 class Choice(NamedTuple):
     packer: Packer
-    setup: MemoryInputs
+    inputs: MemoryInputs
     forward: Forward  # of the run, with each pass's overhead
     computed: int
     padding: int
@@ -41,37 +41,39 @@ class Choices:
         self._backend, self._strategy, self._compiles = backend, strategy, compiles
         self._passes = cache(lambda packer: [packer.pack(step).passes for step in workload.steps])
 
-    def on(self, layout: MeshShape) -> Iterator[Choice]:
+    def on(self, mesh: MeshShape) -> Iterator[Choice]:
         config = self._config
         asked = True if config.activation_offloading else config.activation_checkpointing
         recomputing: list[bool | str] = [False, "selective", True] if asked == "auto" else [asked]
         asked = parallel_of(config).reshard_after_forward
-        resharding = [asked] if asked != "auto" else [False, True] if layout.weight_shards > 1 else [False]
-        for choice in (self._measured(packer, layout) for packer in self._packers(layout)):
+        resharding = [asked] if asked != "auto" else [False, True] if mesh.weight_shards > 1 else [False]
+        for choice in (self._measured(packer, mesh) for packer in self._packers(mesh)):
             for checkpointing, reshards in product(recomputing, resharding):
-                yield choice._replace(setup=replace(choice.setup, checkpointing=checkpointing, reshards=bool(reshards)))
+                yield choice._replace(
+                    inputs=replace(choice.inputs, checkpointing=checkpointing, reshards=bool(reshards))
+                )
 
-    def _packers(self, layout: MeshShape) -> Iterator[Packer]:
+    def _packers(self, mesh: MeshShape) -> Iterator[Packer]:
         config, backend, workload = self._config, self._backend, self._workload
         packings = [config.packing] if config.packing != "auto" else ["tree", "none"] if backend.is_static else ["tree"]
         for packing in packings:
             asked = config.tokens_per_pass
-            most = backend.largest_useful_pass * layout.context if asked == "auto" else asked
+            most = backend.largest_useful_pass * mesh.context if asked == "auto" else asked
             packer = Packer(
                 packing=packing,
                 tokens_per_pass=most,
                 max_seq_len=workload.max_seq_len,
-                data_ranks=layout.data_ranks,
-                slot_multiple=math.lcm(backend.slot_multiple, layout.tensor * layout.context),  # both cut the sequence
+                data_ranks=mesh.data_ranks,
+                slot_multiple=math.lcm(backend.slot_multiple, mesh.tensor * mesh.context),  # both cut the sequence
                 most_runs=config.hardware.flash_calls if packing == "tree" else None,
                 fewest_slots=backend.fewest_slots,
                 pads_targets=backend.slot_multiple > 1,
             )
             if backend.is_static:
                 # A pass larger than a rank's share of the largest step would be padding.
-                needed = max(slots_needed(step, share=packing != "none") for step in workload.steps) / layout.data_ranks
+                needed = max(slots_needed(step, share=packing != "none") for step in workload.steps) / mesh.data_ranks
                 most = most if asked != "auto" else min(most, round(8 * needed))
-                options = static.shapes(packer, workload, most, layout.tensor)
+                options = static.shapes(packer, workload, most, mesh.tensor)
                 yield from options if asked == "auto" else options[-1:]
             elif config.steps_in_backward:
                 yield self._one_pass_a_step(packer)
@@ -114,9 +116,9 @@ class Choices:
             return workload.longest_sequence * workload.most_sequences
         return workload.largest_tree if packer.merges_prefixes else workload.longest_concat_row
 
-    def _measured(self, packer: Packer, layout: MeshShape) -> Choice:
+    def _measured(self, packer: Packer, mesh: MeshShape) -> Choice:
         job, config, backend, workload = self._job, self._config, self._backend, self._workload
-        model, ranks, shape = job.base.architecture, layout.data_ranks, packer.shape
+        model, ranks, shape = job.base.architecture, mesh.data_ranks, packer.shape
         steps = self._passes(packer)
         passes = [each for step in steps for each in step]
         computed = workload.total([sum(map(packer.computed_slots, step)) for step in steps])
@@ -130,7 +132,7 @@ class Choices:
         trained, computing = PRECISIONS[config.dtype]
         if shape:
             tokens, targets = shape.rows * shape.slots, shape.rows * shape.targets
-            is_flash = backend.has_static_flash and static.reaches_flash_kernel(packer, model, layout.tensor)
+            is_flash = backend.has_static_flash and static.reaches_flash_kernel(packer, model, mesh.tensor)
             dense_keys = 0 if is_flash else shape.slots
             all_targets, keys = count * targets, dense_keys or shape.slots / 2
             score_bytes: float = dense_keys * 4  # in fp32
@@ -149,7 +151,7 @@ class Choices:
             if packer.merges_prefixes:
                 keys = backend.computed_keys(model, computing, width, workload.mean_context)
         is_8_bit = isinstance(config.optimizer, OptimizerSection) and config.optimizer.state_bits
-        setup = MemoryInputs(
+        inputs = MemoryInputs(
             architecture=model,
             frozen_models=tuple(each.architecture for each in job.frozen_models.values()),
             frozen=job.selection.frozen,
@@ -158,10 +160,10 @@ class Choices:
             trained_size=trained.itemsize,
             compute_size=computing.itemsize,
             state_size=2 if is_8_bit else None,
-            layout=layout,
-            is_fsdp=layout.devices > 1 and self._strategy != "zero1",
+            mesh=mesh,
+            is_fsdp=mesh.devices > 1 and self._strategy != "zero1",
             shards_only_state=self._strategy == "zero1",
-            cpu_offload=parallel_of(config).cpu_offload and backend.has_own_memory and layout.devices > 1,
+            cpu_offload=parallel_of(config).cpu_offload and backend.has_own_memory and mesh.devices > 1,
             offloads_activations=config.activation_offloading and backend.has_own_memory,
             steps_in_backward=config.steps_in_backward,
             tokens=tokens,
@@ -179,7 +181,7 @@ class Choices:
         forward = Forward.of(model, computed + count * backend.pass_overhead, all_targets, keys)
         rounds = [[step[first : first + ranks] for first in range(0, len(step), ranks)] for step in steps]
         slowest = workload.total([sum(max(map(packer.computed_slots, each)) for each in step) for step in rounds])
-        return Choice(packer, setup, forward, computed, computed - useful, count // ranks, slowest * ranks / computed)
+        return Choice(packer, inputs, forward, computed, computed - useful, count // ranks, slowest * ranks / computed)
 
     def cache_bytes(self, prompts: int) -> int:
         workload, generation = self._workload, self._job.method.generation

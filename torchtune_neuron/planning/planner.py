@@ -78,9 +78,9 @@ class Planner:
         best, smallest = self._search(budget)
         if best is None:
             assert budget is not None
-            advice = changes_that_fit(smallest.setup, config, backend, budget)
+            advice = changes_that_fit(smallest.inputs, config, backend, budget)
             raise UserError(
-                f"This job needs {gib(estimate(smallest.setup).peak)} on each device, and {gib(budget)} can be used. "
+                f"This job needs {gib(estimate(smallest.inputs).peak)} on each device, and {gib(budget)} can be used. "
                 f"{advice}\nTo try anyway, raise hardware.memory_gib."
             )
         return self._plan(self._with_largest_cache(best, budget), budget)
@@ -90,68 +90,68 @@ class Planner:
         workload, generation = self._workload, self._job.method.generation
         if not (generation and isinstance(workload, RolloutWorkload)):
             return choice
-        prompts = math.ceil(max(map(len, workload.prompts)) / choice.setup.layout.data_ranks)
+        prompts = math.ceil(max(map(len, workload.prompts)) / choice.inputs.mesh.data_ranks)
         counts = range(max(1, min(prompts, self._backend.most_sequences // generation.group_size)), 0, -1)
-        setups = (replace(choice.setup, cache_bytes=self._choices.cache_bytes(count)) for count in counts)
-        return choice._replace(setup=next(setup for setup in setups if estimate(setup).fits(budget)))
+        candidates = (replace(choice.inputs, cache_bytes=self._choices.cache_bytes(count)) for count in counts)
+        return choice._replace(inputs=next(inputs for inputs in candidates if estimate(inputs).fits(budget)))
 
     def _cost(self, choice: Choice) -> float:
-        setup, forward = choice.setup, choice.forward
+        inputs, forward = choice.inputs, choice.forward
         flops = forward.with_backward(**self._backward)
-        flops += forward.recomputed(setup.checkpointing, is_compiled=setup.kernels == "compiled")
-        return flops * (_RESHARDING if setup.reshards else 1) / (1 - self._idle_share(choice))
+        flops += forward.recomputed(inputs.checkpointing, is_compiled=inputs.kernels == "compiled")
+        return flops * (_RESHARDING if inputs.reshards else 1) / (1 - self._idle_share(choice))
 
     def _idle_share(self, choice: Choice) -> float:
-        fill = (choice.setup.layout.pipeline - 1) * self._workload.total_steps
+        fill = (choice.inputs.mesh.pipeline - 1) * self._workload.total_steps
         return fill / (choice.rounds + fill)
 
     def _waiting_share(self, choice: Choice) -> float | None:
         """The share of a device's time that it waits for transfers, if the hardware's rates are known."""
-        hardware, devices = self._config.hardware, choice.setup.layout.devices
+        hardware, devices = self._config.hardware, choice.inputs.mesh.devices
         if not (self._knows_rates and hardware.peak_tflops):
             return None
         flops = self._cost(choice) * (1 - self._idle_share(choice)) * choice.unevenness
         computing = flops / choice.rounds / devices / (hardware.peak_tflops * 1e12 * hardware.utilisation)
-        waiting = waiting_seconds(choice.setup, hardware, self._trained, computing)
+        waiting = waiting_seconds(choice.inputs, hardware, self._trained, computing)
         return waiting / (waiting + computing)
 
     def _price(self, choice: Choice) -> float:
-        """A choice's time, in FLOPs, as far as it can be compared across layouts."""
-        axes = sum(degree > 1 for degree in choice.setup.layout[2:])
+        """A choice's time, in FLOPs, as far as it can be compared across meshes."""
+        axes = sum(degree > 1 for degree in choice.inputs.mesh[2:])
         return self._cost(choice) * choice.unevenness * _EACH_AXIS**axes / (1 - (self._waiting_share(choice) or 0))
 
-    def _fuses(self, layout: MeshShape) -> bool:
+    def _fuses(self, mesh: MeshShape) -> bool:
         """Whether the projections of one input share a matrix. `auto` leaves them apart for what may need them so."""
         config, parallel = self._config, parallel_of(self._config)
         if uses_muon(config) and not config.lora:  # it orthogonalises each projection alone
             return False
-        if self._strategy == "spmd" and layout.tensor > 1:  # the compiler would move the parts between shards
+        if self._strategy == "spmd" and mesh.tensor > 1:  # the compiler would move the parts between shards
             return False
         is_own = config.modules or parallel.sharding or isinstance(config.optimizer, Component)
         return self._backend.fuses_by_default and not is_own if parallel.fuse == "auto" else bool(parallel.fuse)
 
     def _search(self, budget: int | None) -> tuple[Choice | None, Choice]:
-        """The best choice that fits, and the smallest of the first layout.
+        """The best choice that fits, and the smallest of the first mesh.
 
-        The first plain layout that fits stands, unless another axis gains enough and the config gives no plain degree.
+        The first plain mesh that fits stands, unless another axis gains enough and the config gives no plain degree.
         A pipeline asks more of a recipe, so it is tried only if nothing else fits, or if transfers would take most of
         the time.
         """
-        layouts = self._layouts()
-        first = list(self._choices.on(layouts[0]))
+        meshes = self._meshes()
+        first = list(self._choices.on(meshes[0]))
         best = None
-        for layout in (each for each in layouts if each.is_plain):
-            if best := self._best_of(first if layout == layouts[0] else self._choices.on(layout), budget):
+        for mesh in (each for each in meshes if each.is_plain):
+            if best := self._best_of(first if mesh == meshes[0] else self._choices.on(mesh), budget):
                 break
         for in_stages in (False, True):
             if best and not self._may_be_beaten(best, in_stages):
                 continue
-            others = (each for each in layouts if not each.is_plain and (each.pipeline > 1) == in_stages)
+            others = (each for each in meshes if not each.is_plain and (each.pipeline > 1) == in_stages)
             rivals = filter(None, (self._best_of(self._choices.on(each), budget) for each in others))
             rival = min(rivals, key=self._price, default=None) if self._knows_rates else next(rivals, None)
             if rival and (not best or _WORTH_A_SEARCH * self._price(rival) < self._price(best)):
                 best = rival
-        return best, min(first, key=lambda choice: estimate(choice.setup).peak)
+        return best, min(first, key=lambda choice: estimate(choice.inputs).peak)
 
     def _may_be_beaten(self, choice: Choice, by_a_pipeline: bool) -> bool:
         asked = parallel_of(self._config)
@@ -160,49 +160,49 @@ class Planner:
             return False
         return waiting > 0.5 if by_a_pipeline else self._price(choice) > _WORTH_A_SEARCH * self._cost(choice)
 
-    def _layouts(self) -> list[MeshShape]:
+    def _meshes(self) -> list[MeshShape]:
         job, asked = self._job, parallel_of(self._config)
         models = [each.architecture for each in (job.base, *job.frozen_models.values())]
-        layouts = mesh_shapes(self._config, models, self._devices)
+        meshes = mesh_shapes(self._config, models, self._devices)
         # Left at `auto`, an axis is not tried where it is refused, or where a part of the job is the user's own.
         is_own = self._config.modules or isinstance(self._config.optimizer, Component)
         if job.method.generation or self._backend.is_static or is_own:
             unasked = [axis for axis in ("pipeline", "context", "expert") if getattr(asked, axis) == "auto"]
             unasked += ["tensor"] * bool(job.method.generation) + ["replicate"] * (self._strategy == "zero1")
-            layouts = [each for each in layouts if all(getattr(each, axis) == 1 for axis in unasked)]
-        if not layouts:
+            meshes = [each for each in meshes if all(getattr(each, axis) == 1 for axis in unasked)]
+        if not meshes:
             raise UserError(f"The parallel keys leave some of this run's {self._devices} devices idle. Raise a degree.")
-        return layouts
+        return meshes
 
     def _best_of(self, choices: Iterable[Choice], budget: int | None) -> Choice | None:
-        self._rivals = [choice for choice in choices if estimate(choice.setup).fits(budget)]
+        self._rivals = [choice for choice in choices if estimate(choice.inputs).fits(budget)]
         return min(self._rivals, key=self._price if self._knows_rates else self._cost, default=None)
 
     def _plan(self, best: Choice, budget: int | None) -> Plan:
         job, workload, model = self._job, self._workload, self._job.base.architecture
         work = (best.computed - best.padding, workload.trained, workload.mean_context)
-        setup, hardware = best.setup, self._config.hardware
+        inputs, hardware = best.inputs, self._config.hardware
         flops = Forward.of(model, *work).with_backward(**self._backward) * job.method.updates_per_step
-        flops += sum(sum(Forward.of(each, *work)) for each in setup.frozen_models)
+        flops += sum(sum(Forward.of(each, *work)) for each in inputs.frozen_models)
         is_live = job.method.generation or job.method.keeps_starting_weights
         flops += job.method.reference_forwards * sum(Forward.of(model, *work)) / (1 if is_live else workload.epochs)
-        rate = (hardware.peak_tflops or 0) * 1e12 * hardware.utilisation * setup.layout.devices
+        rate = (hardware.peak_tflops or 0) * 1e12 * hardware.utilisation * inputs.mesh.devices
         idle, waiting = self._idle_share(best), self._waiting_share(best)
         return Plan(
             device=self._backend.name,
             strategy=self._strategy,
-            mesh=setup.layout,
+            mesh=inputs.mesh,
             packer=best.packer,
-            recompute=setup.checkpointing,
-            reshard=setup.reshards,
+            recompute=inputs.checkpointing,
+            reshard=inputs.reshards,
             compile=self._compiles,
-            fuse=self._fuses(setup.layout),
-            memory_inputs=setup,
-            memory=estimate(setup),
+            fuse=self._fuses(inputs.mesh),
+            memory_inputs=inputs,
+            memory=estimate(inputs),
             budget=budget,
             trained_parameters=self._trained,
             steps=workload.total_steps,
-            passes=best.setup.passes,
+            passes=best.inputs.passes,
             tokens=workload.tokens,
             tokens_computed=best.computed,
             tokens_padding=best.padding,
@@ -217,7 +217,7 @@ class Planner:
     def _static_notes(self, best: Choice) -> Iterator[str]:
         packer, config, share = best.packer, self._config, best.padding / best.computed
         assert packer.shape is not None
-        is_flash = static.reaches_flash_kernel(packer, self._job.base.architecture, best.setup.layout.tensor)
+        is_flash = static.reaches_flash_kernel(packer, self._job.base.architecture, best.inputs.mesh.tensor)
         others = [self._cost(choice) for choice in self._rivals if choice.packer.packing != packer.packing]
         if config.packing != "auto":
             why = "as asked"
@@ -232,7 +232,7 @@ class Planner:
             * self._backend.has_static_flash
             + "."
         )
-        if share > _MOSTLY_PADDING and best.setup.passes == 1:
+        if share > _MOSTLY_PADDING and best.inputs.passes == 1:
             key = "global_batch_tokens" if config.global_batch_tokens else "global_batch_size"
             yield (
                 f"warning: A step is too small for {packer.data_ranks} data-parallel ranks, and is mostly "

@@ -9,9 +9,9 @@ _NODE = 8  # devices, unless the profile says
 _NEVER_HIDDEN = 0.1  # the share of FSDP's transfers that computing does not cover
 
 
-def waiting_seconds(setup: MemoryInputs, hardware: HardwareSection, trained: int, computing: float) -> float:
+def waiting_seconds(inputs: MemoryInputs, hardware: HardwareSection, trained: int, computing: float) -> float:
     """`computing` is the pass's own seconds on a device, and `trained` the number of trained parameters."""
-    model, layout, narrow = setup.architecture, setup.layout, setup.compute_size
+    model, mesh, narrow = inputs.architecture, inputs.mesh, inputs.compute_size
     link, network = (1e9 * (each or 1) for each in (hardware.link_gb_per_s, hardware.network_gb_per_s))
     node = hardware.devices or _NODE
 
@@ -22,26 +22,26 @@ def waiting_seconds(setup: MemoryInputs, hardware: HardwareSection, trained: int
         return size * (ranks - 1) / ranks / (link if ranks * stride <= node else across)
 
     experts = sum(each.weights for _, each in model.linear_layers if each.experts > 1)
-    gathers = 2 if setup.reshards else 1 / setup.passes
-    each_weight = (gathers * narrow + FP32 * trained / model.parameters) / layout.tensor / layout.pipeline
-    shards, ranks = layout.weight_shards, layout.expert
-    sharded = seconds((model.parameters - experts) * each_weight, shards, layout.tensor)
+    gathers = 2 if inputs.reshards else 1 / inputs.passes
+    each_weight = (gathers * narrow + FP32 * trained / model.parameters) / mesh.tensor / mesh.pipeline
+    shards, ranks = mesh.weight_shards, mesh.expert
+    sharded = seconds((model.parameters - experts) * each_weight, shards, mesh.tensor)
     sharded += seconds(experts / ranks * each_weight, shards // ranks, ranks)
-    stride = shards * layout.tensor
-    sharded += seconds(2 * FP32 * trained / stride / layout.pipeline / setup.passes, layout.replicate, stride)
+    stride = shards * mesh.tensor
+    sharded += seconds(2 * FP32 * trained / stride / mesh.pipeline / inputs.passes, mesh.replicate, stride)
 
     # Activations travel in forward and in backward, and once more if they are recomputed.
-    row = setup.tokens / layout.context * narrow * (2 + (setup.checkpointing is True)) / layout.pipeline
+    row = inputs.tokens / mesh.context * narrow * (2 + (inputs.checkpointing is True)) / mesh.pipeline
     mixed = routed = 0
     for layer in model.layers:
         if isinstance(mixer := layer.mixer, AttentionSpec):
-            mixed += 2 * (mixer.num_heads + max(mixer.num_kv_heads, layout.context)) * mixer.head_dim
+            mixed += 2 * (mixer.num_heads + max(mixer.num_kv_heads, mesh.context)) * mixer.head_dim
         else:
             mixed += 4 * mixer.channels if isinstance(mixer, DeltaSpec) else 2 * model.hidden_size
         routed += 2 * layer.experts.top_k * model.hidden_size if layer.experts else 0
-    blocking = seconds(4 * model.num_layers * model.hidden_size * row, layout.tensor, 1)
-    blocking += seconds(mixed * row / layout.tensor, layout.context, layout.tensor, is_ring=False)
+    blocking = seconds(4 * model.num_layers * model.hidden_size * row, mesh.tensor, 1)
+    blocking += seconds(mixed * row / mesh.tensor, mesh.context, mesh.tensor, is_ring=False)
     blocking += seconds(routed * row, ranks, 1, is_ring=False)
-    stream = setup.tokens / layout.context / layout.tensor * model.hidden_size * narrow
-    blocking += 2 * stream / (link if layout.devices <= node else network) * (layout.pipeline > 1)
+    stream = inputs.tokens / mesh.context / mesh.tensor * model.hidden_size * narrow
+    blocking += 2 * stream / (link if mesh.devices <= node else network) * (mesh.pipeline > 1)
     return blocking + max(_NEVER_HIDDEN * sharded, sharded - computing)

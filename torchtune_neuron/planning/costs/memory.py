@@ -34,103 +34,103 @@ class Memory(NamedTuple):
         return not budget or self.peak + self.activations / 10 <= budget
 
 
-def estimate(setup: MemoryInputs) -> Memory:
+def estimate(inputs: MemoryInputs) -> Memory:
     """Estimates a step's peak, on the device where it is highest."""
-    if setup.layout.pipeline == 1:
-        return estimate_stage(setup)
-    stages = {0, 1, setup.layout.pipeline - 1}  # later ones hold fewer passes than the second
-    return max((estimate_stage(setup.of_stage(stage)) for stage in stages), key=lambda memory: memory.peak)
+    if inputs.mesh.pipeline == 1:
+        return estimate_stage(inputs)
+    stages = {0, 1, inputs.mesh.pipeline - 1}  # later ones hold fewer passes than the second
+    return max((estimate_stage(inputs.of_stage(stage)) for stage in stages), key=lambda memory: memory.peak)
 
 
-def estimate_stage(setup: MemoryInputs) -> Memory:
+def estimate_stage(inputs: MemoryInputs) -> Memory:
     """Estimates one stage's peak: the largest of the moments at which it can come."""
-    model, layout, wide, narrow = setup.architecture, setup.layout, setup.trained_size, setup.compute_size
-    block, table = _block_parameters(model, layout.tensor), model.vocab_size * model.hidden_size / layout.tensor
-    count = setup.is_first or setup.is_last if model.tied else setup.is_first + setup.is_last
-    tables, shards = count * table + model.input_parameters, layout.weight_shards
+    model, mesh, wide, narrow = inputs.architecture, inputs.mesh, inputs.trained_size, inputs.compute_size
+    block, table = _block_parameters(model, mesh.tensor), model.vocab_size * model.hidden_size / mesh.tensor
+    count = inputs.is_first or inputs.is_last if model.tied else inputs.is_first + inputs.is_last
+    tables, shards = count * table + model.input_parameters, mesh.weight_shards
     # Under expert parallelism, FSDP gathers only a rank's own experts.
     experts = max(
         sum(x.weights for x in layer.projections(model.hidden_size).values() if x.experts > 1) for layer in model.layers
     )
-    gathered = 1 - experts * (1 - 1 / layout.expert) / model.block_parameters
+    gathered = 1 - experts * (1 - 1 / mesh.expert) / model.block_parameters
     layers = sum(each.weights for _, each in model.linear_layers) / model.block_parameters  # in units of the largest
-    if setup.lora_spec:
-        trained, trained_size = adapter_parameters(model, setup.lora_spec) / layout.tensor, FP32
-        per_weight = 0.5 + 2 / nf4.block_size(model.hidden_size) if setup.lora_spec.quantize_base else narrow
+    if inputs.lora_spec:
+        trained, trained_size = adapter_parameters(model, inputs.lora_spec) / mesh.tensor, FP32
+        per_weight = 0.5 + 2 / nf4.block_size(model.hidden_size) if inputs.lora_spec.quantize_base else narrow
         block_bytes = block * per_weight + trained * FP32 / layers
         weights = layers * block_bytes + tables * narrow
     else:
         trained, trained_size, block_bytes = layers * block + tables, wide, block * narrow
         weights = trained * wide
-    frozen = setup.frozen.parameters / layout.tensor
+    frozen = inputs.frozen.parameters / mesh.tensor
     trained = max(0, trained - frozen)
-    gradients, state = trained * trained_size, trained * (setup.state_size or 2 * trained_size)
+    gradients, state = trained * trained_size, trained * (inputs.state_size or 2 * trained_size)
     trained_tables = (
-        table * ((not setup.frozen.embedding) + (not (model.tied or setup.frozen.head))) * (not setup.lora_spec)
+        table * ((not inputs.frozen.embedding) + (not (model.tied or inputs.frozen.head))) * (not inputs.lora_spec)
     )
-    state -= setup.has_one_moment * (trained - trained_tables) * trained_size
+    state -= inputs.has_one_moment * (trained - trained_tables) * trained_size
     # Sampling shares the weights where they are whole, and in the dtype that it computes in.
-    sampled_copy = weights if setup.lora_spec else weights * narrow / wide
-    sampled_copy *= setup.is_fsdp or (wide != narrow and not setup.lora_spec)
-    starting_weights = setup.holds_starting_weights * gradients / shards
-    if setup.shards_only_state:
-        state = (state + 2 * gradients) / layout.data_ranks
-        weights, gradients = (weights, gradients) if setup.lora_spec else (trained * narrow, trained * narrow)
+    sampled_copy = weights if inputs.lora_spec else weights * narrow / wide
+    sampled_copy *= inputs.is_fsdp or (wide != narrow and not inputs.lora_spec)
+    starting_weights = inputs.holds_starting_weights * gradients / shards
+    if inputs.shards_only_state:
+        state = (state + 2 * gradients) / mesh.data_ranks
+        weights, gradients = (weights, gradients) if inputs.lora_spec else (trained * narrow, trained * narrow)
     else:
         weights, gradients, state = (each / shards for each in (weights, gradients, state))
     on_host = (
-        setup.offloads_activations
+        inputs.offloads_activations
         * model.num_layers
-        * setup.tokens
-        / layout.context
-        * stream_bytes(setup)
-        * setup.open_passes
+        * inputs.tokens
+        / mesh.context
+        * stream_bytes(inputs)
+        * inputs.open_passes
     )
-    if setup.cpu_offload:
+    if inputs.cpu_offload:
         on_host, weights, gradients, state = on_host + weights + gradients + state, 0, 0, 0
-    weights += starting_weights + sum(_frozen_model_bytes(setup, each) for each in setup.frozen_models)
+    weights += starting_weights + sum(_frozen_model_bytes(inputs, each) for each in inputs.frozen_models)
 
-    table_gradient = 0 if setup.lora_spec or setup.frozen.head or not setup.is_last else table * narrow
+    table_gradient = 0 if inputs.lora_spec or inputs.frozen.head or not inputs.is_last else table * narrow
     held_tables = held_block = reducing = casts = 0.0
-    if setup.is_fsdp:
+    if inputs.is_fsdp:
         held_tables, held_block = tables * narrow, block_bytes * gathered
         # A group's gradients are copied to fp32 to be reduced, and the copy before it may still be held.
-        reducing = 0 if setup.lora_spec else block * gathered * (narrow + 2 * FP32)
-    elif wide != narrow and not setup.lora_spec and not setup.shards_only_state:
-        casts = narrow * (table + block * (1 if setup.checkpointing is True else layers))
+        reducing = 0 if inputs.lora_spec else block * gathered * (narrow + 2 * FP32)
+    elif wide != narrow and not inputs.lora_spec and not inputs.shards_only_state:
+        casts = narrow * (table + block * (1 if inputs.checkpointing is True else layers))
 
     def held(blocks_if_resharding: int) -> float:
-        blocks = blocks_if_resharding if setup.reshards else layers
+        blocks = blocks_if_resharding if inputs.reshards else layers
         return held_tables + blocks * held_block + casts + table_gradient
 
-    one_pass, in_backward = kept_activations(replace(setup, tokens=setup.tokens // layout.context))
-    kept = one_pass * setup.open_passes
-    earlier = gradients if setup.passes > 1 else 0
-    in_head = (earlier, kept + held(0) + setup.is_last * _head(setup))
+    one_pass, in_backward = kept_activations(replace(inputs, tokens=inputs.tokens // mesh.context))
+    kept = one_pass * inputs.open_passes
+    earlier = gradients if inputs.passes > 1 else 0
+    in_head = (earlier, kept + held(0) + inputs.is_last * _head(inputs))
     in_block = (earlier, kept + in_backward + held(2) + reducing * FP32 / (narrow + 2 * FP32))
     in_reduction = (earlier, kept - one_pass * min(1, 2 / model.num_layers) + held(1) + reducing)
-    all_gradients = 0 if setup.steps_in_backward else gradients
+    all_gradients = 0 if inputs.steps_in_backward else gradients
     # When backward reaches the first block, the other blocks have traded what they kept for their gradients.
     done = 1 - 1 / model.num_layers
-    of_blocks = max(0, all_gradients - (not setup.lora_spec) * tables * trained_size / shards) * done
+    of_blocks = max(0, all_gradients - (not inputs.lora_spec) * tables * trained_size / shards) * done
     in_first_block = (of_blocks, in_block[1] - done * one_pass)
     # What replicas have summed is kept in fp32 until backward ends.
-    summed = layers * block * FP32 / shards * (layout.replicate > 1 and trained_size < FP32)
-    ending = max(_embedding_backward(setup, table, tables), held_tables + reducing)
+    summed = layers * block * FP32 / shards * (mesh.replicate > 1 and trained_size < FP32)
+    ending = max(_embedding_backward(inputs, table, tables), held_tables + reducing)
     # Before a step's last backward, gathered blocks and later passes are still held.
-    if setup.passes > 1 and setup.is_fsdp:
-        ending += kept - one_pass + (not setup.reshards) * (layers * held_block + held_tables)
+    if inputs.passes > 1 and inputs.is_fsdp:
+        ending += kept - one_pass + (not inputs.reshards) * (layers * held_block + held_tables)
     at_the_end = (all_gradients, summed + ending)
-    in_update = (gradients if not setup.steps_in_backward else table_gradient, _update(setup, table))
-    in_sampling = (0, sampled_copy + setup.cache_bytes + in_backward if setup.cache_bytes else 0)
+    in_update = (gradients if not inputs.steps_in_backward else table_gradient, _update(inputs, table))
+    in_sampling = (0, sampled_copy + inputs.cache_bytes + in_backward if inputs.cache_bytes else 0)
     moments = in_head, in_block, in_reduction, in_first_block, at_the_end, in_update, in_sampling
     at_the_peak, activations = max(moments, key=sum)
-    return Memory(*map(round, (weights, at_the_peak, state, activations, all_gradients, on_host, setup.cache_bytes)))
+    return Memory(*map(round, (weights, at_the_peak, state, activations, all_gradients, on_host, inputs.cache_bytes)))
 
 
-def with_sampling(setup: MemoryInputs) -> Memory:
+def with_sampling(inputs: MemoryInputs) -> Memory:
     """The estimate for a job that also answers a few prompts between steps."""
-    return estimate(replace(setup, cache_bytes=1))
+    return estimate(replace(inputs, cache_bytes=1))
 
 
 def adapter_parameters(model: Architecture, lora_spec: LoRASpec) -> int:
@@ -146,52 +146,52 @@ def _block_parameters(model: Architecture, degree: int) -> float:
     return (model.block_parameters - keys_and_values) / degree + keys_and_values / kv_degree
 
 
-def _frozen_model_bytes(setup: MemoryInputs, model: Architecture) -> float:
-    held = model.parameters / setup.layout.tensor / setup.layout.weight_shards / setup.layout.pipeline
+def _frozen_model_bytes(inputs: MemoryInputs, model: Architecture) -> float:
+    held = model.parameters / inputs.mesh.tensor / inputs.mesh.weight_shards / inputs.mesh.pipeline
     blocks = sum(each.weights for _, each in model.linear_layers)
-    gathered = model.parameters - blocks + 2 * model.block_parameters if setup.is_fsdp else 0
-    return setup.compute_size * (held + gathered / setup.layout.tensor)
+    gathered = model.parameters - blocks + 2 * model.block_parameters if inputs.is_fsdp else 0
+    return inputs.compute_size * (held + gathered / inputs.mesh.tensor)
 
 
-def _head(setup: MemoryInputs) -> float:
-    model, narrow = setup.architecture, setup.compute_size
-    logits = min(setup.targets // setup.layout.context, chunk_of(model, setup.logits_per_chunk)) * model.vocab_size
-    if setup.frozen_models:
+def _head(inputs: MemoryInputs) -> float:
+    model, narrow = inputs.architecture, inputs.compute_size
+    logits = min(inputs.targets // inputs.mesh.context, chunk_of(model, inputs.logits_per_chunk)) * model.vocab_size
+    if inputs.frozen_models:
         per_logit = 8.0 * FP32
-    elif setup.kernels == "compiled" and setup.layout.tensor == 1:
+    elif inputs.kernels == "compiled" and inputs.mesh.tensor == 1:
         per_logit = 2 * narrow  # the logits and their gradient
     else:
-        wide_copies = (setup.kernels == "plain") + (narrow < FP32) + 2 * bool(model.logit_cap)
+        wide_copies = (inputs.kernels == "plain") + (narrow < FP32) + 2 * bool(model.logit_cap)
         per_logit = (
-            narrow * (1 + (setup.kernels != "plain" and narrow < FP32)) + wide_copies * FP32
-        ) / setup.layout.tensor
-    table = model.vocab_size * model.hidden_size / setup.layout.tensor
-    if setup.lora_spec:
-        copies = 2 * narrow * table * bool(setup.lora_spec.tokens)
+            narrow * (1 + (inputs.kernels != "plain" and narrow < FP32)) + wide_copies * FP32
+        ) / inputs.mesh.tensor
+    table = model.vocab_size * model.hidden_size / inputs.mesh.tensor
+    if inputs.lora_spec:
+        copies = 2 * narrow * table * bool(inputs.lora_spec.tokens)
     else:
-        copies = setup.is_fp16 * table * (2 * FP32 - narrow)  # its gradient is summed in fp32
-    rows = 4 * setup.targets / setup.layout.context
-    if setup.layout.context > 1:  # all slots are gathered, and the targets' taken from them
-        rows += setup.tokens + setup.targets
+        copies = inputs.is_fp16 * table * (2 * FP32 - narrow)  # its gradient is summed in fp32
+    rows = 4 * inputs.targets / inputs.mesh.context
+    if inputs.mesh.context > 1:  # all slots are gathered, and the targets' taken from them
+        rows += inputs.tokens + inputs.targets
     return logits * per_logit + rows * model.hidden_size * narrow + copies
 
 
-def _embedding_backward(setup: MemoryInputs, table: float, tables: float) -> float:
+def _embedding_backward(inputs: MemoryInputs, table: float, tables: float) -> float:
     """The bytes that the embedding's backward needs, beyond the finished gradients."""
-    if setup.lora_spec or not tables or (setup.frozen.embedding and setup.frozen.head):
+    if inputs.lora_spec or not tables or (inputs.frozen.embedding and inputs.frozen.head):
         return 0
-    if setup.is_fsdp:
+    if inputs.is_fsdp:
         summing = max(
-            table * setup.compute_size * (setup.architecture.tied or not setup.reshards),
-            tables * FP32 / setup.layout.weight_shards,
+            table * inputs.compute_size * (inputs.architecture.tied or not inputs.reshards),
+            tables * FP32 / inputs.mesh.weight_shards,
         )
-        return tables * (setup.compute_size + FP32) + summing * (not setup.architecture.input_parameters)
+        return tables * (inputs.compute_size + FP32) + summing * (not inputs.architecture.input_parameters)
     # The head's gradient waits for the embedding's, and their sum is added to that of earlier passes.
-    copies = setup.architecture.tied + (setup.passes > 1 or setup.steps_in_backward) * (not setup.frozen.embedding)
-    return max(copies * table, (setup.passes > 1) * setup.architecture.input_parameters) * setup.trained_size
+    copies = inputs.architecture.tied + (inputs.passes > 1 or inputs.steps_in_backward) * (not inputs.frozen.embedding)
+    return max(copies * table, (inputs.passes > 1) * inputs.architecture.input_parameters) * inputs.trained_size
 
 
-def _update(setup: MemoryInputs, table: float) -> float:
-    is_fused = setup.state_size is None and (setup.lora_spec or setup.trained_size == FP32)
-    copies = 2 if setup.kernels == "compiled" else 8  # with the table of noise
-    return 0 if is_fused else copies * FP32 * min(setup.optimizer_slice, table / setup.layout.weight_shards)
+def _update(inputs: MemoryInputs, table: float) -> float:
+    is_fused = inputs.state_size is None and (inputs.lora_spec or inputs.trained_size == FP32)
+    copies = 2 if inputs.kernels == "compiled" else 8  # with the table of noise
+    return 0 if is_fused else copies * FP32 * min(inputs.optimizer_slice, table / inputs.mesh.weight_shards)

@@ -20,7 +20,7 @@ class MemoryInputs:
     trained_size: int  # bytes of a trained weight
     compute_size: int
     state_size: float | None = None  # of a weight's optimizer state; AdamW's two moments, if not given
-    layout: MeshShape
+    mesh: MeshShape
     is_fsdp: bool = False
     shards_only_state: bool = False  # XLA with a process for each core
     reshards: bool = True
@@ -45,7 +45,7 @@ class MemoryInputs:
     open_passes: int = 1  # whose backward has not run
 
     def of_stage(self, stage: int) -> "MemoryInputs":
-        model, stages = self.architecture, self.layout.pipeline
+        model, stages = self.architecture, self.mesh.pipeline
         held = stage_layers(model, stages)[stage]
         own = replace(
             model, own_layers=model.layers[held.start : held.stop], windows=model.windows[held.start : held.stop]
