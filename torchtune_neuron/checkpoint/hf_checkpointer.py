@@ -11,6 +11,7 @@ from torch import Tensor
 
 from torchtune_neuron.checkpoint.folders import atomic_folder, remove_folder
 from torchtune_neuron.checkpoint.reading import StoredTensors, listed_files
+from torchtune_neuron.checkpoint.run_folder import RunFolder
 from torchtune_neuron.checkpoint.sidecars import GENERATION_CONFIG
 from torchtune_neuron.checkpoint.writing import Header, group_into_files, write_tensors
 from torchtune_neuron.models.convert_weights import hf_to_tune, tune_to_hf
@@ -106,7 +107,7 @@ class FullModelHFCheckpointer:
         if adapter_only or "adapter" in state_dict:
             raise UserError("This checkpointer saves whole models. The recipes' `lora` section writes adapters.")
         weights = tune_to_hf(state_dict["model"])
-        folder = self._output / (f"{dir_prefix}_{epoch}" if step is None else f"step_{step}")
+        folder = self._output / f"{dir_prefix}_{epoch}" if step is None else RunFolder(self._output).checkpoint(step)
         with atomic_folder(folder, HostGroup()) as partial:
             self._write_weights(partial, weights, _bytes(max_shard_size))
             for pattern in (*TOKENIZER_FILES, *LICENCE_FILES, GENERATION_CONFIG):

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from torchtune_neuron.checkpoint.reading import StoredTensors, refuse_other_folders
+from torchtune_neuron.checkpoint.run_folder import RunFolder
 from torchtune_neuron.models.families import WRAPPERS, read_architecture
 from torchtune_neuron.models.names import HEAD
 from torchtune_neuron.modules import Architecture
@@ -21,7 +22,8 @@ def stored_architecture(files: ModelFiles) -> Architecture:
         if (files.folder / "adapter_config.json").is_file():
             raise UserError(f"{files.name} is an adapter. Set model= to its base, and lora.init_from={files.name}.")
         refuse_other_folders(files.folder)
-        hint = f" Did you mean {files.folder / 'final'}?" if (files.folder / "final").is_dir() else ""
+        final = RunFolder(files.folder).final
+        hint = f" Did you mean {final}?" if final.is_dir() else ""
         raise UserError(f"{files.name} holds no config.json, so it is not a Hugging Face model.{hint}")
     architecture = read_architecture(config := read_json(file), str(file))
     if config["model_type"] in WRAPPERS and not (_TIED in config and config[_TIED] == config["text_config"].get(_TIED)):

@@ -91,7 +91,7 @@ class TransformerDecoder(nn.Module):
         self.tie_weights()
 
     @property
-    def _dtype(self) -> torch.dtype:
+    def layer_dtype(self) -> torch.dtype:
         """The dtype that layers compute in."""
         return self.compute_dtype or self.embedding.weight.dtype
 
@@ -110,7 +110,7 @@ class TransformerDecoder(nn.Module):
         if not self.stage.is_first:
             shape = len(tokens), tokens.shape[1] // self.stage.stream_shards, self.architecture.hidden_size
             return self.stage.receive(
-                tokens.new_empty(shape, dtype=torch.float32 if self.compute_dtype else self._dtype)
+                tokens.new_empty(shape, dtype=torch.float32 if self.compute_dtype else self.layer_dtype)
             )
         x = self.embedding(tokens)
         x = x.float() if self.compute_dtype else x
@@ -130,7 +130,7 @@ class TransformerDecoder(nn.Module):
     def _through_layers(
         self, x: Tensor, tokens: Tensor, positions: Tensor, attend: Attend, paths: Paths | None, slots: Tensor | None
     ) -> tuple[Tensor, Links]:
-        architecture, dtype = self.architecture, self._dtype
+        architecture, dtype = self.architecture, self.layer_dtype
         ropes = dict.fromkeys(layer.mixer.rope for layer in architecture.layers)
         rotations = {rope: rope.rotation(positions, dtype) for rope in ropes}
         links = Links(self.layer_inputs(tokens, x.to(dtype)) if self.layer_inputs else (), tokens.shape[1])
@@ -147,7 +147,7 @@ class TransformerDecoder(nn.Module):
 
     def _hidden(self, x: Tensor, slots: Tensor | None) -> Tensor:
         """What the head reads at `slots`, or at all of them."""
-        hidden = self.slot_share.gathered(self.norm(x, self._dtype))
+        hidden = self.slot_share.gathered(self.norm(x, self.layer_dtype))
         hidden = hidden if slots is None or self._selecting_layer is not None else select(hidden, slots)
         return hidden if self.architecture.logit_scale == 1 else hidden * self.architecture.logit_scale
 

@@ -12,7 +12,7 @@ from torchtune_neuron.modules.experts.stacked import StackedLoRA
 from torchtune_neuron.parallel.collectives import AllToAll, MeshGroup
 from torchtune_neuron.parallel.placement import replace_parameter
 
-_DEALT = re.compile(r"\.routed\.experts\.\w+\.(weight|bias|codes|scales)$")
+_DEALT = re.compile(r"\.routed\.experts\.\w+\.\w+$")  # an adapter's parameters lie deeper, and do not match
 
 
 def is_dealt(name: str) -> bool:

@@ -7,7 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from torchtune_neuron.config.schema import Config, parallel_of
-from torchtune_neuron.modules import Architecture, nf4
+from torchtune_neuron.modules import Architecture
+from torchtune_neuron.modules.formats.table import configured_format
 from torchtune_neuron.modules.layer_specs import DeltaSpec
 from torchtune_neuron.utils.errors import UserError
 
@@ -82,9 +83,7 @@ def tensor_degrees(config: Config, architecture: Architecture, devices: int) -> 
             return False
         kv_heads, allowed = architecture.num_kv_heads, config.hardware.tensor_degrees
         widths = (architecture.projections[name][1] for name in ("o_proj", "down_proj"))
-        cuts_a_block = (
-            config.lora and config.lora.quantize_base and any(w // degree % nf4.block_size(w) for w in widths)
-        )
+        cuts_a_block = not all(configured_format(config).can_split(width, degree) for width in widths)
         return (
             not (devices % degree or architecture.num_heads % degree or architecture.intermediate_size % degree)
             and (kv_heads % degree == 0 or degree % kv_heads == 0)

@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 
 from torchtune_neuron.backends import Backend
+from torchtune_neuron.utils.child import report_to_parent
 from torchtune_neuron.utils.errors import Stopped, TuneError, printable
 from torchtune_neuron.utils.host_group import PATIENCE, HostGroup
 from torchtune_neuron.utils.redaction import hide
@@ -119,6 +120,8 @@ class _Watchdog:
         try:
             if self._store.add(_FAILURES, 1) > 1:
                 self._follow()
+            if is_told:
+                report_to_parent(str(error))
             print(cause, file=sys.stderr, flush=True)
             self._store.set(_CAUSE, f"{status} {self._node} {cause}")
             # The store lives on the first node, and must outlast the other nodes' next look at it.

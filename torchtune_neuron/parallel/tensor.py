@@ -31,11 +31,11 @@ def sharded_dims(model: TransformerDecoder, degree: int) -> dict[nn.Parameter, i
     """The dimension along which each parameter is cut. The others are held whole."""
     dims = {table.weight: 0 for table in model.tables()}
     for name, layer in _linear_layers(model):
-        if _is_replicated(name, model, degree):
+        if is_replicated(name, model, degree):
             continue
         for path, parameter in layer.named_parameters():
             kind = path.rpartition(".")[2]
-            if name in _ROW_PARALLEL and kind in ("weight", "codes", "scales", "a"):
+            if name in _ROW_PARALLEL and kind in (*layer.stored_names, "a"):
                 dims[parameter] = 1
             elif name not in _ROW_PARALLEL and kind != "a":
                 dims[parameter] = 0
@@ -63,7 +63,7 @@ def apply_tensor_parallel(
             layer.bias_share = 1 / degree
             for adapter in layer.adapters.values():
                 adapter.sum_over_shards = group.all_reduce  # type: ignore[assignment]
-        elif _is_replicated(name, model, degree):
+        elif is_replicated(name, model, degree):
             # Neighbouring ranks share a head, so no query head has to move.
             head = rank * architecture.num_kv_heads // degree
             layer.rows = slice(head * architecture.head_dim, (head + 1) * architecture.head_dim)
@@ -87,7 +87,8 @@ def _linear_layers(model: TransformerDecoder) -> Iterator[tuple[str, Linear]]:
             yield path.rpartition(".")[2], module
 
 
-def _is_replicated(name: str, model: TransformerDecoder, degree: int) -> bool:
+def is_replicated(name: str, model: TransformerDecoder, degree: int) -> bool:
+    """Whether every rank holds the linear layer `name` whole, as it does with more ranks than key/value heads."""
     return name in ("k_proj", "v_proj") and degree > model.architecture.num_kv_heads
 
 

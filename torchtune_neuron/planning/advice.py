@@ -7,6 +7,8 @@ from itertools import combinations
 
 from torchtune_neuron.backends import Backend
 from torchtune_neuron.config.schema import Config, OptimizerSection, uses_muon
+from torchtune_neuron.modules.formats.nf4 import NF4
+from torchtune_neuron.modules.formats.table import PLAIN
 from torchtune_neuron.modules.lora import LoRASpec
 from torchtune_neuron.planning.costs.memory import estimate
 from torchtune_neuron.planning.costs.memory_inputs import MemoryInputs
@@ -68,5 +70,5 @@ def _changes(inputs: MemoryInputs, config: Config, backend: Backend) -> Iterator
     usual = inputs.lora_spec or LoRASpec(rank=16, alpha=32, targets=tuple(inputs.architecture.projections))
     if not inputs.lora_spec:
         yield "lora.rank=16", lambda each: replace(each, lora_spec=usual)
-    if not usual.quantize_base:
-        yield "lora.quantize_base=true", lambda each: replace(each, lora_spec=replace(usual, quantize_base=True))
+    if usual.base_format == PLAIN:
+        yield "lora.quantize_base=true", lambda each: replace(each, lora_spec=replace(usual, base_format=NF4()))

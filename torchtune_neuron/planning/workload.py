@@ -8,8 +8,8 @@ import numpy as np
 
 from torchtune_neuron.config import Config
 from torchtune_neuron.config.method import Generation
+from torchtune_neuron.data.batches import Batches
 from torchtune_neuron.data.dataset import Data
-from torchtune_neuron.data.steps import StoredBatches
 from torchtune_neuron.forest import Sample, TokenSequence
 from torchtune_neuron.forest.passes import slots_needed, trained_tokens, widest
 from torchtune_neuron.forest.sample import shared_length
@@ -77,7 +77,7 @@ class Workload:
 
 
 class MeasuredWorkload(Workload):
-    def __init__(self, config: Config, data: Data, batches: StoredBatches, steps: int) -> None:
+    def __init__(self, config: Config, data: Data, batches: Batches, steps: int) -> None:
         self._config, self._batches, train = config, batches, data.train
         self._datasets = [train, *filter(None, [data.validation])]
         self.max_seq_len, self.total_steps, self.epochs = config.max_seq_len or 1, batches.total_steps, batches.epochs
@@ -129,7 +129,7 @@ class MeasuredWorkload(Workload):
 class RolloutWorkload(MeasuredWorkload):
     """Steps of prompts, each with a group of completions that are as long as they may be."""
 
-    def __init__(self, config: Config, data: Data, batches: StoredBatches, steps: int, generation: Generation) -> None:
+    def __init__(self, config: Config, data: Data, batches: Batches, steps: int, generation: Generation) -> None:
         super().__init__(config, data, batches, max(2, steps // generation.group_size))
         self._generation, self.is_complete = generation, False
         self.prompts = self.steps

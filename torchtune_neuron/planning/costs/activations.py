@@ -83,9 +83,7 @@ def _adapters(inputs: MemoryInputs, layer: LayerSpec, *parts: str) -> float:
     for path, each in layer.projections(model.hidden_size).items():
         if lora_spec and path.startswith(parts) and model.target_of(path) in lora_spec.targets:
             is_output = path.endswith(("o_proj", "down_proj"))
-            rows, columns = (
-                (each.outputs, each.inputs / degree) if is_output else (each.outputs / degree, each.inputs)
-            )
+            rows, columns = (each.outputs, each.inputs / degree) if is_output else (each.outputs / degree, each.inputs)
             uses = layer.experts.top_k if layer.experts and each.experts > 1 else 1
             total += uses * lora_spec.rank + lora_spec.dora * rows + bool(lora_spec.dropout) * 2 * columns
     return total
@@ -117,4 +115,5 @@ def _feed_forward_backward(inputs: MemoryInputs, layer: LayerSpec, rows: int) ->
         matrix = 2 * experts.count * experts.width * hidden / inputs.mesh.expert
     if not inputs.lora_spec:
         return (rows * numbers + matrix) * narrow
-    return rows * numbers * narrow + inputs.lora_spec.quantize_base * matrix * (narrow + 2 * (not layer.experts))
+    decoding = inputs.lora_spec.base_format.matmul_bytes(narrow, in_slices=bool(layer.experts))
+    return rows * numbers * narrow + matrix * decoding

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import NamedTuple
 
-from torchtune_neuron.modules import Architecture, nf4
+from torchtune_neuron.modules import Architecture
 from torchtune_neuron.modules.decoder import chunk_of
 from torchtune_neuron.modules.lora import HEAD_TARGET, LoRASpec
 from torchtune_neuron.planning.costs.activations import FP32, kept_activations, stream_bytes
@@ -56,7 +56,7 @@ def estimate_stage(inputs: MemoryInputs) -> Memory:
     layers = sum(each.weights for _, each in model.linear_layers) / model.block_parameters  # in units of the largest
     if inputs.lora_spec:
         trained, trained_size = adapter_parameters(model, inputs.lora_spec) / mesh.tensor, FP32
-        per_weight = 0.5 + 2 / nf4.block_size(model.hidden_size) if inputs.lora_spec.quantize_base else narrow
+        per_weight = inputs.lora_spec.base_format.bytes_per_weight(model.hidden_size, narrow)
         block_bytes = block * per_weight + trained * FP32 / layers
         weights = layers * block_bytes + tables * narrow
     else:
