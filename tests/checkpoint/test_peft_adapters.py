@@ -16,7 +16,6 @@ from tests.support.sequences import prepared, summed_loss
 from torchtune_neuron import Engine, UserError, export
 from torchtune_neuron.cli import main
 from torchtune_neuron.generation.loading import SavedModel
-from torchtune_neuron.job.job import _Draft
 
 
 def made_by_peft(base, folder, trained="", **options):
@@ -177,7 +176,7 @@ def test_the_table_grows_only_for_a_token_that_is_used(overhanging, chats, tmp_p
 def test_a_checkpoint_whose_table_an_earlier_release_grew_resumes(overhanging, chats, tmp_path, monkeypatch, lora):
     job = {"model": overhanging, "dataset": chats, "lora": lora}
     with monkeypatch.context() as earlier:
-        earlier.setattr(_Draft, "_cover_vocabulary", lambda job, *rest: job.base.cover_vocabulary(319))
+        earlier.setattr("torchtune_neuron.job.job.with_needed_vocabulary", lambda base, *_: base.with_vocabulary(319))
         train(tmp_path / "whole", **job, save_every_n_steps=3)
     train(tmp_path / "resumed", **job, resume_from_checkpoint=tmp_path / "whole/step_3")
     assert_same_run(tmp_path / "resumed", tmp_path / "whole", 0)

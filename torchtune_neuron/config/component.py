@@ -1,6 +1,7 @@
 """Code that a config names by its dotted path. Only this file imports it, and checks it against its role."""
 
 import builtins
+import copy
 import inspect
 import pkgutil
 import re
@@ -12,6 +13,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from torchtune_neuron.config.origins import Origin, module_name, origin_of, origin_of_file, origin_of_package, unwrapped
+from torchtune_neuron.config.read_only import Lockable
 from torchtune_neuron.config.roles import USERS_DATASET, role_of
 from torchtune_neuron.utils.console import log
 from torchtune_neuron.utils.errors import UserError, suggest
@@ -80,7 +82,7 @@ def check_later_import(path: str, key: str) -> None:
 
 
 @dataclass
-class Component:
+class Component(Lockable):
     """A `_component_` section: a callable, with its arguments."""
 
     path: str
@@ -93,7 +95,7 @@ class Component:
         return pkgutil.resolve_name(self.path)
 
     def __call__(self, *args: Any, **defaults: Any) -> Any:
-        return self.resolve()(*args, **(defaults | self.arguments))
+        return self.resolve()(*args, **(defaults | copy.deepcopy(self.arguments)))
 
     def check(self, key: str) -> None:
         """Refuses a path that does not import or does not fit the key, and arguments that the callable lacks."""

@@ -25,6 +25,7 @@ class Generation(NamedTuple):
 @dataclass(frozen=True, kw_only=True)
 class Method:
     rows: Rows
+    head: str = "tokens"  # the name of the trained model's head: "tokens", or "score" for a reward model
     default_lr: Mapping[str, float]  # for "full", "lora" and "scratch"
     lr_follows_width: bool = False  # `default_lr` is then that of a model as wide as Llama 3 8B
     frozen_models: Mapping[str, FrozenModel] = field(default_factory=dict)
@@ -38,6 +39,8 @@ class Method:
     def __post_init__(self) -> None:
         if self.rows not in ROW_KINDS:
             raise UserError(f"Method.rows cannot be '{self.rows}'. {suggest(self.rows, ROW_KINDS)}")
+        if self.rows == "scored pairs" and self.head == "tokens":
+            raise UserError("Method.rows='scored pairs' needs a head that scores them. Set Method.head='score'.")
 
     @property
     def row_kind(self) -> RowKind:

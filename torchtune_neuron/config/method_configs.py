@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, replace
 from typing import ClassVar, Literal
 
 from torchtune_neuron.config.method import FrozenModel, Generation, Method
+from torchtune_neuron.config.read_only import Lockable
 from torchtune_neuron.config.schema import DistributedConfig, as_list
 from torchtune_neuron.config.typed import BelowOne, Count, NonNegative, Positive, Share
 from torchtune_neuron.utils.errors import UserError
@@ -12,7 +13,7 @@ _MOST_COMPLETIONS = 4096
 
 
 @dataclass(kw_only=True)
-class DPOSection:
+class DPOSection(Lockable):
     loss: Literal["sigmoid", "ipo", "simpo", "orpo"] = "sigmoid"
     beta: Positive = 0.1
     reference: str | None = None  # the starting weights
@@ -46,7 +47,7 @@ class DPOConfig(DistributedConfig):
 
 
 @dataclass(kw_only=True)
-class DistillSection:
+class DistillSection(Lockable):
     shorthand: ClassVar[str] = "teacher"
 
     teacher: str
@@ -65,7 +66,7 @@ class DistillConfig(DistributedConfig):
 
 
 @dataclass(kw_only=True)
-class GRPOSection:
+class GRPOSection(Lockable):
     rewards: str | list[str]
     reward_weights: list[float] | None = None  # 1 for each
     group_size: Count = 8
@@ -115,7 +116,7 @@ class GRPOConfig(DistributedConfig):
 
 
 @dataclass(kw_only=True)
-class KTOSection:
+class KTOSection(Lockable):
     beta: Positive = 0.1
     desirable_weight: NonNegative = 1.0
     undesirable_weight: NonNegative = 1.0
@@ -137,7 +138,7 @@ class KTOConfig(DistributedConfig):
 
 
 @dataclass(kw_only=True)
-class RewardModelSection:
+class RewardModelSection(Lockable):
     center_weight: NonNegative = 0.0  # of the square of a pair's summed scores
 
 
@@ -148,7 +149,7 @@ class RewardModelConfig(DistributedConfig):
     reward_model: RewardModelSection = field(default_factory=RewardModelSection)
 
     def training_method(self) -> Method:
-        return replace(super().training_method(), rows="scored pairs", allows_dropout=False)
+        return replace(super().training_method(), rows="scored pairs", head="score", allows_dropout=False)
 
 
 def _refuse_for_made_samples(config: DistributedConfig, recipe: str) -> None:

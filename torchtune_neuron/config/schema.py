@@ -5,6 +5,7 @@ from typing import Any, ClassVar, Literal
 
 from torchtune_neuron.config.component import Component
 from torchtune_neuron.config.method import Method
+from torchtune_neuron.config.read_only import Lockable
 from torchtune_neuron.config.typed import BelowOne, Count, Fraction, Natural, NonNegative, Positive, Share, structure
 from torchtune_neuron.utils.errors import UserError
 
@@ -14,7 +15,7 @@ Device = Literal["auto", "cpu", "cuda", "neuron", "xla", "mps", "xpu", "hpu"]
 
 
 @dataclass(kw_only=True)
-class DatasetSection:
+class DatasetSection(Lockable):
     shorthand: ClassVar[str] = "source"
 
     source: str | Component
@@ -38,7 +39,7 @@ class DatasetSection:
 
 
 @dataclass(kw_only=True)
-class CheckpointerSection:
+class CheckpointerSection(Lockable):
     shorthand: ClassVar[str] = "checkpoint_dir"
 
     checkpoint_dir: str
@@ -46,14 +47,14 @@ class CheckpointerSection:
 
 
 @dataclass(kw_only=True)
-class GroupSection:
+class GroupSection(Lockable):
     match: str | list[str]
     lr_scale: NonNegative = 1.0
     weight_decay: NonNegative | None = None  # the optimizer's
 
 
 @dataclass(kw_only=True)
-class OptimizerSection:
+class OptimizerSection(Lockable):
     shorthand: ClassVar[str] = "name"
 
     name: Literal["adamw", "muon"] = "adamw"
@@ -72,7 +73,7 @@ class OptimizerSection:
 
 
 @dataclass(kw_only=True)
-class ScheduleSection:
+class ScheduleSection(Lockable):
     shorthand: ClassVar[str] = "name"
 
     name: Literal["constant", "linear", "cosine", "wsd"] = "cosine"
@@ -88,7 +89,7 @@ class ScheduleSection:
 
 
 @dataclass(kw_only=True)
-class LoRASection:
+class LoRASection(Lockable):
     rank: Count = 16
     alpha: Positive | None = None  # twice the rank
     dropout: BelowOne = 0.0
@@ -101,7 +102,7 @@ class LoRASection:
 
 
 @dataclass(kw_only=True)
-class LoggerSection:
+class LoggerSection(Lockable):
     shorthand: ClassVar[str] = "name"
 
     name: Literal["tensorboard", "wandb", "mlflow"]
@@ -110,7 +111,7 @@ class LoggerSection:
 
 
 @dataclass(kw_only=True)
-class HardwareSection:
+class HardwareSection(Lockable):
     shorthand: ClassVar[str] = "profile"
 
     profile: str | list[str] = "auto"
@@ -129,7 +130,7 @@ class HardwareSection:
 
 
 @dataclass(kw_only=True)
-class RaySection:
+class RaySection(Lockable):
     workers: Count = 1
     resources_per_worker: dict[str, NonNegative] | None = None  # one device of the run's kind
     storage_path: str | None = None
@@ -139,7 +140,7 @@ class RaySection:
 
 
 @dataclass(kw_only=True)
-class Config:
+class Config(Lockable):
     """The keys of a recipe on one device. A copied recipe declares its own keys in a dataclass derived from this."""
 
     elsewhere: ClassVar[dict[str, str]] = {
@@ -252,7 +253,7 @@ class Config:
 
 
 @dataclass(kw_only=True)
-class ParallelSection:
+class ParallelSection(Lockable):
     replicate: Count | Auto = "auto"
     shard: Count | Auto = "auto"
     tensor: Count | Auto = "auto"

@@ -1,14 +1,16 @@
 """Plain YAML values to typed dataclasses and back, refusing whatever does not fit."""
 
+import copy
 import dataclasses
-import functools
 import math
 import types
 import typing
-from typing import Annotated, Any, Literal, Union, get_args, get_origin
+from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
 
 from torchtune_neuron.config.component import COMPONENT_KEY, Component
 from torchtune_neuron.utils.errors import UserError, suggest
+
+Section = TypeVar("Section")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,12 +50,12 @@ def structure(value: Any, expected: Any, key: str = "") -> Any:
 
 def unstructure(value: Any) -> Any:
     if isinstance(value, Component):
-        return {COMPONENT_KEY: value.path, **value.arguments}
+        return {COMPONENT_KEY: value.path, **copy.deepcopy(value.arguments)}
     if dataclasses.is_dataclass(value):
         return {name: unstructure(getattr(value, name)) for name in field_types(type(value))}
     if isinstance(value, list | tuple):
         return [unstructure(item) for item in value]
-    return value
+    return copy.deepcopy(value) if isinstance(value, dict) else value
 
 
 def options(expected: Any) -> tuple[Any, ...]:
@@ -170,6 +172,16 @@ def without_defaults(values: dict[str, Any], section: Any) -> dict[str, Any]:
 
 
 def set_key(section: Any, key: str, value: Any) -> None:
-    """Sets a dotted key of a typed config."""
+    """Sets a dotted key of a typed config. A number in it picks an entry of a list."""
     *parents, last = key.split(".")
-    setattr(functools.reduce(getattr, parents, section), last, value)
+    for name in parents:
+        section = section[int(name)] if name.isdigit() else getattr(section, name)
+    setattr(section, last, value)
+
+
+def with_values(section: Section, values: dict[str, Any]) -> Section:
+    """A copy of a typed config, with these values at their dotted keys."""
+    section = copy.deepcopy(section)
+    for key, value in values.items():
+        set_key(section, key, value)
+    return section

@@ -98,7 +98,7 @@ class Dataset:
 class Data:
     train: Dataset
     validation: Dataset | None
-    revisions: dict[str, list[str | None]]  # for the sources under each of the config's two keys
+    revisions: dict[str, str | None]  # of each source, by its section's dotted key
     chat_format: ChatFormat  # with what all training chats share as its defaults
     replaces_system_prompt: bool  # all got one system prompt, or none, in place of their own
 

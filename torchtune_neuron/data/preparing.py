@@ -37,7 +37,9 @@ def prepare_data(
             read = partial(part_of, name=name, chat_format=chat_format, is_held_out=True)
             held_out.append(read_as_training(section, config, read))
     revisions = {
-        key: [part.revision for part in parts] for key, parts in (("dataset", train), ("dataset_val", held_out))
+        name: part.revision
+        for key, parts in (("dataset", train), ("dataset_val", held_out))
+        for (_, name), part in zip(sections_of(config, key), parts, strict=False)
     }
     if isinstance(config.dataset_val, float):
         train, held_out = hold_out(train, config.dataset_val, config.seed)

@@ -138,8 +138,9 @@ class Engine:
             while step := self._open:
                 self._open, step.lr_factor = None, 1.0 if lr is None else lr / self.optimizer.peak_lr
                 step.update(only_if_finite=True)
-                for call in self._calls if step.overflowed else ():
-                    self._accumulate(*call)
+                if step.overflowed:
+                    for call in self._calls:
+                        self._accumulate(*call)
                 means = step.means()
             self._calls = []
         if not math.isfinite(means["loss"] + means["grad_norm"]):

@@ -20,13 +20,16 @@ def agreed_dtype(config: Config, backend: Backend, group: HostGroup) -> str:
 
 
 def start_runtime(job: Job, workload: Workload, backend: Backend, group: HostGroup) -> Runtime:
-    """Plans the job in the main process, for the devices that are here, and prints the plan."""
+    """Plans the job in the main process, for the devices that are here, and prints the plan.
+
+    From here on, use `Runtime.job`: its learning rate is final.
+    """
     check_optimizer(job.config)
     is_distributed = isinstance(job.config, DistributedConfig)
     strategy = backend.strategy(has_process_group=is_distributed and dist.is_initialized())
     devices = backend.devices_in_process() if strategy == "spmd" and is_distributed else group.size
     plan = group.on_main(lambda: Planner(job, workload, backend, devices, strategy).resolve())
-    settle_lr(job, group)  # only now, so that a job that cannot fit is refused without its weights
+    job = settle_lr(job, group)  # only now, so that a job that cannot fit is refused without its weights
     runtime = Runtime(job, plan, backend, group)
     for line in plan.summary(job.config):
         log.info(line)

@@ -8,7 +8,6 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-from torchtune_neuron.config.schema import built_in_value
 from torchtune_neuron.engine.objectives import named
 from torchtune_neuron.engine.runtime import Runtime
 from torchtune_neuron.forest import Forest, Sample
@@ -183,7 +182,7 @@ class Step:
             return sums
         load = routings[-1].load()
         self._expert_load = load if self._expert_load is None else self._expert_load + load
-        if not (weight := built_in_value(self._runtime.config, "router_loss_weight")):
+        if not (weight := self._runtime.job.router_loss_weight):
             return sums
         samples = (sample for each in self._batch.passes for sample in each)
         slots = sum(len(sequence.inputs) for sample in samples for sequence in sample.sequences)

@@ -4,16 +4,45 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from torchtune_neuron.checkpoint.adapter import StoredAdapter
 from torchtune_neuron.checkpoint.prompting import Prompting
+from torchtune_neuron.checkpoint.source import ModelSource
 from torchtune_neuron.config.schema import Config, as_list
 from torchtune_neuron.data.dataset import Data
 from torchtune_neuron.data.shared_defaults import shared_row_options
+from torchtune_neuron.tokenizers import ChatFormat, load_tokenizer
+from torchtune_neuron.tokenizers.loading import tokenizer_folder
 from torchtune_neuron.utils.console import log
 from torchtune_neuron.utils.errors import UserError
+from torchtune_neuron.utils.hub import ModelFiles
 from torchtune_neuron.utils.redaction import secret_in
 
 
-def starting_prompting(config: Config, folders: list[Path]) -> Prompting:
+def starting_format(
+    config: Config, base: ModelSource, first_adapter: StoredAdapter | None
+) -> tuple[ChatFormat, Prompting]:
+    """The chat format before the data is read, and the record of it."""
+    tokenizer = load_tokenizer(_tokenizer_path(config, base, first_adapter))
+    tokenizer.add_tokens(config.added_tokens, special=False)
+    models = [each.files.folder for each in (first_adapter, base) if each and each.files]
+    prompting = _inherited_prompting(config, [tokenizer_folder(tokenizer.file), *models])
+    chat_format = prompting.chat_format(tokenizer, config.chat_template)
+    padding = base.architecture.hf_config.get("pad_token_id")  # which transformers will read
+    return chat_format.with_padding(padding), replace(prompting, chat_template_date=chat_format.date.date().isoformat())
+
+
+def _tokenizer_path(config: Config, base: ModelSource, first_adapter: StoredAdapter | None) -> Path:
+    if config.tokenizer:
+        path = Path(config.tokenizer).expanduser()
+        return path if path.exists() else ModelFiles.find(config.tokenizer).folder
+    if first_adapter and first_adapter.has_tokenizer:
+        return first_adapter.files.folder
+    if base.files:
+        return base.files.folder
+    raise UserError("A model trained from scratch needs tokenizer=, a folder, a file or a Hub id.")
+
+
+def _inherited_prompting(config: Config, folders: list[Path]) -> Prompting:
     """What the first of `folders` that has a record was trained with, under the config's own template settings."""
     earlier = next(filter(None, map(Prompting.read, folders)), Prompting())
     return Prompting(
@@ -26,11 +55,7 @@ def starting_prompting(config: Config, folders: list[Path]) -> Prompting:
 
 def trained_prompting(start: Prompting, config: Config, data: Data | None, longest_sequence: int) -> Prompting:
     """The record that goes with the trained model."""
-    prompting = replace(
-        start,
-        chat_template_date=config.chat_template_date,
-        longest_sequence=max(longest_sequence, start.longest_sequence or 0),
-    )
+    prompting = replace(start, longest_sequence=max(longest_sequence, start.longest_sequence or 0))
     if data:
         prompting = replace(
             prompting,

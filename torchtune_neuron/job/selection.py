@@ -11,7 +11,7 @@ from torchtune_neuron.checkpoint.source import ModelSource
 from torchtune_neuron.checkpoint.weight_map import WeightMap
 from torchtune_neuron.config import Config
 from torchtune_neuron.config.schema import GroupSection, as_list, built_in_value, optimizer_groups
-from torchtune_neuron.models.names import EMBEDDING, HEAD, PEFT_PREFIX, SCORE, TRAINED_ROWS
+from torchtune_neuron.models.names import EMBEDDING, HEAD, PEFT_PREFIX, TRAINED_ROWS
 from torchtune_neuron.modules.lora import LoRASpec, apply_lora
 from torchtune_neuron.utils.errors import UserError
 
@@ -41,7 +41,11 @@ class Selection:
         if lora_spec:
             apply_lora(model, lora_spec)
         shapes = WeightMap(model).shapes
-        trainable = [name for name in shapes if name.startswith((PEFT_PREFIX, SCORE)) or not lora_spec]
+        trainable = [
+            name
+            for name in shapes
+            if name.startswith((PEFT_PREFIX, *base.architecture.head.stored_names)) or not lora_spec
+        ]
         trained = [name for name in trainable if not asked.is_frozen(name)]
         rows = [name.replace("weight", TRAINED_ROWS) for name in (EMBEDDING, HEAD) if lora_spec and name in shapes]
         for pattern in asked.freeze:

@@ -31,6 +31,7 @@ class Tokenizer(ABC):
     whole_tokens: dict[str, int]  # matched in the text before it is split: the added and the special tokens
     special_tokens: set[str]
     adds_bos: bool  # whether plain text starts with the BOS token
+    is_final = False  # once a chat format uses it, no token can be added
     file_name = "tokenizer.model"  # in an exported folder
     template_name: str | None = None  # the built-in one that goes with it
 
@@ -75,6 +76,8 @@ class Tokenizer(ABC):
     def add_tokens(self, texts: Iterable[str], *, special: bool) -> None:
         for text in texts:
             if text not in self.whole_tokens:
+                if self.is_final:
+                    raise TypeError(f"Cannot add {text}: the tokenizer is in use by a chat format.")
                 token = self.whole_tokens[text] = self.new_tokens[text] = self._register(text, special)
                 self.vocab_size = max(self.vocab_size, token + 1)
                 if special:

@@ -9,6 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from torchtune_neuron.config.read_only import Lockable, read_only
 from torchtune_neuron.tokenizers import exported_template
 from torchtune_neuron.tokenizers.base import Tokenizer, any_of
 from torchtune_neuron.tokenizers.loading import tokenizer_folder
@@ -33,7 +34,9 @@ _MARK = "Zq7markZq7"
 PROMPTING_FILE = "prompting.json"
 
 
-class ChatFormat:
+class ChatFormat(Lockable):
+    """It is read-only, and so is its tokenizer. The `with_` methods give changed copies."""
+
     def __init__(
         self,
         tokenizer: Tokenizer,
@@ -50,7 +53,7 @@ class ChatFormat:
         self.tokenizer, self.system_prompt = tokenizer, system_prompt
         self.padding: int | None = None  # the token that a reward model passes over at the end of a chat
         self.folder = tokenizer_folder(tokenizer.file)
-        self.variables = variables or {}
+        self.variables = read_only(variables or {})
         try:
             self.date = datetime.fromisoformat(date) if date else datetime.now()
         except ValueError:
@@ -68,11 +71,20 @@ class ChatFormat:
             sources = {"default": self._chosen_template(name)}
         given, origin = tokenizer.named_tokens | self.variables, template or str(self.folder)
         self._templates = {name: Template(source, origin, given, self.date) for name, source in sources.items()}
+        tokenizer.is_final = True
+        self.lock()
 
     def with_defaults(self, system_prompt: str | None, variables: dict[str, Any] | None = None) -> "ChatFormat":
         """A copy with another default system prompt, or none, and with more variables for the template."""
         other = copy.copy(self)
-        other.system_prompt, other.variables = system_prompt or None, self.variables | (variables or {})
+        other.system_prompt, other.variables = system_prompt or None, read_only(self.variables | (variables or {}))
+        other.lock()
+        return other
+
+    def with_padding(self, token: int | None) -> "ChatFormat":
+        other = copy.copy(self)
+        other.padding = token
+        other.lock()
         return other
 
     def render(
