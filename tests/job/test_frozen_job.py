@@ -30,7 +30,7 @@ def contents(value):
 
 @pytest.fixture
 def asked(model_of, chats):
-    settings = {"model": model_of(), "dataset": [chats, chats], "distill": model_of(), "lora": True}
+    settings = {"model": model_of(), "dataset": [str(chats)] * 2, "distill": model_of(), "lora": True}
     settings |= {"chat_template_kwargs": {"names": ["a"]}, "optimizer.groups": [{"match": "*q_proj*"}]}
     return load_config(DistillConfig, None, overrides(settings))
 

@@ -29,8 +29,11 @@ class Lockable:
             _refuse(self)
         super().__delattr__(name)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self)
+    def __getstate__(self) -> Any:
+        state = super().__getstate__()
+        if isinstance(state, tuple):  # the attributes, and the slots
+            return state[0], {name: value for name, value in state[1].items() if name != "_is_locked"}
+        return state
 
 
 class ReadOnlyList(list[Any]):

@@ -95,7 +95,7 @@ class LoRASection(Lockable):
     dropout: BelowOne = 0.0
     targets: list[str] | None = None  # every linear layer of the blocks
     dora: bool = False
-    quantize_base: bool = False
+    quantize_base: bool | str = False  # true is NF4; or the name of a weight format
     init_from: str | None = None
     train_tokens: list[str] | Auto = "auto"
     merge: bool = True

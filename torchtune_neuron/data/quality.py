@@ -57,7 +57,9 @@ def quality_warnings(dataset: Dataset, tokenizer: Tokenizer) -> Iterator[str]:
                 "that always gives it scores as much, so judge yours by macro F1, and add rows of the others."
             )
     spellings: dict[str, str] = {}
-    for text in map(answer, examples.values()) if len(counts) <= _MOST_LABELS else ():
+    if len(counts) > _MOST_LABELS:
+        return
+    for text in map(answer, examples.values()):
         if (known := spellings.setdefault(" ".join(text.casefold().split()), text)) != text:
             yield f"Some answers differ only in case or spaces, such as {known[:60]!r} and {text[:60]!r}."
             return

@@ -93,7 +93,7 @@ class _Start(NamedTuple):
 def prepare(
     config: Config, auto_dtype: str = "fp32", *, checkpoint: Path | None = None, rows: Rows | None = None
 ) -> Prepared:
-    """Reads the model's small files and tokenizes the data. `config` is left as it is. `rows` overrules the method's."""
+    """Reads the model's small files and tokenizes the data. `config` is not changed. `rows` overrules `Method.rows`."""
     start = _start(config, ModelSource.of(config), auto_dtype)
     config, method = start.config, replace(start.method, rows=rows or start.method.rows)
     chat_format, prompting = starting_format(config, start.base, start.first_adapter)

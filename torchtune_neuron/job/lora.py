@@ -7,6 +7,7 @@ from torchtune_neuron.config.method import Method
 from torchtune_neuron.config.schema import Config
 from torchtune_neuron.modules import Architecture
 from torchtune_neuron.modules.architecture import EXPERTS_TARGET
+from torchtune_neuron.modules.formats.table import configured_format
 from torchtune_neuron.modules.lora import HEAD_TARGET, LoRASpec
 from torchtune_neuron.utils.console import log
 from torchtune_neuron.utils.errors import UserError, suggest
@@ -34,7 +35,7 @@ def asked_lora_spec(
         targets=tuple(sorted(set(section.targets or known))),
         dropout=section.dropout if method.allows_dropout else 0.0,
         dora=section.dora,
-        quantize_base=section.quantize_base,
+        base_format=configured_format(config),
     )
     if first_adapter is None:
         return _checked(asked)
@@ -52,7 +53,11 @@ def asked_lora_spec(
             raise UserError(
                 f"lora.{key} is {given[key]}, but lora.init_from has {getattr(stored, key)}. Remove lora.{key}."
             )
-    return _checked(replace(stored, dropout=asked.dropout, quantize_base=asked.quantize_base))
+    return _checked(
+        replace(
+            asked, rank=stored.rank, alpha=stored.alpha, targets=stored.targets, dora=stored.dora, tokens=stored.tokens
+        )
+    )
 
 
 def _checked(lora_spec: LoRASpec) -> LoRASpec:

@@ -61,7 +61,7 @@ def with_needed_vocabulary(
 def with_needed_head(base: ModelSource, method: Method, first_adapter: StoredAdapter | None) -> ModelSource:
     """The model as the adapter to start from needs it, with the method's head."""
     if first_adapter:
-        base = first_adapter.prepare(base) or base
+        base = first_adapter.fitted(base)
     head = base.architecture.head
     if head.name != method.head and not head.writes_text:
         name = first_adapter.files.name if first_adapter else base.name
