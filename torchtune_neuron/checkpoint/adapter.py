@@ -93,9 +93,6 @@ class StoredAdapter:
             tokens=tuple(next(iter(tokens.values())) if isinstance(tokens, dict) else tokens),
         )
 
-    def prepare(self, base: ModelSource) -> None:
-        base.architecture = self.fitted(base).architecture
-
     def fitted(self, base: ModelSource) -> ModelSource:
         """Returns the base with the vocabulary and the head that this adapter needs."""
         base = base.with_vocabulary(max(self.vocab_size, *(token + 1 for token in self.lora_spec.tokens), 0))

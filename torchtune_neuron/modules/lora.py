@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from torchtune_neuron.modules.decoder import TransformerDecoder
 from torchtune_neuron.modules.experts.stacked import StackedLinear, StackedLoRA
-from torchtune_neuron.modules.formats.table import PLAIN, format_of
+from torchtune_neuron.modules.formats.table import PLAIN
 from torchtune_neuron.modules.formats.weight_format import WeightFormat
 from torchtune_neuron.modules.linear import Linear, local
 
@@ -23,13 +23,7 @@ class LoRASpec:
     dropout: float = 0.0
     dora: bool = False
     base_format: WeightFormat = PLAIN  # of the frozen weights of the blocks' linear layers
-    quantize_base: bool = False
     tokens: tuple[int, ...] = ()  # whose rows of the embedding and the head are trained
-
-    def __post_init__(self) -> None:
-        if self.quantize_base:
-            object.__setattr__(self, "base_format", format_of(True, "lora.quantize_base"))
-        object.__setattr__(self, "quantize_base", self.base_format == format_of(True, "lora.quantize_base"))
 
     @property
     def scale(self) -> float:
