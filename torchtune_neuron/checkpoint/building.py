@@ -18,19 +18,19 @@ def build_model(
     *,
     frozen: bool,
     classes: dict[str, str] | None = None,
-    may_fuse: Callable[[str, Sequence[str]], bool] = lambda path, names: True,
+    may_fuse: Callable[[TransformerDecoder, str, Sequence[str]], bool] = lambda model, path, names: True,
 ) -> TransformerDecoder:
     """Builds a model whose weights are still to be loaded.
 
     With a `compute_dtype`, layers compute in it and the residual stream is fp32. `classes` is a config's `modules`
-    section. A module's projections of one input are fused if `may_fuse` accepts the module's path and their names.
+    section. A module's projections of one input are fused if `may_fuse(model, module's path, their names)` is true.
     """
     model = source.build()
     with torch.device("meta"):
         swap_classes(model, classes or {})
     module: Any
     for path, module in list(model.named_modules()):
-        if (names := getattr(module, "fusable", ())) and may_fuse(path, names):
+        if (names := getattr(module, "fusable", ())) and may_fuse(model, path, names):
             module.fuse()
     model.to(weight_dtype)
     model.compute_dtype = compute_dtype

@@ -11,11 +11,11 @@ from torchtune_neuron.backends import Backend
 from torchtune_neuron.checkpoint.building import build_model
 from torchtune_neuron.checkpoint.source import ModelSource
 from torchtune_neuron.checkpoint.weight_map import WeightMap
-from torchtune_neuron.config.schema import Config, built_in_value
+from torchtune_neuron.config.schema import Config
 from torchtune_neuron.job.precision import PRECISIONS
 from torchtune_neuron.job.selection import Selection
 from torchtune_neuron.models.names import hf_name
-from torchtune_neuron.modules import Architecture, Linear, TransformerDecoder
+from torchtune_neuron.modules import Linear, TransformerDecoder
 from torchtune_neuron.modules.lora import LoRASpec, apply_lora
 from torchtune_neuron.modules.recurrent.delta import GatedDelta
 from torchtune_neuron.modules.target_logits import Vocabulary
@@ -41,7 +41,7 @@ def assemble(
         compute_dtype=computed if computed != trained else None,
         frozen=frozen,
         classes=config.modules,
-        may_fuse=partial(_may_fuse, source.architecture, plan, Selection() if lora_spec else selection),
+        may_fuse=partial(_may_fuse, plan, Selection() if lora_spec else selection),
     )
     if lora_spec:
         apply_lora(model, lora_spec)
@@ -50,12 +50,16 @@ def assemble(
     return model
 
 
-def _may_fuse(architecture: Architecture, plan: Plan, selection: Selection, path: str, names: Sequence[str]) -> bool:
+def _may_fuse(plan: Plan, selection: Selection, model: TransformerDecoder, path: str, names: Sequence[str]) -> bool:
     """Whether a module's projections would all be sharded alike, frozen alike, and given one learning rate."""
     if not plan.fuse:
         return False
-    if plan.mesh.tensor > 1 and "k_proj" in names and plan.mesh.tensor > architecture.num_kv_heads:
-        return False  # k and v are then held whole, and q is not
+    if plan.mesh.tensor > 1:
+        from torchtune_neuron.parallel.tensor import is_replicated  # slow to import, and one device never needs it
+
+        if any(is_replicated(name, model, plan.mesh.tensor) for name in names):
+            return False
+    architecture = model.architecture
     stored = [hf_name(f"{path}.{name}", architecture.output_norms, architecture.renames) for name in names]
     return all(selection.treats_alike(f"{name}.{kind}" for name in stored) for kind in ("weight", "bias"))
 
@@ -72,9 +76,11 @@ def _freeze(model: TransformerDecoder, selection: Selection) -> None:
             parameter.requires_grad_(False)
 
 
-def compile_and_recompute(model: TransformerDecoder, config: Config, plan: Plan, backend: Backend) -> None:
+def compile_and_recompute(
+    model: TransformerDecoder, config: Config, plan: Plan, backend: Backend, *, fp8: bool
+) -> None:
     """Gives a placed model the backend's kernels, compilation and recomputation."""
-    _tune_modules(model, config, backend)
+    _tune_modules(model, config, backend, fp8=fp8)
     if backend.is_static:
         model.selects_early = False
 
@@ -107,10 +113,10 @@ def _is_trained(module: torch.nn.Module) -> bool:
     return any(parameter.requires_grad for parameter in module.parameters())
 
 
-def _tune_modules(model: TransformerDecoder, config: Config, backend: Backend) -> None:
+def _tune_modules(model: TransformerDecoder, config: Config, backend: Backend, *, fp8: bool) -> None:
     is_compiled = bool(config.compile)
     classes = backend.tuned_classes(is_compiled=is_compiled)
-    if built_in_value(config, "fp8"):
+    if fp8:
         from torchtune_neuron.modules.tuned.fp8 import Float8Linear
 
         classes[Linear] = Float8Linear

@@ -48,7 +48,7 @@ class Runtime:
         self.placement.arrange(model)
         WeightMap(model)  # refuses a model that could not be saved
         self.placement.place(model)
-        compile_and_recompute(model, self.config, self.plan, self.backend)
+        compile_and_recompute(model, self.config, self.plan, self.backend, fp8=self.job.fp8)
 
     def load(self, model: TransformerDecoder, read: Read) -> None:
         """Fills a placed model. Each process reads only its own slices."""

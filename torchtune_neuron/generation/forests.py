@@ -24,8 +24,8 @@ def host_forest(samples: Sequence[Sample], backend: Backend) -> Forest:
 
 def to_device(forest: Forest, model: TransformerDecoder, backend: Backend) -> Forest:
     """Moves a forest to the one device that holds all of `model`."""
-    return forest_on_device([forest], Placement(backend, MeshShape()), [model.architecture], compute_dtype(model))
+    return forest_on_device([forest], Placement(backend, MeshShape()), [model.architecture], model.layer_dtype)
 
 
 def compute_dtype(model: TransformerDecoder) -> torch.dtype:
-    return model.compute_dtype or model.embedding.weight.dtype
+    return model.layer_dtype
