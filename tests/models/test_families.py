@@ -108,7 +108,7 @@ def test_rope_frequencies_equal_transformers(scaling):
         {"original_max_position_embeddings": 128} if scaling["rope_type"] in ("llama3", "yarn") else {}
     )
     theirs = tiny.hf_model("llama", head_dim=64, rope_theta=777.0, rope_scaling=scaling)
-    rope = read_architecture(theirs.config.to_dict()).rope
+    rope = read_architecture(theirs.config.to_dict()).layers[0].rope
     torch.testing.assert_close(rope.frequencies(), theirs.model.rotary_emb.inv_freq, rtol=1e-6, atol=0)
     assert rope.amplitude == pytest.approx(theirs.model.rotary_emb.attention_scaling)
 

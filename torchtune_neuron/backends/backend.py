@@ -126,6 +126,8 @@ class Backend(ABC):
         self, model: Architecture, dtype: torch.dtype, width: int, context: float, *, is_tree: bool
     ) -> float:
         """The numbers that attention keeps for each query and head, in rows of `width` where a query sees `context`."""
+        if not model.attentions:
+            return 0
         if any(each.cap or each.has_sinks for each in model.attentions):
             return _COPIES_UNDER_A_CAP * width
         has_mask = is_tree or any(window and window < width for window in model.windows)

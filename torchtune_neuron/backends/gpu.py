@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from torchtune_neuron.backends.backend import Backend, Kernels
 from torchtune_neuron.forest import Forest
-from torchtune_neuron.modules import Architecture, Attention, Linear
+from torchtune_neuron.modules import Architecture, Linear
 from torchtune_neuron.modules.attention.flex import FEWEST_SLOTS, TILE, FlexAttention
 from torchtune_neuron.modules.attention.layer import Attend
 from torchtune_neuron.modules.attention.tiles import kernel_options
@@ -47,8 +47,8 @@ class GPU(Backend):
     def adapt(self, model: nn.Module) -> None:
         # SDPA's kernel for masks, fp32 and older cards takes no grouped heads, and it would build every score.
         for module in model.modules():
-            if isinstance(module, Attention):
-                module.repeats_kv_heads = True
+            if hasattr(module, "repeats_kv_heads"):
+                module.repeats_kv_heads = True  # type: ignore[assignment]
 
     def attention(self, forest: Forest, dtype: torch.dtype, *models: Architecture) -> Attend:
         width = forest.tokens.shape[1]
@@ -61,6 +61,8 @@ class GPU(Backend):
         self, model: Architecture, dtype: torch.dtype, width: int, context: float, *, is_tree: bool
     ) -> float:
         if self._takes_flex(dtype, model, width=width, is_tree=is_tree):
+            return 0
+        if not model.attentions:
             return 0
         repeated = 2 * model.head_dim * (1 - model.num_kv_heads / model.num_heads)  # keys and values, as `adapt` asks
         return super().kept_scores(model, dtype, width, context, is_tree=is_tree) + repeated

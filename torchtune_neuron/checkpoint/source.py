@@ -282,13 +282,24 @@ class ModelSource:
 
 
 def _agreeing(built: Architecture, stored: Architecture, builder: Component, files: ModelFiles) -> Architecture:
-    for field in dataclasses.fields(built):
-        ours, theirs = getattr(built, field.name), getattr(stored, field.name)
-        if field.compare and ours != theirs:
-            if field.name == "own_layers" and len(ours) == len(theirs):
-                ours, theirs = next(pair for pair in zip(ours, theirs, strict=True) if pair[0] != pair[1])
-            raise UserError(
-                f"{builder.path} has {field.name} {ours}, but the checkpoint's config.json gives {theirs}. "
-                f"Use model={files.name}, with no checkpointer."
-            )
-    return stored
+    if built == stored:
+        return stored
+    name, ours, theirs = _first_difference("architecture", built, stored)
+    raise UserError(
+        f"{builder.path} has {name} {ours}, but the checkpoint's config.json gives {theirs}. "
+        f"Use model={files.name}, with no checkpointer."
+    )
+
+
+def _first_difference(name: str, ours: Any, theirs: Any) -> tuple[str, Any, Any]:
+    """The name of the first field in which two unequal architectures, layers or specs differ, and its two values."""
+    if name == "layers":
+        if len(ours) != len(theirs):
+            return "num_layers", len(ours), len(theirs)
+        return _first_difference("layer", *next(pair for pair in zip(ours, theirs, strict=True) if pair[0] != pair[1]))
+    if type(ours) is type(theirs) and dataclasses.is_dataclass(ours) and name != "rope":
+        for field in dataclasses.fields(ours):
+            if field.compare and getattr(ours, field.name) != getattr(theirs, field.name):
+                label = f"{name} width" if field.name == "width" else field.name
+                return _first_difference(label, getattr(ours, field.name), getattr(theirs, field.name))
+    return name, ours, theirs

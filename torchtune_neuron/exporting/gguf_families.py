@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Iterator
-from typing import ClassVar
+from typing import ClassVar, cast
 
 import gguf
 import torch
@@ -11,8 +11,8 @@ from gguf import MODEL_ARCH, GGUFWriter
 from torch import Tensor
 
 from torchtune_neuron.modules import Architecture, RoPE
-from torchtune_neuron.modules.layer_specs import AttentionSpec, ConvSpec, DeltaSpec
-from torchtune_neuron.modules.rope import YarnRoPE
+from torchtune_neuron.modules.layer_specs import ConvSpec, DeltaSpec
+from torchtune_neuron.modules.rope import NO_ROPE, YarnRoPE
 from torchtune_neuron.utils.console import log
 from torchtune_neuron.utils.errors import UserError
 
@@ -30,7 +30,7 @@ class Conversion:
     def __init__(self, arch: MODEL_ARCH, model: Architecture) -> None:
         self.arch, self.model = arch, model
         self.attention = next((each for each in model.attentions if not each.window), model.attentions[0])
-        self.rope = next((each.rope for each in (self.attention, *model.attentions) if each.rope.dim), model.rope)
+        self.rope = next((each.rope for each in (self.attention, *model.attentions) if each.rope.dim), NO_ROPE)
         self.experts = next((layer.experts for layer in model.layers if layer.experts), None)
         self.window = next(filter(None, model.windows), None)
         self._table = gguf.get_tensor_name_map(arch, model.num_layers)
@@ -164,7 +164,7 @@ class _Windowed(Conversion):
         super().describe(writer)
         if self.window:
             writer.add_sliding_window_pattern(self.period(list(map(bool, self.model.windows)), "sliding windows"))
-            writer.add_rope_freq_base_swa((self.model.window_rope or self.rope).base)
+            writer.add_rope_freq_base_swa(next(each.rope.base for each in self.model.attentions if each.window))
 
 
 class _Gemma2(_Windowed):
@@ -173,9 +173,9 @@ class _Gemma2(_Windowed):
     def describe(self, writer: GGUFWriter) -> None:
         super().describe(writer)
         model = self.model
-        self.require(bool(model.attention_cap) == (self.arch == MODEL_ARCH.GEMMA2), "this cap on attention")
-        if model.attention_cap:
-            writer.add_attn_logit_softcapping(model.attention_cap)
+        self.require(bool(self.attention.cap) == (self.arch == MODEL_ARCH.GEMMA2), "this cap on attention")
+        if self.attention.cap:
+            writer.add_attn_logit_softcapping(self.attention.cap)
         if model.logit_cap:
             writer.add_final_logit_softcapping(model.logit_cap)
 
@@ -183,10 +183,10 @@ class _Gemma2(_Windowed):
         """llama.cpp derives attention's scale from the sizes, so what ours differs by goes into the queries."""
         model = self.model
         is_27b = model.num_layers == self._LAYERS_OF_27B[self.arch]
-        factor = (model.attention_scale or 1) * (
+        factor = (self.attention.scale or 1) * (
             model.hidden_size // model.num_heads if is_27b else model.head_dim
         ) ** 0.5
-        scales = (".q_norm." if model.qk_norm else ".q_proj.") in name
+        scales = (".q_norm." if self.arch == MODEL_ARCH.GEMMA3 else ".q_proj.") in name
         return ((new, each * factor if scales else each) for new, each in super().tensors(name, values))
 
 
@@ -243,11 +243,11 @@ class _GptOss(_Windowed):
 
 class _LFM2(Conversion):
     def describe_layers(self, writer: GGUFWriter) -> None:
-        mixers = [layer.mixer for layer in self.model.layers]
-        convolutions = [each for each in mixers if isinstance(each, ConvSpec)]
+        layers = self.model.layers
+        convolutions = [cast(ConvSpec, layer.mixer) for layer in layers if not layer.attention]
         self.require(not any(each.bias for each in convolutions), "biases in its convolutions")
         writer.add_feed_forward_length(self.model.intermediate_size)
-        writer.add_head_count_kv([each.num_kv_heads if isinstance(each, AttentionSpec) else 0 for each in mixers])
+        writer.add_head_count_kv([layer.attention.num_kv_heads if layer.attention else 0 for layer in layers])
         writer.add_shortconv_l_cache(convolutions[0].taps if convolutions else 3)
 
     def tensors(self, name: str, values: Tensor) -> Tensors:
@@ -263,7 +263,7 @@ class _Qwen35(Conversion):
 
     @property
     def delta(self) -> DeltaSpec:
-        found = [layer.mixer for layer in self.model.layers if isinstance(layer.mixer, DeltaSpec)]
+        found = [cast(DeltaSpec, layer.mixer) for layer in self.model.layers if not layer.attention]
         self.require(bool(found), "no delta layer")
         return found[0]
 

@@ -3,22 +3,20 @@
 from typing import Any
 
 from torchtune_neuron.models.family import Family, builder
-from torchtune_neuron.models.hf_config import HFConfig, read_activation, shared_architecture
+from torchtune_neuron.models.hf_config import HFConfig, attention_biases, read_activation, shared_architecture
 from torchtune_neuron.modules import Architecture
 from torchtune_neuron.utils.errors import UserError
 
 
-def read_gemma(config: HFConfig, **switches: Any) -> Architecture:
+def read_gemma(config: HFConfig, attention: dict[str, Any] | None = None, **switches: Any) -> Architecture:
     if config.get("use_bidirectional_attention") not in (None, False, "vision"):
         raise UserError("a model with bidirectional attention is not a decoder")
     # The first Gemmas' configs say `gelu`, but the models were trained with its tanh form.
     activation = config.get("hidden_activation") or config.get("hidden_act") or "gelu"
-    bias = config.get("attention_bias", False)
     return shared_architecture(
         config,
         activation=read_activation("gelu_pytorch_tanh" if activation == "gelu" else activation),
-        qkv_bias=bias,
-        output_bias=bias,
+        attention=attention_biases(config) | (attention or {}),
         embedding_scale=config["hidden_size"] ** 0.5,
         **{"norm_offset": 1.0} | switches,
     )

@@ -11,8 +11,7 @@ def read_gemma2(config: HFConfig, period: int = 2) -> Architecture:
         config,
         windows=read_windows(config, config["sliding_window"], all_but_every(config, period)),
         output_norms=True,
-        attention_scale=config["query_pre_attn_scalar"] ** -0.5,
-        attention_cap=config.get("attn_logit_softcapping"),
+        attention={"scale": config["query_pre_attn_scalar"] ** -0.5, "cap": config.get("attn_logit_softcapping")},
         logit_cap=config.get("final_logit_softcapping"),
     )
 

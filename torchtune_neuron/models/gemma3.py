@@ -1,16 +1,15 @@
 """Gemma 3, the text models."""
 
-from dataclasses import replace
-
 from torchtune_neuron.models.family import Family, builder
 from torchtune_neuron.models.gemma2 import SIZES, read_gemma2
-from torchtune_neuron.models.hf_config import HFConfig
+from torchtune_neuron.models.hf_config import HFConfig, with_attention, with_window_rope
 from torchtune_neuron.modules import Architecture, RoPE
 
 
 def _read(config: HFConfig) -> Architecture:
     gemma2 = read_gemma2(config, config.get("sliding_window_pattern") or config.get("_sliding_window_pattern") or 6)
-    return replace(gemma2, qk_norm=True, window_rope=RoPE(dim=gemma2.head_dim, base=config["rope_local_base_freq"]))
+    local = RoPE(dim=gemma2.head_dim, base=config["rope_local_base_freq"])
+    return with_window_rope(with_attention(gemma2, qk_norm="each head"), local)
 
 
 _DEFAULTS = {"vocab_size": 262_208, "max_position_embeddings": 131_072, "rope_theta": 1e6, "rope_local_base_freq": 1e4}

@@ -1,6 +1,7 @@
 """Gemma 4. Its full layers have wider heads, and its last layers may borrow keys and values."""
 
 from dataclasses import replace
+from typing import cast
 
 from torchtune_neuron.models.family import Family, builder
 from torchtune_neuron.models.gemma import read_gemma
@@ -43,11 +44,9 @@ def _read(config: HFConfig) -> Architecture:
     width = config.get("hidden_size_per_layer_input") or 0
     plain = read_gemma(
         config,
-        rope=read_rope(config, "sliding_attention"),
+        attention={"rope": read_rope(config, "sliding_attention"), "qk_norm": "each head", "scale": 1.0},
         norm_offset=0.0,
-        qk_norm=True,
         output_norms=True,
-        attention_scale=1.0,
         logit_cap=config.get("final_logit_softcapping"),
         input_vocab_size=count(config, "vocab_size_per_layer_input") if width else 0,
         renames=_RENAMES,
@@ -82,8 +81,9 @@ def _attention(plain: Architecture, config: HFConfig, index: int, *, is_sliding:
         own = {int(key): value for key, value in (config["per_layer_config"] or {}).items()}.get(index, {})
     if unknown := own.keys() - {"head_dim", "num_key_value_heads"}:
         raise UserError(f"per_layer_config sets {min(unknown)}, which is not supported")
-    return plain.attention(
-        count(config, "sliding_window") if is_sliding else None,
+    return replace(
+        cast(AttentionSpec, plain.layers[index].mixer),
+        window=count(config, "sliding_window") if is_sliding else None,
         head_dim=count(config | own, "head_dim"),
         num_kv_heads=count(config | own, "num_key_value_heads"),
         rope=read_rope(config | own, "sliding_attention" if is_sliding else "full_attention"),

@@ -4,10 +4,10 @@ from torchtune_neuron.models.family import Family, builder
 from torchtune_neuron.models.hf_config import (
     HFConfig,
     all_but_every,
+    attention_biases,
     read_experts,
     read_windows,
     shared_architecture,
-    with_attention,
     with_feed_forward,
 )
 from torchtune_neuron.modules import Architecture
@@ -19,13 +19,12 @@ def _read(config: HFConfig) -> Architecture:
     plain = shared_architecture(
         config | {"rope_parameters": config.get("rope_parameters") or _YARN},
         windows=read_windows(config, config["sliding_window"], all_but_every(config, 2)),
-        qkv_bias=config["attention_bias"],
-        output_bias=config["attention_bias"],
+        attention=attention_biases(config) | {"has_sinks": True},
         renames={"routed": "mlp"},
     )
     clamp = config["swiglu_limit"], config["swiglu_alpha"]
     experts = read_experts(config, "intermediate_size", bias=True, is_transposed=True, clamp=clamp)
-    return with_feed_forward(with_attention(plain, has_sinks=True), None, experts)
+    return with_feed_forward(plain, None, experts)
 
 
 _DEFAULTS = {

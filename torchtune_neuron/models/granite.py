@@ -3,16 +3,15 @@
 from dataclasses import replace
 
 from torchtune_neuron.models.family import Family, builder
-from torchtune_neuron.models.hf_config import HFConfig, read_experts, with_feed_forward
+from torchtune_neuron.models.hf_config import HFConfig, read_experts, with_attention, with_feed_forward
 from torchtune_neuron.models.llama2 import read_llama
 from torchtune_neuron.modules import Architecture
 
 
 def _read(config: HFConfig) -> Architecture:
     return replace(
-        read_llama(config),
+        with_attention(read_llama(config), scale=config["attention_multiplier"]),
         embedding_scale=config["embedding_multiplier"],
-        attention_scale=config["attention_multiplier"],
         residual_scale=config["residual_multiplier"],
         logit_scale=1 / config["logits_scaling"],
     )

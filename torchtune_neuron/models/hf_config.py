@@ -1,12 +1,13 @@
 """Reads the part of a config.json that all families share, in the spelling of transformers 4 or 5."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
 from torchtune_neuron.modules import Architecture, RoPE
-from torchtune_neuron.modules.layer_specs import ExpertsSpec, LayerSpec, Mixer, MLPSpec
+from torchtune_neuron.modules.layer_specs import AttentionSpec, ExpertsSpec, LayerSpec, MLPSpec
+from torchtune_neuron.modules.mixer import MixerSpec
 from torchtune_neuron.modules.rope import Llama3RoPE, StretchedRoPE, YarnRoPE
 from torchtune_neuron.utils.errors import UserError
 
@@ -23,23 +24,33 @@ _SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers",
 _MAX_LAYERS = 1024
 
 
-def shared_architecture(config: HFConfig, **switches: Any) -> Architecture:
-    """Reads the keys that all families share. `switches` are the family's own."""
+def shared_architecture(
+    config: HFConfig,
+    *,
+    attention: Mapping[str, Any] | None = None,
+    windows: Iterable[int | None] | None = None,
+    **switches: Any,
+) -> Architecture:
+    """Reads the keys that all families share, as a model whose layers each have attention and an MLP.
+
+    `attention` has the family's own fields of `AttentionSpec`, and `switches` those of `Architecture`. `windows` has
+    each layer's sliding window.
+    """
     for key in (*_SIZES, "max_position_embeddings"):
         count(config, key)
     heads = config["num_attention_heads"]
     kv_heads = config.get("num_key_value_heads") or heads
     if heads % kv_heads:
         raise UserError(f"{heads} attention heads cannot be grouped over {kv_heads} key/value heads")
+    own = dict(attention or {})
+    own["rope"] = own.get("rope") or read_rope(config)
+    mixer = AttentionSpec(num_heads=heads, num_kv_heads=kv_heads, head_dim=head_dim(config), **own)
+    mlp = MLPSpec(width=config["intermediate_size"])
+    windows = windows or [None] * layer_count(config)
     shared = {
         "vocab_size": config["vocab_size"],
         "hidden_size": config["hidden_size"],
-        "intermediate_size": config["intermediate_size"],
-        "num_heads": heads,
-        "num_kv_heads": kv_heads,
-        "head_dim": head_dim(config),
-        "windows": (None,) * layer_count(config),
-        "rope": switches.get("rope") or read_rope(config),
+        "layers": tuple(LayerSpec(mixer=replace(mixer, window=window), mlp=mlp) for window in windows),
         "norm_eps": config.get("rms_norm_eps", 1e-6),
         "tied": config.get("tie_word_embeddings", False),
         "activation": read_activation(config.get("hidden_act") or "silu"),
@@ -52,17 +63,29 @@ def shared_architecture(config: HFConfig, **switches: Any) -> Architecture:
 
 
 def with_layers(architecture: Architecture, layers: Iterable[LayerSpec]) -> Architecture:
-    listed = tuple(layers)
-    return replace(architecture, own_layers=listed, windows=tuple(getattr(x.mixer, "window", None) for x in listed))
+    return replace(architecture, layers=tuple(layers))
 
 
-def with_mixers(architecture: Architecture, mixers: Iterable[Mixer]) -> Architecture:
+def with_mixers(architecture: Architecture, mixers: Iterable[MixerSpec]) -> Architecture:
     layers = zip(architecture.layers, mixers, strict=True)
     return with_layers(architecture, (replace(layer, mixer=mixer) for layer, mixer in layers))
 
 
 def with_attention(architecture: Architecture, **changes: Any) -> Architecture:
-    return with_mixers(architecture, (replace(each, **changes) for each in architecture.attentions))
+    """Changes fields of every attention layer."""
+    layers = (replace(x, mixer=replace(x.attention, **changes)) if x.attention else x for x in architecture.layers)
+    return with_layers(architecture, layers)
+
+
+def with_window_rope(architecture: Architecture, rope: RoPE) -> Architecture:
+    """Gives the layers with a sliding window another RoPE. Every layer must have attention."""
+    mixers = (replace(each, rope=rope) if each.window else each for each in architecture.attentions)
+    return with_mixers(architecture, mixers)
+
+
+def attention_biases(config: HFConfig) -> dict[str, Any]:
+    """The fields of `AttentionSpec` that the key `attention_bias` sets."""
+    return dict.fromkeys(("qkv_bias", "output_bias"), config.get("attention_bias", False))
 
 
 def with_feed_forward(architecture: Architecture, mlp: MLPSpec | None, experts: ExpertsSpec | None) -> Architecture:

@@ -35,13 +35,13 @@ def _read(config: HFConfig) -> Architecture:
         config | {"intermediate_size": width},
         norm_eps=config["norm_eps"],
         tied=config.get("tie_embedding", config["tie_word_embeddings"]),
-        qk_norm=True,
+        attention={"qk_norm": "each head"},
         renames=_RENAMES,
     )
     attends = config.get("full_attn_idxs")
     rule = [attends is not None and index not in attends for index in range(layer_count(config))]
-    conv = ConvSpec(taps=count(config, "conv_L_cache"), bias=config["conv_bias"])
-    return with_mixers(plain, (conv if each else plain.attention() for each in read_layer_types(config, "conv", rule)))
+    conv, attention = ConvSpec(taps=count(config, "conv_L_cache"), bias=config["conv_bias"]), plain.attentions[0]
+    return with_mixers(plain, (conv if each else attention for each in read_layer_types(config, "conv", rule)))
 
 
 _DEFAULTS = {

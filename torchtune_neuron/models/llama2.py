@@ -1,13 +1,14 @@
 """Llama: the switches of every version, and Llama 2's builders."""
 
 from torchtune_neuron.models.family import Family, builder
-from torchtune_neuron.models.hf_config import HFConfig, shared_architecture
+from torchtune_neuron.models.hf_config import HFConfig, attention_biases, shared_architecture, with_feed_forward
 from torchtune_neuron.modules import Architecture
+from torchtune_neuron.modules.layer_specs import MLPSpec
 
 
 def read_llama(config: HFConfig) -> Architecture:
-    bias = config.get("attention_bias", False)
-    return shared_architecture(config, qkv_bias=bias, output_bias=bias, mlp_bias=config.get("mlp_bias", False))
+    plain = shared_architecture(config, attention=attention_biases(config))
+    return with_feed_forward(plain, MLPSpec(width=plain.intermediate_size, bias=config.get("mlp_bias", False)), None)
 
 
 LLAMA = Family("llama", "LlamaForCausalLM", read_llama, {"max_position_embeddings": 2048}, is_respelled=True)

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from torchtune_neuron.models.family import Family, builder
-from torchtune_neuron.models.hf_config import HFConfig, rope_parameters
+from torchtune_neuron.models.hf_config import HFConfig, rope_parameters, with_attention
 from torchtune_neuron.models.mistral import MISTRAL, read_mistral
 from torchtune_neuron.modules import Architecture
 
@@ -17,7 +17,7 @@ def _read(config: HFConfig) -> Architecture:
     config = config | {"rope_parameters": config.get("rope_parameters") or _YARN}
     plain, scaling = read_mistral(config), rope_parameters(config)
     growth = scaling["llama_4_scaling_beta"], scaling["original_max_position_embeddings"]
-    return replace(plain, rope=replace(plain.rope, query_growth=growth if growth[0] else None))
+    return with_attention(plain, rope=replace(plain.attentions[0].rope, query_growth=growth if growth[0] else None))
 
 
 _DEFAULTS = {

@@ -1,8 +1,11 @@
 """Muse Glimmer: gated attention, weightless norms, and some layers without RoPE."""
 
+from dataclasses import replace
+
 from torchtune_neuron.models.family import Family, builder
 from torchtune_neuron.models.hf_config import (
     HFConfig,
+    attention_biases,
     head_dim,
     layer_count,
     read_activation,
@@ -17,13 +20,12 @@ from torchtune_neuron.utils.errors import UserError
 
 def _read(config: HFConfig) -> Architecture:
     slides = [(config["num_hidden_layers"] - 1 - index) % 4 > 0 for index in range(layer_count(config))]
+    scale = config["qk_scale_factor"] * head_dim(config) ** -0.5
     plain = shared_architecture(
         config,
         windows=read_windows(config, config["sliding_window"], slides),
         activation=read_activation(config["hidden_activation"]),
-        qkv_bias=config["attention_bias"],
-        output_bias=config["attention_bias"],
-        attention_scale=config["qk_scale_factor"] * head_dim(config) ** -0.5,
+        attention=attention_biases(config) | {"scale": scale, "qk_norm": "weightless", "gate": "gate_proj"},
         output_norms=True,
         output_norm_eps=config["post_norm_eps"],
         norm_offset=1.0,
@@ -32,13 +34,12 @@ def _read(config: HFConfig) -> Architecture:
         logit_scale=config["output_multiplier"],
         logit_cap=config["final_logit_softcapping"],
     )
-    bases = config.get("layer_rope_theta") or [plain.rope.base * each for each in slides]
-    if len(bases) != len(slides) or not set(bases) <= {0, plain.rope.base}:
+    theta = plain.attentions[0].rope.base
+    bases = config.get("layer_rope_theta") or [theta * each for each in slides]
+    if len(bases) != len(slides) or not set(bases) <= {0, theta}:
         raise UserError("layer_rope_theta must be 0 or rope_theta for each layer")
-    mixers = (
-        plain.attention(window, qk_norm="weightless", gate="gate_proj", rope=plain.rope if base else NO_ROPE)
-        for window, base in zip(plain.windows, bases, strict=True)
-    )
+    layers = zip(plain.attentions, bases, strict=True)
+    mixers = (each if base else replace(each, rope=NO_ROPE) for each, base in layers)
     return with_mixers(plain, mixers)
 
 

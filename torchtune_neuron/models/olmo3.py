@@ -4,10 +4,11 @@ from torchtune_neuron.models.family import Family, builder
 from torchtune_neuron.models.hf_config import (
     HFConfig,
     all_but_every,
+    attention_biases,
     read_rope,
     read_windows,
     shared_architecture,
-    with_attention,
+    with_window_rope,
 )
 from torchtune_neuron.modules import Architecture
 
@@ -16,14 +17,11 @@ def _read(config: HFConfig) -> Architecture:
     plain = shared_architecture(
         config,
         windows=read_windows(config, config["sliding_window"], all_but_every(config, 4)),
-        rope=read_rope(config, "full_attention"),
-        window_rope=read_rope(config, "sliding_attention"),
-        qkv_bias=config["attention_bias"],
-        output_bias=config["attention_bias"],
+        attention=attention_biases(config) | {"rope": read_rope(config, "full_attention"), "qk_norm": "all heads"},
         input_norms=False,
         output_norms=True,
     )
-    return with_attention(plain, qk_norm="all heads")
+    return with_window_rope(plain, read_rope(config, "sliding_attention"))
 
 
 _DEFAULTS = {

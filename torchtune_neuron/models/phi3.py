@@ -10,7 +10,6 @@ from torchtune_neuron.models.hf_config import (
     read_rope,
     rope_parameters,
     shared_architecture,
-    with_attention,
     with_feed_forward,
 )
 from torchtune_neuron.modules import Architecture
@@ -23,9 +22,11 @@ def _read(config: HFConfig) -> Architecture:
     scaling = rope_parameters(config)
     is_long = scaling.get("rope_type", scaling.get("type")) in ("longrope", "su", "yarn")
     switches = _within_original_length(config, scaling) if is_long else {"rope": read_rope(config, may_be_partial=True)}
-    plain = shared_architecture(config, windows=(config.get("sliding_window"),) * layer_count(config), **switches)
+    attention = {"rope": switches.pop("rope"), "is_packed": True}
+    windows = (config.get("sliding_window"),) * layer_count(config)
+    plain = shared_architecture(config, attention=attention, windows=windows, **switches)
     mlp = MLPSpec(width=plain.intermediate_size, is_packed=True)
-    return with_feed_forward(with_attention(plain, is_packed=True), mlp, None)
+    return with_feed_forward(plain, mlp, None)
 
 
 def _within_original_length(config: HFConfig, scaling: HFConfig) -> HFConfig:

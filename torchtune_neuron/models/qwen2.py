@@ -8,7 +8,7 @@ from torchtune_neuron.modules import Architecture
 def read_qwen2(config: HFConfig) -> Architecture:
     window = config.get("sliding_window", 4096) if config.get("use_sliding_window") else None
     slides = [index >= config.get("max_window_layers", 28) for index in range(layer_count(config))]
-    return shared_architecture(config, qkv_bias=True, windows=read_windows(config, window, slides))
+    return shared_architecture(config, attention={"qkv_bias": True}, windows=read_windows(config, window, slides))
 
 
 QWEN2_FAMILY = Family("qwen2", "Qwen2ForCausalLM", read_qwen2, is_respelled=True)

@@ -3,15 +3,14 @@
 from dataclasses import replace
 
 from torchtune_neuron.models.family import Family, builder
-from torchtune_neuron.models.hf_config import HFConfig, read_experts, with_layers
+from torchtune_neuron.models.hf_config import HFConfig, attention_biases, read_experts, with_attention, with_layers
 from torchtune_neuron.models.qwen2 import read_qwen2
 from torchtune_neuron.modules import Architecture
 from torchtune_neuron.modules.layer_specs import MLPSpec
 
 
 def _read(config: HFConfig) -> Architecture:
-    bias = config.get("attention_bias", False)
-    return replace(read_qwen2(config), qkv_bias=bias, output_bias=bias, qk_norm=True)
+    return with_attention(read_qwen2(config), qk_norm="each head", **attention_biases(config))
 
 
 def with_experts(dense: Architecture, config: HFConfig, shared: MLPSpec | None = None) -> Architecture:

@@ -4,6 +4,7 @@ from torchtune_neuron.models.family import Family, builder
 from torchtune_neuron.models.hf_config import (
     HFConfig,
     all_but_every,
+    attention_biases,
     count,
     read_layer_types,
     read_rope,
@@ -21,13 +22,10 @@ def _read(config: HFConfig, *, is_packed: bool = False) -> Architecture:
     require(config, "hidden_act", "silu", "swish")
     require(config, "output_gate_type", "silu", "swish")
     require(config, "attn_output_gate", True)
-    bias = config.get("attention_bias", False)
+    rope = read_rope(config, may_be_partial=True)
     plain = shared_architecture(
         config,
-        rope=read_rope(config, may_be_partial=True),
-        qkv_bias=bias,
-        output_bias=bias,
-        qk_norm=True,
+        attention=attention_biases(config) | {"rope": rope, "qk_norm": "each head", "gate": "in q_proj"},
         norm_offset=1.0,
         renames={"delta": "linear_attn"},
     )
@@ -42,7 +40,7 @@ def _read(config: HFConfig, *, is_packed: bool = False) -> Architecture:
     if delta.value_heads % delta.key_heads:
         raise UserError(f"{delta.value_heads} linear value heads cannot be grouped over {delta.key_heads} key heads")
     kinds = read_layer_types(config, "linear_attention", all_but_every(config, config["full_attention_interval"]))
-    return with_mixers(plain, (delta if is_linear else plain.attention(gate="in q_proj") for is_linear in kinds))
+    return with_mixers(plain, (delta if is_linear else plain.attentions[0] for is_linear in kinds))
 
 
 def _read_next(config: HFConfig, *, is_packed: bool = True) -> Architecture:

@@ -1,5 +1,7 @@
 """SmolLM3: Llama, with some layers that have no RoPE."""
 
+from dataclasses import replace
+
 from torchtune_neuron.models.family import Family, builder
 from torchtune_neuron.models.hf_config import HFConfig, all_but_every, read_windows, with_mixers
 from torchtune_neuron.models.llama2 import read_llama
@@ -14,8 +16,9 @@ def _read(config: HFConfig) -> Architecture:
         : plain.num_layers
     ]
     window = config.get("sliding_window") if config.get("use_sliding_window") else None
-    layers = zip(read_windows(config, window, [not each for each in rotates]), rotates, strict=True)
-    return with_mixers(plain, (plain.attention(size, rope=plain.rope if turns else NO_ROPE) for size, turns in layers))
+    layers = zip(plain.attentions, read_windows(config, window, [not each for each in rotates]), rotates, strict=True)
+    mixers = (replace(each, window=size, rope=each.rope if turns else NO_ROPE) for each, size, turns in layers)
+    return with_mixers(plain, mixers)
 
 
 _DEFAULTS = {

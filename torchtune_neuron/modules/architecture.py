@@ -5,47 +5,33 @@ from functools import cached_property
 from typing import Any, Literal
 
 from torchtune_neuron.modules.head import Head, TokenHead
-from torchtune_neuron.modules.layer_specs import AttentionSpec, LayerSpec, MLPSpec, Projection
-from torchtune_neuron.modules.rope import RoPE
+from torchtune_neuron.modules.layer_specs import LayerSpec
+from torchtune_neuron.modules.mixer import AttendingSpec, Projection
 
 EXPERTS_TARGET = "experts"
 
 
 @dataclass(frozen=True, kw_only=True)
 class Architecture:
-    """A model's sizes and switches. Its layers are alike but for their windows, unless `own_layers` lists them."""
+    """A model's layers, its head, and the sizes and switches that hold for the whole model."""
 
     vocab_size: int
     hidden_size: int
-    intermediate_size: int
-    num_heads: int
-    num_kv_heads: int
-    head_dim: int
-    windows: tuple[int | None, ...]  # one for each layer; None sees the whole past
-    rope: RoPE
-    window_rope: RoPE | None = None  # where layers with a window have their own
-    norm_eps: float
+    layers: tuple[LayerSpec, ...]
+    head: Head = field(default_factory=TokenHead)
     tied: bool  # it has no `lm_head` weight: the embedding serves, or the head writes no text
+    norm_eps: float
     activation: Literal["silu", "gelu", "gelu_tanh"] = "silu"
-    qkv_bias: bool = False
-    output_bias: bool = False
-    mlp_bias: bool = False
-    qk_norm: bool = False
-    output_norms: bool = False  # attention and MLP are normalised on the way out too
+    input_norms: bool = True
+    output_norms: bool = False  # each half of a layer is normalised on the way out too
     norm_offset: float = 0.0  # added to every norm's weight
     embedding_scale: float = 1.0
-    attention_scale: float | None = None  # 1 / sqrt(head_dim)
-    attention_cap: float | None = None
     logit_cap: float | None = None
-
-    own_layers: tuple[LayerSpec, ...] = ()
-    input_norms: bool = True
     output_norm_eps: float | None = None  # `norm_eps`
     final_norm_offset: float | None = None  # `norm_offset`
     normalises_embedding: bool = False
     residual_scale: float = 1.0  # of what each half adds to the stream
     logit_scale: float = 1.0
-    head: Head = field(default_factory=TokenHead)
     input_vocab_size: int = 0  # rows of the table of per-layer inputs
 
     # These do not change what a given set of weights computes.
@@ -73,37 +59,41 @@ class Architecture:
 
     @property
     def num_layers(self) -> int:
-        return len(self.windows)
+        return len(self.layers)
 
     @cached_property
-    def layers(self) -> tuple[LayerSpec, ...]:
-        mlp = MLPSpec(width=self.intermediate_size, bias=self.mlp_bias)
-        return self.own_layers or tuple(LayerSpec(mixer=self.attention(window), mlp=mlp) for window in self.windows)
-
-    def attention(self, window: int | None = None, **changes: Any) -> AttentionSpec:
-        """The attention that the fields above describe."""
-        spec = AttentionSpec(
-            num_heads=self.num_heads,
-            num_kv_heads=self.num_kv_heads,
-            head_dim=self.head_dim,
-            rope=(window and self.window_rope) or self.rope,
-            window=window,
-            scale=self.attention_scale,
-            cap=self.attention_cap,
-            qkv_bias=self.qkv_bias,
-            output_bias=self.output_bias,
-            qk_norm="each head" if self.qk_norm else None,
-        )
-        return replace(spec, **changes)
+    def attentions(self) -> list[AttendingSpec]:
+        return [layer.attention for layer in self.layers if layer.attention]
 
     @cached_property
-    def attentions(self) -> list[AttentionSpec]:
-        return [layer.mixer for layer in self.layers if isinstance(layer.mixer, AttentionSpec)]
+    def windows(self) -> tuple[int | None, ...]:
+        """Each layer's sliding window, or None where it has none."""
+        return tuple(layer.attention.window if layer.attention else None for layer in self.layers)
 
     @property
+    def num_heads(self) -> int:
+        """Of the first attention layer, like the next two. It is 0 in a model without attention."""
+        return self.attentions[0].num_heads if self.attentions else 0
+
+    @property
+    def num_kv_heads(self) -> int:
+        return self.attentions[0].num_kv_heads if self.attentions else 0
+
+    @property
+    def head_dim(self) -> int:
+        return self.attentions[0].head_dim if self.attentions else 0
+
+    @property
+    def intermediate_size(self) -> int:
+        """The width of the first dense MLP, or in a model without one, of an expert."""
+        widths = [layer.mlp.width for layer in self.layers if layer.mlp]
+        widths += [layer.experts.width for layer in self.layers if layer.experts]
+        return widths[0] if widths else 0
+
+    @cached_property
     def is_recurrent(self) -> bool:
         """Whether some layer reads its past through a state, and not through attention."""
-        return len(self.attentions) < self.num_layers
+        return any(layer.mixer and not layer.attention for layer in self.layers)
 
     @property
     def has_experts(self) -> bool:
@@ -118,14 +108,10 @@ class Architecture:
     @property
     def splits_by_heads(self) -> bool:
         """Whether tensor parallelism can cut every layer by its heads and by its MLP's columns."""
-        return not (
-            self.is_recurrent or self.has_experts or not self.head.writes_text or self.input_vocab_size
-        ) and not any(
-            (each.num_kv_heads, each.head_dim, each.kv_source) != (self.num_kv_heads, self.head_dim, None)
-            or each.is_packed
-            or each.qk_norm == "all heads"
-            for each in self.attentions
-        )
+        if self.has_experts or self.input_vocab_size or not self.head.writes_text:
+            return False
+        has_one_shape = len({(each.num_heads, each.num_kv_heads, each.head_dim) for each in self.attentions}) == 1
+        return has_one_shape and all(layer.mixer and layer.mixer.splits_by_heads and layer.mlp for layer in self.layers)
 
     def runs_on_targets_only(self, layer: LayerSpec) -> bool:
         """Whether a layer lies after the selecting one."""
@@ -160,8 +146,9 @@ class Architecture:
 
     @cached_property
     def parameters(self) -> int:
-        norms = 2 * (self.input_norms + self.output_norms) * self.hidden_size
-        blocks = sum(layer.parameters(self.hidden_size) + norms for layer in self.layers)
+        halves = sum(bool(layer.mixer) + layer.has_feed_forward for layer in self.layers)
+        norms = halves * (self.input_norms + self.output_norms) * self.hidden_size
+        blocks = sum(layer.parameters(self.hidden_size) for layer in self.layers) + norms
         rows = self.vocab_size if self.tied else 2 * self.vocab_size
         if self.head.layer:
             rows += self.head.outputs(self.vocab_size)

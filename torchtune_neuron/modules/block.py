@@ -8,18 +8,27 @@ from torch import Tensor, nn
 
 from torchtune_neuron.forest.slots import select
 from torchtune_neuron.modules.architecture import Architecture
-from torchtune_neuron.modules.attention.layer import Attend, Attention
-from torchtune_neuron.modules.attention.variant import VariantAttention
-from torchtune_neuron.modules.layer_specs import AttentionSpec, DeltaSpec
+from torchtune_neuron.modules.attention.layer import Attend
+from torchtune_neuron.modules.attention.variant import build_attention
+from torchtune_neuron.modules.layer_specs import AttentionSpec, ConvSpec, DeltaSpec
+from torchtune_neuron.modules.mixer import Mixer, MixerSpec
 from torchtune_neuron.modules.mlp import GatedMLP
 from torchtune_neuron.modules.norm import NoNorm, RMSNorm
 from torchtune_neuron.modules.recurrent.conv import ShortConv
 from torchtune_neuron.modules.recurrent.delta import GatedDelta
 from torchtune_neuron.modules.rope import Rotation
+from torchtune_neuron.utils.errors import UserError
+
+# Each kind of mixer, and what builds its module from the architecture, the spec and the layer's index.
+MIXERS: dict[type[MixerSpec], Callable[[Architecture, Any, int], Mixer]] = {
+    AttentionSpec: build_attention,
+    DeltaSpec: GatedDelta,
+    ConvSpec: ShortConv,
+}
 
 
 class Block(nn.Module):
-    """A mixer and an MLP. The two halves are attributes, so that each can be compiled or recomputed from outside."""
+    """A mixer, an MLP, or both. The halves are attributes, so that each can be compiled or recomputed from outside."""
 
     def __init__(self, architecture: Architecture, index: int) -> None:
         super().__init__()
@@ -28,28 +37,33 @@ class Block(nn.Module):
         def norm(is_there: bool, eps: float) -> nn.Module:
             return RMSNorm(architecture.hidden_size, eps, offset) if is_there else NoNorm()
 
-        self.mixer_name, self.residual_scale = spec.mixer.name, architecture.residual_scale
-        self.attention_norm = norm(architecture.input_norms, eps)
-        self.add_module(self.mixer_name, _mixer(architecture, index))
-        self.attention_out_norm = norm(architecture.output_norms, architecture.output_norm_eps or eps)
-        self.mlp_norm = norm(architecture.input_norms, eps)
+        self.mixer_name, self.has_feed_forward = spec.mixer.name if spec.mixer else None, spec.has_feed_forward
+        self.residual_scale, output_eps = architecture.residual_scale, architecture.output_norm_eps or eps
+        if spec.mixer:
+            self.attention_norm = norm(architecture.input_norms, eps)
+            self.add_module(spec.mixer.name, _build_mixer(architecture, spec.mixer, index))
+            self.attention_out_norm = norm(architecture.output_norms, output_eps)
+        self.mlp_norm = norm(architecture.input_norms and spec.has_feed_forward, eps)
         self.mlp: Any = spec.mlp and GatedMLP(architecture, spec.mlp)
-        self.mlp_out_norm = norm(architecture.output_norms, architecture.output_norm_eps or eps)
+        self.mlp_out_norm = norm(architecture.output_norms and spec.has_feed_forward, output_eps)
         self.attend: Callable[..., Any] = type(self)._attend
         self.transform: Callable[..., Any] = type(self)._transform
         self.run: Callable[..., Any] = type(self)._run
 
     @property
     def mixer(self) -> Any:
-        return getattr(self, self.mixer_name)
+        return getattr(self, self.mixer_name) if self.mixer_name else None
 
     def forward(self, x: Tensor, rotation: Rotation, attend: Attend, slots: Tensor | None = None) -> Tensor:
         """With `slots`, only those are carried on after the mixer."""
         return self.run(self, x, rotation, attend, slots)
 
     def _run(self, x: Tensor, rotation: Rotation, attend: Attend, slots: Tensor | None) -> Tensor:
-        x = self.attend(self, x, rotation, attend)
-        return self.transform(self, x if slots is None else select(x, slots), rotation.cos.dtype)
+        if self.mixer_name:
+            x = self.attend(self, x, rotation, attend)
+        if slots is not None:
+            x = select(x, slots)
+        return self.transform(self, x, rotation.cos.dtype) if self.has_feed_forward else x
 
     def _attend(self, x: Tensor, rotation: Rotation, attend: Attend) -> Tensor:
         # The stream `x` may be wider than the dtype that layers compute in, which is the rotation's.
@@ -63,8 +77,11 @@ class Block(nn.Module):
         return x + change if self.residual_scale == 1 else torch.add(x, change, alpha=self.residual_scale)
 
 
-def _mixer(architecture: Architecture, index: int) -> nn.Module:
-    spec = architecture.layers[index].mixer
-    if isinstance(spec, AttentionSpec):
-        return (Attention if spec.is_plain else VariantAttention)(architecture, index)
-    return GatedDelta(architecture, spec) if isinstance(spec, DeltaSpec) else ShortConv(architecture, spec)
+def _build_mixer(architecture: Architecture, spec: MixerSpec, index: int) -> Mixer:
+    if type(spec) not in MIXERS:
+        known = ", ".join(kind.__name__ for kind in MIXERS)
+        raise UserError(
+            f"Layer {index} has an unknown kind of mixer, {type(spec).__name__}. "
+            f"Add it to torchtune_neuron.modules.block.MIXERS, which has these: {known}."
+        )
+    return MIXERS[type(spec)](architecture, spec, index)

@@ -15,7 +15,6 @@ from torchtune_neuron.modules.attention.layer import Attend
 from torchtune_neuron.modules.embedding import Embedding
 from torchtune_neuron.modules.experts.balance import Routing, routing_of, with_routes
 from torchtune_neuron.modules.layer_inputs import LayerInputs
-from torchtune_neuron.modules.layer_specs import AttentionSpec
 from torchtune_neuron.modules.linear import Linear, local
 from torchtune_neuron.modules.linked import LinkedBlock, Links, build_block
 from torchtune_neuron.modules.norm import RMSNorm, UnitNorm
@@ -131,14 +130,14 @@ class TransformerDecoder(nn.Module):
         self, x: Tensor, tokens: Tensor, positions: Tensor, attend: Attend, paths: Paths | None, slots: Tensor | None
     ) -> tuple[Tensor, Links]:
         architecture, dtype = self.architecture, self.layer_dtype
-        ropes = dict.fromkeys(layer.mixer.rope for layer in architecture.layers)
+        ropes = dict.fromkeys(layer.rope for layer in architecture.layers)
         rotations = {rope: rope.rotation(positions, dtype) for rope in ropes}
         links = Links(self.layer_inputs(tokens, x.to(dtype)) if self.layer_inputs else (), tokens.shape[1])
         for index, (block, spec) in enumerate(zip(self.layers, architecture.layers, strict=True)):
             if index in self.stage.layers:
                 run: Any = partial(links.run, index, block) if isinstance(block, LinkedBlock) else block
-                past = attend if isinstance(spec.mixer, AttentionSpec) else paths
-                x = run(x, rotations[spec.mixer.rope], past, slots if index == self._selecting_layer else None)
+                past = attend if spec.attention else paths
+                x = run(x, rotations[spec.rope], past, slots if index == self._selecting_layer else None)
         return x, links
 
     @property

@@ -1,43 +1,26 @@
 """What one layer is made of: a mixer, which moves information between tokens, and a feed-forward part."""
 
 from dataclasses import dataclass
-from typing import ClassVar, Literal, NamedTuple
+from typing import ClassVar, Literal
 
+from torchtune_neuron.modules.mixer import FP32, AttendingSpec, CacheBytes, MixerSpec, Projection, Training
+from torchtune_neuron.modules.recurrent.chunks import CHUNK
 from torchtune_neuron.modules.rope import NO_ROPE, RoPE
 
-
-class Projection(NamedTuple):
-    outputs: int
-    inputs: int
-    bias: bool = False
-    cuts: tuple[int, ...] = ()  # the widths into which one stored matrix's output is split
-    experts: int = 1  # how many such matrices are stacked
-
-    @property
-    def weights(self) -> int:
-        return self.experts * self.outputs * self.inputs
+_CHUNK_PADDING = 1.1  # places in chunks for each slot
 
 
 @dataclass(frozen=True, kw_only=True)
-class AttentionSpec:
+class AttentionSpec(AttendingSpec):
     name: ClassVar[str] = "attention"
 
-    num_heads: int
-    num_kv_heads: int
-    head_dim: int
-    rope: RoPE
-    window: int | None = None
-    scale: float | None = None  # 1 / sqrt(head_dim)
-    cap: float | None = None
     qkv_bias: bool = False
     output_bias: bool = False
     is_packed: bool = False  # q, k and v are stored as one matrix
     qk_norm: Literal["each head", "all heads", "weightless"] | None = None
     gate: Literal["in q_proj", "gate_proj"] | None = None  # whose sigmoid multiplies the heads' outputs
-    has_sinks: bool = False  # each head's softmax has one more, learned logit
     normalises_values: bool = False
     values_from_keys: bool = False
-    kv_source: int | None = None  # the earlier layer whose keys and values this one reads
 
     @property
     def is_plain(self) -> bool:
@@ -61,13 +44,42 @@ class AttentionSpec:
         norms = {"each head": 1 + (self.kv_source is None), "all heads": self.num_heads + self.num_kv_heads}
         return norms.get(self.qk_norm or "", 0) * self.head_dim + self.has_sinks * self.num_heads
 
+    def flops(self, hidden: int, keys: float) -> float:
+        return 4 * min(keys, self.window or keys) * self.num_heads * self.head_dim
+
+    def kept_bytes(self, hidden: int, training: Training) -> float:
+        degree = training.tensor_degree
+        queries = self.num_heads * self.head_dim / degree
+        keys = max(1, self.num_kv_heads / degree) * self.head_dim if self.kv_source is None else 0
+        numbers = 2 * queries + 2 * keys + bool(self.qk_norm) * (queries + keys) + self.normalises_values * keys
+        numbers += (2 * bool(self.gate) + self.has_sinks) * queries
+        if training.context_degree > 1:
+            numbers += queries  # the result is kept by heads, and again by slots
+        return training.itemsize * numbers + training.score_bytes * self.num_heads / degree
+
+    def backward_bytes(self, hidden: int, training: Training) -> float:
+        return 2 * training.score_bytes * self.num_heads / training.tensor_degree if training.scores_at_once else 0
+
+    def cache_bytes(self, hidden: int, itemsize: int) -> CacheBytes:
+        per_token = 2 * self.num_kv_heads * self.head_dim * itemsize if self.kv_source is None else 0
+        return CacheBytes(per_token=per_token, per_sequence=0)
+
+    def heads(self, hidden: int) -> int:
+        return self.num_heads
+
+    def exchanged_numbers(self, hidden: int, ranks: int) -> int:
+        return 2 * (self.num_heads + max(self.num_kv_heads, ranks)) * self.head_dim
+
+    @property
+    def splits_by_heads(self) -> bool:
+        return self.kv_source is None and not self.is_packed and self.qk_norm != "all heads"
+
 
 @dataclass(frozen=True, kw_only=True)
-class DeltaSpec:
+class DeltaSpec(MixerSpec):
     """A gated delta layer."""
 
     name: ClassVar[str] = "delta"
-    rope: ClassVar[RoPE] = NO_ROPE
 
     key_heads: int
     value_heads: int
@@ -91,13 +103,35 @@ class DeltaSpec:
     def other_parameters(self, hidden: int) -> int:
         return self.channels * self.taps + 2 * self.value_heads + self.value_dim
 
+    def flops(self, hidden: int, keys: float) -> float:
+        return self.value_heads * (6 * self.key_dim * self.value_dim + 4 * CHUNK * (self.key_dim + self.value_dim))
+
+    def kept_bytes(self, hidden: int, training: Training) -> float:
+        values = (3 if training.is_compiled else 5) * self.value_heads * self.value_dim
+        return training.itemsize * ((3 if training.trains_weights else 2) * self.channels + values)
+
+    def backward_bytes(self, hidden: int, training: Training) -> float:
+        """Backward computes the rule again."""
+        size = FP32 if training.is_fp16 else training.itemsize
+        for_each_head = 6 * (size + 1) * (self.key_dim + self.value_dim) + 6 * FP32 * CHUNK
+        return _CHUNK_PADDING * self.value_heads * for_each_head
+
+    def cache_bytes(self, hidden: int, itemsize: int) -> CacheBytes:
+        state = FP32 * self.value_heads * self.key_dim * self.value_dim
+        return CacheBytes(per_token=0, per_sequence=state + itemsize * self.taps * self.channels)
+
+    def heads(self, hidden: int) -> int:
+        return self.key_heads
+
+    def exchanged_numbers(self, hidden: int, ranks: int) -> int:
+        return 4 * self.channels
+
 
 @dataclass(frozen=True, kw_only=True)
-class ConvSpec:
+class ConvSpec(MixerSpec):
     """A short convolution between two gates."""
 
     name: ClassVar[str] = "conv"
-    rope: ClassVar[RoPE] = NO_ROPE
 
     taps: int
     bias: bool = False
@@ -110,6 +144,26 @@ class ConvSpec:
 
     def other_parameters(self, hidden: int) -> int:
         return hidden * (self.taps + self.bias)
+
+    def flops(self, hidden: int, keys: float) -> float:
+        """The planner counts matmuls, and this has none outside its linear layers."""
+        return 0
+
+    def kept_bytes(self, hidden: int, training: Training) -> float:
+        return training.itemsize * (6 if training.trains_weights else 5) * hidden
+
+    def backward_bytes(self, hidden: int, training: Training) -> float:
+        """Its gradients take the place of what it kept."""
+        return 0
+
+    def cache_bytes(self, hidden: int, itemsize: int) -> CacheBytes:
+        return CacheBytes(per_token=0, per_sequence=itemsize * self.taps * hidden)
+
+    def heads(self, hidden: int) -> int:
+        return hidden
+
+    def exchanged_numbers(self, hidden: int, ranks: int) -> int:
+        return 2 * hidden
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -145,29 +199,45 @@ class ExpertsSpec:
         }
 
 
-Mixer = AttentionSpec | DeltaSpec | ConvSpec
-
-
 @dataclass(frozen=True, kw_only=True)
 class LayerSpec:
-    mixer: Mixer
+    """A mixer, then a feed-forward part of an MLP, experts or both. A layer may lack one of the two halves."""
+
+    mixer: MixerSpec | None
     mlp: MLPSpec | None
     experts: ExpertsSpec | None = None
     input_width: int = 0  # of an input that the layer gets from the tokens themselves
     has_scalar: bool = False  # a stored constant multiplies its output
 
+    def __post_init__(self) -> None:
+        if not (self.mixer or self.has_feed_forward):
+            raise ValueError("a layer needs a mixer, an MLP or experts")
+
+    @property
+    def has_feed_forward(self) -> bool:
+        return bool(self.mlp or self.experts)
+
+    @property
+    def attention(self) -> AttendingSpec | None:
+        """Its mixer, if that runs on the attention kernels."""
+        return self.mixer.attention if self.mixer else None
+
+    @property
+    def rope(self) -> RoPE:
+        return self.attention.rope if self.attention else NO_ROPE
+
     @property
     def kv_source(self) -> int | None:
         """The earlier layer whose keys and values this one reads, if any."""
-        return self.mixer.kv_source if isinstance(self.mixer, AttentionSpec) else None
+        return self.attention.kv_source if self.attention else None
 
     def projections(self, hidden: int) -> dict[str, Projection]:
         """The linear layers, by their paths in the block. Routers are not among them."""
-        parts = {
-            self.mixer.name: self.mixer.projections(hidden),
-            "mlp": self.mlp.projections(hidden) if self.mlp else {},
-            "routed.experts": self.experts.projections(hidden) if self.experts else {},
-        }
+        parts = {self.mixer.name: self.mixer.projections(hidden)} if self.mixer else {}
+        if self.mlp:
+            parts["mlp"] = self.mlp.projections(hidden)
+        if self.experts:
+            parts["routed.experts"] = self.experts.projections(hidden)
         if width := self.input_width:
             parts["layer_input"] = {"gate": Projection(width, hidden), "projection": Projection(hidden, width)}
         return {f"{part}.{name}": each for part, found in parts.items() for name, each in found.items()}
@@ -180,4 +250,6 @@ class LayerSpec:
         if experts := self.experts:
             joining = 4 * hidden + experts.count if experts.has_own_norms else hidden * bool(self.mlp)
             total += experts.count * (hidden + experts.bias) + joining
-        return total + self.mixer.other_parameters(hidden) + hidden * bool(self.input_width) + self.has_scalar
+        if self.mixer:
+            total += self.mixer.other_parameters(hidden)
+        return total + hidden * bool(self.input_width) + self.has_scalar

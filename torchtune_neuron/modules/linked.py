@@ -50,7 +50,7 @@ class LinkedBlock(Block):
         borrowed: Borrowed | None,
         own_input: Tensor | None,
     ) -> tuple[Tensor, list[Tensor], Route | None]:
-        x, *lent = self.attend(self, x, rotation, attend, borrowed)
+        x, *lent = self.attend(self, x, rotation, attend, borrowed) if self.mixer_name else (x,)
         x, route = self.transform(self, x if slots is None else select(x, slots), rotation.cos.dtype, own_input)
         return x, lent, route
 
@@ -61,11 +61,13 @@ class LinkedBlock(Block):
         return self._add(x, self.attention_out_norm(mixed)), *(lent if self.lends else ())
 
     def _transform(self, x: Tensor, dtype: torch.dtype, own_input: Tensor | None) -> Any:  # type: ignore[override]
-        normed, route = self.mlp_norm(x, dtype), None
-        change = self.mlp(normed) if self.mlp else None
-        if self.routed:
-            change, route = self.routed(x, normed, change)
-        x = self._add(x, self.mlp_out_norm(change))
+        route = None
+        if self.has_feed_forward:
+            normed = self.mlp_norm(x, dtype)
+            change = self.mlp(normed) if self.mlp else None
+            if self.routed:
+                change, route = self.routed(x, normed, change)
+            x = self._add(x, self.mlp_out_norm(change))
         if self.layer_input:
             x = x + self.layer_input(x.to(dtype), own_input)
         return x if self.layer_scalar is None else x * local(self.layer_scalar), route

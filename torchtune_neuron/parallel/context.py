@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torchtune_neuron.forest import Targets
 from torchtune_neuron.modules.attention.layer import Attend, Attention
 from torchtune_neuron.modules.linear import local
-from torchtune_neuron.modules.recurrent.paths import Paths
+from torchtune_neuron.modules.recurrent.paths import Paths, Rule
 from torchtune_neuron.modules.shares import AllSlots
 from torchtune_neuron.modules.target_logits import TargetLogits
 from torchtune_neuron.parallel.collectives import AllToAll, Gather, MeshGroup
@@ -76,10 +76,12 @@ class _PathsByHeads:
         mixed = self._paths.convolve(whole, weight.chunk(group.size, 1)[group.rank], layer)
         return _traded(mixed, group, 1, 2).reshape(x.shape)
 
-    def delta_rule(self, rule: Any, layer: nn.Module, *inputs: Tensor) -> Tensor:
+    def scan(self, rule: Rule, layer: nn.Module, *inputs: Tensor) -> Tensor:
         whole = (_traded(each.unflatten(0, (self._rows, -1)), self._group, 2, 1).flatten(0, 1) for each in inputs)
-        mixed = self._paths.delta_rule(rule, layer, *whole)
+        mixed = self._paths.scan(rule, layer, *whole)
         return _traded(mixed.unflatten(0, (self._rows, -1)), self._group, 1, 2).flatten(0, 1)
+
+    delta_rule = scan
 
 
 @dataclass(frozen=True, eq=False)

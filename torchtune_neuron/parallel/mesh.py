@@ -9,7 +9,6 @@ import numpy as np
 from torchtune_neuron.config.schema import Config, parallel_of
 from torchtune_neuron.modules import Architecture
 from torchtune_neuron.modules.formats.table import configured_format
-from torchtune_neuron.modules.layer_specs import DeltaSpec
 from torchtune_neuron.utils.errors import UserError
 
 AXES = ("pipeline", "replicate", "shard", "context", "tensor")  # of the table of ranks; neighbours share the last
@@ -85,7 +84,8 @@ def tensor_degrees(config: Config, architecture: Architecture, devices: int) -> 
         widths = (architecture.projections[name][1] for name in ("o_proj", "down_proj"))
         cuts_a_block = not all(configured_format(config).can_split(width, degree) for width in widths)
         return (
-            not (devices % degree or architecture.num_heads % degree or architecture.intermediate_size % degree)
+            not (devices % degree or architecture.num_heads % degree)
+            and not any(layer.mlp.width % degree for layer in architecture.layers if layer.mlp)
             and (kv_heads % degree == 0 or degree % kv_heads == 0)
             and (not allowed or degree in allowed)
             and not cuts_a_block
@@ -163,9 +163,8 @@ def _obstacles(mesh: MeshShape, models: list[Architecture]) -> Iterator[str]:
             yield f"{pipeline} is more stages than the model's {model.num_layers} layers."
         if mesh.pipeline > 1 and (model.input_vocab_size or any(x.kv_source is not None for x in model.layers)):
             yield f"{pipeline} would part layers that share keys or read the tokens' own table. Remove it."
-        heads = {each.num_heads // mesh.tensor for each in model.attentions}
-        heads |= {layer.mixer.key_heads for layer in model.layers if isinstance(layer.mixer, DeltaSpec)}
-        if uneven := [each for each in (*heads, model.hidden_size) if each % mesh.context]:
+        heads = {layer.mixer.heads(model.hidden_size) // mesh.tensor for layer in model.layers if layer.mixer}
+        if uneven := [each for each in (*sorted(heads), model.hidden_size) if each % mesh.context]:
             yield f"{context} deals out each device's heads, and must divide their number, {uneven[0]}."
         if uneven := [x.experts.count for x in model.layers if x.experts and x.experts.count % mesh.expert]:
             yield f"{expert} must divide the model's {uneven[0]} experts."

@@ -75,7 +75,7 @@ def apply_tensor_parallel(
         return ScatterSum.apply(output, group, _SEQUENCE)
 
     model.embedding.register_forward_hook(scatter_output)
-    for half in (getattr(block, name) for block in model.layers for name in ("attention", "mlp")):
+    for half in (getattr(block, name) for block in model.layers for name in ("mixer", "mlp")):
         half.register_forward_pre_hook(gather_input)
         half.register_forward_hook(scatter_output)
     model.norm.register_forward_hook(lambda module, arguments, output: Gather.apply(output, group, _SEQUENCE))

@@ -34,7 +34,7 @@ def reaches_flash_kernel(packer: Packer, model: Architecture, tensor_degree: int
     rows, slots = packer.shape[:2]
     return bool(packer.most_runs) or (
         not packer.merges_prefixes
-        and not model.attention_cap
+        and not any(each.cap for each in model.attentions)
         and all(window is None or window >= slots for window in model.windows)
         and all(each.head_dim <= _FLASH_WIDEST_HEAD for each in model.attentions)
         and rows * model.num_heads // tensor_degree <= _FLASH_MOST_HEADS

@@ -8,6 +8,7 @@ from torch.compiler import is_compiling
 from torchtune_neuron.modules.architecture import Architecture
 from torchtune_neuron.modules.layer_specs import AttentionSpec
 from torchtune_neuron.modules.linear import Linear, add_projections, fuse
+from torchtune_neuron.modules.mixer import Mixer
 from torchtune_neuron.modules.norm import RMSNorm
 from torchtune_neuron.modules.rope import Rotation
 
@@ -15,17 +16,16 @@ from torchtune_neuron.modules.rope import Rotation
 Attend = Callable[[Tensor, Tensor, Tensor, "Attention"], Tensor]
 
 
-class Attention(nn.Module):
+class Attention(Mixer):
+    compiles_whole = True
     repeats_kv_heads = False  # for SDPA; a backend may set it
     q_proj: Linear
     k_proj: Linear
     v_proj: Linear
     o_proj: Linear
 
-    def __init__(self, architecture: Architecture, index: int) -> None:
+    def __init__(self, architecture: Architecture, spec: AttentionSpec, index: int) -> None:
         super().__init__()
-        spec = architecture.layers[index].mixer
-        assert isinstance(spec, AttentionSpec)
         self.spec, self.head_dim, self.window, self.cap = spec, spec.head_dim, spec.window, spec.cap
         self.index = index
         self.scale = spec.scale or self.head_dim**-0.5

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torchtune_neuron.forest.slots import select
 from torchtune_neuron.modules.architecture import Architecture
 from torchtune_neuron.modules.attention.layer import Attend, Attention
+from torchtune_neuron.modules.layer_specs import AttentionSpec
 from torchtune_neuron.modules.linear import Linear
 from torchtune_neuron.modules.norm import RMSNorm, UnitNorm
 from torchtune_neuron.modules.rope import Rotation
@@ -26,8 +27,8 @@ class Borrowed(NamedTuple):
 class VariantAttention(Attention):
     gate_proj: Linear
 
-    def __init__(self, architecture: Architecture, index: int) -> None:
-        super().__init__(architecture, index)
+    def __init__(self, architecture: Architecture, spec: AttentionSpec, index: int) -> None:
+        super().__init__(architecture, spec, index)
         if self.spec.kv_source is not None:
             del self.k_norm
         if self.spec.has_sinks:
@@ -80,3 +81,7 @@ class VariantAttention(Attention):
             return turn.apply(x) if width else x
         turned, kept = x.tensor_split([width], -1)
         return torch.cat([turn.apply(turned), kept], -1)
+
+
+def build_attention(architecture: Architecture, spec: AttentionSpec, index: int) -> Attention:
+    return (Attention if spec.is_plain else VariantAttention)(architecture, spec, index)

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 from torchtune_neuron.modules.architecture import Architecture
 from torchtune_neuron.modules.layer_specs import ConvSpec
 from torchtune_neuron.modules.linear import Linear, add_projections, local, random_matrix
+from torchtune_neuron.modules.mixer import Mixer
 from torchtune_neuron.modules.recurrent.paths import Paths
 from torchtune_neuron.modules.rope import Rotation
 
@@ -23,11 +24,12 @@ class CausalConv(nn.Module):
         return y if self.bias is None else y + local(self.bias).to(x.dtype)
 
 
-class ShortConv(nn.Module):
+class ShortConv(Mixer):
+    compiles_whole = True
     in_proj: Linear
     out_proj: Linear
 
-    def __init__(self, architecture: Architecture, spec: ConvSpec) -> None:
+    def __init__(self, architecture: Architecture, spec: ConvSpec, index: int) -> None:
         super().__init__()
         add_projections(self, spec.projections(architecture.hidden_size), architecture.init_std)
         self.conv = CausalConv(architecture.hidden_size, spec.taps, bias=spec.bias, std=architecture.init_std)

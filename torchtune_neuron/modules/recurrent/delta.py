@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from torchtune_neuron.modules.architecture import Architecture
 from torchtune_neuron.modules.layer_specs import DeltaSpec
 from torchtune_neuron.modules.linear import Linear, add_projections, local
+from torchtune_neuron.modules.mixer import Mixer
 from torchtune_neuron.modules.norm import RMSNorm
 from torchtune_neuron.modules.recurrent.conv import CausalConv
 from torchtune_neuron.modules.recurrent.delta_rule import DeltaRule
@@ -18,12 +19,12 @@ from torchtune_neuron.modules.recurrent.paths import Paths
 from torchtune_neuron.modules.rope import Rotation
 
 
-class GatedDelta(nn.Module):
+class GatedDelta(Mixer):
     in_proj_qkvz: Linear
     in_proj_ba: Linear
     out_proj: Linear
 
-    def __init__(self, architecture: Architecture, spec: DeltaSpec) -> None:
+    def __init__(self, architecture: Architecture, spec: DeltaSpec, index: int) -> None:
         super().__init__()
         self.spec, self.rule = spec, DeltaRule()
         self.inputs: Callable[..., Any] = type(self)._inputs

@@ -14,17 +14,9 @@ from torch import Tensor
 
 from torchtune_neuron.modules.attention.dense import visible
 from torchtune_neuron.modules.norm import rms_norm
+from torchtune_neuron.modules.recurrent.paths import Chunks
 
 _FLOOR = -30.0
-
-
-class Chunks(NamedTuple):
-    """A `Cut` on its device."""
-
-    slots: Tensor
-    ends: Tensor
-    place_of: Tensor
-    entries: tuple[Tensor, ...]  # of each level, as places in the level before
 
 
 class _Solved(NamedTuple):
@@ -64,6 +56,9 @@ class DeltaRule:
         if exits is None:
             return output, None
         return output, _states(chunks.place_of[exits], *map(torch.cat, zip(*solved, strict=True)))
+
+    def step(self, state: Tensor, *inputs: Tensor) -> Tensor:
+        return step(state, *inputs)
 
 
 def step(state: Tensor, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """How recurrent layers run over a forest: every slot goes on from its parent's state."""
 
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -9,11 +9,35 @@ from torch import Tensor, nn
 
 from torchtune_neuron.forest.slots import parents_of
 from torchtune_neuron.modules.recurrent.chunks import CHUNK, cut_into_chunks
-from torchtune_neuron.modules.recurrent.delta_rule import Chunks, DeltaRule
 from torchtune_neuron.utils import transfers
 
 
+class Chunks(NamedTuple):
+    """A `Cut` on its device."""
+
+    slots: Tensor
+    ends: Tensor
+    place_of: Tensor
+    entries: tuple[Tensor, ...]  # of each level, as places in the level before
+
+
+class Rule(Protocol):
+    """How a recurrent state takes in a token. Inputs and outputs are [slots, heads, ...], and heads are independent."""
+
+    def __call__(self, chunks: Chunks, *inputs: Any, **options: Any) -> tuple[Tensor, Tensor | None]:
+        """Returns each slot's output. Given `exits=`, a tensor of slots, it also returns the states at those."""
+
+    def step(self, state: Tensor, *inputs: Tensor) -> Tensor:
+        """Advances each row of `state` in place by one token, and returns the outputs."""
+
+
 class Paths:
+    """A recurrent mixer reaches earlier tokens through `convolve` and `scan` only.
+
+    Generation and context parallelism pass it other objects with these two methods. Their argument `layer` is the
+    module under which generation keeps the state, so each call in a forward pass needs its own.
+    """
+
     def __init__(self, positions: Tensor, device: torch.device, size: int = CHUNK) -> None:
         """`positions` are a forest's. It is read on the host, so from there no one waits for the device."""
         depths = positions.cpu().flatten().numpy()
@@ -39,6 +63,8 @@ class Paths:
             total = torch.addcmul(nn.functional.embedding(self.parents, total), rows, tap)
         return total[:-1].view(x.shape)
 
-    def delta_rule(self, rule: DeltaRule, layer: nn.Module, *inputs: Any) -> Tensor:
-        """Runs `rule` on queries, keys, values, log decays and write strengths, each with a row for each slot."""
+    def scan(self, rule: Rule, layer: nn.Module, *inputs: Any) -> Tensor:
+        """Runs `rule` along every path from a root. Each input has a row for each slot."""
         return rule(self.chunks, *inputs)[0]
+
+    delta_rule = scan

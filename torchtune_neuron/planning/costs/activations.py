@@ -1,11 +1,8 @@
 """The bytes that each kind of layer keeps for backward, and that its backward takes for a while."""
 
-from torchtune_neuron.modules.layer_specs import AttentionSpec, DeltaSpec, LayerSpec
-from torchtune_neuron.modules.recurrent.chunks import CHUNK
+from torchtune_neuron.modules.layer_specs import LayerSpec
+from torchtune_neuron.modules.mixer import FP32
 from torchtune_neuron.planning.costs.memory_inputs import MemoryInputs
-
-FP32 = 4
-_CHUNKED = 1.1  # places in chunks for each slot
 
 
 def stream_bytes(inputs: MemoryInputs) -> float:
@@ -19,6 +16,7 @@ def kept_activations(inputs: MemoryInputs) -> tuple[float, float]:
     model, stream, narrow = inputs.architecture, stream_bytes(inputs), inputs.compute_size
     reached = model.layers[inputs.frozen.first_layers :]
     halves = {layer: (_mixer(inputs, layer), _feed_forward(inputs, layer)) for layer in set(reached)}
+    in_mixers = {layer: _mixer_backward(inputs, layer) for layer in halves}
     total, most = inputs.tokens * stream, 0.0
     for layer in reached:
         mixer, feed_forward = halves[layer]
@@ -31,7 +29,7 @@ def kept_activations(inputs: MemoryInputs) -> tuple[float, float]:
         total += rows * kept + inputs.tokens * narrow * layer.input_width * (1 + (not inputs.lora_spec))
         total += inputs.tokens * FP32 * (layer.experts.count if layer.experts else 0)
         # The feed-forward part's backward comes first, and frees what it kept.
-        in_mixer = _mixer_backward(inputs, layer) - rows * feed_forward * (inputs.checkpointing != "selective")
+        in_mixer = in_mixers[layer] - rows * feed_forward * (inputs.checkpointing != "selective")
         in_mixer -= rows * again * (inputs.checkpointing == "selective")
         in_norm = (inputs.kernels != "compiled") * rows * (_norm_backward(inputs) - feed_forward)
         most = max(most, total + rows * again + max(in_mixer, in_norm, _feed_forward_backward(inputs, layer, rows)))
@@ -40,26 +38,17 @@ def kept_activations(inputs: MemoryInputs) -> tuple[float, float]:
 
 def _mixer(inputs: MemoryInputs, layer: LayerSpec) -> float:
     """What a block's first half keeps for each token."""
-    model, degree, narrow, spec = inputs.architecture, inputs.mesh.tensor, inputs.compute_size, layer.mixer
-    hidden, is_plain = model.hidden_size, inputs.kernels != "compiled"
-    numbers, wide = hidden + model.output_norms * hidden / degree, 0.0
-    if isinstance(spec, AttentionSpec):
-        queries = spec.num_heads * spec.head_dim / degree
-        keys = max(1, spec.num_kv_heads / degree) * spec.head_dim * (spec.kv_source is None)
-        numbers += 2 * queries + 2 * keys + bool(spec.qk_norm) * (queries + keys) + spec.normalises_values * keys
-        numbers += (2 * bool(spec.gate) + spec.has_sinks) * queries
-        numbers += (inputs.mesh.context > 1) * queries  # the result, by heads and again by slots
-        wide = inputs.score_bytes * spec.num_heads / degree
-    elif isinstance(spec, DeltaSpec):
-        values = spec.value_heads * spec.value_dim
-        numbers += ((not inputs.lora_spec) + 2) * spec.channels + (3 + 2 * is_plain) * values
-    else:
-        numbers += (5 + (not inputs.lora_spec)) * hidden
-    return stream_bytes(inputs) + narrow * (numbers + _adapters(inputs, layer, spec.name)) + wide
+    if not layer.mixer:
+        return 0
+    model, hidden = inputs.architecture, inputs.architecture.hidden_size
+    numbers = hidden + model.output_norms * hidden / inputs.mesh.tensor + _adapters(inputs, layer, layer.mixer.name)
+    return stream_bytes(inputs) + inputs.compute_size * numbers + layer.mixer.kept_bytes(hidden, inputs.training)
 
 
 def _feed_forward(inputs: MemoryInputs, layer: LayerSpec) -> float:
     """What a block's second half keeps for each token."""
+    if not (layer.has_feed_forward or layer.input_width):
+        return 0
     model, degree, narrow = inputs.architecture, inputs.mesh.tensor, inputs.compute_size
     hidden, wide = model.hidden_size, stream_bytes(inputs)
     # Gate, up and their product; plain autograd keeps the activation too.
@@ -81,7 +70,7 @@ def _adapters(inputs: MemoryInputs, layer: LayerSpec, *parts: str) -> float:
     """The numbers that the adapters in some parts of a block keep for each token."""
     model, lora_spec, degree, total = inputs.architecture, inputs.lora_spec, inputs.mesh.tensor, 0.0
     for path, each in layer.projections(model.hidden_size).items():
-        if lora_spec and path.startswith(parts) and model.target_of(path) in lora_spec.targets:
+        if lora_spec and path.partition(".")[0] in parts and model.target_of(path) in lora_spec.targets:
             is_output = path.endswith(("o_proj", "down_proj"))
             rows, columns = (each.outputs, each.inputs / degree) if is_output else (each.outputs / degree, each.inputs)
             uses = layer.experts.top_k if layer.experts and each.experts > 1 else 1
@@ -95,14 +84,9 @@ def _norm_backward(inputs: MemoryInputs) -> float:
 
 
 def _mixer_backward(inputs: MemoryInputs, layer: LayerSpec) -> float:
-    spec = layer.mixer
-    if isinstance(spec, AttentionSpec):
-        return 2 * inputs.tokens * inputs.score_bytes * inputs.scores_at_once * spec.num_heads / inputs.mesh.tensor
-    if isinstance(spec, DeltaSpec):  # the rule is computed again
-        size = FP32 if inputs.is_fp16 else inputs.compute_size
-        for_each_head = 6 * (size + 1) * (spec.key_dim + spec.value_dim) + 6 * FP32 * CHUNK
-        return inputs.tokens * _CHUNKED * spec.value_heads * for_each_head
-    return 0
+    if not layer.mixer:
+        return 0
+    return inputs.tokens * layer.mixer.backward_bytes(inputs.architecture.hidden_size, inputs.training)
 
 
 def _feed_forward_backward(inputs: MemoryInputs, layer: LayerSpec, rows: int) -> float:

@@ -1,8 +1,7 @@
 """How long a device waits for the others in one pass, by a model of its links."""
 
 from torchtune_neuron.config.schema import HardwareSection
-from torchtune_neuron.modules.layer_specs import AttentionSpec, DeltaSpec
-from torchtune_neuron.planning.costs.activations import FP32
+from torchtune_neuron.modules.mixer import FP32
 from torchtune_neuron.planning.costs.memory_inputs import MemoryInputs
 
 _NODE = 8  # devices, unless the profile says
@@ -34,10 +33,7 @@ def waiting_seconds(inputs: MemoryInputs, hardware: HardwareSection, trained: in
     row = inputs.tokens / mesh.context * narrow * (2 + (inputs.checkpointing is True)) / mesh.pipeline
     mixed = routed = 0
     for layer in model.layers:
-        if isinstance(mixer := layer.mixer, AttentionSpec):
-            mixed += 2 * (mixer.num_heads + max(mixer.num_kv_heads, mesh.context)) * mixer.head_dim
-        else:
-            mixed += 4 * mixer.channels if isinstance(mixer, DeltaSpec) else 2 * model.hidden_size
+        mixed += layer.mixer.exchanged_numbers(model.hidden_size, mesh.context) if layer.mixer else 0
         routed += 2 * layer.experts.top_k * model.hidden_size if layer.experts else 0
     blocking = seconds(4 * model.num_layers * model.hidden_size * row, mesh.tensor, 1)
     blocking += seconds(mixed * row / mesh.tensor, mesh.context, mesh.tensor, is_ring=False)

@@ -6,7 +6,8 @@ from typing import NamedTuple
 from torchtune_neuron.modules import Architecture
 from torchtune_neuron.modules.decoder import chunk_of
 from torchtune_neuron.modules.lora import HEAD_TARGET, LoRASpec
-from torchtune_neuron.planning.costs.activations import FP32, kept_activations, stream_bytes
+from torchtune_neuron.modules.mixer import FP32
+from torchtune_neuron.planning.costs.activations import kept_activations, stream_bytes
 from torchtune_neuron.planning.costs.memory_inputs import MemoryInputs
 
 

@@ -7,6 +7,7 @@ from torchtune_neuron.backends.backend import Kernels
 from torchtune_neuron.job.selection import Frozen
 from torchtune_neuron.modules import Architecture
 from torchtune_neuron.modules.lora import LoRASpec
+from torchtune_neuron.modules.mixer import Training
 from torchtune_neuron.parallel.mesh import MeshShape, stage_layers
 
 
@@ -44,12 +45,24 @@ class MemoryInputs:
     is_last: bool = True
     open_passes: int = 1  # whose backward has not run
 
+    @property
+    def training(self) -> Training:
+        """The part of these that a mixer's memory depends on."""
+        return Training(
+            itemsize=self.compute_size,
+            is_fp16=self.is_fp16,
+            is_compiled=self.kernels == "compiled",
+            trains_weights=not self.lora_spec,
+            tensor_degree=self.mesh.tensor,
+            context_degree=self.mesh.context,
+            score_bytes=self.score_bytes,
+            scores_at_once=self.scores_at_once,
+        )
+
     def of_stage(self, stage: int) -> "MemoryInputs":
         model, stages = self.architecture, self.mesh.pipeline
         held = stage_layers(model, stages)[stage]
-        own = replace(
-            model, own_layers=model.layers[held.start : held.stop], windows=model.windows[held.start : held.stop]
-        )
+        own = replace(model, layers=model.layers[held.start : held.stop])
         frozen = self.frozen._replace(
             parameters=self.frozen.parameters // stages, first_layers=max(0, self.frozen.first_layers - held.start)
         )

@@ -3,8 +3,6 @@
 from typing import NamedTuple
 
 from torchtune_neuron.modules import Architecture
-from torchtune_neuron.modules.layer_specs import AttentionSpec, DeltaSpec, Mixer
-from torchtune_neuron.modules.recurrent.chunks import CHUNK
 
 
 class Forward(NamedTuple):
@@ -13,7 +11,7 @@ class Forward(NamedTuple):
     projections: float  # of the mixers
     mlps: float
     head: float
-    attention: float
+    attention: float  # what the mixers compute outside their projections
 
     @classmethod
     def of(cls, model: Architecture, slots: float, targets: float, keys: float) -> "Forward":
@@ -24,9 +22,12 @@ class Forward(NamedTuple):
             for path, each in layer.projections(model.hidden_size).items():
                 used = layer.experts.top_k if layer.experts and each.experts > 1 else 1
                 flops = 2 * rows * used * each.outputs * each.inputs
-                is_mixers = path.startswith(layer.mixer.name)
-                projections, mlps = projections + flops * is_mixers, mlps + flops * (not is_mixers)
-            attention += slots * _mixing(layer.mixer, keys)
+                if layer.mixer and path.startswith(f"{layer.mixer.name}."):
+                    projections += flops
+                else:
+                    mlps += flops
+            if layer.mixer:
+                attention += slots * layer.mixer.flops(model.hidden_size, keys)
         return cls(projections, mlps, 2 * targets * model.vocab_size * model.hidden_size, attention)
 
     def with_backward(self, *, trained: float, reached: float = 1.0) -> float:
@@ -44,12 +45,3 @@ class Forward(NamedTuple):
         if not checkpointing:
             return 0
         return self.mlps * (1 if is_compiled else 2 / 3) + (checkpointing is True) * (self.projections + self.attention)
-
-
-def _mixing(mixer: Mixer, keys: float) -> float:
-    """The FLOPs of mixing for one slot."""
-    if isinstance(mixer, AttentionSpec):
-        return 4 * min(keys, mixer.window or keys) * mixer.num_heads * mixer.head_dim
-    if isinstance(mixer, DeltaSpec):
-        return mixer.value_heads * (6 * mixer.key_dim * mixer.value_dim + 4 * CHUNK * (mixer.key_dim + mixer.value_dim))
-    return 0

@@ -1,0 +1,128 @@
+"""What every kind of mixer provides. A mixer is the half of a layer that moves information between tokens.
+
+A kind is a `MixerSpec`, which answers from sizes alone, and a `Mixer`, which computes. `block.MIXERS` pairs the two.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
+
+from torch import nn
+
+from torchtune_neuron.modules.rope import RoPE
+
+FP32 = 4  # bytes
+
+
+class Projection(NamedTuple):
+    outputs: int
+    inputs: int
+    bias: bool = False
+    cuts: tuple[int, ...] = ()  # the widths into which one stored matrix's output is split
+    experts: int = 1  # how many such matrices are stacked
+
+    @property
+    def weights(self) -> int:
+        return self.experts * self.outputs * self.inputs
+
+
+class Training(NamedTuple):
+    """The settings of a run on which a mixer's memory depends."""
+
+    itemsize: int  # bytes of the dtype that layers compute in
+    is_fp16: bool
+    is_compiled: bool
+    trains_weights: bool  # false under LoRA
+    tensor_degree: int
+    context_degree: int
+    score_bytes: float  # that the attention kernel keeps for each query and head
+    scores_at_once: bool  # the kernel's backward works on all of a layer's scores, and not on a block of them
+
+
+class CacheBytes(NamedTuple):
+    """What one layer keeps during generation."""
+
+    per_token: int
+    per_sequence: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class MixerSpec(ABC):
+    """A mixer's sizes and switches. In every method, `hidden` is the width of the residual stream."""
+
+    name: ClassVar[str]  # of its module in a block, and so part of its parameters' names
+
+    @abstractmethod
+    def projections(self, hidden: int) -> dict[str, Projection]:
+        """Its linear layers, by name. LoRA can adapt these."""
+
+    @abstractmethod
+    def other_parameters(self, hidden: int) -> int:
+        """The number of its parameters outside the linear layers."""
+
+    @abstractmethod
+    def flops(self, hidden: int, keys: float) -> float:
+        """The forward FLOPs, outside the linear layers, for one token that has `keys` tokens before it."""
+
+    @abstractmethod
+    def kept_bytes(self, hidden: int, training: Training) -> float:
+        """What it keeps for backward for each token, apart from its input."""
+
+    @abstractmethod
+    def backward_bytes(self, hidden: int, training: Training) -> float:
+        """The most that its backward allocates for a while, for each token."""
+
+    @abstractmethod
+    def cache_bytes(self, hidden: int, itemsize: int) -> CacheBytes:
+        """What it keeps during generation, in a model whose numbers take `itemsize` bytes."""
+
+    @abstractmethod
+    def heads(self, hidden: int) -> int:
+        """The number of independent heads or channels, which context parallelism divides among its ranks."""
+
+    @abstractmethod
+    def exchanged_numbers(self, hidden: int, ranks: int) -> int:
+        """How many numbers of each token the `ranks` of context parallelism exchange in forward."""
+
+    @property
+    def attention(self) -> "AttendingSpec | None":
+        """Its heads, if it runs on the attention kernels. Any other mixer is recurrent, and runs on `Paths`."""
+        return None
+
+    @property
+    def splits_by_heads(self) -> bool:
+        """Whether tensor parallelism can shard it as it does Llama's `q_proj`, `k_proj`, `v_proj` and `o_proj`."""
+        return False
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttendingSpec(MixerSpec):
+    """A mixer that runs on the attention kernels. These fields are what the kernels and the KV cache need to know."""
+
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+    rope: RoPE
+    window: int | None = None  # None sees the whole past
+    scale: float | None = None  # 1 / sqrt(head_dim)
+    cap: float | None = None
+    has_sinks: bool = False  # each head's softmax has one more, learned logit
+    kv_source: int | None = None  # the earlier layer whose keys and values this one reads
+
+    @property
+    def attention(self) -> "AttendingSpec":
+        return self
+
+
+class Mixer(nn.Module):
+    """Its `forward` takes the normalised stream, [b, n, hidden], the `Rotation`, and a way to reach earlier tokens.
+
+    That is an `Attend` if its spec has `attention`, and otherwise `Paths`. Through these, one `forward` serves
+    training, context parallelism and generation.
+    """
+
+    compiles_whole = False  # whether `forward` is one graph for any pass. If not, `compile_parts` is called.
+
+    def compile_parts(self, compile: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
+        """Compiles the parts of `forward` that are the same for every pass."""
