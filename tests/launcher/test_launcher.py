@@ -13,7 +13,7 @@ from tests.support import forking
 from tests.support.faults import recipe_with
 from tests.support.running import DISTRIBUTED, assert_same_run, command, environment, overrides, train, tune
 from torchtune_neuron import UserError
-from torchtune_neuron.training.storage import output
+from torchtune_neuron.checkpoint.run_folder import RunFolder
 
 
 @pytest.fixture(scope="module")
@@ -107,7 +107,7 @@ before(writing, "_write_at", dawdle)
     assert log.count("Stopped after step 3") == 1, log
     assert "Traceback" not in log
     assert os.path.exists(tmp_path / "slept")
-    assert list(output.checkpoints(tmp_path / "run")) == [3]
+    assert list(RunFolder(tmp_path / "run").checkpoints()) == [3]
     train(tmp_path / "run", **job, resume_from_checkpoint=True)
     assert_same_run(tmp_path / "run", whole)
 
@@ -135,7 +135,7 @@ before(Step, "backward", fail)
     assert done.returncode == status
     assert done.stderr.strip().endswith(message), done.stderr
     assert done.stderr.count("Traceback") == (status == 1)
-    assert not output.checkpoints(tmp_path / "run")
+    assert not RunFolder(tmp_path / "run").checkpoints()
 
 
 def test_a_rank_killed_in_a_save_leaves_the_last_checkpoint_and_no_lock(job, whole, tmp_path):
@@ -152,7 +152,7 @@ before(writing, "_write_at", die)
     assert done.stderr.strip().endswith(
         f"Rank 1 was killed by {signal.SIGKILL.name}. The system does that when memory runs out."
     )
-    assert list(output.checkpoints(tmp_path / "run")) == [2]
+    assert list(RunFolder(tmp_path / "run").checkpoints()) == [2]
     train(tmp_path / "run", **job, resume_from_checkpoint=True)
     assert_same_run(tmp_path / "run", whole)
     assert not [name for name in os.listdir(tmp_path / "run") if "partial" in name]

@@ -8,7 +8,7 @@ import time
 from tests.support.faults import recipe_with
 from tests.support.programs import free_port
 from tests.support.running import DISTRIBUTED, assert_same_run, command, environment, overrides, train
-from torchtune_neuron.training.storage import output
+from torchtune_neuron.checkpoint.run_folder import RunFolder
 
 # The first node stays in the new namespaces, and the second gets its own. A cable joins them, and nothing else.
 APART = """
@@ -72,7 +72,7 @@ before(Step, "backward", die)
     assert done.returncode == 1, done.stderr
     assert "Rank 1 was killed" in done.stderr
     assert time.time() - (tmp_path / "killed").stat().st_mtime < 60  # where a collective would wait for half an hour
-    assert list(output.checkpoints(tmp_path / "disk/run")) == [2]
+    assert list(RunFolder(tmp_path / "disk/run").checkpoints()) == [2]
 
     # The second node is new, and the first has a checkpoint that did not reach the store whole.
     shutil.rmtree(tmp_path / "other")

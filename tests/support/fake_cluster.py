@@ -20,6 +20,7 @@ from tests.support.stand_ins import CUDAOnCPU, NeuronOnCPU
 from torchtune_neuron.backends import BACKENDS
 from torchtune_neuron.config import DistributedConfig, load_config
 from torchtune_neuron.config.component import Component
+from torchtune_neuron.engine import Engine
 from torchtune_neuron.engine.assembly import assemble
 from torchtune_neuron.parallel import experts
 from torchtune_neuron.parallel.processes import forget_meshes
@@ -67,7 +68,7 @@ class Rank:
         with mode:
             self.model.to_empty(device="cpu")
             self.model.tie_weights()
-            self._engine = run.engine(self.model)
+            self._engine = Engine(runtime, self.model)
             self.optimizer = self._engine.optimizer
 
     def step(self, watching=None):

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from torchtune_neuron.backends import backend_for
-from torchtune_neuron.checkpoint.step_log import StepLog
+from torchtune_neuron.checkpoint.run_folder import RunFolder
 from torchtune_neuron.config import Config
 from torchtune_neuron.config.hardware import with_profiles
 from torchtune_neuron.config.loading import SCHEMAS, config_from_python, python_values, read_config
@@ -84,8 +84,9 @@ def finetune(
             else:
                 with guest_process_group(backend), torch.random.fork_rng(devices=[]), _interruptible():
                     main(asked)
-    final, adapter = (folder / each if (folder / each).is_dir() else None for each in ("final", "adapter"))
-    return Result(folder, final, adapter, list(StepLog(folder / "metrics.jsonl").lines()))
+    run = RunFolder(folder)
+    final, adapter = (each if each.is_dir() else None for each in (run.final, run.adapter))
+    return Result(folder, final, adapter, list(run.metrics.lines()))
 
 
 @contextlib.contextmanager
@@ -119,7 +120,7 @@ def _interruptible() -> Iterator[None]:
 def _run_apart(recipe: str, config: Config) -> None:
     """Runs the command, for several devices or Ray. Its launcher takes over signals, and its workers may exit."""
     with tempfile.TemporaryDirectory() as scratch:  # which only this user can read
-        (file := Path(scratch, "config.yaml")).write_text(to_yaml(config.asked), encoding="utf-8")
+        (file := Path(scratch, "job.yaml")).write_text(to_yaml(config.asked), encoding="utf-8")
         command = [sys.executable, "-m", "torchtune_neuron", "run", recipe, "--config", str(file)]
         variables = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
         failure = ""

@@ -12,12 +12,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    from torchtune_neuron.checkpoint.run_folder import SweepFolder
     from torchtune_neuron.evaluation.comparison import RunRecord, comparison, draw_comparison
 
     runs: list[RunRecord] = []
     for folder in map(Path.expanduser, arguments.runs):
-        inside = sorted(folder.glob("*/resolved.yaml")) if (folder / "sweep.json").is_file() else []
-        runs += map(RunRecord, [each.parent for each in inside] or [folder])
+        sweep = SweepFolder(folder)
+        inside = sweep.runs() if sweep.record_file.is_file() else []
+        runs += map(RunRecord, [each.path for each in inside] or [folder])
     show(comparison(runs))
     picture = arguments.output if arguments.output.suffix else Path(f"{arguments.output}.png")
     draw_comparison(runs, picture)

@@ -4,7 +4,7 @@ import argparse
 import json
 import re
 from importlib.util import find_spec
-from os.path import expanduser, isfile, join
+from os.path import expanduser, isfile
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,7 +17,7 @@ from torchtune_neuron.utils.files import json_line
 if TYPE_CHECKING:
     from torchtune_neuron.generation.loading import SavedModel
 
-_MARKS_OF_A_MODEL = ("resolved.yaml", "config.json", "adapter_config.json")
+_MARKS_OF_A_MODEL = ("config.json", "adapter_config.json")
 _MAPPINGS = ("columns", "format")
 _GIVES_A_MAPPING = re.compile(
     r"""dataset(\.\d+)?(\.(columns|format)\b|=[{\[].*\b(columns|format)["']?\s*:)""", re.DOTALL
@@ -41,12 +41,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    from torchtune_neuron.checkpoint.run_folder import RunFolder
     from torchtune_neuron.evaluation.comparison import record_scores
     from torchtune_neuron.evaluation.coverage import require_same_rows
     from torchtune_neuron.evaluation.scoring import THOUGHT_TOKENS, evaluate
     from torchtune_neuron.evaluation.tables import score_report
 
-    others = [x for x in arguments.data if any(isfile(join(expanduser(x), mark)) for mark in _MARKS_OF_A_MODEL)]
+    others = [word for word in arguments.data if _names_a_model(word)]
     words = [word for word in arguments.data if word not in others]
     sources = [each.removeprefix("dataset=") for each in map(as_override, words) if each.startswith("dataset=")]
     _check(arguments, words, sources)
@@ -91,13 +92,21 @@ def run(arguments: argparse.Namespace) -> None:
             answers += [json_line({"model": name, **turn.record()}) for turn in scores.turns]
         if arguments.tasks:
             results[name] |= harness.run_tasks(loaded, tasks, manager, arguments.limit)
-        if name in finetuned and each.run and each.files.folder.name in ("final", "adapter"):
+        if name in finetuned and each.run and each.files.folder in RunFolder(each.files.folder.parent).result_folders:
             record_scores(each.files.folder.parent, sources[0] if sources else "lm-eval", options, results[name])
         del loaded
     if arguments.answers:
         with open_output(None if arguments.answers == "-" else arguments.answers) as output:
             output.writelines(answers)
     show(json.dumps(results, indent=2) if arguments.json else "\n".join(score_report(results)))
+
+
+def _names_a_model(word: str) -> bool:
+    """Whether it is the folder of a run, a model or an adapter. It may also be any text, too long for a path."""
+    from torchtune_neuron.checkpoint.run_folder import RunFolder
+
+    folder = Path(expanduser(word))
+    return any(map(isfile, (RunFolder(folder).settings_file, *(folder / mark for mark in _MARKS_OF_A_MODEL))))
 
 
 def _readers(models: "dict[str, SavedModel]", words: list[str]) -> "dict[str, SavedModel]":

@@ -15,6 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: list[str]) -> None:
+    from torchtune_neuron.checkpoint.run_folder import SweepFolder
     from torchtune_neuron.evaluation.comparison import RunRecord, comparison, draw_comparison
     from torchtune_neuron.launcher.sweep import Sweep
 
@@ -22,7 +23,7 @@ def run(arguments: list[str]) -> None:
     if not (finished := sweep.run()):
         raise TuneError("No run of the sweep finished.")
     runs = [RunRecord(point.folder) for point in finished]
-    draw_comparison(runs, sweep.folder / "compare.png")
+    draw_comparison(runs, SweepFolder(sweep.folder).curves_file)
     show(comparison(runs))
     if failed := len(sweep.points) - len(finished):
         show(f"\n{failed} of {len(sweep.points)} runs failed, and are left out.")

@@ -7,10 +7,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from torchtune_neuron.checkpoint.step_log import StepLog, numbers
-from torchtune_neuron.config.yaml_files import read_record
+from torchtune_neuron.checkpoint.run_folder import RunFolder
+from torchtune_neuron.checkpoint.step_log import numbers
 from torchtune_neuron.evaluation.tables import score_cell, score_names, table
-from torchtune_neuron.training.storage.output import SCORES_FILE
 from torchtune_neuron.training.storage.result import Result
 from torchtune_neuron.utils.console import log
 from torchtune_neuron.utils.errors import UserError
@@ -27,16 +26,17 @@ class RunRecord:
     """What a run has written, whether or not it has finished."""
 
     def __init__(self, folder: Path) -> None:
-        if not (folder / "resolved.yaml").is_file():
-            raise UserError(f"{folder} is not a run: it has no resolved.yaml. Name a run's output_dir.")
-        self.folder, self.settings = folder, dict(_flattened(read_record(folder / "resolved.yaml")))
-        self.metrics = list(map(numbers, StepLog(folder / "metrics.jsonl").lines()))
-        result = Result.of(folder)
+        run = RunFolder(folder)
+        if not run.has_settings():
+            raise UserError(f"{folder} is not a run: it has no {run.settings_file.name}. Name a run's output_dir.")
+        self.folder, self.settings = folder, dict(_flattened(run.settings()))
+        self.metrics = list(map(numbers, run.metrics.lines()))
+        result = Result.of(run)
         self.is_finished = result is not None
         self.validation = result.validation if result else {}  # of the weights in `final/`
-        stored = _stored_scores(folder)
+        stored = _stored_scores(run.scores_file)
         if stored is None:
-            log.warning(f"{folder / SCORES_FILE} is damaged, so its scores are left out. Run `tune eval` again.")
+            log.warning(f"{run.scores_file} is damaged, so its scores are left out. Run `tune eval` again.")
         self.scores = stored or {}
 
     def curve(self, name: str) -> dict[float, float]:
@@ -67,9 +67,10 @@ class RunRecord:
 
 def record_scores(folder: Path, source: str, options: list[str], scores: dict[str, Any]) -> None:
     """Keeps `tune eval`'s scores of a run's final model in its folder, by the data and the options that chose rows."""
-    stored, path = _stored_scores(folder), Path(source).expanduser().resolve()
+    file = RunFolder(folder).scores_file
+    stored, path = _stored_scores(file), Path(source).expanduser().resolve()
     data = hide(" ".join([str(path) if path.exists() else source, *sorted(options)]))
-    file, entries = folder / SCORES_FILE, stored or {}
+    entries = stored or {}
     entries[data] = entries.get(data, {}) | scores | {"folder": str(path.parent)}
     try:
         if stored is None:
@@ -119,15 +120,15 @@ def draw_comparison(runs: list[RunRecord], picture: Path) -> None:
         raise UserError(f"Cannot draw {picture}: {error}.") from None
 
 
-def _stored_scores(folder: Path) -> dict[str, Any] | None:
+def _stored_scores(file: Path) -> dict[str, Any] | None:
     """The scores by their data, or None if the file is damaged."""
     try:
-        stored = read_json_if_present(folder / SCORES_FILE)
+        stored = read_json_if_present(file)
     except UserError:
         return None
     if type(version := stored.get("format_version", _FORMAT)) is not int or version < 1:
         return None
-    require_format(stored, _FORMAT, folder / SCORES_FILE)
+    require_format(stored, _FORMAT, file)
     scores = stored.get("scores", {})
     return scores if isinstance(scores, dict) and all(map(_are_scores, scores.values())) else None
 

@@ -16,13 +16,14 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from torchtune_neuron.backends import Backend, backend_for
+from torchtune_neuron.checkpoint.run_folder import RESUME_FOLDER, RunFolder
 from torchtune_neuron.config import DistributedConfig, load_config
 from torchtune_neuron.config.hardware import with_profiles
 from torchtune_neuron.engine.objectives import token_loss
 from torchtune_neuron.training.run import Run
 from torchtune_neuron.training.trainer import Trainer
 from torchtune_neuron.utils.console import quiet
-from torchtune_neuron.utils.files import read_json, read_text, write_json
+from torchtune_neuron.utils.files import read_json, write_json
 
 _VOCABULARY, _STEPS, _WARM_UP, _LINES_OF_A_FAILURE = 512, 6, 3, 25
 _MODEL = (
@@ -77,8 +78,9 @@ def _write_task(folder: Path, count: int) -> list[str]:
 
 def _results(output: Path) -> tuple[Tensor, Tensor]:
     """A run's losses, and its first gradient, of which AdamW's first moment is then a tenth."""
-    losses = [json.loads(line)["loss"] for line in read_text(output / "metrics.jsonl").splitlines()]
-    moments = load_file(output / "step_1/resume/exp_avg.safetensors")
+    run = RunFolder(output)
+    losses = [line["loss"] for line in run.metrics.lines()]
+    moments = load_file(run.checkpoint(1) / RESUME_FOLDER / "exp_avg.safetensors")
     return torch.tensor(losses), torch.cat([moments[name].flatten() for name in sorted(moments)])
 
 

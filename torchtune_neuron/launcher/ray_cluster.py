@@ -12,6 +12,7 @@ from typing import Any
 
 from torchtune_neuron.backends import Backend, backend_of_ray
 from torchtune_neuron.backends.backend import set_defaults
+from torchtune_neuron.checkpoint.run_folder import RunFolder
 from torchtune_neuron.config import Config, DistributedConfig, load_config
 from torchtune_neuron.config.schema import RaySection
 from torchtune_neuron.job.job import prepare
@@ -77,7 +78,7 @@ def run_on_ray(recipe: Path, file: str | None, overrides: list[str], config: Con
             ),
             run_config=RunConfig(
                 name=f"{folder.name}-{time.strftime('%Y%m%d-%H%M%S')}",
-                storage_path=section.storage_path or str(folder / "ray"),
+                storage_path=section.storage_path or str(RunFolder(folder).ray_storage),
                 failure_config=FailureConfig(max_failures=section.retries),
                 callbacks=[Reports()],
                 worker_runtime_env={"env_vars": _environment(backend)},
@@ -158,14 +159,14 @@ def _work(job: dict[str, Any]) -> None:
         os.chdir(job["cwd"])
         sys.path.append(job["cwd"])
     with tempfile.TemporaryDirectory() as name, showing_log():
-        recipe, file = Path(name, "recipe.py"), Path(name, "config.yaml")
+        recipe, file = Path(name, "recipe.py"), Path(name, "job.yaml")
         write_text(recipe, job["recipe"])
         write_text(file, job["text"] or "")
         metrics.listeners[:] = [ray.train.report]
         try:
             main = load_recipe(recipe)
             config = load_config(schema_of(main), job["file"] if job["text"] is None else str(file), job["overrides"])
-            if not config.resume_from_checkpoint or output.checkpoints(Path(str(config.output_dir))):
+            if not config.resume_from_checkpoint or RunFolder(Path(str(config.output_dir))).checkpoints():
                 config.resume_from_checkpoint = True
             if "failure" not in ray.get(job["board"].post.remote()):
                 main(config)

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from torchtune_neuron.checkpoint.folders import remove_folder
+from torchtune_neuron.checkpoint.run_folder import RunFolder, SweepFolder
 from torchtune_neuron.config import Config, load_config
 from torchtune_neuron.config.loading import read_config
 from torchtune_neuron.config.yaml_files import read_yaml
@@ -25,7 +26,7 @@ from torchtune_neuron.training.storage import output
 from torchtune_neuron.training.storage.checkpoints import newest_whole
 from torchtune_neuron.training.storage.inputs import data_digests, model_digests
 from torchtune_neuron.training.storage.mirror import Mirror
-from torchtune_neuron.training.storage.result import RESULT_FOLDERS, Result, state_of_finished_run
+from torchtune_neuron.training.storage.result import Result, state_of_finished_run
 from torchtune_neuron.training.storage.resuming import changed_inputs, with_pins
 from torchtune_neuron.training.storage.state import TrainerState
 from torchtune_neuron.utils.console import log, quiet
@@ -34,7 +35,7 @@ from torchtune_neuron.utils.files import read_json_if_present, require_format, w
 from torchtune_neuron.utils.redaction import hidden, hide
 
 MAX_RUNS = 256
-_RECORD, _FORMAT = "sweep.json", 1
+_FORMAT = 1
 _HELD_OUT = 0.1
 _PLACES = ("output_dir", "remote_dir", "resume_from_checkpoint")
 _PROSE = re.compile(r"system_prompt|\.format\b|\.columns\b|\.sheet|chat_template_kwargs|run_name|output_dir")
@@ -91,21 +92,22 @@ class Sweep:
         return [point for point in points if point.is_finished]
 
     def _checked(self) -> list[Point]:
-        if output.holds_a_run(self.folder):
+        if RunFolder(self.folder).holds_a_run():
             raise UserError(f"{self.folder} holds a run. Give the sweep an output_dir of its own.")
         self._claim_folder()
         points, configs, validations = [], [], set()
         for point in self.points:
             with quiet():
                 configs.append(config := load_config(self._schema, self._file, self._overrides_of(point.own)))
-            last = "adapter" if config.lora and not config.lora.merge else "final"
+            run = RunFolder(point.folder)
+            last = run.adapter if config.lora and not config.lora.merge else run.final
             mirror = Mirror(self._remote_of(point), point.folder) if self._remote else None
             if mirror:
-                mirror.restore(results_suffice=mirror.holds(last))
-            validations.add(self._validation_of(point.folder, config))
-            points.append(point := point._replace(is_finished=(point.folder / last).is_dir()))
-            if mirror and point.is_finished and not mirror.holds(last):
-                _finish_upload(mirror, point.folder)
+                mirror.restore(results_suffice=mirror.holds(last.name))
+            validations.add(self._validation_of(run, config))
+            points.append(point := point._replace(is_finished=last.is_dir()))
+            if mirror and point.is_finished and not mirror.holds(last.name):
+                _finish_upload(mirror, run)
         self.measure = measure_for(self._axes, configs, has_one_validation=len(validations) == 1)
         if self.measure.name is None:
             log.warning(f"No run will be named the best, since {self.measure.reason}.")
@@ -113,15 +115,16 @@ class Sweep:
 
     def _claim_folder(self) -> None:
         """Marks the folder and `remote_dir` as a sweep's. A damaged record is written anew: the runs hold the rest."""
-        file = self.folder / _RECORD
+        folder = SweepFolder(self.folder)
+        file = folder.record_file
         try:
             record = read_json_if_present(file)
         except UserError:
             record = {}
         if type(record.get("format_version")) is int:
             require_format(record, _FORMAT, file)
-        has_runs = any(self.folder.glob("*/resolved.yaml"))
-        present = [name for name in (_RECORD, "compare.png") if (self.folder / name).exists()]
+        has_runs = bool(folder.runs())
+        present = [each.name for each in (file, folder.curves_file) if each.exists()]
         if present and not (has_runs or "format_version" in record):
             raise UserError(f"{self.folder} holds a {present[0]} that no sweep wrote. Choose another output_dir.")
         if has_runs and isinstance(recipe := record.get("recipe"), str) and recipe != self._recipe:
@@ -130,24 +133,22 @@ class Sweep:
             Mirror(self._remote, self.folder).claim_for_sweep()
         write_json(file, {"format_version": _FORMAT, "recipe": self._recipe})
 
-    def _validation_of(self, folder: Path, config: Config) -> str:
+    def _validation_of(self, run: RunFolder, config: Config) -> str:
         """Checks a run's data, and what its folder already holds. Returns a fingerprint of its validation tokens."""
-        output.refuse_foreign_files(folder)
-        saved, asked = None, folder / "config.yaml"
-        if place := newest_whole(folder):
+        output.refuse_foreign_files(run.path)
+        saved, asked = None, run.config_file
+        if place := newest_whole(run):
             saved = TrainerState.read(place)
-        elif place := next(filter(Path.is_dir, _results_in(folder)), None):
-            saved = state_of_finished_run(folder)
-        is_other = output.holds_a_run(folder) and not (
-            asked.is_file() and _asked(read_yaml(asked)) == _asked(config.asked)
-        )
+        elif place := next(iter(run.results()), None):
+            saved = state_of_finished_run(run)
+        is_other = run.holds_a_run() and not (asked.is_file() and _asked(read_yaml(asked)) == _asked(config.asked))
         if not is_other:
             with quiet():
                 prepared = prepare(with_pins(config, saved.settings) if saved else config)
             is_other = bool(saved and place and changed_inputs(saved, place, prepared, _inputs(prepared)))
         if is_other:
             places = "output_dir and remote_dir" if self._remote else "output_dir"
-            raise UserError(f"{folder} was run with other settings or data, or another model. Choose a new {places}.")
+            raise UserError(f"{run.path} was run with other settings or data, or another model. Choose a new {places}.")
         if prepared.data.validation is None:
             raise UserError("A sweep's runs are judged by validation, so each needs dataset_val.")
         return prepared.data.validation.fingerprint
@@ -183,17 +184,13 @@ class Sweep:
         return not status
 
 
-def _finish_upload(mirror: Mirror, folder: Path) -> None:
+def _finish_upload(mirror: Mirror, run: RunFolder) -> None:
     """Does what was left when a run's results were written, and not yet copied."""
-    result = Result.of(folder)
+    result = Result.of(run)
     mirror.claim((result and result.run_id) or uuid.uuid4().hex)
-    mirror.send(*filter(Path.is_dir, _results_in(folder)))
-    if (spare := newest_whole(folder)) and TrainerState.read(spare).is_finished:
+    mirror.send(*run.results())
+    if (spare := newest_whole(run)) and TrainerState.read(spare).is_finished:
         remove_folder(spare)
-
-
-def _results_in(folder: Path) -> list[Path]:
-    return [folder / name for name in RESULT_FOLDERS]
 
 
 def _inputs(prepared: Prepared) -> dict[str, str]:

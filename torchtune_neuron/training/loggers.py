@@ -7,6 +7,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Protocol
 
+from torchtune_neuron.checkpoint.run_folder import RunFolder
 from torchtune_neuron.config.component import Component
 from torchtune_neuron.config.schema import Config, LoggerSection, as_list
 from torchtune_neuron.utils.console import log
@@ -22,10 +23,10 @@ class Logger(Protocol):
 
 
 class _TensorBoard:
-    def __init__(self, section: LoggerSection, folder: Path) -> None:
+    def __init__(self, section: LoggerSection, folder: RunFolder) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
-        self._writer = SummaryWriter(str(folder / "tensorboard"))
+        self._writer = SummaryWriter(str(folder.tensorboard))
 
     def log_dict(self, payload: dict[str, float], step: int) -> None:
         for name, value in payload.items():
@@ -36,14 +37,19 @@ class _TensorBoard:
 
 
 class _WandB:
-    def __init__(self, section: LoggerSection, folder: Path) -> None:
+    def __init__(self, section: LoggerSection, folder: RunFolder) -> None:
         import wandb
 
-        record, name = folder / ".wandb_run", section.run_name or folder.name
+        record, name = folder.logger_id_file("wandb"), section.run_name or folder.path.name
         typed = [dict([word.partition("=")[::2]]) for word in sys.argv]
         settings = wandb.Settings(x_disable_meta=True) if hidden(typed) != typed else None  # it records the command
         self._run = wandb.init(
-            project=section.project, name=name, dir=folder, id=_earlier_id(record), resume="allow", settings=settings
+            project=section.project,
+            name=name,
+            dir=folder.path,
+            id=_earlier_id(record),
+            resume="allow",
+            settings=settings,
         )
         write_text(record, self._run.id)
         # Its own step may only grow, and a resumed run repeats the steps after its checkpoint.
@@ -57,12 +63,13 @@ class _WandB:
 
 
 class _MLflow:
-    def __init__(self, section: LoggerSection, folder: Path) -> None:
+    def __init__(self, section: LoggerSection, folder: RunFolder) -> None:
         import mlflow
 
-        self._mlflow, record = mlflow, folder / ".mlflow_run"
+        self._mlflow, record = mlflow, folder.logger_id_file("mlflow")
         mlflow.set_experiment(section.project)
-        write_text(record, mlflow.start_run(_earlier_id(record), run_name=section.run_name or folder.name).info.run_id)
+        run = mlflow.start_run(_earlier_id(record), run_name=section.run_name or folder.path.name)
+        write_text(record, run.info.run_id)
 
     def log_dict(self, payload: dict[str, float], step: int) -> None:
         self._mlflow.log_metrics(payload, step=step)
@@ -71,7 +78,7 @@ class _MLflow:
         self._mlflow.end_run()
 
 
-_LOGGERS: dict[str, Callable[[LoggerSection, Path], Logger]] = {
+_LOGGERS: dict[str, Callable[[LoggerSection, RunFolder], Logger]] = {
     "tensorboard": _TensorBoard,
     "wandb": _WandB,
     "mlflow": _MLflow,
@@ -93,7 +100,7 @@ class Loggers:
     def __init__(self) -> None:
         self._open: list[tuple[str, Logger]] = []
 
-    def open(self, config: Config, folder: Path) -> None:
+    def open(self, config: Config, folder: RunFolder) -> None:
         for each in as_list(config.metric_logger):
             name = each.path if isinstance(each, Component) else each.name
             try:

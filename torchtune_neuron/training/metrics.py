@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from torchtune_neuron.backends import Backend
-from torchtune_neuron.checkpoint.step_log import Line, StepLog, numbers
+from torchtune_neuron.checkpoint.run_folder import RunFolder
+from torchtune_neuron.checkpoint.step_log import Line, numbers
 from torchtune_neuron.engine.step import Step
 from torchtune_neuron.training.loggers import Loggers
 from torchtune_neuron.utils.console import log, progress
@@ -22,10 +23,17 @@ class Metrics:
     """Records each step. A step's numbers stay on the device until `flush`, so that the host waits for it only then."""
 
     def __init__(
-        self, folder: Path, loggers: Loggers, backend: Backend, steps: range, *, is_main: bool, checkpoint: Path | None
+        self,
+        folder: RunFolder,
+        loggers: Loggers,
+        backend: Backend,
+        steps: range,
+        *,
+        is_main: bool,
+        checkpoint: Path | None,
     ) -> None:
         """`steps` are those that remain. The lines of earlier ones are taken from `folder`, or beside `checkpoint`."""
-        self._log, self._loggers, self._backend = StepLog(folder / "metrics.jsonl"), loggers, backend
+        self._folder, self._log, self._loggers, self._backend = folder, folder.metrics, loggers, backend
         self._writes = is_main and not backend.only_traces
         self._pending: list[Step] = []
         self._last: Line = {}  # of the file
@@ -92,7 +100,7 @@ class Metrics:
             axes.set_xlabel("step")
             if axes.lines:
                 axes.legend()
-        with atomic_file(self._log.file.with_name("curves.png")) as partial:
+        with atomic_file(self._folder.curves_file) as partial:
             figure.savefig(partial, dpi=110, format="png")
 
     def _publish(self, news: dict[str, Any]) -> None:

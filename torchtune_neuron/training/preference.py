@@ -13,8 +13,9 @@ from torch import Tensor
 
 from torchtune_neuron.checkpoint.adapter import ADAPTER_CONFIG, AdaptedWeights, StoredAdapter
 from torchtune_neuron.checkpoint.reading import Read
+from torchtune_neuron.checkpoint.run_folder import RunFolder
 from torchtune_neuron.checkpoint.source import ModelSource
-from torchtune_neuron.data.streamed_steps import StreamedBatches
+from torchtune_neuron.engine import Engine
 from torchtune_neuron.job.precision import PRECISIONS
 from torchtune_neuron.modules import TransformerDecoder
 from torchtune_neuron.training.run import Run
@@ -24,7 +25,7 @@ from torchtune_neuron.utils.errors import UserError
 from torchtune_neuron.utils.files import atomic_file
 from torchtune_neuron.utils.hub import ModelFiles
 
-_FILE, _FORMAT_VERSION = "reference.safetensors", "1"
+_FORMAT_VERSION = "1"
 
 
 def reference_log_probs(run: Run, model: TransformerDecoder, reference: str | None = None) -> Tensor:
@@ -34,7 +35,7 @@ def reference_log_probs(run: Run, model: TransformerDecoder, reference: str | No
     its own again afterwards.
     """
     data, config, saved = run.data, run.config, run.saved or TrainerState()
-    stream, order = run.batches if isinstance(run.batches, StreamedBatches) else None, []
+    stream, order = None if run.batches.has_fixed_indices else run.batches, []
     if stream:
         if not config.global_batch_size:
             raise UserError("The reference's values are kept for each pair, so a stream needs global_batch_size.")
@@ -52,18 +53,18 @@ def reference_log_probs(run: Run, model: TransformerDecoder, reference: str | No
     if batches:
         borrows = bool(reference or run.checkpoint)
         if borrows:
-            run.load(model, _weights(run, reference) if reference else run.starting_weights())
+            run.runtime.load(model, _weights(run, reference) if reference else run.runtime.starting_weights())
         _fill(table, run, model, batches)
         if borrows:
             run.load_weights(model)
     if run.group.is_main and not run.backend.only_traces:
-        with atomic_file(run.output_dir / _FILE) as partial:
+        with atomic_file(run.folder.reference_file) as partial:
             partial.write_bytes(save({"log_probs": table}, {"format_version": _FORMAT_VERSION, "key": key}))
     return table.nan_to_num().to(run.backend.device)
 
 
 def _stored(run: Run, key: str) -> Tensor | None:
-    file = run.checkpoint.parent / _FILE if run.checkpoint else None
+    file = RunFolder(run.checkpoint.parent).reference_file if run.checkpoint else None
     table = None
     if file and file.is_file() and run.group.is_main:
         with suppress(SafetensorError), safe_open(file, "pt") as opened:  # a damaged one is computed again
@@ -87,7 +88,7 @@ def _batches_lacking(run: Run, table: Tensor) -> Iterator[np.ndarray]:
 def _fill(table: Tensor, run: Run, model: TransformerDecoder, batches: Iterable[np.ndarray]) -> None:
     training = (run.training_batch(batch) for batch in progress(batches, desc="Reference", leave=False))
     found = torch.zeros(len(table), 3, dtype=torch.float64)  # the two sums, and how often they were computed
-    with run.engine(model).evaluating():
+    with Engine(run.runtime, model).evaluating():
         for forest in (
             forest for work in chain(training, run.validation_batches()) for forest in run.runtime.forests(work)
         ):

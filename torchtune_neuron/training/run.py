@@ -17,11 +17,11 @@ from torchtune_neuron.backends import Backend, backend_for
 from torchtune_neuron.checkpoint.adapter import ADAPTER_CONFIG, AdaptedWeights, StoredAdapter
 from torchtune_neuron.checkpoint.folders import remove_leftovers
 from torchtune_neuron.checkpoint.reading import Read
+from torchtune_neuron.checkpoint.run_folder import RunFolder
 from torchtune_neuron.checkpoint.source import ModelSource
 from torchtune_neuron.config.hardware import with_profiles
 from torchtune_neuron.config.schema import Change, Config, DistributedConfig, as_list
 from torchtune_neuron.data.steps import cut_into_batches
-from torchtune_neuron.engine import Engine
 from torchtune_neuron.engine.starting import agreed_dtype, start_runtime
 from torchtune_neuron.forest.packing import PackedBatch
 from torchtune_neuron.job.job import Prepared, prepare
@@ -53,12 +53,17 @@ class Run:
     """
 
     backend: Backend
+    folder: RunFolder
     saved: TrainerState | None
     changed: dict[str, Change]  # the keys whose data or model is not that of `saved`
     mirror: Mirror | None  # in the main process
 
     def __init__(self, config: Config) -> None:
         self.config = config
+
+    @property
+    def output_dir(self) -> Path:
+        return self.folder.path
 
     def __enter__(self) -> Self:
         with ExitStack() as stack:
@@ -90,7 +95,9 @@ class Run:
 
     def load_weights(self, model: TransformerDecoder) -> None:
         """Loads the checkpoint's weights when resuming, and otherwise the starting weights."""
-        self.load(model, self.weights_in(self.checkpoint) if self.checkpoint else self.starting_weights())
+        read = self.weights_in(self.checkpoint) if self.checkpoint else self.runtime.starting_weights()
+        self.runtime.load(model, read)
+        _ = self.inputs  # computed now, since the files may be replaced before the first save
 
     def load_teacher(self) -> TransformerDecoder:
         """Loads the frozen model that `distill.teacher` names, placed as the student is."""
@@ -98,17 +105,10 @@ class Run:
             raise UserError("This recipe's config names no teacher. Derive it from DistillConfig.")
         return self.runtime.load_frozen("teacher")
 
-    def load(self, model: TransformerDecoder, read: Read) -> None:
-        self.runtime.load(model, read)
-        _ = self.inputs  # now, since the files may be replaced before the first save
-
     @cached_property
     def inputs(self) -> dict[str, str]:
         """Digests of the data and the models, by which a resume tells whether they changed."""
         return self.group.on_main(lambda: data_digests(self.job, self.data) | model_digests(self.job))
-
-    def starting_weights(self) -> Read:
-        return self.runtime.starting_weights()
 
     def weights_in(self, checkpoint: Path) -> Read:
         base = self.job.base
@@ -121,10 +121,6 @@ class Run:
             raise UserError(f"{checkpoint} holds another architecture than {base.name}.")
         return saved.read
 
-    def engine(self, model: TransformerDecoder) -> Engine:
-        """A new engine for a model that is placed and loaded."""
-        return Engine(self.runtime, model)
-
     def training_batch(self, indices: np.ndarray) -> PackedBatch:
         return self.plan.packer.pack(self.batches.samples(indices))
 
@@ -136,7 +132,7 @@ class Run:
 
     def _find_checkpoint(self) -> None:
         config = self.config
-        self.output_dir = self.group.on_main(lambda: output.choose_output_dir(config))
+        self.folder = RunFolder(self.group.on_main(lambda: output.choose_output_dir(config)))
         self.mirror = None
         if url := config.remote_dir:
             self._restore(url)
@@ -153,8 +149,8 @@ class Run:
             )
 
     def _state_in(self, checkpoint: Path) -> TrainerState:
-        if checkpoint == self.output_dir / "adapter" and self.config.resume_from_checkpoint is True:
-            return state_of_finished_run(self.output_dir)
+        if checkpoint == self.folder.adapter and self.config.resume_from_checkpoint is True:
+            return state_of_finished_run(self.folder)
         return TrainerState.read(checkpoint)
 
     def _restore(self, url: str) -> None:
@@ -197,10 +193,10 @@ class Run:
                 output.refuse_overlap(self.output_dir, source.files.folder)
         require_loggers(self.job.config)
         self.runtime = start_runtime(self.job, measured_workload(prepared, self.backend), self.backend, self.group)
-        self.plan, self.config = self.runtime.plan, self.runtime.config
+        self.job, self.plan, self.config = self.runtime.job, self.runtime.plan, self.runtime.config
         self.changed = {}
         if self.saved and self.checkpoint:
-            self._compare_with(self.saved, self.checkpoint, prepared)
+            self._compare_with(self.saved, self.checkpoint, prepared._replace(job=self.job))
         elif config.resume_from_checkpoint:
             log.info(f"{self.output_dir} holds no checkpoint, so the run starts afresh.")
 
@@ -223,10 +219,11 @@ class Run:
         self.group.barrier()
         if self.backend.only_traces:
             return
-        self.output_dir = folder = self.group.on_main(lambda: self._lock_output(stack))
+        folder = self.group.on_main(lambda: self._lock_output(stack))
+        self.folder = RunFolder(folder)
         if self.group.is_disk_leader and not self.group.is_main:
             self._make_room(folder)
-        if not (folder / "resolved.yaml").is_file() and len(self.group.disk_leaders) == 1:
+        if not self.folder.has_settings() and len(self.group.disk_leaders) == 1:
             raise UserError(f"output_dir {folder} must be on storage that all nodes share, or have a remote_dir.")
         log.info(f"Output: {folder}")
 
@@ -242,14 +239,14 @@ class Run:
         self._make_room(folder)
         for checkpoint, fault in self._start.damaged:
             aside = checkpoint.with_name(f"{checkpoint.name}.damaged-{time.strftime('%Y%m%d-%H%M%S')}")
-            log.warning(f"{checkpoint.name} is damaged: {fault}. It is now {checkpoint.rename(aside).name}.")
+            log.warning(f"{checkpoint.name} is damaged: {fault} It is now {checkpoint.rename(aside).name}.")
         stack.callback(self.loggers.close)
         output.write_configs(folder, self.config)
         if url := self.config.remote_dir:
             self.mirror = Mirror(url, folder)
             self.mirror.claim(self.id, must_delete=bool(self.config.keep_last_n))
             self.mirror.send(failure=UserError)
-        self.loggers.open(self.config, folder)
+        self.loggers.open(self.config, RunFolder(folder))
         return folder
 
     def _make_room(self, folder: Path) -> None:

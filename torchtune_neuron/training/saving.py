@@ -7,33 +7,33 @@ from functools import cached_property
 from pathlib import Path
 
 from torchtune_neuron.checkpoint.folders import atomic_folder, complete_from_other_disks, is_own_file, remove_folder
+from torchtune_neuron.checkpoint.run_folder import RESUME_FOLDER, RunFolder
 from torchtune_neuron.checkpoint.weight_map import Shard
-from torchtune_neuron.data.streamed_steps import StreamedBatches
 from torchtune_neuron.engine import Engine
 from torchtune_neuron.optim.stored import StoredOptimizer
-from torchtune_neuron.training.run import Run
-from torchtune_neuron.training.storage.background import HostCopies
+from torchtune_neuron.training.storage.background import Background, HostCopies
 from torchtune_neuron.training.storage.checkpoints import keeps_best
-from torchtune_neuron.training.storage.output import SCORES_FILE, checkpoints
-from torchtune_neuron.training.storage.result import RESULT_FILE
-from torchtune_neuron.training.storage.state import RESUME_FOLDER, TrainerState
+from torchtune_neuron.training.storage.mirror import Mirror
+from torchtune_neuron.training.storage.state import TrainerState
 from torchtune_neuron.utils.console import log
 from torchtune_neuron.utils.host_group import HostGroup
 
 
 class Saver:
-    def __init__(self, run: Run, engine: Engine) -> None:
-        runtime, memory = engine.runtime, run.plan.memory
-        self._job, self._config, self._group, self._batches = run.job, run.config, run.group, run.batches
-        self._writer, self._output_dir, self._optimizer_name = engine.writer, run.output_dir, engine.optimizer.name
-        self._background, self._mirror = run.background, run.mirror
+    def __init__(
+        self, engine: Engine, folder: RunFolder, background: Background, mirror: Mirror | None, trained_on: str
+    ) -> None:
+        """`trained_on` describes the data for the model card, as in "1,200 samples"."""
+        runtime = engine.runtime
+        backend, memory = runtime.backend, runtime.plan.memory
+        self._job, self._config, self._group = runtime.job, runtime.config, runtime.group
+        self._writer, self._optimizer_name = engine.writer, engine.optimizer.name
+        self._folder, self._background, self._mirror, self._trained_on = folder, background, mirror, trained_on
         self._merges = bool(self._config.lora and self._config.lora.merge)
-        self._copies = HostCopies(
-            run.backend, 0 if run.backend.has_own_memory else memory.gradients + memory.activations
-        )
+        self._copies = HostCopies(backend, 0 if backend.has_own_memory else memory.gradients + memory.activations)
         self._has_expected = False
         self.stored_optimizer = StoredOptimizer(engine.optimizer, runtime.placement, engine.writer.weight_map)
-        if run.backend.offloads_well and run.config.save_in_background and not self._may_copy(self._writer.shards()):
+        if backend.offloads_well and self._config.save_in_background and not self._may_copy(self._writer.shards()):
             log.info("The host has no room for a copy of a checkpoint, so training will wait while one is written.")
 
     def expect_checkpoint(self) -> None:
@@ -54,10 +54,10 @@ class Saver:
     def save_checkpoint(self, state: TrainerState) -> Path:
         """Writes `step_N/`, with the weights in the dtype that they are trained in, so that a resume is exact.
 
-        If the host has room for a copy, it returns once that is made, and `run.background` does the rest.
+        If the host has room for a copy, it returns once that is made, and a background thread does the rest.
         """
         self._background.wait()
-        config, folder, state = self._config, self._output_dir / f"step_{state.step}", copy.deepcopy(state)
+        config, folder, state = self._config, self._folder.checkpoint(state.step), copy.deepcopy(state)
         state.optimizer = None if config.save_only_model or state.is_finished else self._optimizer_name
         shards = self._writer.shards()
         copies = not state.is_finished and self._may_copy(shards)
@@ -78,7 +78,7 @@ class Saver:
         def keep_and_copy() -> None:
             best = state.best_step if keeps_best(config) else None
             if group.is_disk_leader and config.keep_last_n:
-                for step, old in list(checkpoints(self._output_dir).items())[: -config.keep_last_n]:
+                for step, old in list(self._folder.checkpoints().items())[: -config.keep_last_n]:
                     if step != best and (old / RESUME_FOLDER).is_dir() and not old.is_symlink():
                         remove_folder(old)
             log.info(f"Saved {folder}")
@@ -98,16 +98,16 @@ class Saver:
 
     def adopt(self, checkpoint: Path) -> None:
         """Copies a checkpoint from another output folder, so that this run does not depend on that one."""
-        with atomic_folder(self._output_dir / checkpoint.name, self._group) as partial:
+        own = self._folder.path / checkpoint.name
+        with atomic_folder(own, self._group) as partial:
             if self._group.is_main:
                 shutil.copytree(checkpoint, partial, copy_function=_link_or_copy, dirs_exist_ok=True)
-        self.mirror(checkpoint.name)
+        self.mirror(own)
 
-    def mirror(self, *names: str) -> None:
+    def mirror(self, *folders: Path) -> None:
         """Copies the run's records and those of these folders that exist to `remote_dir`, if there is one."""
         self._background.wait()
-        folders = [folder for name in names if (folder := self._output_dir / name).is_dir()]
-        self._group.on_main(lambda: self._mirror.send(*folders) if self._mirror else None)
+        self._group.on_main(lambda: self._mirror.send(*filter(Path.is_dir, folders)) if self._mirror else None)
 
     @cached_property
     def _threads_group(self) -> HostGroup:
@@ -115,21 +115,22 @@ class Saver:
 
     def export_epoch(self, epoch: int, step: int) -> None:
         """Writes `epoch_N/` as torchtune does, with the adapter and the merged model in one folder."""
-        with atomic_folder(self._output_dir / f"epoch_{epoch}", self._group) as partial:
+        folder = self._folder.epoch_export(epoch)
+        with atomic_folder(folder, self._group) as partial:
             self._writer.write(partial, self._summary(step))
             if self._merges:
                 self._group.barrier()
                 complete_from_other_disks(partial, self._group)
                 self._group.barrier()
                 self._writer.write_merged(partial, partial, self._summary(step))
-        self.mirror(f"epoch_{epoch}")
+        self.mirror(folder)
 
     def save_final(self, step: int, spare: Path | None = None) -> None:
         """Writes `adapter/` and `final/`. `spare` is a checkpoint of the same weights, whose files can be reused."""
         writer, is_adapter, summary = self._writer, self._job.regime == "lora", self._summary(step)
-        first = self._output_dir / ("adapter" if is_adapter else "final")
-        for name in (SCORES_FILE, RESULT_FILE):  # which are about the model that is replaced
-            (self._output_dir / name).unlink(missing_ok=True)
+        first = self._folder.adapter if is_adapter else self._folder.final
+        for file in (self._folder.scores_file, self._folder.result_file):  # they describe the model that is replaced
+            file.unlink(missing_ok=True)
         with atomic_folder(first, self._group) as partial:
             is_same = (is_adapter or writer.exports_as_trained) and len(self._group.disk_leaders) == 1
             if self._group.on_main(lambda: bool(spare and is_same and _link_weights(spare, partial))):
@@ -138,9 +139,9 @@ class Saver:
                 writer.write(partial, summary)
         log.info(f"Saved {first}" + (f", which needs the base model {self._job.base.name}" if is_adapter else ""))
         if self._merges:
-            with atomic_folder(self._output_dir / "final", self._group) as partial:
+            with atomic_folder(self._folder.final, self._group) as partial:
                 error = writer.write_merged(partial, first, summary)
-            log.info(f"Saved {self._output_dir / 'final'}, with the adapter merged in.")
+            log.info(f"Saved {self._folder.final}, with the adapter merged in.")
             if error:
                 log.info(
                     f"Stochastic rounding to {writer.final_dtype} keeps the update on average, "
@@ -149,8 +150,7 @@ class Saver:
 
     def _summary(self, step: int) -> str:
         how = {"full": "Finetuned", "lora": "Finetuned with LoRA", "scratch": "Trained from scratch"}[self._job.regime]
-        data = "a stream" if isinstance(self._batches, StreamedBatches) else f"{self._batches.sample_count:,} samples"
-        return f"{how} for {step:,} steps on {data}, by torchtune-neuron."
+        return f"{how} for {step:,} steps on {self._trained_on}, by torchtune-neuron."
 
 
 def _link_or_copy(source: str, target: str) -> None:

@@ -7,8 +7,8 @@ from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
 
 from torchtune_neuron.checkpoint.folders import remove_folder
+from torchtune_neuron.checkpoint.run_folder import RESUME_FOLDER, RunFolder
 from torchtune_neuron.data.steps import Batch
-from torchtune_neuron.data.streamed_steps import StreamedBatches
 from torchtune_neuron.engine import Engine
 from torchtune_neuron.engine.objectives import Objective
 from torchtune_neuron.engine.step import LossScale, Per, Step
@@ -21,7 +21,7 @@ from torchtune_neuron.training.saving import Saver
 from torchtune_neuron.training.storage.checkpoints import damage, keeps_best
 from torchtune_neuron.training.storage.result import Result, validation_at
 from torchtune_neuron.training.storage.resuming import recorded
-from torchtune_neuron.training.storage.state import RESUME_FOLDER, TrainerState
+from torchtune_neuron.training.storage.state import TrainerState
 from torchtune_neuron.training.val_answers import ValidationAnswers
 from torchtune_neuron.utils.console import log
 from torchtune_neuron.utils.errors import Stopped, UserError
@@ -43,8 +43,8 @@ class Trainer:
         """
         self._own_validation = validate
         self._run, self._objective, self._per, self._config = run, objective, per, run.config
-        self.engine = engine = run.engine(model)
-        self._saver = Saver(run, engine)
+        self.engine = engine = Engine(run.runtime, model)
+        self._saver = Saver(engine, run.folder, run.background, run.mirror, run.batches.description)
         self._state = state = run.saved or TrainerState()
         if run.config.dtype == state.settings.get("dtype") == "fp16":
             engine.loss_scale = LossScale(state.loss_scale, state.steps_at_this_scale)
@@ -57,9 +57,7 @@ class Trainer:
         state.settings, state.data, state.run_id = recorded(run.config), run.batches.fingerprint, run.id
         state.is_finished &= state.total_steps in (0, run.batches.total_steps)
         state.total_steps = run.batches.total_steps
-        self._stream = run.batches if isinstance(run.batches, StreamedBatches) else None
-        if self._stream:
-            self._stream.seek(state.step, state.stream)
+        run.batches.seek(state.step, state.stream)
         self._answers = None if validate else ValidationAnswers(run, engine)
         self._newest = run.checkpoint
         self._loop: Callable[[], Generator[Step, None, None] | None] = lambda: None
@@ -80,7 +78,7 @@ class Trainer:
         run, state = self._run, self._state
         remaining = range(state.step + 1, state.total_steps + 1)
         self._metrics = Metrics(
-            run.output_dir, run.loggers, run.backend, remaining, is_main=run.group.is_main, checkpoint=run.checkpoint
+            run.folder, run.loggers, run.backend, remaining, is_main=run.group.is_main, checkpoint=run.checkpoint
         )
         self._last_save = time.monotonic()
         try:
@@ -117,8 +115,7 @@ class Trainer:
         """Writes `final/`, `adapter/` and the curves."""
         run, state = self._run, self._state
         self._leave_loop()
-        if self._stream:
-            self._stream.announce()
+        run.batches.announce()
         if self._is_out_of_patience:
             log.info(f"Stopped early: validation has not improved since step {state.best_step}.")
         if fallbacks := run.backend.fallbacks():
@@ -154,28 +151,28 @@ class Trainer:
         """
         run, state = self._run, self._state
         run.background.wait()
-        step, is_saved = state.step, self._newest is not None and self._newest.name == f"step_{state.step}"
-        if not is_saved and not state.is_finished:
+        step = state.step
+        if not self._is_saved and not state.is_finished:
             state.is_finished = True
             self._save()
-        last = run.output_dir / f"step_{step}"
+        last = run.folder.checkpoint(step)
         spare = last if state.is_finished and self._newest == last else None
         if self._only_merges:
             step = state.best_step or step
         elif keeps_best(self._config) and state.best_step is not None and state.best_step != step:
-            step, best = state.best_step, run.output_dir / f"step_{state.best_step}"
+            step, best = state.best_step, run.folder.checkpoint(state.best_step)
             if not self._is_whole(best):
                 raise UserError(_best_is_gone(best))
             log.info(f"The final model is that of step {step}, whose val_loss was the best.")
-            run.load(self.engine.model, run.weights_in(best))
+            run.runtime.load(self.engine.model, run.weights_in(best))
         validation = self._validation_at(step)
         if step == state.best_step and state.best_loss is not None and validation.get("val_loss") != state.best_loss:
             validation = {"val_loss": state.best_loss}  # it was measured again, or its line is lost
         result = Result(step, validation, run.id, run.inputs)
         self._saver.save_final(step, spare if step == state.step else None)
         if run.group.is_disk_leader:
-            result.write(run.output_dir)
-        self._saver.mirror("adapter", "final")
+            result.write(run.folder)
+        self._saver.mirror(*run.folder.result_folders)
         if spare and run.group.is_disk_leader:
             remove_folder(spare)
         state.is_finished, self._newest = False, None if spare else self._newest
@@ -203,6 +200,11 @@ class Trainer:
     def _is_out_of_patience(self) -> bool:
         patience = self._config.early_stopping_patience
         return bool(patience and self._state.validations_since_best >= patience)
+
+    @property
+    def _is_saved(self) -> bool:
+        """Whether the newest checkpoint is of the current step."""
+        return self._newest is not None and RunFolder.step_of(self._newest.name) == self._state.step
 
     def _after(self, step: Step, batch: Batch) -> None:
         config, state, run = self._config, self._state, self._run
@@ -249,10 +251,10 @@ class Trainer:
         """A loss on other validation tokens does not compare with those to come."""
         run, state, model = self._run, self._state, self.engine.model
         is_due, self._best_needs_measuring = self._best_needs_measuring, False
-        if not is_due or self._only_merges or not keeps_best(self._config):
+        if not is_due or self._only_merges or not keeps_best(self._config) or state.best_step is None:
             return
-        if self._is_whole(best := run.output_dir / f"step_{state.best_step}"):
-            run.load(model, run.weights_in(best))
+        if self._is_whole(best := run.folder.checkpoint(state.best_step)):
+            run.runtime.load(model, run.weights_in(best))
             means = self._measure(lambda: False)
             run.load_weights(model)
             assert means is not None
@@ -279,12 +281,12 @@ class Trainer:
 
     def _save(self) -> None:
         state = self._state
-        if self._run.backend.only_traces or (self._newest and self._newest.name == f"step_{state.step}"):
+        if self._run.backend.only_traces or self._is_saved:
             return
         scale = self.engine.loss_scale
         state.loss_scale, state.steps_at_this_scale = scale.value, scale.good_steps
         state.inputs = self._run.inputs
-        state.stream = self._stream.place(state.step) if self._stream else None
+        state.stream = self._run.batches.place(state.step)
         self._newest = self._saver.save_checkpoint(state)
         self._last_save = time.monotonic()
 
@@ -296,8 +298,7 @@ class Trainer:
         log.info(f"Asked to stop. Saving step {step}.")
         self._save()
         self._run.background.wait()
-        if self._stream:
-            self._stream.announce()
+        self._run.batches.announce()
         folder = self._run.output_dir
         raise Stopped(
             f"Stopped after step {step}. To go on, add: output_dir={folder} resume_from_checkpoint=true", number
@@ -328,7 +329,7 @@ class Trainer:
         run, state = self._run, self._state
         if state.best_step is None:
             return
-        best = run.output_dir / f"step_{state.best_step}"
+        best = run.folder.checkpoint(state.best_step)
         if run.changed:
             self._forget_best("The data or the model is not what the earlier validations measured")
         elif keeps_best(self._config) and not self._is_whole(best):
@@ -356,7 +357,7 @@ class Trainer:
         return not group.any(group.is_disk_leader and bool(damage(checkpoint)))[0]
 
     def _validation_at(self, step: int) -> dict[str, float]:
-        return self._run.group.on_main(lambda: validation_at(self._run.output_dir, step))
+        return self._run.group.on_main(lambda: validation_at(self._run.folder, step))
 
 
 def _has_other_validation(saved: TrainerState, run: Run) -> bool:

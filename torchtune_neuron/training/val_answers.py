@@ -4,7 +4,6 @@ from typing import Any
 
 import numpy as np
 
-from torchtune_neuron.checkpoint.step_log import StepLog
 from torchtune_neuron.engine import Engine
 from torchtune_neuron.generation.decoding import Request
 from torchtune_neuron.generation.sampler import Completion
@@ -18,7 +17,7 @@ _ANSWER_TOKENS, _THOUGHT_TOKENS, _SHOWN_CHARACTERS = 128, 1024, 100
 
 class ValidationAnswers:
     def __init__(self, run: Run, engine: Engine) -> None:
-        self._run, self._engine, self._log = run, engine, StepLog(run.output_dir / "val_answers.jsonl")
+        self._run, self._engine, self._log = run, engine, run.folder.val_answers
         self._rows: list[int] = []
         self._exchanges: list[tuple[np.ndarray, np.ndarray]] = []  # each a prompt and its answer
         self._is_trimmed = False

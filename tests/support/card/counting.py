@@ -93,7 +93,7 @@ def count_run(arguments, ranks=1, compiles=None):
             (Step, "backward", _in_phase("layers", Step.backward)),
             (TransformerDecoder, "_target_logits", _in_phase("head", TransformerDecoder._target_logits)),
             # There are no weights to read or to write.
-            (Run, "load", mock.Mock()),
+            (Run, "load_weights", mock.Mock()),
             (ModelSource, "stored", mock.Mock()),
             (ModelSource, "weight_size", lambda source: 0.02),
             (trained_tokens, "untrained_tokens", lambda *arguments: []),

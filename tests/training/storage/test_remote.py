@@ -15,11 +15,12 @@ from tests.support.programs import free_port, needs, serving
 from tests.support.running import assert_same_run, train
 from torchtune_neuron import TuneError, UserError
 from torchtune_neuron.checkpoint import writing
+from torchtune_neuron.checkpoint.run_folder import RunFolder
 from torchtune_neuron.training import Step
-from torchtune_neuron.training.storage import output
 from torchtune_neuron.training.storage.background import Background, HostCopies
 from torchtune_neuron.training.storage.mirror import Mirror
 from torchtune_neuron.training.storage.remote_store import RemoteStore
+from torchtune_neuron.training.storage.state import TrainerState
 
 KEY, SECRET = "an-access-key-for-tests", "a-secret-key-for-tests"
 
@@ -77,7 +78,7 @@ def test_a_failed_write_stops_the_run_with_its_cause(job, whole, tmp_path, monke
     with pytest.raises(TuneError, match="step_6: Input/output error"):
         train(tmp_path, **job)
     monkeypatch.undo()
-    assert list(output.checkpoints(tmp_path)) == [3]
+    assert list(RunFolder(tmp_path).checkpoints()) == [3]
     train(tmp_path, **job, resume_from_checkpoint=True)
     assert_same_run(tmp_path, whole, 0)
 
@@ -114,7 +115,7 @@ def test_a_fresh_machine_keeps_the_checkpoints_that_it_never_had(job, tmp_path, 
 def test_the_best_checkpoint_is_fetched_though_the_newest_is_here(job, tmp_path):
     job = job | {"remote_dir": tmp_path / "remote", "save_every_n_steps": 1, "keep_last_n": None, "max_steps": 3}
     train(tmp_path / "run", **job)
-    state = output.TrainerState.read(tmp_path / "run/step_3")
+    state = TrainerState.read(tmp_path / "run/step_3")
     replace(state, best_step=1).write(tmp_path / "run/step_3")
     shutil.rmtree(tmp_path / "run/step_1")
     Mirror(str(tmp_path / "remote"), tmp_path / "run").restore()

@@ -13,8 +13,8 @@ import torch
 from tests.support import tiny
 from tests.support.running import assert_same_run, column, metrics, tensors, their_model, train
 from torchtune_neuron import UserError
+from torchtune_neuron.checkpoint.run_folder import RunFolder
 from torchtune_neuron.training import Step
-from torchtune_neuron.training.storage import output
 from torchtune_neuron.training.storage.checkpoints import damage
 from torchtune_neuron.utils.errors import Stopped, TuneError
 
@@ -88,8 +88,8 @@ def test_a_validation_that_a_signal_cut_short_is_done_on_resuming(job, tmp_path,
 )
 def test_when_checkpoints_are_saved_and_which_are_kept(job, tmp_path, settings, kept):
     train(tmp_path, **job, **settings)
-    assert list(output.checkpoints(tmp_path)) == kept
-    for folder in output.checkpoints(tmp_path).values():
+    assert list(RunFolder(tmp_path).checkpoints()) == kept
+    for folder in RunFolder(tmp_path).checkpoints().values():
         their_model(folder)
         assert tensors(folder / "resume").keys() == tensors(job["model"]).keys()
 
@@ -109,7 +109,7 @@ def test_the_best_model_outlives_rotation_and_training_stops_early(model_of, tmp
     losses = column(train(tmp_path / "run", **job, **rules, **settings), "val_loss")
     best = losses.index(min(losses)) + 1
     assert len(losses) == best + 4 < 60
-    assert list(output.checkpoints(tmp_path / "run")) == [best, best + 4]
+    assert list(RunFolder(tmp_path / "run").checkpoints()) == [best, best + 4]
     result = "adapter" if "lora" in settings else "final"
     torch.testing.assert_close(
         tensors(tmp_path / "run" / result), tensors(tmp_path / f"run/step_{best}"), rtol=0, atol=0
@@ -221,9 +221,9 @@ def test_a_fault_at_any_stage_of_a_save_leaves_a_checkpoint_that_resumes(model_o
             train(folder := tmp_path / str(crash_at), **job)
         left, folder = folder.with_suffix(".killed") if fault == "kill" else folder, None
         # Starting afresh, or past a folder that is half written, would give the same weights.
-        assert all(damage(each) is None for each in output.checkpoints(left).values())
+        assert all(damage(each) is None for each in RunFolder(left).checkpoints().values())
         taken.clear()
-        newest = max(output.checkpoints(left))
+        newest = max(RunFolder(left).checkpoints())
         train(left, **job, resume_from_checkpoint=True)
         assert taken == list(range(newest + 1, 4))
         assert_same_run(left, tmp_path / "whole", 0)

@@ -11,9 +11,9 @@ from fsspec.implementations.local import LocalFileSystem
 from tests.support.running import overrides, train
 from torchtune_neuron import TuneError, UserError
 from torchtune_neuron.checkpoint.folders import remove_leftovers
+from torchtune_neuron.checkpoint.run_folder import RunFolder
 from torchtune_neuron.config import Config, load_config
 from torchtune_neuron.training import Run, Trainer, token_loss
-from torchtune_neuron.training.storage import output
 from torchtune_neuron.training.storage.background import HostCopies
 from torchtune_neuron.training.storage.mirror import Mirror
 
@@ -56,7 +56,7 @@ def test_a_users_files_outlive_the_folders_that_they_lie_in(job, tmp_path):
     files += put(remote, "step_1/remote.txt", "final/eval/remote.txt", "step_0/remote.txt", "remote.txt")
     train(run, **job | {"max_steps": 3}, remote_dir=remote, resume_from_checkpoint=True)
     assert [file.read_text() for file in files] == ["mine"] * len(files)
-    assert list(output.checkpoints(run)) == [3]
+    assert list(RunFolder(run).checkpoints()) == [3]
     assert not list(tmp_path.glob("*/step_[12]/*.safetensors"))
 
 

@@ -12,7 +12,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchtune_neuron.checkpoint.step_log import StepLog
 from torchtune_neuron.config import GRPOConfig
 from torchtune_neuron.config.schema import as_list
 from torchtune_neuron.engine import Engine
@@ -28,7 +27,6 @@ from torchtune_neuron.training.run import Run
 from torchtune_neuron.utils.console import log
 from torchtune_neuron.utils.seeds import derive_seed
 
-_FILE = "rollouts.jsonl"
 _FROM_US = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric")
 _ROWS_LOOKED_AT, _STEPS_BETWEEN_WARNINGS = 1000, 10
 
@@ -64,7 +62,7 @@ class Rollouts:
         tokenizer = run.job.chat_format.tokenizer
         self._special = {tokenizer.whole_tokens[text] for text in tokenizer.special_tokens}
         self._special_text, self._reader = any_of(tokenizer.special_tokens), ReplyReader(run.job.chat_format)
-        self._log = StepLog(run.output_dir / _FILE)
+        self._log = run.folder.rollouts
         self._rewards: list[Reward] = []
         self._columns: dict[str, None] = {}
         self._metrics: dict[str, list[float]] = defaultdict(list)
@@ -109,8 +107,8 @@ class Rollouts:
         if tied == 1 and step.number >= self._warned_at + _STEPS_BETWEEN_WARNINGS:
             self._warned_at = step.number
             log.warning(
-                f"Step {step.number}: every group ties, so its rewards teach nothing. Read {_FILE}, and try a reward "
-                "with partial credit, a higher grpo.max_new_tokens or a larger grpo.group_size."
+                f"Step {step.number}: every group ties, so its rewards teach nothing. Read {self._log.file.name}, "
+                "and try a reward with partial credit, a higher grpo.max_new_tokens or a larger grpo.group_size."
             )
         if self._run.group.is_main:
             self._log.append(_lines(step.number, rollouts, rewards.flatten().tolist(), advantages.flatten().tolist()))

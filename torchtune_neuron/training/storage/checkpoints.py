@@ -1,17 +1,17 @@
 """Which checkpoint a run goes on from. A damaged one is passed over."""
 
-import re
 from pathlib import Path
 from typing import NamedTuple
 
 from torchtune_neuron.checkpoint.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from torchtune_neuron.checkpoint.folders import is_own_file
 from torchtune_neuron.checkpoint.reading import StoredTensors
+from torchtune_neuron.checkpoint.run_folder import RESUME_FOLDER, STATE_FILE, RunFolder
 from torchtune_neuron.config import Config
 from torchtune_neuron.optim.adamw import MOMENTS
-from torchtune_neuron.training.storage.output import checkpoints, holds_a_run, refuse_foreign_files
-from torchtune_neuron.training.storage.state import RESUME_FOLDER, STATE_FILE, STATE_FORMAT, TrainerState
-from torchtune_neuron.utils.errors import UserError
+from torchtune_neuron.training.storage.output import refuse_foreign_files
+from torchtune_neuron.training.storage.state import STATE_FORMAT, TrainerState
+from torchtune_neuron.utils.errors import DamagedFileError, UserError
 from torchtune_neuron.utils.files import read_json
 from torchtune_neuron.utils.hub import WEIGHT_FILES
 
@@ -23,25 +23,25 @@ class Start(NamedTuple):
 
 def find_start(config: Config, folder: Path) -> Start:
     """Finds the checkpoint to go on from, and refuses a folder whose contents the run would overwrite."""
-    asked = config.resume_from_checkpoint
+    asked, run = config.resume_from_checkpoint, RunFolder(folder)
     refuse_foreign_files(folder)
     if asked is True:
-        return _newest_start(folder) or _without_checkpoint(config, folder)
+        return _newest_start(run) or _without_checkpoint(config, run)
     checkpoint = Path(asked).expanduser().resolve() if asked else None
     if (
         checkpoint
-        and re.fullmatch(r"step_\d+", checkpoint.name)
+        and run.step_of(checkpoint.name) is not None
         and checkpoint.is_dir()
         and (fault := damage(checkpoint))
     ):
-        raise UserError(f"{checkpoint} is damaged: {fault}. Set resume_from_checkpoint to true, or to another step_N.")
-    if checkpoint and checkpoint in checkpoints(folder).values():
-        if (start := _newest_start(folder)) and start.checkpoint == checkpoint:
+        raise UserError(f"{checkpoint} is damaged: {fault} Set resume_from_checkpoint to true, or to another step_N.")
+    if checkpoint and checkpoint in run.checkpoints().values():
+        if (start := _newest_start(run)) and start.checkpoint == checkpoint:
             return start
         raise UserError(
             f"{folder} holds checkpoints after {checkpoint.name}. Give a new output_dir, so that they stay."
         )
-    if holds_a_run(folder) and not (checkpoint and checkpoint.parent == folder):
+    if run.holds_a_run() and not (checkpoint and checkpoint.parent == folder):
         raise UserError(f"{folder} holds another run. Choose a new output_dir, or set resume_from_checkpoint=true.")
     return Start(checkpoint)
 
@@ -52,7 +52,7 @@ def keeps_best(config: Config) -> bool:
 
 
 def damage(checkpoint: Path) -> str | None:
-    """What is missing or cut short in it. Files are opened, and their tensors are not read."""
+    """A sentence that says what is missing or cut short, if anything is. No tensor is read."""
     resume = checkpoint / RESUME_FOLDER
     is_adapter = any(is_own_file(file.name) for file in checkpoint.glob("adapter_*"))
     try:
@@ -70,32 +70,33 @@ def damage(checkpoint: Path) -> str | None:
                     read_json(file)
                 else:
                     StoredTensors([file])
+    except DamagedFileError as error:
+        return error.fault
     except UserError as error:
-        return re.sub(r"\. Download .*|\.$", "", str(error))
+        return str(error)
     return None
 
 
-def newest_whole(folder: Path) -> Path | None:
-    return next((each for each in reversed(checkpoints(folder).values()) if not damage(each)), None)
+def newest_whole(run: RunFolder) -> Path | None:
+    return next((each for each in reversed(run.checkpoints().values()) if not damage(each)), None)
 
 
-def _newest_start(folder: Path) -> Start | None:
+def _newest_start(run: RunFolder) -> Start | None:
     damaged: list[tuple[Path, str]] = []
-    for checkpoint in reversed(checkpoints(folder).values()):
+    for checkpoint in reversed(run.checkpoints().values()):
         if not (fault := damage(checkpoint)):
             return Start(checkpoint, tuple(damaged))
         damaged.append((checkpoint, fault))
     if damaged:
         raise UserError(
-            f"{folder} holds no whole checkpoint: {damaged[0][1]}. Restore that file, or choose a new output_dir."
+            f"{run.path} holds no whole checkpoint: {damaged[0][1]} Restore that file, or choose a new output_dir."
         )
     return None
 
 
-def _without_checkpoint(config: Config, folder: Path) -> Start:
-    has_final, has_adapter = ((folder / name).is_dir() for name in ("final", "adapter"))
-    if has_adapter and not has_final and config.lora and config.lora.merge:
-        return Start(folder / "adapter")
-    if has_final or has_adapter:
-        raise UserError(f"{folder} holds a finished run, and no checkpoint to go on from. Choose a new output_dir.")
+def _without_checkpoint(config: Config, run: RunFolder) -> Start:
+    if run.result() == run.adapter and config.lora and config.lora.merge:
+        return Start(run.adapter)
+    if run.result():
+        raise UserError(f"{run.path} holds a finished run, and no checkpoint to go on from. Choose a new output_dir.")
     return Start()

@@ -3,11 +3,11 @@
 import shutil
 from pathlib import Path
 
+from torchtune_neuron.checkpoint.run_folder import RunFolder
 from torchtune_neuron.job.job import Job
 from torchtune_neuron.job.precision import PRECISIONS
 from torchtune_neuron.planning.plan import Plan, gib
 from torchtune_neuron.training.storage.checkpoints import keeps_best
-from torchtune_neuron.training.storage.output import checkpoints
 from torchtune_neuron.utils.console import log
 from torchtune_neuron.utils.errors import UserError
 
@@ -35,7 +35,7 @@ def require_disk_space(job: Job, plan: Plan, epochs: int, folder: Path) -> None:
         due += epochs + (plan.steps // config.run_val_every_n_steps if config.run_val_every_n_steps else 0)
     # An old checkpoint goes only once the new one is whole.
     most = config.keep_last_n + (2 if keeps_best(config) else 1) if config.keep_last_n else due
-    present = len(checkpoints(folder))
+    present = len(RunFolder(folder).checkpoints())
     free = shutil.disk_usage(next(path for path in (folder, *folder.parents) if path.exists())).free
     needed = results + checkpoint * min(due, max(1, most - present))
     remedy = "Free some, choose another output_dir, lower keep_last_n, or set save_only_model=true."

@@ -13,11 +13,12 @@ from typing import Any
 import yaml
 
 from torchtune_neuron.checkpoint.folders import atomic_folder, is_own_file
+from torchtune_neuron.checkpoint.run_folder import RESUME_FOLDER, STATE_FILE, RunFolder
 from torchtune_neuron.training.storage.checkpoints import newest_whole
-from torchtune_neuron.training.storage.output import FOLDER_NAME, RECORDS, checkpoints, refuse_foreign_files
+from torchtune_neuron.training.storage.output import refuse_foreign_files
 from torchtune_neuron.training.storage.remote_store import RemoteStore
-from torchtune_neuron.training.storage.result import RESULT_FOLDERS, Result
-from torchtune_neuron.training.storage.state import RESUME_FOLDER, STATE_FILE, TrainerState
+from torchtune_neuron.training.storage.result import Result
+from torchtune_neuron.training.storage.state import TrainerState
 from torchtune_neuron.utils.console import log
 from torchtune_neuron.utils.errors import TuneError, UserError
 from torchtune_neuron.utils.files import require_format
@@ -30,6 +31,7 @@ _PROBE = ".delete-probe"
 class Mirror:
     def __init__(self, url: str, folder: Path) -> None:
         self._url, self._folder, self._store = url, folder, RemoteStore(url)
+        self._run = RunFolder(folder)  # the copy has the same names
         self._run_id: str | None = None  # once the place is claimed
         if (root := self._store.local_folder) and (root.is_relative_to(folder) or folder.is_relative_to(root)):
             raise UserError(f"remote_dir {url} and output_dir must lie apart.")
@@ -45,17 +47,18 @@ class Mirror:
     def require_same_run(self) -> None:
         """Refuses to go on with a run on this machine, if that would overwrite the copy of another run."""
         with self._reading():
-            theirs, local, result = self._owner(), newest_whole(self._folder), Result.of(self._folder)
+            theirs, local, result = self._owner(), newest_whole(self._run), Result.of(self._run)
             if not (local or result) or not (remote := self._whole_folders()):
                 return
             state = TrainerState.read(local) if local else TrainerState(is_finished=True)
             ours = state.run_id or (result.run_id if result else "")
             if not theirs and (steps := _steps(remote)):
-                theirs = self._json(f"step_{steps[-1]}/{RESUME_FOLDER}/{STATE_FILE}").get("run_id")
+                theirs = self._json(f"{self._name_of(steps[-1])}/{RESUME_FOLDER}/{STATE_FILE}").get("run_id")
             if ours and theirs:
                 is_foreign = ours != theirs
             else:  # a run copies its checkpoints before its results
-                is_foreign = not _steps(remote) and bool(remote.keys() & RESULT_FOLDERS) and not state.is_finished
+                has_results = any(folder.name in remote for folder in self._run.result_folders)
+                is_foreign = has_results and not _steps(remote) and not state.is_finished
         if is_foreign:
             raise UserError(f"remote_dir {self._url} holds another run than {self._folder} does. Choose a new one.")
 
@@ -90,24 +93,28 @@ class Mirror:
         refuse_foreign_files(self._folder)
         self.require_same_run()
         with self._reading():
-            remote, local = self._whole_folders(), newest_whole(self._folder)
+            remote, local = self._whole_folders(), newest_whole(self._run)
             newer = [step for step in _steps(remote) if not local or step > _steps([local.name])[0]]
-            results = [name for name in RESULT_FOLDERS if name in remote and not (self._folder / name).is_dir()]
+            results = [each.name for each in self._run.result_folders if each.name in remote and not each.is_dir()]
             takes_results = results and (results_suffice or not (local or newer))
-            if (newer or takes_results) and not (self._folder / "final").is_dir():
-                for name in filter(self._store.has, RECORDS):  # first, since a folder that is here is not fetched again
-                    self._store.download(name, self._folder / name)
-                for name in results if takes_results else ():
-                    self._fetch(name, remote[name])
+            if (newer or takes_results) and not self._run.final.is_dir():
+                for file in self._run.records:  # first, since a folder that is here is not fetched again
+                    if self._store.has(file.name):
+                        self._store.download(file.name, file)
+                if takes_results:
+                    for name in results:
+                        self._fetch(name, remote[name])
                 if results_suffice:
                     return
                 for step in reversed(newer):
-                    self._fetch(name := f"step_{step}", remote[name])
-                    if newest_whole(self._folder) == self._folder / name:
+                    self._fetch(name := self._name_of(step), remote[name])
+                    if newest_whole(self._run) == self._folder / name:
                         break
-            best = f"step_{TrainerState.read(newest).best_step}" if (newest := newest_whole(self._folder)) else ""
-            if best in remote and not (self._folder / best).is_dir():
-                self._fetch(best, remote[best])
+            newest = newest_whole(self._run)
+            if newest and (best_step := TrainerState.read(newest).best_step) is not None:
+                best = self._run.checkpoint(best_step)
+                if best.name in remote and not best.is_dir():
+                    self._fetch(best.name, remote[best.name])
 
     def holds(self, name: str) -> bool:
         with self._reading():
@@ -121,7 +128,7 @@ class Mirror:
         """Copies the run's records and these folders."""
         with self._writing(failure):
             self._require_claim()
-            for file in filter(Path.is_file, (self._folder / name for name in RECORDS)):
+            for file in filter(Path.is_file, self._run.records):
                 self._store.write(file.name, file.read_bytes())  # which may be growing
             for folder in folders:
                 self._send_folder(folder)
@@ -132,9 +139,9 @@ class Mirror:
             return
         with self._writing(TuneError, "delete from"):
             steps = [step for step in _steps(self._names()) if step <= newest]
-            whole = [step for step in steps if self._store.has(f"step_{step}/{_MANIFEST}")]
+            whole = [step for step in steps if self._store.has(f"{self._name_of(step)}/{_MANIFEST}")]
             for step in set(steps) - {*whole[-keep_last_n:], best}:
-                self._remove(f"step_{step}")
+                self._remove(self._name_of(step))
 
     def _owner(self) -> str | None:
         """The id of the run that marked the place. Refuses one that holds files, and is no run's copy."""
@@ -153,9 +160,9 @@ class Mirror:
         if self._store.has(_MARK) or any(map(_listed_files, self._manifests().values())):
             return True
         with suppress(yaml.YAMLError, RecursionError, ValueError):
-            settings = yaml.safe_load(self._store.read("resolved.yaml"))
+            settings = yaml.safe_load(self._store.read(self._run.settings_file.name))
             named = settings.get("remote_dir") if isinstance(settings, dict) else None
-            return isinstance(named, str) and self._store.is_at(named) and not self._store.has(".lock")
+            return isinstance(named, str) and self._store.is_at(named) and not self._store.has(self._run.lock_file.name)
         return False
 
     def _not_ours(self, name: str) -> UserError:
@@ -182,7 +189,7 @@ class Mirror:
         log.info(f"Copied {folder.name} to {self._url}")
 
     def _fetch(self, name: str, sizes: dict[str, int]) -> None:
-        if (self._folder / name).exists() and name not in (each.name for each in checkpoints(self._folder).values()):
+        if (self._folder / name).exists() and self._folder / name not in self._run.checkpoints().values():
             raise UserError(f"{self._folder / name} is in the way of the copy in {self._url}. Move it away.")
         with atomic_folder(self._folder / name, HostGroup()) as partial, self._reading():
             for file in sizes:
@@ -217,7 +224,10 @@ class Mirror:
         return {name: self._json(path) for name, path in paths.items() if self._store.has(path)}
 
     def _names(self) -> list[str]:
-        return [name for name in self._store.names() if FOLDER_NAME.fullmatch(name)]
+        return [name for name in self._store.names() if RunFolder.is_model_name(name)]
+
+    def _name_of(self, step: int) -> str:
+        return self._run.checkpoint(step).name
 
     def _json(self, name: str) -> dict[str, Any]:
         """Empty for a file that is missing or damaged."""
@@ -245,4 +255,4 @@ def _listed_files(manifest: dict[str, Any]) -> dict[str, int]:
 
 
 def _steps(names: Iterable[str]) -> list[int]:
-    return sorted(int(name.removeprefix("step_")) for name in names if name.startswith("step_"))
+    return sorted(step for step in map(RunFolder.step_of, names) if step is not None)

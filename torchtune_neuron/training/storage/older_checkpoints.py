@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from torchtune_neuron.checkpoint.step_log import StepLog
+from torchtune_neuron.checkpoint.run_folder import RunFolder
 from torchtune_neuron.config.schema import as_list
 from torchtune_neuron.data.dataset import Dataset, Part, is_streamed
 from torchtune_neuron.data.steps import StoredBatches
@@ -38,7 +38,7 @@ def has_other_rows(saved: TrainerState, folder: Path, prepared: Prepared) -> boo
         return False
     dataset = _split_as_then(saved, prepared)
     if count == len(dataset):
-        return _has_other_lengths(saved, folder.parent, dataset, prepared.job)
+        return _has_other_lengths(saved, RunFolder(folder.parent), dataset, prepared.job)
     reports = [part.store.report for part in parts]
     left_out = sum(report.rows + sum(rows for rows, _ in report.skipped.values()) for report in reports)
     left_out -= sum(len(part.store.samples) for part in parts)
@@ -81,14 +81,14 @@ def _split_as_then(saved: TrainerState, prepared: Prepared) -> Dataset:
     return Dataset(parts)
 
 
-def _has_other_lengths(saved: TrainerState, run: Path, dataset: Dataset, job: Job) -> bool:
+def _has_other_lengths(saved: TrainerState, run: RunFolder, dataset: Dataset, job: Job) -> bool:
     """Whether some logged steps were longer than they are now, and some shorter. A new template moves all one way."""
     keys = ("seed", "shuffle", "global_batch_size", "max_steps_per_epoch", "max_seq_len", "drop_last")
     is_same_order = all(saved.settings.get(key) == getattr(job.config, key) for key in keys)
     if not is_same_order or not job.config.global_batch_size or job.method.generation:
         return False
     batches, gaps = StoredBatches(dataset, job.config), []
-    for line in StepLog(run / "metrics.jsonl").lines():
+    for line in run.metrics.lines():
         if 0 < line["step"] <= min(saved.step, batches.total_steps) and type(line.get("tokens")) is int:
             gaps.append(line["tokens"] - int(dataset.tokens[batches.batch(line["step"]).samples].sum()))
     return min(gaps, default=0) < 0 < max(gaps, default=0)

@@ -9,42 +9,29 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from torchtune_neuron.checkpoint.run_folder import RunFolder
 from torchtune_neuron.config import Config
 from torchtune_neuron.config.typed import unstructure
-from torchtune_neuron.config.yaml_files import escaped, read_record, to_yaml
-from torchtune_neuron.training.storage.result import RESULT_FILE
-from torchtune_neuron.training.storage.state import RESUME_FOLDER, STATE_FILE, are_settings
-from torchtune_neuron.training.storage.state import TrainerState as TrainerState
+from torchtune_neuron.config.yaml_files import escaped, to_yaml
+from torchtune_neuron.training.storage.state import are_settings
 from torchtune_neuron.utils.errors import UserError
-from torchtune_neuron.utils.files import read_text, write_text
+from torchtune_neuron.utils.files import write_text
 from torchtune_neuron.utils.redaction import hidden
 
-FOLDER_NAME = re.compile(r"(step|epoch)_\d+|final|adapter")
-# The files that a run writes. The first marks a folder as a run's.
-RECORDS = (
-    "resolved.yaml", "config.yaml", "metrics.jsonl", "val_answers.jsonl", "rollouts.jsonl", "reference.safetensors",
-    "curves.png", RESULT_FILE, ".wandb_run", ".mlflow_run",
-)  # fmt: skip
-SCORES_FILE = "scores.json"  # of `final/`, from `tune eval`
 _LOCK_SECONDS = 2  # for a process that is still dying
-
-
-def checkpoints(folder: Path) -> dict[int, Path]:
-    """The `step_N` folders that a run wrote, by step, oldest first. Each got its name only once it was written."""
-    named = ((re.fullmatch(r"step_(\d+)", path.name), path) for path in folder.glob("step_*"))
-    return dict(sorted((int(match[1]), path) for match, path in named if match and _is_ours(path)))
 
 
 def refuse_foreign_files(folder: Path) -> None:
     """Refuses a folder in which something that no run wrote has a name that a run would write to."""
     if folder.is_file():
         raise UserError(f"output_dir {folder} is a file. Choose a folder.")
-    newest = max(checkpoints(folder), default=-1)
-    passed = {path for path in folder.glob("step_*") if path.name[5:].isdecimal() and int(path.name[5:]) <= newest}
-    named = [path for path in sorted(folder.glob("*")) if FOLDER_NAME.fullmatch(path.name) and path not in passed]
-    foreign = [path for path in named if path.is_symlink() or not _is_ours(path)]
-    records = [folder / name for name in (*RECORDS, SCORES_FILE) if os.path.lexists(folder / name)]
-    is_a_runs = newest >= 0 or len(foreign) < len(named) or _has_settings(folder)
+    run = RunFolder(folder)
+    newest = max(run.checkpoints(), default=-1)
+    # A run never goes back to a step that it has passed.
+    named = [path for path in run.model_folders() if (step := run.step_of(path.name)) is None or step > newest]
+    foreign = [path for path in named if path.is_symlink() or not run.is_ours(path)]
+    records = [file for file in (*run.records, run.scores_file) if os.path.lexists(file)]
+    is_a_runs = newest >= 0 or len(foreign) < len(named) or _has_valid_settings(run)
     foreign += [path for path in records if not is_a_runs or path.is_dir()]
     if foreign:
         raise UserError(
@@ -54,8 +41,8 @@ def refuse_foreign_files(folder: Path) -> None:
 
 def remove_partial_records(folder: Path) -> None:
     """Removes the hidden files of a process that was killed while it wrote a record."""
-    for name in RECORDS:
-        for file in folder.glob(f".{name}.{'[0-9a-f]' * 8}.partial"):
+    for record in RunFolder(folder).records:
+        for file in folder.glob(f".{record.name}.{'[0-9a-f]' * 8}.partial"):
             file.unlink(missing_ok=True)
 
 
@@ -83,15 +70,9 @@ def make_new_output_dir(config: Config) -> Path:
 
 
 def write_configs(folder: Path, config: Config) -> None:
-    resolved = hidden(escaped(unstructure(config)))
-    write_text(folder / "resolved.yaml", to_yaml(resolved))
-    write_text(folder / "config.yaml", to_yaml(hidden(config.asked) if config.asked else resolved))
-
-
-def holds_a_run(folder: Path) -> bool:
-    metrics = folder / "metrics.jsonl"
-    results = (path for path in folder.glob("*") if FOLDER_NAME.fullmatch(path.name))
-    return any(results) or (metrics.is_file() and metrics.stat().st_size > 0)
+    run, resolved = RunFolder(folder), hidden(escaped(unstructure(config)))
+    write_text(run.settings_file, to_yaml(resolved))
+    write_text(run.config_file, to_yaml(hidden(config.asked) if config.asked else resolved))
 
 
 def refuse_overlap(folder: Path, source: Path) -> None:
@@ -99,13 +80,13 @@ def refuse_overlap(folder: Path, source: Path) -> None:
     source = source.resolve()
     if folder.is_relative_to(source):
         raise UserError(f"output_dir {folder} is in the folder of the model, {source}. Choose one outside it.")
-    if source.parent == folder and FOLDER_NAME.fullmatch(source.name):
+    if source.parent == folder and RunFolder.is_model_name(source.name):
         raise UserError(f"This run would overwrite {source}, which it starts from. Choose another output_dir.")
 
 
 def lock(folder: Path) -> FileLock:
     """Locks the folder against other runs, until it is released or this process ends."""
-    held = FileLock(folder / ".lock")
+    held = FileLock(RunFolder(folder).lock_file)
     try:
         folder.mkdir(parents=True, exist_ok=True)
         held.acquire(timeout=_LOCK_SECONDS)
@@ -116,17 +97,7 @@ def lock(folder: Path) -> FileLock:
     return held
 
 
-def _is_ours(folder: Path) -> bool:
-    """Whether a run wrote this folder. Any one sign will do, since it may be damaged, or its card rewritten."""
-    signs = (f"{RESUME_FOLDER}/{STATE_FILE}", "prompting.json", "adapter_base.json")
-    if any((folder / name).exists() for name in signs):
-        return True
+def _has_valid_settings(run: RunFolder) -> bool:
     with suppress(UserError):
-        return "by torchtune-neuron" in read_text(folder / "README.md")
-    return False
-
-
-def _has_settings(folder: Path) -> bool:
-    with suppress(UserError):
-        return (folder / "resolved.yaml").is_file() and are_settings(read_record(folder / "resolved.yaml"))
+        return are_settings(run.settings())
     return False

@@ -6,14 +6,14 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from torchtune_neuron.checkpoint.step_log import StepLog, numbers
+from torchtune_neuron.checkpoint.run_folder import RunFolder
+from torchtune_neuron.checkpoint.step_log import numbers
 from torchtune_neuron.config.yaml_files import read_record
 from torchtune_neuron.training.storage.state import TrainerState, are_settings
 from torchtune_neuron.utils.errors import UserError
 from torchtune_neuron.utils.files import read_json, read_text, write_json
 
-RESULT_FILE, _FORMAT = ".result.json", 1
-RESULT_FOLDERS = ("adapter", "final")  # in the order that they are written
+_FORMAT = 1
 
 
 @dataclass(frozen=True)
@@ -23,16 +23,16 @@ class Result:
     run_id: str = ""
     inputs: dict[str, str] = field(default_factory=dict)  # as in `state.json`
 
-    def write(self, run: Path) -> None:
-        write_json(run / RESULT_FILE, {"format_version": _FORMAT, **dataclasses.asdict(self)})
+    def write(self, run: RunFolder) -> None:
+        write_json(run.result_file, {"format_version": _FORMAT, **dataclasses.asdict(self)})
 
     @classmethod
-    def of(cls, run: Path) -> "Result | None":
+    def of(cls, run: RunFolder) -> "Result | None":
         """None for a run that has not finished. Where the file is missing or damaged, the model card gives the step."""
-        if not (folders := [run / name for name in RESULT_FOLDERS if (run / name).is_dir()]):
+        if not (folders := run.results()):
             return None
         with suppress(UserError):
-            stored = read_json(run / RESULT_FILE)
+            stored = read_json(run.result_file)
             kinds = {"step": int, "validation": dict, "run_id": str, "inputs": dict}
             if stored.get("format_version") == _FORMAT and all(type(stored.get(x)) is kinds[x] for x in kinds):
                 return cls(stored["step"], numbers(stored["validation"]), stored["run_id"], stored["inputs"])
@@ -40,8 +40,8 @@ class Result:
         return cls(step, validation_at(run, step))
 
 
-def validation_at(run: Path, step: int | None) -> dict[str, float]:
-    lines = (numbers(line) for line in StepLog(run / "metrics.jsonl").lines() if line["step"] == step)
+def validation_at(run: RunFolder, step: int | None) -> dict[str, float]:
+    lines = (numbers(line) for line in run.metrics.lines() if line["step"] == step)
     return {name: value for line in lines for name, value in line.items() if name.startswith("val_")}
 
 
@@ -54,12 +54,12 @@ def card_counts(folder: Path) -> tuple[int | None, int | None]:
     return None, None
 
 
-def state_of_finished_run(run: Path) -> TrainerState:
+def state_of_finished_run(run: RunFolder) -> TrainerState:
     """Rebuilds the state of a run that kept no checkpoint, from its records."""
-    result, settings = Result.of(run) or Result(None, {}), read_record(run / "resolved.yaml")
+    result, settings = Result.of(run) or Result(None, {}), read_record(run.settings_file)
     if not are_settings(settings):
-        raise UserError(f"{run / 'resolved.yaml'} is damaged. Restore it, or choose a new output_dir.")
-    last = max((line["step"] for line in StepLog(run / "metrics.jsonl").lines()), default=0)
+        raise UserError(f"{run.settings_file} is damaged. Restore it, or choose a new output_dir.")
+    last = max((line["step"] for line in run.metrics.lines()), default=0)
     return TrainerState(
         step=max(last, result.step or 0),
         run_id=result.run_id,

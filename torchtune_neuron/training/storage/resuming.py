@@ -10,7 +10,7 @@ from typing import Any
 from torchtune_neuron.config.component import COMPONENT_KEY
 from torchtune_neuron.config.schema import Change, Config, DatasetSection, OptimizerSection, as_list
 from torchtune_neuron.config.typed import field_types, set_key, unstructure
-from torchtune_neuron.data.steps import StoredBatches
+from torchtune_neuron.data.batches import Batches
 from torchtune_neuron.job.job import Job, Prepared
 from torchtune_neuron.training.storage import older_checkpoints
 from torchtune_neuron.training.storage.state import TrainerState
@@ -87,7 +87,7 @@ def require_allowed(changed: dict[str, Change], config: Config, checkpoint: Path
         )
 
 
-def report_changes(saved: TrainerState, config: Config, batches: StoredBatches, changed: dict[str, Change]) -> None:
+def report_changes(saved: TrainerState, config: Config, batches: Batches, changed: dict[str, Change]) -> None:
     """Warns of every difference from the saved run that changes the result."""
     then, now = (_deciding(each) for each in (_with_defaults(hidden(saved.settings), config), recorded(config)))
     changes = [line for key in now if key in then for line in _differences(key, then[key], now[key])]

@@ -5,13 +5,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, get_origin
 
+from torchtune_neuron.checkpoint.run_folder import RESUME_FOLDER, STATE_FILE
 from torchtune_neuron.config.schema import Config, as_list
 from torchtune_neuron.config.typed import field_types, options, structure
 from torchtune_neuron.utils.errors import UserError
 from torchtune_neuron.utils.files import read_json, require_format, write_json
 
 STATE_FORMAT = 1
-RESUME_FOLDER, STATE_FILE = "resume", "state.json"
 _REQUIRED = ("step", "settings", "total_steps")
 _REUSED_SETTINGS = ("model_revision", "chat_template_date", "dtype", "global_batch_size", "global_batch_tokens", "seed")
 
