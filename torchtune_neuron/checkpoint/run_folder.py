@@ -112,6 +112,19 @@ class RunFolder:
     def rollouts(self) -> StepLog:
         return StepLog(self.path / "rollouts.jsonl")
 
+    @property
+    def training_logs(self) -> tuple[StepLog, ...]:
+        return self.metrics, self.val_answers, self.rollouts
+
+    def rewind_logs(self, step: int, checkpoint: Path | None = None) -> None:
+        """Makes the training logs end at `step`. A run that was killed wrote later lines, which a resume writes again.
+
+        If `checkpoint` is in another run's folder, the lines are copied from that run.
+        """
+        earlier = RunFolder(checkpoint.parent) if checkpoint else self
+        for log, source in zip(self.training_logs, earlier.training_logs, strict=True):
+            log.restart_after(step, source)
+
     # Other files
 
     @property
@@ -152,11 +165,10 @@ class RunFolder:
     @property
     def records(self) -> list[Path]:
         """The files that a run may write at the top of its folder. These are copied to `remote_dir`."""
-        logs = (self.metrics, self.val_answers, self.rollouts)
         return [
             self.settings_file,
             self.config_file,
-            *(log.file for log in logs),
+            *(log.file for log in self.training_logs),
             self.reference_file,
             self.curves_file,
             self.result_file,

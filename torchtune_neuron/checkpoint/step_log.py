@@ -52,14 +52,12 @@ class StepLog:
             file.write(new)
             file.truncate()
 
-    def restart_after(self, step: int, checkpoint: Path | None = None) -> None:
-        """Drops the lines after `step`, which a resumed run writes again.
-
-        A run that resumes into a new folder takes the lines of the run that wrote `checkpoint`.
-        """
-        source = self if self.file.is_file() or not checkpoint else StepLog(checkpoint.parent / self.file.name)
-        with atomic_file(self.file) as partial:
-            StepLog(partial).append(line for line in source.lines() if line["step"] <= step)
+    def restart_after(self, step: int, source: "StepLog | None" = None) -> None:
+        """Drops the lines after `step`. With a `source`, the lines up to `step` are copied from there."""
+        source = source or self
+        if source.file.is_file() or self.file.is_file():
+            with atomic_file(self.file) as partial:
+                StepLog(partial).append(line for line in source.lines() if line["step"] <= step)
 
 
 def numbers(line: Line) -> dict[str, float]:

@@ -3,7 +3,6 @@
 import math
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 from torchtune_neuron.backends import Backend
@@ -22,23 +21,14 @@ listeners: list[Callable[[dict[str, Any]], None]] = []
 class Metrics:
     """Records each step. A step's numbers stay on the device until `flush`, so that the host waits for it only then."""
 
-    def __init__(
-        self,
-        folder: RunFolder,
-        loggers: Loggers,
-        backend: Backend,
-        steps: range,
-        *,
-        is_main: bool,
-        checkpoint: Path | None,
-    ) -> None:
-        """`steps` are those that remain. The lines of earlier ones are taken from `folder`, or beside `checkpoint`."""
+    def __init__(self, folder: RunFolder, loggers: Loggers, backend: Backend, steps: range, *, is_main: bool) -> None:
+        """`steps` are those that remain."""
         self._folder, self._log, self._loggers, self._backend = folder, folder.metrics, loggers, backend
         self._writes = is_main and not backend.only_traces
         self._pending: list[Step] = []
         self._last: Line = {}  # of the file
         if self._writes:
-            self._log.restart_after(steps.start - 1, checkpoint)
+            self._log.file.touch()
             for line in self._log.lines():
                 self._last = line
         total = steps.stop - 1

@@ -60,6 +60,7 @@ class Trainer:
         run.batches.seek(state.step, state.stream)
         self._answers = None if validate else ValidationAnswers(run, engine)
         self._newest = run.checkpoint
+        self._logs_beside = run.checkpoint  # where the logs so far are, until the first loop has copied them
         self._loop: Callable[[], Generator[Step, None, None] | None] = lambda: None
         self._failure: Exception | None = None  # that a loop met after the recipe had left it
         if run.checkpoint:
@@ -77,9 +78,10 @@ class Trainer:
     def _steps(self) -> Generator[Step, None, None]:
         run, state = self._run, self._state
         remaining = range(state.step + 1, state.total_steps + 1)
-        self._metrics = Metrics(
-            run.folder, run.loggers, run.backend, remaining, is_main=run.group.is_main, checkpoint=run.checkpoint
-        )
+        if run.group.is_main and not run.backend.only_traces:
+            run.folder.rewind_logs(state.step, self._logs_beside)
+        self._logs_beside = None
+        self._metrics = Metrics(run.folder, run.loggers, run.backend, remaining, is_main=run.group.is_main)
         self._last_save = time.monotonic()
         try:
             with run.signals.deferred():

@@ -20,7 +20,6 @@ class ValidationAnswers:
         self._run, self._engine, self._log = run, engine, run.folder.val_answers
         self._rows: list[int] = []
         self._exchanges: list[tuple[np.ndarray, np.ndarray]] = []  # each a prompt and its answer
-        self._is_trimmed = False
         held_out, count = run.data.validation, run.config.val_answers
         if not (held_out and count) or held_out.has_placeholders:
             return
@@ -41,9 +40,8 @@ class ValidationAnswers:
         answers = answerer.answer(self._exchanges, _THOUGHT_TOKENS, _ANSWER_TOKENS)
         if not self._run.group.is_main:
             return
-        if not self._is_trimmed:  # a run that was killed may have written lines after its last checkpoint
-            self._log.restart_after(step - 1, self._run.checkpoint)
-            self._is_trimmed = True
+        if self._run.saved and step == self._run.saved.step:  # a resume may validate its checkpoint's step again
+            self._log.restart_after(step - 1)
         lines = []
         for row, (prompt, _), answered in zip(self._rows, self._exchanges, answers, strict=True):
             asked = chat_format.tokenizer.decode(prompt.tolist())

@@ -132,8 +132,6 @@ class Rollouts:
             self._columns |= dict.fromkeys(run.data.train.extra(index)["columns"])
         for reward in self._rewards:
             reward.require_arguments([*_FROM_US, *self._columns])
-        # A run that was killed has recorded steps after its last checkpoint, and perhaps half a line.
-        self._log.restart_after(run.saved.step if run.saved else 0, run.checkpoint)
 
     def _replies(self, rollouts: list[Rollout]) -> list[Reply]:
         """Reads completions with their special tokens, which mark thoughts and channels. None stays in an answer."""
