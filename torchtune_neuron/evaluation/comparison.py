@@ -10,10 +10,11 @@ from typing import Any
 from torchtune_neuron.checkpoint.run_folder import RunFolder
 from torchtune_neuron.checkpoint.step_log import numbers
 from torchtune_neuron.evaluation.tables import score_cell, score_names, table
+from torchtune_neuron.training.curves import Curve, curve_of, draw_curves
 from torchtune_neuron.training.storage.result import Result
 from torchtune_neuron.utils.console import log
 from torchtune_neuron.utils.errors import UserError
-from torchtune_neuron.utils.files import atomic_file, read_json_if_present, require_format, write_text
+from torchtune_neuron.utils.files import read_json_if_present, require_format, write_text
 from torchtune_neuron.utils.redaction import hide
 
 _FORMAT = 1
@@ -39,8 +40,8 @@ class RunRecord:
             log.warning(f"{run.scores_file} is damaged, so its scores are left out. Run `tune eval` again.")
         self.scores = stored or {}
 
-    def curve(self, name: str) -> dict[float, float]:
-        return {line["step"]: line[name] for line in self.metrics if name in line and "step" in line}
+    def curve(self, name: str) -> Curve:
+        return curve_of(self.metrics, name)
 
     def outcome(self, common: str) -> dict[str, str]:
         """Its rows of the table. Scored files are named without the folder `common`."""
@@ -101,21 +102,13 @@ def comparison(runs: list[RunRecord]) -> str:
 
 
 def draw_comparison(runs: list[RunRecord], picture: Path) -> None:
-    from matplotlib.figure import Figure
-
     lead = "reward" if all(run.curve("reward") for run in runs) else "loss"
-    panels = [name for name in (lead, f"val_{lead}", "lr") if any(run.curve(name) for run in runs)] or [lead]
-    figure = Figure(figsize=(4.2 * len(panels), 3.6), layout="constrained")
-    for axes, panel in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels, strict=True):
-        curves = [run.curve(panel) for run in runs]
-        lines = [axes.plot(list(x), list(x.values()), "o-" if len(x) < 30 else "-", markersize=3)[0] for x in curves]
-        axes.set(title=panel, xlabel="step")
-    names = [name.replace("$", r"\$") for name in short_names([run.folder for run in runs])]  # or it starts a formula
-    figure.legend(lines, names, loc="outside lower center", ncols=min(4, len(runs)), frameon=False)
+    measures = [name for name in (lead, f"val_{lead}", "lr") if any(run.curve(name) for run in runs)] or [lead]
+    labelled = dict(zip(short_names([run.folder for run in runs]), runs, strict=True))
+    panels = {name: {label: run.curve(name) for label, run in labelled.items()} for name in measures}
     try:
         picture.parent.mkdir(parents=True, exist_ok=True)
-        with atomic_file(picture) as partial:
-            figure.savefig(partial, dpi=110, format=picture.suffix.removeprefix("."))
+        draw_curves(panels, picture)
     except (OSError, ValueError) as error:
         raise UserError(f"Cannot draw {picture}: {error}.") from None
 

@@ -9,10 +9,10 @@ from torchtune_neuron.backends import Backend
 from torchtune_neuron.checkpoint.run_folder import RunFolder
 from torchtune_neuron.checkpoint.step_log import Line, numbers
 from torchtune_neuron.engine.step import Step
+from torchtune_neuron.training.curves import curve_of, draw_curves
 from torchtune_neuron.training.loggers import Loggers
 from torchtune_neuron.utils.console import log, progress
 from torchtune_neuron.utils.errors import TuneError
-from torchtune_neuron.utils.files import atomic_file
 
 # Called in every process, with each line. The Ray launcher listens here.
 listeners: list[Callable[[dict[str, Any]], None]] = []
@@ -78,20 +78,12 @@ class Metrics:
     def draw_curves(self) -> None:
         if not self._last:
             return
-        from matplotlib.figure import Figure
-
         lines = list(map(numbers, self._log.lines()))
         lead = "reward" if "reward" in lines[0] else "loss"
-        figure = Figure(figsize=(12, 3.6), layout="constrained")
-        for axes, names in zip(figure.subplots(1, 3), ((lead, f"val_{lead}"), ("lr",), ("grad_norm",)), strict=True):
-            for name in names:
-                if points := [(line["step"], line[name]) for line in lines if name in line]:
-                    axes.plot(*zip(*points, strict=True), "o-" if len(points) < 30 else "-", label=name, markersize=3)
-            axes.set_xlabel("step")
-            if axes.lines:
-                axes.legend()
-        with atomic_file(self._folder.curves_file) as partial:
-            figure.savefig(partial, dpi=110, format="png")
+        panels = {name: {"training": curve_of(lines, name)} for name in (lead, "lr", "grad_norm")}
+        if validation := curve_of(lines, f"val_{lead}"):
+            panels[lead]["validation"] = validation
+        draw_curves(panels, self._folder.curves_file)
 
     def _publish(self, news: dict[str, Any]) -> None:
         """A validation's values join the line of their step."""
