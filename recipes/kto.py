@@ -54,11 +54,10 @@ def main(config: KTOConfig) -> None:
         run.place(model)
         run.load_weights(model)
         model.tie_weights()
-        objective, limit = partial(kto_loss, config=config), run.plan.packer.max_seq_len
+        objective, limit = partial(kto_loss, config=config), run.longest_sequence
 
         def validate(engine: Engine) -> dict[str, float]:
-            batches = [run.plan.packer.pack(with_baseline(engine, x.samples, limit)) for x in run.validation_batches()]
-            return engine.evaluate(batches, objective, "sample", lambda: False) or {}
+            return run.validate(engine, objective, per="sample", samples=partial(with_baseline, engine, limit=limit))
 
         trainer = Trainer(run, model, objective, per="sample", validate=validate)
         for step in trainer.steps():

@@ -6,7 +6,6 @@ import tempfile
 from pathlib import Path
 
 from torchtune_neuron.utils.console import show
-from torchtune_neuron.utils.errors import UserError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -15,16 +14,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--revision", help="a branch, tag or commit; by default, main")
     parser.add_argument("--hf-token", help="by default, HF_TOKEN or the token of `hf auth login`")
     parser.add_argument("--ignore-patterns", action="append", default=[], help="a glob of files to leave out")
-    parser.add_argument("--source", default="huggingface", help=argparse.SUPPRESS)
 
 
 def run(arguments: argparse.Namespace) -> None:
     from torchtune_neuron.utils.hub import download
 
-    if arguments.source != "huggingface":
-        raise UserError(
-            f"--source {arguments.source} is not supported. Download the model yourself, and use model=FOLDER."
-        )
     name, target, revision = arguments.repo_id, arguments.output_dir, arguments.revision
     folder = download(name, target and target.expanduser(), arguments.hf_token, arguments.ignore_patterns, revision)
     if not (target or revision):

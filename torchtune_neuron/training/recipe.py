@@ -27,10 +27,7 @@ def launch(main: Recipe, arguments: Sequence[str] | None = None) -> None:
 
 
 def find_recipe(name: str) -> Path:
-    """Finds a recipe's file by a built-in name, one of torchtune's, a path, or a dotted module."""
-    module = Path(*name.split(".")).with_suffix(".py") if name.replace(".", "_").isidentifier() else None
-    if name not in RECIPES.built_in() and module and module.is_file():
-        return module
+    """Finds a recipe's file by a built-in name, one of torchtune's, or a path."""
     if name not in RECIPES.built_in() and not Path(name).is_file() and not name.endswith(".py"):
         torchtune.refuse_missing_recipe(name)
     return RECIPES.find(torchtune.RECIPE_ALIASES.get(name, name))

@@ -4,7 +4,7 @@ import errno
 import os
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -22,7 +22,11 @@ from torchtune_neuron.checkpoint.source import ModelSource
 from torchtune_neuron.config.hardware import with_profiles
 from torchtune_neuron.config.schema import Change, Config, DistributedConfig, as_list
 from torchtune_neuron.data.steps import cut_into_batches
+from torchtune_neuron.engine import Engine
+from torchtune_neuron.engine.objectives import Objective
 from torchtune_neuron.engine.starting import agreed_dtype, start_runtime
+from torchtune_neuron.engine.step import Per
+from torchtune_neuron.forest import Sample
 from torchtune_neuron.forest.packing import PackedBatch
 from torchtune_neuron.job.job import Prepared, prepare
 from torchtune_neuron.modules import TransformerDecoder
@@ -129,6 +133,24 @@ class Run:
         if held_out := self.data.validation:
             for indices in cut_into_batches(held_out, np.arange(len(held_out)), self.config):
                 yield self.plan.packer.pack(held_out.samples(indices, self.batches.sample_count))
+
+    @property
+    def longest_sequence(self) -> int:
+        """The most tokens that a sequence may have, in the samples that a recipe makes itself."""
+        return self.plan.packer.max_seq_len
+
+    def validate(
+        self,
+        engine: Engine,
+        objective: Objective,
+        per: Per = "token",
+        *,
+        samples: Callable[[Sequence[Sample]], Sequence[Sample]],
+    ) -> dict[str, float]:
+        """The objective's means on the validation data. `samples` turns each batch's into the ones to score."""
+        # All are made first, since `samples` may run the model itself.
+        batches = [self.plan.packer.pack(samples(batch.samples)) for batch in self.validation_batches()]
+        return engine.evaluate(batches, objective, per, lambda: False) or {}
 
     def _find_checkpoint(self) -> None:
         config = self.config

@@ -74,9 +74,7 @@ class Rollouts:
         run, grpo, requests = self._run, self._grpo, []
         for place, ids in enumerate(sample.sequences[0].inputs for sample in prompts):
             seeds = [derive_seed(run.config.seed, "rollout", step, place, member) for member in range(grpo.group_size)]
-            requests.append(
-                Request(ids.tolist(), min(grpo.max_new_tokens, run.plan.packer.max_seq_len - len(ids)), seeds)
-            )
+            requests.append(Request(ids.tolist(), min(grpo.max_new_tokens, run.longest_sequence - len(ids)), seeds))
         rollouts = []
         for sample, group in zip(prompts, engine.sampler.complete(requests, self._sampling), strict=True):
             is_held_out = run.data.validation and sample.index >= len(run.data.train)
