@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from torchtune_neuron.utils.errors import TuneError, UserError
+from torchtune_neuron.utils.version import __version__
 
 if TYPE_CHECKING:
     from torchtune_neuron.api.finetuning import Result, finetune
@@ -11,7 +12,18 @@ if TYPE_CHECKING:
     from torchtune_neuron.api.text_model import TextModel, load
     from torchtune_neuron.engine import Engine
 
-__all__ = ["Engine", "Result", "TextModel", "TuneError", "UserError", "evaluate", "export", "finetune", "load"]
+__all__ = [
+    "Engine",
+    "Result",
+    "TextModel",
+    "TuneError",
+    "UserError",
+    "__version__",
+    "evaluate",
+    "export",
+    "finetune",
+    "load",
+]
 
 # Imported on first use, since they import torch.
 _MODULES = {"Engine": "engine"} | dict.fromkeys(("finetune", "Result"), "api.finetuning")

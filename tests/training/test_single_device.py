@@ -74,6 +74,7 @@ def test_the_output_folder_has_what_the_manual_lists(job, plain):
     assert {path.name for path in plain.glob("[!.]*")} == {
         "config.yaml",
         "resolved.yaml",
+        "versions.jsonl",
         "metrics.jsonl",
         "curves.png",
         "val_answers.jsonl",

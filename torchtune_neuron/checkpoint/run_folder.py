@@ -125,6 +125,18 @@ class RunFolder:
         for log, source in zip(self.training_logs, earlier.training_logs, strict=True):
             log.restart_after(step, source)
 
+    @property
+    def versions(self) -> StepLog:
+        """Each line has the versions of the packages that trained from its step on."""
+        return StepLog(self.path / "versions.jsonl")
+
+    def record_versions(self, versions: dict[str, str], steps_done: int, checkpoint: Path | None = None) -> None:
+        """Adds a line for the steps to come, unless the steps before were trained under the same versions."""
+        self.versions.restart_after(steps_done, RunFolder(checkpoint.parent).versions if checkpoint else None)
+        earlier = list(self.versions.lines())
+        if not earlier or any(earlier[-1].get(name) != version for name, version in versions.items()):
+            self.versions.append([{"step": steps_done + 1, **versions}])
+
     # Other files
 
     @property
@@ -168,6 +180,7 @@ class RunFolder:
         return [
             self.settings_file,
             self.config_file,
+            self.versions.file,
             *(log.file for log in self.training_logs),
             self.reference_file,
             self.curves_file,

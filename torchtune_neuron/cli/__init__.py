@@ -9,6 +9,7 @@ from importlib.util import find_spec
 
 from torchtune_neuron.utils.allocator import keep_freed_memory
 from torchtune_neuron.utils.console import command_line, log
+from torchtune_neuron.utils.version import __version__
 
 _COMMANDS = (
     "run", "sweep", "data", "plan", "generate", "eval", "compare", "export", "download", "upload", "ls", "cp", "cat",
@@ -21,6 +22,7 @@ _ONLY_READING = ("validate", "cat", "migrate")
 def main(arguments: Sequence[str] | None = None) -> None:
     arguments = list(sys.argv[1:] if arguments is None else arguments)
     parser = argparse.ArgumentParser(prog="tune", description="Finetune Llama, Mistral, Gemma and Qwen.")
+    parser.add_argument("--version", action="version", version=f"torchtune-neuron {__version__}")
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     commands = {name: importlib.import_module(f"{__name__}.{name}") for name in _COMMANDS}
     for name, command in commands.items():

@@ -12,6 +12,7 @@ from torchtune_neuron.utils.console import show
 from torchtune_neuron.utils.errors import TuneError, UserError, printable
 from torchtune_neuron.utils.files import cache_dir, write_text
 from torchtune_neuron.utils.redaction import hide
+from torchtune_neuron.utils.version import __version__
 
 _PACKAGES = (
     "torchtune-neuron",
@@ -71,6 +72,7 @@ def _report(arguments: argparse.Namespace) -> Iterator[str]:
     from torchtune_neuron.evaluation.self_check import compare_with_cpu
 
     installed = {(each.name or "").lower().replace("_", "-"): each.version for each in metadata.distributions()}
+    installed["torchtune-neuron"] = __version__  # a checkout need not be the one that is installed
     yield f"Python {platform.python_version()} on {platform.platform()}"
     yield "Packages: " + ", ".join(f"{name} {installed[name]}" for name in _PACKAGES if name in installed)
     yield "Devices: " + ", ".join(f"{name} {kind().local_devices()}" for name, kind in BACKENDS.items())

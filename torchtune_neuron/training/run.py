@@ -48,6 +48,7 @@ from torchtune_neuron.training.storage.state import TrainerState
 from torchtune_neuron.utils.console import log
 from torchtune_neuron.utils.errors import TuneError, UserError
 from torchtune_neuron.utils.hub import ModelFiles
+from torchtune_neuron.utils.version import __version__
 
 
 class Run:
@@ -250,7 +251,7 @@ class Run:
         log.info(f"Output: {folder}")
 
     def _lock_output(self, stack: ExitStack) -> Path:
-        """Takes the output folder for this run, and writes its configs there."""
+        """Takes the output folder for this run, and writes its configs and versions there."""
         if not self.output_dir.exists():  # so that a refusal leaves no folder
             self._make_room(self.output_dir)
         folder = self.output_dir if self.config.output_dir else output.make_new_output_dir(self.config)
@@ -264,6 +265,8 @@ class Run:
             log.warning(f"{checkpoint.name} is damaged: {fault} It is now {checkpoint.rename(aside).name}.")
         stack.callback(self.loggers.close)
         output.write_configs(folder, self.config)
+        versions = {"torchtune_neuron": __version__, "torch": str(torch.__version__)}
+        RunFolder(folder).record_versions(versions, self.saved.step if self.saved else 0, self.checkpoint)
         if url := self.config.remote_dir:
             self.mirror = Mirror(url, folder)
             self.mirror.claim(self.id, must_delete=bool(self.config.keep_last_n))
