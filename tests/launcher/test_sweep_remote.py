@@ -23,12 +23,12 @@ def started(monkeypatch):
     """The runs that a sweep starts, which here train in this process."""
     commands = []
 
-    def start(command):
+    def start(module, command):
         commands.append(command)
-        main(command[3:])
+        main(command)
         return nullcontext(SimpleNamespace(wait=lambda: 0))
 
-    monkeypatch.setattr(sweep, "subprocess", SimpleNamespace(Popen=start))
+    monkeypatch.setattr(sweep, "Child", start)
     monkeypatch.setattr("torchtune_neuron.training.metrics.Metrics.draw_curves", lambda self: None)
     monkeypatch.setattr("torchtune_neuron.evaluation.comparison.draw_comparison", lambda *arguments: None)
     return commands

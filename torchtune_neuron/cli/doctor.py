@@ -42,7 +42,6 @@ _SETTINGS = (
     "HIP_",
     "ZE_",
 )
-_FAILED = "  FAILED"
 _SECRETS = ("TOKEN", "KEY", "SECRET", "PASSWORD", "CREDENTIAL")
 
 
@@ -54,36 +53,39 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     file, lines = arguments.output or cache_dir() / "doctor.md", []
-    for line in map(hide, _report(arguments)):
-        show(line)
-        lines.append(printable(line))
+    has_failed = False
+    for line, is_sound in _report(arguments):
+        show(hide(line))
+        lines.append(printable(hide(line)))
+        has_failed |= not is_sound
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
         write_text(file, "\n".join(["### `tune doctor`", "", "```text", *lines, "```", ""]))
     except OSError as error:
         raise UserError(f"Cannot write {file}: {error.strerror}.") from None
     show(f"This report is in {file}, ready to paste into a bug report.")
-    if any(line.startswith(_FAILED) for line in lines):
+    if has_failed:
         raise TuneError("Some checks failed. Please report them.")
 
 
-def _report(arguments: argparse.Namespace) -> Iterator[str]:
+def _report(arguments: argparse.Namespace) -> Iterator[tuple[str, bool]]:
+    """Yields each line, and whether all is well with it."""
     from torchtune_neuron.backends import BACKENDS, backend_for, likeliest_backend
     from torchtune_neuron.evaluation.self_check import compare_with_cpu
 
     installed = {(each.name or "").lower().replace("_", "-"): each.version for each in metadata.distributions()}
     installed["torchtune-neuron"] = __version__  # a checkout need not be the one that is installed
-    yield f"Python {platform.python_version()} on {platform.platform()}"
-    yield "Packages: " + ", ".join(f"{name} {installed[name]}" for name in _PACKAGES if name in installed)
-    yield "Devices: " + ", ".join(f"{name} {kind().local_devices()}" for name, kind in BACKENDS.items())
+    yield f"Python {platform.python_version()} on {platform.platform()}", True
+    yield "Packages: " + ", ".join(f"{name} {installed[name]}" for name in _PACKAGES if name in installed), True
+    yield "Devices: " + ", ".join(f"{name} {kind().local_devices()}" for name, kind in BACKENDS.items()), True
     backend = likeliest_backend() if arguments.device == "auto" else backend_for(arguments.device)
     backend.require()
     processes = arguments.processes or backend.default_processes()
     backend.configure_environment(processes)
     for name, value in sorted(os.environ.items()):
         if name.startswith(_SETTINGS):
-            yield f"  {name}={'(hidden)' if '@' in value or any(word in name for word in _SECRETS) else value}"
+            yield f"  {name}={'(hidden)' if '@' in value or any(word in name for word in _SECRETS) else value}", True
     spread = f" in {processes} processes" if processes > 1 else ""
-    yield f"Training a tiny model on {backend.name}{spread}, and on the CPU:"
+    yield f"Training a tiny model on {backend.name}{spread}, and on the CPU:", True
     for finding, is_sound in compare_with_cpu(backend, processes):
-        yield f"{'  ok    ' if is_sound else _FAILED} {finding}"
+        yield f"{'  ok    ' if is_sound else '  FAILED'} {finding}", is_sound

@@ -2,7 +2,6 @@
 
 import json
 import random
-import subprocess
 import sys
 import tempfile
 import traceback
@@ -22,6 +21,7 @@ from torchtune_neuron.config.hardware import with_profiles
 from torchtune_neuron.engine.objectives import token_loss
 from torchtune_neuron.training.run import Run
 from torchtune_neuron.training.trainer import Trainer
+from torchtune_neuron.utils.child import Child, report_to_parent
 from torchtune_neuron.utils.console import quiet
 from torchtune_neuron.utils.files import read_json, write_json
 
@@ -36,7 +36,8 @@ _USUAL_PARAMETERS = 8 * 10**9  # the layout is that which the machine's profile 
 def compare_with_cpu(backend: Backend, processes: int) -> Iterator[tuple[str, bool]]:
     """Yields findings on a device, each with whether it is as it should be."""
     cases = [["packing=tree", "dtype=fp32"], ["packing=tree", "dtype=mixed"], ["packing=none", "dtype=mixed"]]
-    cases += [["packing=tree", "dtype=mixed", "hardware.flash_calls=2"]] * backend.has_static_flash
+    if backend.has_static_flash:
+        cases.append(["packing=tree", "dtype=mixed", "hardware.flash_calls=2"])
     with tempfile.TemporaryDirectory() as name:
         folder, batch_size = Path(name), max(4, processes)
         task = [*_write_task(folder, batch_size * _STEPS), f"global_batch_size={batch_size}"]
@@ -85,20 +86,31 @@ def _results(output: Path) -> tuple[Tensor, Tensor]:
 
 
 def _train_all(jobs: Path, backend: Backend, processes: int) -> str:
-    """Runs the jobs until one fails, and returns the end of what it said."""
+    """Runs the jobs until one fails, and returns the end of its traceback."""
     if processes == 1:
         try:
-            for output, overrides in read_json(jobs).items():
-                _train(Path(output), overrides)
-        except Exception:  # which is a finding
-            return "\n".join(traceback.format_exc().splitlines()[-_LINES_OF_A_FAILURE:])
+            _train_each(jobs)
+        except Exception:  # a failure is a finding
+            return _last_lines(traceback.format_exc())
         return ""
     backend.configure_environment(processes)
-    command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    command += [f"--nproc-per-node={processes}", "-m", __name__, str(jobs), backend.name]
-    lines = subprocess.run(command, stderr=subprocess.PIPE, text=True, errors="replace").stderr.splitlines()
-    first = next((line.partition(":")[0] for line in lines if line.startswith("[rank")), "")
-    return "\n".join([line for line in lines if line.startswith(first)][-_LINES_OF_A_FAILURE:])
+    arguments = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={processes}"]
+    arguments += ["-m", __name__, str(jobs), backend.name]
+    printed: list[str] = []
+    with Child("torch.distributed.run", arguments, on_stderr=printed.append) as child:
+        child.wait()
+        failures = child.failures()
+    # The first failure is the cause of the others. A process that crashed reports none.
+    return _last_lines(failures[0] if failures else "".join(printed))
+
+
+def _last_lines(text: str) -> str:
+    return "\n".join(text.splitlines()[-_LINES_OF_A_FAILURE:])
+
+
+def _train_each(jobs: Path) -> None:
+    for output, overrides in read_json(jobs).items():
+        _train(Path(output), overrides)
 
 
 def _train(output: Path, overrides: list[str]) -> None:
@@ -113,14 +125,21 @@ def _train(output: Path, overrides: list[str]) -> None:
                 step.backward(token_loss(model, forest))
             step.update()
             compilations.append(run.backend.compilations() - before)
-        path = [str(run.plan.mesh), *["compiled"] * run.plan.compile, *["one shape"] * run.backend.is_static]
+        path = [str(run.plan.mesh)]
+        if run.plan.compile:
+            path.append("compiled")
+        if run.backend.is_static:
+            path.append("one shape")
         seen: dict[str, Any] = {"path": ", ".join(path), "compilations": compilations}
         if run.group.is_main:
             write_json(output / "seen.json", seen | {"fallbacks": run.backend.fallbacks()})
 
 
 if __name__ == "__main__":  # one of several processes
-    backend_for(sys.argv[2]).start(with_process_group=True)
-    for each, settings in read_json(Path(sys.argv[1])).items():
-        _train(Path(each), settings)
+    try:
+        backend_for(sys.argv[2]).start(with_process_group=True)
+        _train_each(Path(sys.argv[1]))
+    except Exception:
+        report_to_parent(traceback.format_exc())
+        raise
     torch.distributed.destroy_process_group()

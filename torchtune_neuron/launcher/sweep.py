@@ -6,8 +6,6 @@ import math
 import os
 import re
 import signal
-import subprocess
-import sys
 import uuid
 from itertools import product
 from pathlib import Path
@@ -29,6 +27,7 @@ from torchtune_neuron.training.storage.mirror import Mirror
 from torchtune_neuron.training.storage.result import Result, state_of_finished_run
 from torchtune_neuron.training.storage.resuming import changed_inputs, with_pins
 from torchtune_neuron.training.storage.state import TrainerState
+from torchtune_neuron.utils.child import TUNE, Child
 from torchtune_neuron.utils.console import log, quiet
 from torchtune_neuron.utils.errors import Stopped, UserError
 from torchtune_neuron.utils.files import read_json_if_present, require_format, write_json
@@ -162,19 +161,21 @@ class Sweep:
 
     def _train(self, point: Point) -> bool:
         """Trains in a process of its own, so that each run starts with all of the device's memory."""
-        command = [sys.executable, "-m", "torchtune_neuron", "run", *self._flags, self._recipe]
-        command += ["--config", self._file] if self._file else []
-        command += [*self._overrides_of(point.own), f"output_dir={point.folder}", "resume_from_checkpoint=true"]
-        command += [f"remote_dir={self._remote_of(point)}"] if self._remote else []
+        arguments = ["run", *self._flags, self._recipe]
+        if self._file:
+            arguments += ["--config", self._file]
+        arguments += [*self._overrides_of(point.own), f"output_dir={point.folder}", "resume_from_checkpoint=true"]
+        if self._remote:
+            arguments.append(f"remote_dir={self._remote_of(point)}")
         received: list[int] = []
-        with subprocess.Popen(command) as process:
+        with Child(TUNE, arguments) as child:
 
             def pass_on(number: int, frame: object) -> None:
                 received.append(number)
-                process.terminate()  # which saves the last whole step
+                child.stop()
 
             previous = {number: signal.signal(number, pass_on) for number in (signal.SIGINT, signal.SIGTERM)}
-            status = process.wait()
+            status = child.wait()
             for number, handler in previous.items():
                 signal.signal(number, handler)
         if received:

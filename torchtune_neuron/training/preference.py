@@ -120,7 +120,7 @@ def _weights(run: Run, name: str) -> Read:
         return AdaptedWeights(base, lora_spec, adapter).read
     other = ModelSource(files)
     if other.original_vocab_size == base.original_vocab_size:
-        other.cover_vocabulary(base.architecture.vocab_size)
+        other = other.with_vocabulary(base.architecture.vocab_size)
     if other.architecture != base.architecture:
         raise UserError(f"dpo.reference: {name} must have the architecture and vocabulary of {base.name}.")
     return AdaptedWeights(other, lora_spec, None).read if lora_spec else other.read

@@ -14,7 +14,7 @@ from torchtune_neuron.training.storage.checkpoints import damage
 from torchtune_neuron.training.storage.mirror import Mirror
 from torchtune_neuron.training.storage.state import TrainerState
 
-RELEASED = Path(__file__).parents[1] / "released/24f3eff"
+RELEASED = Path(__file__).parents[2] / "released/24f3eff"
 NOT_RECORDS = ["", "\0" * 40, "[]", "null", '{"format_version": "one"}']
 
 

@@ -17,7 +17,7 @@ from torchtune_neuron.training import Run, Trainer, token_loss
 from torchtune_neuron.training.storage.background import HostCopies
 from torchtune_neuron.training.storage.mirror import Mirror
 
-RELEASED = Path(__file__).parents[1] / "released/24f3eff"
+RELEASED = Path(__file__).parents[2] / "released/24f3eff"
 
 
 @pytest.fixture
