@@ -11,10 +11,10 @@ from tests.support import tiny
 from tests.support.running import their_model
 from torchtune_neuron import UserError
 from torchtune_neuron.generation.answering import complete
-from torchtune_neuron.generation.decoding import Decoder, Decoding, Request
+from torchtune_neuron.generation.decoding import Decoding, Request, SamplingModel
 from torchtune_neuron.generation.loading import SavedModel
 from torchtune_neuron.generation.sampler import Sampler
-from torchtune_neuron.generation.sampling import Sampling
+from torchtune_neuron.generation.sampling import Sampling, TokenPicker
 
 PROMPTS = [[*range(5, 17), 40], [*range(5, 17), 41, 42], [*range(5, 11)], [99], [*range(5, 17), 40]]
 
@@ -46,17 +46,18 @@ def test_no_batching_changes_a_completion_and_its_log_probs_are_transformers(mod
             common + draw.choices(range(3), k=draw.randint(1, 20)),
             draw.randint(0, 40),
             draw.sample(range(99), draw.randint(1, 3)),
+            Sampling(temperature=0.7),
         )
         for _ in range(9)
     ]
-    decoder = Decoder(loaded.model, loaded.backend, Sampling(temperature=0.7), frozenset(range(20)), 331)
+    model = SamplingModel(loaded.model, loaded.backend, frozenset(range(20)), 331, str)
     alone = [
-        Sampler(decoder, 0).complete([each._replace(seeds=[seed])])[0][0] for each in requests for seed in each.seeds
+        Sampler(model, 0).complete([each._replace(seeds=[seed])])[0][0] for each in requests for seed in each.seeds
     ]
     assert {each.ending for each in alone} == {"stop", "length"}
     for burst, most in ((1, 256), (1, 12), (4, 12)):
         with mock.patch.multiple(loaded.backend, tokens_between_waits=burst, most_sequences=most):
-            together = [each for group in Sampler(decoder, 1 << 30, 40).complete(requests) for each in group]
+            together = [each for group in Sampler(model, 1 << 30, 40).complete(requests) for each in group]
         assert [(each.tokens, each.ending) for each in together] == [(each.tokens, each.ending) for each in alone]
     for prompt, each in zip((x.prompt for x in requests for _ in x.seeds), together, strict=True):
         log_probs = (theirs(torch.tensor([prompt + each.tokens])).logits[0, len(prompt) - 1 : -1] / 0.7).log_softmax(1)
@@ -65,13 +66,13 @@ def test_no_batching_changes_a_completion_and_its_log_probs_are_transformers(mod
 
 def test_a_place_is_filled_again_while_others_go_on(model_of):
     loaded = load(model_of())
-    decoder = Decoder(loaded.model, loaded.backend, Sampling(), frozenset(), 331)
+    model = SamplingModel(loaded.model, loaded.backend, frozenset(), 331, str)
     requests = [Request([1], 30), *(Request([2 + index], 4) for index in range(10))]
     with (
         mock.patch.object(loaded.backend, "most_sequences", 2),
         mock.patch.object(Decoding, "advance", autospec=True, side_effect=Decoding.advance) as advance,
     ):
-        Sampler(decoder, 1 << 30).complete(requests)
+        Sampler(model, 1 << 30).complete(requests)
     assert advance.call_count == 30  # fixed pairs would take 44
 
 
@@ -95,5 +96,6 @@ def test_draws_follow_transformers_distribution(options, by):
     scores = transformers.TopPLogitsWarper(options.get("top_p", 1.0))(None, scores)
     counter, fixed = torch.arange(8000), torch.zeros(8000, dtype=torch.long)
     noise = (counter, fixed) if by == "seed" else (fixed, counter)
-    drawn, _ = Sampling(temperature=1.5, **options).pick(logits.expand(8000, -1), 600, *noise)
+    pick = TokenPicker([Sampling(temperature=1.5, **options)] * 8000, 600, logits.device)
+    drawn, _ = pick(logits.expand(8000, -1), *noise)
     torch.testing.assert_close(drawn.bincount(minlength=600) / len(drawn), scores.softmax(-1)[0], atol=0.02, rtol=0)

@@ -9,7 +9,7 @@ from torch import nn
 
 from torchtune_neuron.engine.assembly import assemble
 from torchtune_neuron.engine.runtime import Runtime
-from torchtune_neuron.generation.decoding import Decoder, Request
+from torchtune_neuron.generation.decoding import Request, SamplingModel
 from torchtune_neuron.generation.loading import stop_tokens
 from torchtune_neuron.generation.sampler import Completion, Sampler
 from torchtune_neuron.generation.sampling import Sampling
@@ -37,13 +37,19 @@ class TrainedSampler:
 
     def complete(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Completion]]:
         """Every process gives all requests and gets all completions. Each decodes its share without the others."""
-        runtime, group = self._runtime, self._runtime.group
-        usable = runtime.job.chat_format.tokenizer.vocab_size
-        decoder = Decoder(self._twin, runtime.backend, sampling, self.stop_tokens, usable)
-        sampler = Sampler(decoder, runtime.plan.memory.cache or _SPARE_BYTES, runtime.plan.packer.tokens_per_pass)
-        with self._borrowed_weights():
-            shares = group.gather(sampler.complete(requests[group.rank :: group.size]))
+        group = self._runtime.group
+        own = [request._replace(sampling=sampling) for request in requests[group.rank :: group.size]]
+        with self.open() as sampler:
+            shares = group.gather(sampler.complete(own))
         return [shares[index % group.size][index // group.size] for index in range(len(requests))]
+
+    @contextmanager
+    def open(self) -> Iterator[Sampler]:
+        """This process's sampler, with the weights as they are now. All processes must enter, to gather the weights."""
+        runtime, tokenizer = self._runtime, self._runtime.job.chat_format.tokenizer
+        model = SamplingModel(self._twin, runtime.backend, self.stop_tokens, tokenizer.vocab_size, tokenizer.decode)
+        with self._borrowed_weights():
+            yield Sampler(model, runtime.plan.memory.cache or _SPARE_BYTES, runtime.plan.packer.tokens_per_pass)
 
     @contextmanager
     def _borrowed_weights(self) -> Iterator[None]:

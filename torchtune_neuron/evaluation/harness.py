@@ -10,10 +10,10 @@ from lm_eval.tasks import TaskManager
 
 from torchtune_neuron.forest import Sample, TokenSequence
 from torchtune_neuron.forest.passes import cut_into_passes
-from torchtune_neuron.generation.answering import on_device, stream_answer
+from torchtune_neuron.generation.answering import complete, on_device, text_of
 from torchtune_neuron.generation.loading import LoadedModel
 from torchtune_neuron.generation.sampler import TOKENS_PER_PASS
-from torchtune_neuron.generation.sampling import Sampling
+from torchtune_neuron.generation.stop_strings import before_stop_string
 from torchtune_neuron.modules import TargetLogits
 from torchtune_neuron.utils.errors import UserError, suggest
 
@@ -41,17 +41,15 @@ class _Model(LM):
         return totals
 
     def generate_until(self, requests: list[Any]) -> list[str]:
-        texts = []
+        prompts, limits, stops = [], [], []
         for context, options in (request.args for request in requests):
             limit, until = options.get("max_gen_toks", 256), options.get("until") or []
-            stops, text = [until] if isinstance(until, str) else until, ""
-            for piece in stream_answer(self._loaded, self._encode(context)[limit - self._context :], limit, Sampling()):
-                text += piece
-                if ends := [text.index(stop) for stop in stops if stop and stop in text]:
-                    text = text[: min(ends)]
-                    break
-            texts.append(text)
-        return texts
+            prompts.append(self._encode(context)[limit - self._context :])
+            limits.append(limit)
+            stops.append([until] if isinstance(until, str) else until)
+        completions = complete(self._loaded, prompts, limits, stop_strings=stops)
+        texts = (text_of(self._loaded, each.tokens) for each in completions)
+        return [before_stop_string(text, own) for text, own in zip(texts, stops, strict=True)]
 
     def _encode(self, text: str, *, opens: bool = False) -> list[int]:
         """Tokenizes a text.
@@ -60,11 +58,14 @@ class _Model(LM):
         """
         tokenizer = self._tokenizer
         first = tokenizer.named_id("bos_token" if "bos_token" in tokenizer.named_tokens else "eos_token") or 0
-        return [first] * (tokenizer.adds_bos or opens or not text) + tokenizer.encode(text)
+        ids = tokenizer.encode(text)
+        return [first, *ids] if tokenizer.adds_bos or opens or not text else ids
 
     @torch.no_grad()
     def _scores(self, sequences: list[tuple[list[int], int]]) -> list[tuple[float, bool]]:
         """For each sequence's tokens from its given start: their log-probability, and whether all are the likeliest."""
+        if not sequences:
+            return []
         samples = [
             Sample(
                 [
@@ -78,7 +79,7 @@ class _Model(LM):
             for index, (ids, start) in enumerate(sequences)
         ]
         scores = [(0.0, False)] * len(samples)
-        for group in cut_into_passes(samples, TOKENS_PER_PASS) if samples else ():
+        for group in cut_into_passes(samples, TOKENS_PER_PASS):
             forest = on_device(self._loaded, group)
             log_probs, misses = (
                 forest.sum_by_answer(each)[:, 0].tolist() for each in self._loaded.model(forest, _read)

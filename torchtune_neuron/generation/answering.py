@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from torchtune_neuron.forest import Forest, Sample
-from torchtune_neuron.generation.decoding import Decoder, Request
+from torchtune_neuron.generation.decoding import Request, SamplingModel
 from torchtune_neuron.generation.forests import host_forest, to_device
 from torchtune_neuron.generation.loading import LoadedModel
 from torchtune_neuron.generation.sampler import Completion, Sampler
@@ -19,7 +19,7 @@ from torchtune_neuron.utils.seeds import derive_seed
 
 
 def on_device(loaded: LoadedModel, samples: Sequence[Sample]) -> Forest:
-    _require_rows(loaded, [each.tokens for sample in samples for each in sample.sequences])
+    _require_known_tokens(loaded, [each.tokens for sample in samples for each in sample.sequences])
     return to_device(host_forest(samples, loaded.backend), loaded.model, loaded.backend)
 
 
@@ -45,9 +45,13 @@ def complete(
     limits: Sequence[int],
     sampling: Sampling = Sampling(),  # noqa: B008
     on_end: Callable[[], object] = lambda: None,
+    stop_strings: Sequence[Sequence[str]] | None = None,
 ) -> list[Completion]:
-    """Continues each prompt through a stop token, its limit or the model's context."""
-    results = _sampler(loaded, sampling).complete(_requests(loaded, prompts, limits, sampling), on_end)
+    """Continues each prompt through a stop token, one of its stop strings, its limit or the model's context."""
+    requests = _requests(loaded, prompts, limits, sampling)
+    if stop_strings is not None:
+        requests = [each._replace(stop_strings=own) for each, own in zip(requests, stop_strings, strict=True)]
+    results = sampler_for(loaded).complete(requests, on_end)
     return [completion for (completion,) in results]
 
 
@@ -58,7 +62,7 @@ def text_of(loaded: LoadedModel, tokens: Sequence[int]) -> str:
 def stream_answer(loaded: LoadedModel, prompt: list[int], limit: int, sampling: Sampling) -> Iterator[str]:
     """The answer's text, in pieces as it grows."""
     tokens, shown = [], 0
-    for token in _sampler(loaded, sampling).stream(_requests(loaded, [prompt], [limit], sampling)):
+    for token in sampler_for(loaded).stream(_requests(loaded, [prompt], [limit], sampling)):
         tokens.append(token.id)
         if not (text := text_of(loaded, tokens)).endswith("\ufffd"):  # or a character is only half there
             yield text[shown:]
@@ -66,19 +70,18 @@ def stream_answer(loaded: LoadedModel, prompt: list[int], limit: int, sampling: 
     yield text_of(loaded, tokens)[shown:]
 
 
-def _sampler(loaded: LoadedModel, sampling: Sampling) -> Sampler:
-    model, backend = loaded.model, loaded.backend
+def sampler_for(loaded: LoadedModel) -> Sampler:
+    """A sampler whose caches may take half of the memory that the weights leave."""
+    model, backend, tokenizer = loaded.model, loaded.backend, loaded.chat_format.tokenizer
     free = (backend.memory() or 0) - backend.reserved_bytes - sum(each.nbytes for each in model.parameters())
-    return Sampler(
-        Decoder(model, backend, sampling, loaded.stop_tokens, loaded.chat_format.tokenizer.vocab_size), free // 2
-    )
+    return Sampler(SamplingModel(model, backend, loaded.stop_tokens, tokenizer.vocab_size, tokenizer.decode), free // 2)
 
 
 def _requests(
     loaded: LoadedModel, prompts: Sequence[Sequence[int]], limits: Sequence[int], sampling: Sampling
 ) -> list[Request]:
     """Seeds each prompt by its own tokens, so that no other changes its answer. A repeated one gets new noise."""
-    _require_rows(loaded, prompts)
+    _require_known_tokens(loaded, prompts)
     seed, context = (
         secrets.randbits(63) if sampling.seed is None else sampling.seed,
         loaded.model.architecture.max_seq_len,
@@ -86,12 +89,12 @@ def _requests(
     requests, seen = [], Counter[int]()
     for prompt, limit in zip(prompts, limits, strict=True):
         seen[own := derive_seed(seed, np.asarray(prompt, np.int32).tobytes())] += 1
-        requests.append(Request(prompt, min(limit, context - len(prompt)), [derive_seed(own, seen[own])]))
+        requests.append(Request(prompt, min(limit, context - len(prompt)), [derive_seed(own, seen[own])], sampling))
     return requests
 
 
-def _require_rows(loaded: LoadedModel, sequences: Sequence[Any]) -> None:
+def _require_known_tokens(loaded: LoadedModel, sequences: Sequence[Any]) -> None:
     largest = max((int(np.max(each, initial=0)) for each in sequences), default=0)
     if largest >= loaded.model.architecture.vocab_size:
         text = loaded.chat_format.tokenizer.decode([largest])
-        raise UserError(f"The text holds {text}, which the model has no row for.")
+        raise UserError(f"The text has the token {text}, which is not in the model's vocabulary.")

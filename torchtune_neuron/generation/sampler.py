@@ -1,21 +1,24 @@
-"""Continues many prompts at once. As soon as enough have ended, the next ones take their places."""
+"""Continues many prompts at once. Requests join, continue earlier ones and are cancelled while others run.
 
-from collections.abc import Callable, Iterator, Sequence
+Prompts of similar length share a batch, whose cache grows as requests join. All batches share one memory budget.
+"""
+
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import count, islice
 
 import numpy as np
 import torch
 
-from torchtune_neuron.forest.passes import cut_into_passes
 from torchtune_neuron.forest.sample import shared_length
-from torchtune_neuron.generation.decoding import Decoder, Decoding, Ending, Request, Room, Token, prompt_sample
+from torchtune_neuron.generation.decoding import Decoding, Ending, Request, Row, SamplingModel, Token, rounded_up
 from torchtune_neuron.generation.forests import compute_dtype
-from torchtune_neuron.modules.cache_size import bytes_per_token, group_bytes
+from torchtune_neuron.modules.cache_size import CacheShape
 from torchtune_neuron.utils.errors import UserError
 
 TOKENS_PER_PASS = 4096
-_REFILL_SHARE = 0.25  # of the places. A refill computes the common prefix again.
-_ALIKE = 256  # tokens by which a prompt may be longer than twice its batch's shortest
+_REFILL_SHARE = 0.25  # of a batch's groups must be free before more start, since that computes the common prefix again
+_LENGTH_SLACK = 256  # tokens by which a prompt may be longer than twice its batch's shortest
 
 
 @dataclass
@@ -25,11 +28,84 @@ class Completion:
     ending: Ending = "length"
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
+class _Batch:
+    decoding: Decoding
+    first_prompt: np.ndarray  # the common prefix is its start
+    shortest: int  # of the prompts that it was made for
+    queue: dict[int, Request]  # by id. They fit the cache's shape, and wait for a free group.
+
+    def suits(self, request: Request) -> bool:
+        shape, length = self.decoding.shape, len(request.prompt)
+        is_similar = _is_similar(self.shortest, length) and _is_similar(length, shape.common + shape.prompt)
+        return is_similar and len(request.seeds) <= shape.size
+
+    def step(self) -> list[Token]:
+        groups = self.decoding.shape.groups
+        free = groups - len(self.decoding.groups)
+        if self.queue and free >= min(len(self.queue), max(1, _REFILL_SHARE * groups)):
+            return self.decoding.start({id: self.queue.pop(id) for id in list(islice(self.queue, free))})
+        return self.decoding.advance() if self.decoding.is_running else []
+
+
 class Sampler:
-    decoder: Decoder
-    budget: int  # bytes for the caches. One request is always served.
-    tokens_per_pass: int = TOKENS_PER_PASS
+    """A request's tokens do not depend on what runs beside it, rounding aside. Use a sampler from one thread."""
+
+    def __init__(self, model: SamplingModel, budget: int, tokens_per_pass: int = TOKENS_PER_PASS) -> None:
+        """`budget` is in bytes, for all caches. A request that is alone is served even if it needs more."""
+        self._model, self._budget, self._tokens_per_pass = model, budget, tokens_per_pass
+        self._ids = count()
+        self._waiting: dict[int, Request] = {}  # by id, for a batch
+        self._batches: list[_Batch] = []
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether any request has tokens to come."""
+        return bool(self._waiting) or any(batch.queue or batch.decoding.is_running for batch in self._batches)
+
+    @property
+    def reserved_bytes(self) -> int:
+        """What the caches take if every completion runs to its limit."""
+        return sum(self._bytes(batch.decoding.shape) for batch in self._batches)
+
+    def add(self, request: Request) -> int:
+        """Queues a request, and returns the id that its tokens will carry.
+
+        One that continues a completion takes over its kept cache. Its whole prompt is computed instead if that cache
+        was given up for memory, if the prompt does not start with the cached tokens, or if it has several seeds.
+        """
+        _require_prompt(request)
+        if request.limit < 1 or not len(request.seeds):
+            raise UserError("A request must ask for at least one completion, of at least one token.")
+        id = next(self._ids)
+        if not self._resume(id, request):
+            self._waiting[id] = request
+        return id
+
+    @torch.no_grad()
+    def step(self) -> list[Token]:
+        """Starts the requests that have room, or generates the next tokens. Returns some whenever `is_busy`."""
+        while self.is_busy:
+            self._assign()
+            tokens = [token for batch in self._batches for token in batch.step()]
+            if not tokens:
+                self._evict()
+            self._close_empty_batches()
+            if tokens:
+                return tokens
+        return []
+
+    def cancel(self, id: int, member: int | None = None) -> None:
+        """Ends a request, and frees the caches that it kept. An id that has ended is ignored.
+
+        With `member`, only that completion is ended or freed, and only if it has started.
+        """
+        if member is None:
+            for queue in (self._waiting, *(batch.queue for batch in self._batches)):
+                queue.pop(id, None)
+        for decoding in (batch.decoding for batch in self._batches):
+            decoding.drop(row for row in decoding.rows if row.name[0] == id and member in (None, row.name[1]))
+        self._close_empty_batches()
 
     def complete(
         self, requests: Sequence[Request], on_end: Callable[[], object] = lambda: None
@@ -45,42 +121,139 @@ class Sampler:
                 on_end()
         return results
 
-    @torch.no_grad()
     def stream(self, requests: Sequence[Request]) -> Iterator[Token]:
-        """Yields tokens as they come. Those of one completion are in order."""
-        if not all(len(request.prompt) for request in requests):
-            raise UserError("A prompt is empty, so there is nothing to continue.")
-        for waiting in _by_length(requests):
-            room = self._room([requests[index] for index in waiting])
-            decoding = Decoding(self.decoder, requests, room)
-            while waiting or decoding.groups:
-                free = room.groups - len(decoding.groups)
-                if waiting and free >= min(len(waiting), max(1, _REFILL_SHARE * room.groups)):
-                    samples = [prompt_sample(index, requests[index].prompt) for index in waiting[:free]]
-                    del waiting[:free]
-                    for part in cut_into_passes(samples, self.tokens_per_pass):
-                        yield from decoding.start(part)
-                else:
-                    yield from decoding.advance()
-            del decoding  # before the next one's caches exist
+        """Runs a list of requests to their ends, and keeps no cache. A token's `request` is an index into the list."""
+        if self.is_busy:
+            raise RuntimeError("The sampler is running other requests, whose tokens would be lost. Use add and step.")
+        for request in requests:
+            _require_prompt(request)
+        # One batch at a time takes the least memory, and sorted prompts start beside those they share the most with.
+        for indices in _by_length({index: each for index, each in enumerate(requests) if each.limit > 0}):
+            indices.sort(key=lambda index: np.asarray(requests[index].prompt).tobytes())
+            index_of = {self.add(requests[index]._replace(keep_cache=False)): index for index in indices}
+            try:
+                while tokens := self.step():
+                    yield from (Token(index_of[token.request], *token[1:]) for token in tokens)
+            except GeneratorExit:
+                for id in index_of:
+                    self.cancel(id)
+                raise
 
-    def _room(self, requests: list[Request]) -> Room:
-        model, backend = self.decoder.model, self.decoder.backend
-        first, itemsize = np.asarray(requests[0].prompt), compute_dtype(model).itemsize
-        common = min(shared_length(first, np.asarray(request.prompt)) for request in requests)
-        size, own = max(len(each.seeds) for each in requests), max(each.limit for each in requests)
-        prompt = max(len(each.prompt) for each in requests) - common
-        free = self.budget - common * bytes_per_token(model.architecture, itemsize)
-        fitting = free // group_bytes(model.architecture, itemsize, size, common, prompt, own)
-        return Room(max(1, min(len(requests), fitting, backend.most_sequences // size)), size, common, prompt, own)
+    def _kept(self) -> list[tuple[_Batch, Row]]:
+        return [(batch, row) for batch in self._batches for row in batch.decoding.rows if row.state == "kept"]
+
+    def _resume(self, id: int, request: Request) -> bool:
+        """Gives a request the cache that it continues, or frees that cache if it cannot be used."""
+        if request.continues is None:
+            return False
+        for batch, row in self._kept():
+            if row.name == tuple(request.continues):
+                shape, own = batch.decoding.shape, len(request.prompt) - len(row.group.prompt) + request.limit
+                if own > shape.own:
+                    shape = shape._replace(own=rounded_up(own))
+                if len(request.seeds) == 1 and row.is_start_of(request.prompt) and self._resize(batch, shape):
+                    batch.decoding.resume(row, id, request)
+                    return True
+                self.cancel(*row.name)
+        return False
+
+    def _assign(self) -> None:
+        """Moves waiting requests to batches. None passes the oldest while it waits for memory, or it might starve."""
+        while self._waiting:
+            oldest = next(iter(self._waiting))
+            if not (any(self._join(batch, oldest) for batch in self._batches) or self._open_batch(oldest)):
+                return
+
+    def _join(self, batch: _Batch, oldest: int) -> bool:
+        if not batch.suits(self._waiting[oldest]):
+            return False
+        start = old = batch.decoding.shape
+        if batch.queue:  # it is short of groups, so it gives up lengths that only ended requests needed
+            start = batch.decoding.shape_in_use()
+        for ids in ([id for id, request in self._waiting.items() if batch.suits(request)], [oldest]):
+            shape = _widened(start, batch.first_prompt, [*batch.queue.values(), *(self._waiting[id] for id in ids)])
+            if shape.prompt != old.prompt:  # rounded, so that the next request is less likely to change the shape
+                shape = shape._replace(prompt=rounded_up(shape.prompt))
+            if self._resize(batch, shape, len(ids)):
+                batch.queue |= {id: self._waiting.pop(id) for id in ids}
+                return True
+        return False
+
+    def _open_batch(self, oldest: int) -> bool:
+        first = np.asarray(self._waiting[oldest].prompt)
+        similar = next(ids for ids in _by_length(self._waiting) if oldest in ids)
+        for ids in (sorted(similar), [oldest]):
+            requests = [self._waiting[id] for id in ids]
+            shape = CacheShape(len(ids), max(len(each.seeds) for each in requests), len(first), 0, 0)
+            shape = _widened(shape, first, requests)
+            if groups := self._fitting_groups(shape, self._batches):
+                decoding = Decoding(self._model, shape._replace(groups=groups), self._tokens_per_pass)
+                shortest = min(len(each.prompt) for each in requests)
+                self._batches.append(_Batch(decoding, first, shortest, {id: self._waiting.pop(id) for id in ids}))
+                return True
+        return False
+
+    def _resize(self, batch: _Batch, shape: CacheShape, joining: int = 0) -> bool:
+        """Gives a batch these lengths, and groups for its queue as memory allows. False if its own no longer fit."""
+        in_use = len(batch.decoding.groups)
+        if (wanted := in_use + len(batch.queue) + joining) > shape.groups:
+            shape = shape._replace(groups=max(wanted, 2 * shape.groups))
+        groups = self._fitting_groups(shape, [other for other in self._batches if other is not batch])
+        if groups < max(1, in_use):
+            return False
+        if (shape := shape._replace(groups=groups)) != batch.decoding.shape:
+            batch.decoding.resize(shape)
+        return True
+
+    def _fitting_groups(self, shape: CacheShape, others: Collection[_Batch]) -> int:
+        """How many of a shape's groups fit beside other batches."""
+        common = self._bytes(shape._replace(groups=0))
+        free = self._budget - common - sum(self._bytes(batch.decoding.shape) for batch in others)
+        fitting = free // (self._bytes(shape._replace(groups=1)) - common)
+        most = max(1, self._model.backend.most_sequences // shape.size)
+        return max(0 if others else 1, min(shape.groups, fitting, most))
+
+    def _bytes(self, shape: CacheShape) -> int:
+        return shape.bytes(self._model.model.architecture, compute_dtype(self._model.model).itemsize)
+
+    def _evict(self) -> None:
+        """Frees one group's kept caches, when they are all that holds up the waiting requests.
+
+        It is the oldest, in a batch that has a queue if there is one.
+        """
+        batch, oldest = min(self._kept(), key=lambda each: (not each[0].queue, each[1].name))
+        batch.decoding.drop(row for row in batch.decoding.rows if row.group is oldest.group)
+
+    def _close_empty_batches(self) -> None:
+        in_use = [batch for batch in self._batches if batch.queue or batch.decoding.rows]
+        if len(in_use) < len(self._batches):
+            self._batches = in_use
+            for batch in in_use:  # which may now have memory for more of its queue
+                self._resize(batch, batch.decoding.shape)
 
 
-def _by_length(requests: Sequence[Request]) -> list[list[int]]:
-    """Parts the requests so that no prompt is padded to many times its length. Alike ones are neighbours."""
+def _require_prompt(request: Request) -> None:
+    if not len(request.prompt):
+        raise UserError("A prompt is empty, so there is nothing to continue.")
+
+
+def _widened(shape: CacheShape, first_prompt: np.ndarray, requests: Sequence[Request]) -> CacheShape:
+    """A shape whose lengths hold these requests too."""
+    common = min(shape.common, *(shared_length(first_prompt, np.asarray(each.prompt)) for each in requests))
+    longest = max(shape.common + shape.prompt, *(len(each.prompt) for each in requests))
+    own = max(shape.own, *(each.limit for each in requests))
+    return shape._replace(common=common, prompt=longest - common, own=own)
+
+
+def _is_similar(shorter: int, longer: int) -> bool:
+    return longer <= 2 * shorter + _LENGTH_SLACK
+
+
+def _by_length(requests: Mapping[int, Request]) -> list[list[int]]:
+    """Splits the requests' keys so that no prompt is padded to many times its length."""
     batches: list[list[int]] = []
-    for index in sorted(range(len(requests)), key=lambda index: len(requests[index].prompt)):
-        if requests[index].limit > 0:
-            if not batches or len(requests[index].prompt) > 2 * len(requests[batches[-1][0]].prompt) + _ALIKE:
-                batches.append([])
-            batches[-1].append(index)
-    return [sorted(batch, key=lambda index: np.asarray(requests[index].prompt).tobytes()) for batch in batches]
+    for key in sorted(requests, key=lambda key: len(requests[key].prompt)):
+        if not batches or not _is_similar(len(requests[batches[-1][0]].prompt), len(requests[key].prompt)):
+            batches.append([])
+        batches[-1].append(key)
+    return batches

@@ -1,9 +1,12 @@
 """Picks tokens from logits, on the device. A draw's noise follows from its sequence's seed and position alone."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+
+from torchtune_neuron.utils import transfers
 
 _BLOCK = 256
 # SplitMix64 (Steele, Lea and Flood 2014), with its constants as signed numbers.
@@ -17,28 +20,61 @@ class Sampling:
     top_p: float = 1.0
     seed: int | None = None
 
-    def pick(self, logits: Tensor, usable: int, seeds: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
-        """Picks one of the first `usable` tokens for each row, and returns it with its log-probability.
 
-        That is taken at the temperature, over all tokens, as training takes it.
-        """
-        scaled = logits if self.temperature in (0, 1) else (logits - logits.amax(1, True)) / self.temperature
-        log_probs = scaled.log_softmax(1)
-        if not self.temperature:
-            tokens = logits[:, :usable].argmax(1)
+class TokenPicker:
+    """Picks a token for each row of logits, by that row's own `Sampling`. Work that no row needs is skipped."""
+
+    def __init__(self, samplings: Sequence[Sampling], usable: int, device: torch.device) -> None:
+        """Only the first `usable` tokens can be picked."""
+
+        def column(values: Sequence[float], dtype: torch.dtype) -> Tensor:
+            return transfers.to_device(torch.tensor(values, dtype=dtype, device="cpu"), device)[:, None]
+
+        is_greedy = [not each.temperature for each in samplings]
+        top_ks = [_candidate_count(each, usable) for each in samplings]
+        least = torch.finfo(torch.float32).tiny
+        self._usable, self._largest_k, self._all_greedy = usable, max(top_ks), all(is_greedy)
+        self._temperatures = self._is_greedy = self._top_ks = None
+        if any(each.temperature not in (0, 1) for each in samplings):
+            self._temperatures = column([max(each.temperature or 1, least) for each in samplings], torch.float32)
+        if len(set(is_greedy)) > 1:
+            self._is_greedy = column(is_greedy, torch.bool)[:, 0]
+        if len(set(top_ks)) > 1:
+            self._top_ks = column(top_ks, torch.int64)
+        if self._largest_k:
+            self._top_ps = column([min(each.top_p, 1) for each in samplings], torch.float32)
+
+    def __call__(self, logits: Tensor, seeds: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns each row's token and its log-probability: at the temperature and over all tokens, as in training."""
+        scaled = logits if self._temperatures is None else (logits - logits.amax(1, True)).div_(self._temperatures)
+        log_probs, candidates = scaled.log_softmax(1), logits[:, : self._usable]
+        if self._all_greedy:
+            tokens = candidates.argmax(1)
         else:
-            candidates = logits[:, :usable]
-            weights = (candidates - candidates.amax(1, True)).div_(self.temperature).exp_()
-            tokens = _race(self._truncated(weights), seeds, positions)
+            weights = candidates - candidates.amax(1, True)
+            if self._temperatures is not None:
+                weights.div_(self._temperatures)
+            tokens = _race(self._truncated(weights.exp_()), seeds, positions)
+            if self._is_greedy is not None:
+                tokens = torch.where(self._is_greedy, candidates.argmax(1), tokens)
         return tokens, log_probs.gather(1, tokens[:, None])[:, 0]
 
     def _truncated(self, weights: Tensor) -> Tensor:
-        if not self.top_k and self.top_p >= 1:
+        if not self._largest_k:
             return weights
-        best = weights.topk(min(self.top_k or weights.shape[1], weights.shape[1])).values
+        best = weights.topk(self._largest_k).values
+        if self._top_ks is not None:  # a row with a top-k of 0 gets a threshold of 0, and keeps every token
+            best.masked_fill_(torch.arange(self._largest_k, device=best.device) >= self._top_ks, 0)
         sums = best.cumsum(1)
-        last = (sums[:, :-1] < self.top_p * sums[:, -1:]).sum(1, True)
+        last = (sums[:, :-1] < self._top_ps * sums[:, -1:]).sum(1, True)
         return weights.mul_(weights >= best.gather(1, last))
+
+
+def _candidate_count(sampling: Sampling, usable: int) -> int:
+    """How many of the likeliest tokens must be sorted to apply top-k and top-p; 0 if neither applies."""
+    if not sampling.temperature or (not sampling.top_k and sampling.top_p >= 1):
+        return 0
+    return min(sampling.top_k or usable, usable)
 
 
 def _race(weights: Tensor, seeds: Tensor, positions: Tensor) -> Tensor:
@@ -59,6 +95,7 @@ def _exponentials(seeds: Tensor, positions: Tensor, count: int) -> Tensor:
 
 
 def _mixed(x: Tensor) -> Tensor:
-    for shift, factor in ((30, _FIRST), (27, _SECOND), (31, 1)):
-        x = (x ^ ((x >> shift) & (2 ** (64 - shift) - 1))) * factor
-    return x
+    def folded(x: Tensor, shift: int) -> Tensor:
+        return x ^ ((x >> shift) & (2 ** (64 - shift) - 1))
+
+    return folded(folded(folded(x, 30) * _FIRST, 27) * _SECOND, 31)

@@ -1,9 +1,29 @@
 """The memory that generation takes, from sizes alone."""
 
+from typing import NamedTuple
+
 from torchtune_neuron.modules.architecture import Architecture
 from torchtune_neuron.modules.layer_specs import ConvSpec, DeltaSpec
 
 _FP32, _LOGIT_COPIES, _SCORE_COPIES = 4, 4, 3
+
+
+class CacheShape(NamedTuple):
+    """A group is a prompt with its completions, each of which has a row. The last three fields count tokens."""
+
+    groups: int
+    size: int  # rows in a group
+    common: int  # that all prompts start with
+    prompt: int  # past the common part
+    own: int  # of a row, past its prompt
+
+    @property
+    def rows(self) -> int:
+        return self.groups * self.size
+
+    def bytes(self, model: Architecture, itemsize: int) -> int:
+        each = group_bytes(model, itemsize, self.size, self.common, self.prompt, self.own)
+        return self.common * bytes_per_token(model, itemsize) + self.groups * each
 
 
 def bytes_per_token(model: Architecture, itemsize: int) -> int:

@@ -1,16 +1,17 @@
 """Attention for generation, in three parts under one softmax (after Hydragen, Juravsky et al. 2024).
 
 The prefix that all prompts share is kept once, the rest of a prompt once for its group, and each sequence keeps only
-what it has generated. All queries that read a part meet it in one product.
+what it has generated. All queries that read a part meet it in one matmul.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from torchtune_neuron.modules.architecture import Architecture
 from torchtune_neuron.modules.attention.layer import Attend, Attention
+from torchtune_neuron.modules.cache_size import CacheShape
 from torchtune_neuron.modules.layer_specs import AttentionSpec
 from torchtune_neuron.modules.linear import local
 from torchtune_neuron.modules.target_logits import soft_cap
@@ -25,26 +26,38 @@ class _Stored(NamedTuple):
 
 
 class KVCache:
-    def __init__(
-        self, model: Architecture, like: Tensor, groups: int, rows: int, lengths: tuple[int, int, int]
-    ) -> None:
-        """`lengths` are those of the three parts. `like` gives the dtype and the device."""
+    def __init__(self, model: Architecture, like: Tensor, shape: CacheShape) -> None:
+        """`like` gives the dtype and the device."""
+        self.shape = shape
         self.layers: dict[int, _Stored] = {}
         for index, spec in enumerate(layer.mixer for layer in model.layers):
             if isinstance(spec, AttentionSpec) and spec.kv_source is None:
-                parts = zip(((), (groups,), (rows,)), lengths, strict=True)
+                parts = ((), shape.common), ((shape.groups,), shape.prompt), ((shape.rows,), shape.own)
                 zeros = (like.new_zeros(2, *count, spec.num_kv_heads, length, spec.head_dim) for count, length in parts)
                 self.layers[index] = _Stored(*zeros)
 
-    def grow(self, length: int) -> None:
-        """Makes room for each sequence to generate this many tokens."""
-        for index, stored in self.layers.items():
-            own = torch.nn.functional.pad(stored.own, (0, 0, 0, length - stored.own.shape[3]))
-            self.layers[index] = stored._replace(own=own)
+    def resize(self, shape: CacheShape) -> None:
+        """Keeps the first groups and rows. If the common part gets shorter, its end is copied to every prompt."""
+        old, self.shape = self.shape, shape
+        for index, (common, prompts, own) in self.layers.items():
+            if shape.common < old.common:
+                end = common[:, None, :, shape.common :].expand(-1, old.groups, -1, -1, -1)
+                common, prompts = common[:, :, : shape.common].clone(), torch.cat([end, prompts], 3)
+            self.layers[index] = _Stored(
+                common, _resized(prompts, shape.groups, shape.prompt), _resized(own, shape.rows, shape.own)
+            )
 
-    def move(self, part: str, source: int, target: int, length: int) -> None:
+    def move(self, part: str, sources: Tensor, targets: Tensor, length: int) -> None:
+        """Copies the first `length` tokens of some groups or rows to others. Two may swap places."""
         for stored in self.layers.values():
-            getattr(stored, part)[:, target, :, :length] = getattr(stored, part)[:, source, :, :length]
+            used = getattr(stored, part)[:, :, :, :length]
+            used.index_copy_(1, targets, used.index_select(1, sources))
+
+
+def _resized(part: Tensor, count: int, length: int) -> Tensor:
+    if (count, length) == (part.shape[1], part.shape[3]):
+        return part
+    return torch.nn.functional.pad(part, (0, 0, 0, length - part.shape[3], 0, 0, 0, count - part.shape[1]))
 
 
 class RecordingAttention:
@@ -62,8 +75,8 @@ class RecordingAttention:
         return self._attend(q, k, v, layer)
 
 
-class Seating(NamedTuple):
-    """Where the cache's first rows stand. A cell is a group's number times its size, plus a member's number."""
+class RowIndex(NamedTuple):
+    """Links the cache's first rows to their groups. A cell is a group's number times its size, plus a member's."""
 
     cell_of: Tensor  # [rows]
     row_at: Tensor  # [groups, size]; any row, where a cell is empty
@@ -73,52 +86,113 @@ class Seating(NamedTuple):
 
 
 class SteppingAttention:
-    """Attention for one new token in each of the cache's first rows, which hold `counts` generated tokens so far."""
+    """Attention for one new token in each of the cache's first rows, which hold `counts` tokens of their own."""
 
-    def __init__(self, cache: KVCache, seating: Seating, counts: Tensor) -> None:
-        self._cache, self._seating, self._counts = cache, seating, counts
+    def __init__(self, cache: KVCache, index: RowIndex, counts: Tensor) -> None:
+        self._cache, self._index, self._counts = cache, index, counts
         self._rows = torch.arange(len(counts), device=counts.device)
-        self._hidden: dict[int | None, Tensor] = {}  # by window
+        self._masks: dict[int | None, Tensor] = {}  # by window
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, layer: Attention) -> Tensor:
-        seating, kv_source = self._seating, layer.spec.kv_source
-        stored = self._cache.layers[layer.index if kv_source is None else kv_source]
-        if kv_source is None:
-            stored.own[:, self._rows, :, self._counts] = torch.cat([k, v]).permute(2, 0, 1, 3)
-        parts = (
-            stored.common,
-            stored.prompts[:, : len(seating.row_at), :, : seating.longest_prompt],
-            stored.own[:, : len(self._rows), :, : seating.longest_own],
-        )
-        queries = (q[0].transpose(0, 1) * layer.scale).unflatten(1, (k.shape[1], -1))  # [rows, kv heads, group, dim]
-        scores = torch.cat([self._product(queries, part[0].mT, n) for n, part in enumerate(parts)], -1)
-        scores = soft_cap(scores, layer.cap).masked_fill_(self._mask(layer.window, parts[0].shape[2]), -torch.inf)
-        probs = scores.softmax(-1).to(q.dtype).split([part.shape[-2] for part in parts], -1)
-        common, prompt, own = (self._product(probs[n], part[1], n) for n, part in enumerate(parts))
-        mixed = own.add_(prompt).add_(common)
-        if layer.sinks is not None:
-            sinks = local(layer.sinks).view(k.shape[1], -1, 1)
-            mixed.mul_((scores.float().logsumexp(-1, keepdim=True) - sinks).sigmoid())
-        return mixed.flatten(1, 2).transpose(0, 1)[None]
+        index, stored = self._index, _with_new_tokens(self._cache, layer, k, v, self._rows, self._counts)
+        if layer.window not in self._masks:
+            lengths = self._cache.shape.common, index.longest_prompt, index.longest_own
+            mask = _mask(layer.window, lengths, index.prompt_lengths[:, None], self._counts[:, None])
+            self._masks[layer.window] = mask[:, None, None]
+        parts = [
+            (stored.common, _matmul_shared),
+            (stored.prompts[:, : len(index.row_at), :, : index.longest_prompt], self._matmul_by_group),
+            (stored.own[:, : len(self._rows), :, : index.longest_own], torch.matmul),
+        ]
+        queries = (q[0].transpose(0, 1) * layer.scale).unflatten(1, (k.shape[1], -1))
+        return _attention(queries, parts, self._masks[layer.window], layer).flatten(1, 2).transpose(0, 1)[None]
 
-    def _product(self, x: Tensor, matrices: Tensor, part: int) -> Tensor:
-        """Multiplies `x`, [rows, kv heads, group, size], by each row's matrices in one of the three parts."""
-        if part == 0:
-            return (x.transpose(0, 1).flatten(1, 2) @ matrices).unflatten(1, (len(x), x.shape[2])).transpose(0, 1)
-        if part == 2:
-            return x @ matrices
-        row_at = self._seating.row_at
+    def _matmul_by_group(self, x: Tensor, matrices: Tensor) -> Tensor:
+        row_at = self._index.row_at
         by_group = x.index_select(0, row_at.flatten()).unflatten(0, row_at.shape).transpose(1, 2).flatten(2, 3)
         by_cell = (by_group @ matrices).unflatten(2, (row_at.shape[1], x.shape[2])).transpose(1, 2).flatten(0, 1)
-        return by_cell.index_select(0, self._seating.cell_of)
+        return by_cell.index_select(0, self._index.cell_of)
 
-    def _mask(self, window: int | None, common: int) -> Tensor:
-        """The keys that each row does not see, [rows, 1, 1, keys]."""
-        if window not in self._hidden:
-            seating, counts = self._seating, self._counts[:, None]
-            lengths = seating.prompt_lengths[:, None]
-            prompt = torch.arange(-common, seating.longest_prompt, device=counts.device)
-            own = torch.arange(seating.longest_own, device=counts.device)
-            ages = torch.cat([torch.where(prompt < lengths, lengths + counts - prompt, -1), counts - own], 1)
-            self._hidden[window] = ((ages < 0) | (ages >= window) if window else ages < 0)[:, None, None]
-        return self._hidden[window]
+
+class Extension(NamedTuple):
+    """Says which slots of a pass are new tokens of which rows of the cache."""
+
+    rows: Tensor  # [r] in the cache
+    groups: Tensor  # [r]
+    prompt_lengths: Tensor  # [r] without the common part
+    counts: Tensor  # [r] the tokens of its own that each row holds so far
+    slot_at: Tensor  # [r, most new tokens]; any slot, past a row's last
+    row_of: Tensor  # [slots] an index into `rows`
+    offset_of: Tensor  # [slots] among its row's new tokens
+    longest_prompt: int
+    longest_own: int  # with the new tokens
+
+
+class ExtendingAttention:
+    """Attention for several new tokens in each of some rows, such as a tool's result."""
+
+    def __init__(self, cache: KVCache, extension: Extension) -> None:
+        self._cache, self._new = cache, extension
+        self._places = extension.rows[extension.row_of], extension.counts[extension.row_of] + extension.offset_of
+        self._masks: dict[int | None, Tensor] = {}  # by window
+
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, layer: Attention) -> Tensor:
+        new, stored = self._new, _with_new_tokens(self._cache, layer, k, v, *self._places)
+        width, kv_heads = new.slot_at.shape[1], k.shape[1]
+        if layer.window not in self._masks:
+            lengths = self._cache.shape.common, new.longest_prompt, new.longest_own
+            counts = new.counts[:, None] + torch.arange(width, device=q.device)
+            mask = _mask(layer.window, lengths, new.prompt_lengths[:, None, None], counts[..., None])
+            self._masks[layer.window] = mask[:, None]
+        parts = [
+            (stored.common, _matmul_shared),
+            (stored.prompts[:, :, :, : new.longest_prompt].index_select(1, new.groups), torch.matmul),
+            (stored.own[:, :, :, : new.longest_own].index_select(1, new.rows), torch.matmul),
+        ]
+        queries = (q[0] * layer.scale)[:, new.slot_at].transpose(0, 1).unflatten(1, (kv_heads, -1)).flatten(2, 3)
+        mask = self._masks[layer.window].repeat(1, 1, q.shape[1] // kv_heads, 1)
+        mixed = _attention(queries, parts, mask, layer).unflatten(2, (-1, width)).flatten(1, 2)
+        return mixed[new.row_of, :, new.offset_of].transpose(0, 1)[None]
+
+
+def _with_new_tokens(cache: KVCache, layer: Attention, k: Tensor, v: Tensor, rows: Tensor, places: Tensor) -> _Stored:
+    """The keys and values that a layer reads. If they are its own, each slot's are first stored in its row."""
+    if layer.spec.kv_source is not None:
+        return cache.layers[layer.spec.kv_source]
+    stored = cache.layers[layer.index]
+    stored.own[:, rows, :, places] = torch.cat([k, v]).permute(2, 0, 1, 3)
+    return stored
+
+
+def _attention(queries: Tensor, parts: list[Any], mask: Tensor, layer: Attention) -> Tensor:
+    """`queries` are scaled, and [rows, kv heads, query heads of each * tokens, head_dim]. So is the result.
+
+    Each part is its stored keys and values, with the function that multiplies every row by that row's matrices.
+    """
+    parts = [(part.unbind(), matmul) for part, matmul in parts if part.shape[-2]]
+    scores = [matmul(queries, keys.mT) for (keys, _), matmul in parts]
+    joined = soft_cap(torch.cat(scores, -1), layer.cap).masked_fill_(mask, -torch.inf)
+    lengths = [each.shape[-1] for each in scores]
+    del scores
+    probs = joined.softmax(-1).to(queries.dtype).split(lengths, -1)
+    *others, mixed = (matmul(each, values) for each, ((_, values), matmul) in zip(probs, parts, strict=True))
+    for other in reversed(others):
+        mixed.add_(other)
+    if layer.sinks is not None:
+        sinks = local(layer.sinks).view(queries.shape[1], -1, 1)
+        if sinks.shape[1] < queries.shape[2]:
+            sinks = sinks.repeat_interleave(queries.shape[2] // sinks.shape[1], 1)
+        mixed.mul_((joined.float().logsumexp(-1, keepdim=True) - sinks).sigmoid())
+    return mixed
+
+
+def _matmul_shared(x: Tensor, matrices: Tensor) -> Tensor:
+    return (x.transpose(0, 1).flatten(1, 2) @ matrices).unflatten(1, (len(x), x.shape[2])).transpose(0, 1)
+
+
+def _mask(window: int | None, lengths: tuple[int, int, int], prompt_lengths: Tensor, counts: Tensor) -> Tensor:
+    """The keys that queries do not see, along the last dimension. `counts` are the queries' places in their rows."""
+    prompt = torch.arange(-lengths[0], lengths[1], device=counts.device)
+    own = torch.arange(lengths[2], device=counts.device)
+    ages = torch.cat([torch.where(prompt < prompt_lengths, prompt_lengths + counts - prompt, -1), counts - own], -1)
+    return (ages < 0) | (ages >= window) if window else ages < 0

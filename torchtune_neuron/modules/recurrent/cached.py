@@ -1,5 +1,7 @@
 """Recurrent layers in generation: each sequence keeps its state, and its convolutions' last inputs."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -33,15 +35,52 @@ class RecordingPaths:
 
 
 class SteppingPaths:
-    """Advances the first rows of `states` in place, by one token each."""
+    """Advances the first rows of `states` in place, by one token each. Rows that `is_frozen` marks stay as they are."""
 
-    def __init__(self, states: States) -> None:
-        self.states = states
+    def __init__(self, states: States, is_frozen: Tensor | None = None) -> None:
+        self.states, self._is_frozen = states, is_frozen
 
     def convolve(self, x: Tensor, weight: Tensor, layer: nn.Module) -> Tensor:
-        recent = self.states[layer][: x.shape[1]]
-        recent.copy_(torch.cat([recent[:, 1:], x[0, :, None]], 1))
-        return (recent * weight).sum(1)[None]
+        with self._advancing(layer, x.shape[1]) as recent:
+            recent.copy_(torch.cat([recent[:, 1:], x[0, :, None]], 1))
+            return (recent * weight).sum(1)[None]
 
     def delta_rule(self, rule: delta_rule.DeltaRule, layer: nn.Module, *inputs: Any) -> Tensor:
-        return delta_rule.step(self.states[layer][: len(inputs[0])], *inputs)
+        with self._advancing(layer, len(inputs[0])) as state:
+            return delta_rule.step(state, *inputs)
+
+    @contextmanager
+    def _advancing(self, layer: nn.Module, rows: int) -> Iterator[Tensor]:
+        state = self.states[layer][:rows]
+        if self._is_frozen is None:
+            yield state
+        else:
+            advanced = state.clone()
+            yield advanced
+            torch.where(self._is_frozen.view(-1, *[1] * (state.dim() - 1)), state, advanced, out=state)
+
+
+class ExtendingPaths:
+    """Advances some rows of `states` by several tokens each, one token at a time.
+
+    The slots hold every row's first new token, then the second ones, and so on. `counts` says how many rows have each.
+    Rows with more new tokens come first.
+    """
+
+    def __init__(self, states: States, rows: Tensor, counts: list[int]) -> None:
+        self._states, self._rows, self._counts = states, rows, counts
+
+    def convolve(self, x: Tensor, weight: Tensor, layer: nn.Module) -> Tensor:
+        with self._stepping(layer) as paths:
+            return torch.cat([paths.convolve(each, weight, layer) for each in x.split(self._counts, 1)], 1)
+
+    def delta_rule(self, rule: delta_rule.DeltaRule, layer: nn.Module, *inputs: Any) -> Tensor:
+        steps = zip(*(each.split(self._counts) for each in inputs), strict=True)
+        with self._stepping(layer) as paths:
+            return torch.cat([paths.delta_rule(rule, layer, *each) for each in steps])
+
+    @contextmanager
+    def _stepping(self, layer: nn.Module) -> Iterator[SteppingPaths]:
+        state = self._states[layer].index_select(0, self._rows)
+        yield SteppingPaths({layer: state})
+        self._states[layer].index_copy_(0, self._rows, state)
