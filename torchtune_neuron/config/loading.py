@@ -60,7 +60,9 @@ def check_named_code(config: Config) -> None:
     """Checks the keys that name code without a `_component_`, as far as that takes no foreign code."""
     for path in config.modules.values():
         check_later_import(path, "modules")
-    for name in as_list(config.grpo.rewards) if isinstance(config, GRPOConfig) else ():
+    if not isinstance(config, GRPOConfig):
+        return
+    for name in as_list(config.grpo.rewards):
         place = name.rpartition(":")[0]
         if name.startswith(("model:", "regex:")):
             continue

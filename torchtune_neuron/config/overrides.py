@@ -33,8 +33,8 @@ def apply_overrides(values: dict[str, Any], overrides: Sequence[str], schema: ty
         if inner and _is_bare(node[slot]) and not any(each.startswith(f"{key}.{COMPONENT_KEY}=") for each in inner):
             sections = [each for each in _child_types(expected, str(slot)) if field_types(each)]
             replaced = {getattr(each, "shorthand", None) for each in sections}
-            for each in inner if sections else ():
-                if re.split("[.=]", each.removeprefix(f"{key}."))[0] not in replaced:
+            for each in inner:
+                if sections and re.split("[.=]", each.removeprefix(f"{key}."))[0] not in replaced:
                     apply_override(values, each, schema)
                     standing.append(each)
         standing.append(override)

@@ -35,9 +35,9 @@ def split(section: Any, key: str, known: tuple[str, ...] | None = None) -> tuple
         raise UserError(f"{key} must be a map with {COMPONENT_KEY}, not {section!r}.")
     arguments = dict(section or {})
     component = str(arguments.pop(COMPONENT_KEY, ""))
-    for name in arguments if known else ():
-        if name not in known:  # type: ignore[operator]
-            raise UserError(f"Unknown key '{key}.{name}'. {suggest(name, known or ())}")
+    for name in arguments:
+        if known and name not in known:
+            raise UserError(f"Unknown key '{key}.{name}'. {suggest(name, known)}")
     return component, arguments
 
 

@@ -80,8 +80,9 @@ def translate(
         needless += [key for key, ours in _RENAMED.items() if ours in dotted and ours.startswith("parallel")]
         dotted = {key: value for key, value in dotted.items() if not key.startswith("parallel")}
     result = values if alias else {}
-    for override in alias.overrides if alias else ():
-        apply_override(result, override, schema)
+    if alias:
+        for override in alias.overrides:
+            apply_override(result, override, schema)
     for key, value in (dotted | own_keys).items():
         _set(result, key, escaped(value))
     notes = [f"torchtune's {name} is our config {alias.name}." if alias else f"Translated torchtune's config {name}."]

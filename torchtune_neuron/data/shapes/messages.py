@@ -82,7 +82,8 @@ def without_reasoning(message: Message) -> Message:
 def split_reasoning(message: Message) -> tuple[str, str]:
     """An answer's reasoning, from its own key or from the start of its content, and the rest of the content."""
     content = message["content"]
-    for opening, closing in spellings.THOUGHT_MARKS if message["role"] == "assistant" else ():
+    marks = spellings.THOUGHT_MARKS if message["role"] == "assistant" else ()
+    for opening, closing in marks:
         thought, closed, rest = content.partition(closing.strip())
         # Data for a prompt that opens the thought has only the </think>.
         if closed and (thought.lstrip().startswith(opening) or (opening == "<think>" and opening not in thought)):

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from torchtune_neuron.config.schema import as_list
 from torchtune_neuron.data.readers.rows import BadRow
 from torchtune_neuron.data.shapes import spellings
 from torchtune_neuron.data.shapes.cells import as_json, as_structure, as_text, fields_of, shown, text_of_block
@@ -17,7 +18,7 @@ def read_tools(value: Any) -> list[Any] | None:
     """Each function as `{"type": "function", "function": {"name": ..., "parameters": ...}}`."""
     given = as_structure(value, "tools") if value else None
     tools: list[Any] = []
-    for each in (given if isinstance(given, list) else [given]) if given else ():
+    for each in as_list(given or None):
         if not isinstance(tool := as_structure(each, "tools"), dict):
             raise BadRow("'tools' must be a list of JSON schemas")
         if "name" not in tool and (inner := first_of(fields_of(tool), spellings.TOOL_LIST_KEYS)):
