@@ -5,7 +5,7 @@ from importlib.util import find_spec
 from torchtune_neuron.backends import Backend
 from torchtune_neuron.backends.backend import Strategy
 from torchtune_neuron.config.component import Component
-from torchtune_neuron.config.schema import Config, built_in_value, parallel_of, uses_muon
+from torchtune_neuron.config.schema import Config, parallel_of, uses_muon
 from torchtune_neuron.job.job import Job
 from torchtune_neuron.modules import Architecture
 from torchtune_neuron.utils.errors import UserError
@@ -46,7 +46,7 @@ def check_settings(job: Job, backend: Backend, devices: int, strategy: Strategy,
         _check_flash(job, backend)
     if strategy in ("spmd", "zero1"):
         _check_without_fsdp(job, strategy)
-    if built_in_value(config, "fp8"):
+    if job.fp8:
         _check_fp8(config, job.base.architecture, backend, compiles)
 
 
@@ -60,7 +60,7 @@ def _check_layer_kinds(job: Job, backend: Backend) -> None:
             )
     if job.base.architecture.has_experts and uses_muon(job.config):
         raise UserError("Muon would orthogonalise all of a layer's experts as one matrix. Use optimizer=adamw.")
-    if built_in_value(job.config, "router_loss_weight") and not job.base.architecture.has_experts:
+    if job.router_loss_weight and not job.base.architecture.has_experts:
         raise UserError(f"router_loss_weight balances experts, and {job.base.name} has none. Remove it.")
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from torchtune_neuron.backends.backend import Strategy
 from torchtune_neuron.config import Config
 from torchtune_neuron.config.loading import AnyConfig
-from torchtune_neuron.config.schema import built_in_value, parallel_of
+from torchtune_neuron.config.schema import parallel_of
 from torchtune_neuron.forest.packing import Packer
 from torchtune_neuron.parallel.mesh import MeshShape
 from torchtune_neuron.planning.costs.memory import Memory
@@ -33,6 +33,7 @@ class Plan:
     reshard: bool
     compile: bool
     fuse: bool
+    fp8: bool
     memory_inputs: MemoryInputs
     memory: Memory
     budget: int | None  # bytes that tensors may take on a device, if known
@@ -67,7 +68,8 @@ class Plan:
         settings |= {
             key: size for key in ("global_batch_size", "global_batch_tokens") if (size := getattr(config, key))
         }
-        settings |= {"fp8": True} if built_in_value(config, "fp8") else {}
+        if self.fp8:
+            settings["fp8"] = True
         if self.mesh.weight_shards > 1:
             settings["parallel.reshard_after_forward"] = self.reshard
         lines = [

@@ -197,6 +197,7 @@ class Planner:
             reshard=inputs.reshards,
             compile=self._compiles,
             fuse=self._fuses(inputs.mesh),
+            fp8=self._job.fp8,
             memory_inputs=inputs,
             memory=estimate(inputs),
             budget=budget,
