@@ -17,7 +17,7 @@ from torchtune_neuron.checkpoint.source import ModelSource
 from torchtune_neuron.cli import main
 from torchtune_neuron.config.component import Component
 from torchtune_neuron.engine import trained_tokens
-from torchtune_neuron.generation.decoding import Decoder, Decoding, Request
+from torchtune_neuron.generation.decoding import Decoding, Request, SamplingModel
 from torchtune_neuron.generation.sampler import Sampler
 from torchtune_neuron.generation.sampling import Sampling
 from torchtune_neuron.modules import TransformerDecoder
@@ -123,11 +123,11 @@ def count_decoding(builder):
         bursts.append((counters["stats"]["unique_graphs"] - before, sum(map(is_wait, calls)), products))
         return tokens
 
-    decoder = Decoder(model, backend, Sampling(temperature=1.0, top_p=0.9), frozenset(), 1000)
-    requests = [Request([7] * (50 + 9 * n) + [n], 20 + 10 * n, range(4)) for n in range(6)]
+    sampling = Sampling(temperature=1.0, top_p=0.9)
+    requests = [Request([7] * (50 + 9 * n) + [n], 20 + 10 * n, range(4), sampling) for n in range(6)]
     # A card without data picks no real tokens.
     with mock.patch.object(Decoding, "advance", counted), mock.patch.object(torch.Tensor, "tolist", _zeros_if_on_card):
-        Sampler(decoder, 1 << 30).complete(requests)
+        Sampler(SamplingModel(model, backend, frozenset(), 1000, str), 1 << 30).complete(requests)
     return bursts
 
 
