@@ -1,6 +1,7 @@
 """What GRPO's rewards are given, and what the built-in ones make of it."""
 
 import json
+from fractions import Fraction
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from torchtune_neuron import UserError, finetune
 from torchtune_neuron.generation.sampler import Completion
 from torchtune_neuron.tokenizers import load_tokenizer
 from torchtune_neuron.training.rl.built_in_rewards import exact_match, last_number, valid_json
+from torchtune_neuron.training.rl.numbers import last_number_in
 from torchtune_neuron.training.rl.rewards import Reward, names_of, require_importable
 
 ENDS_IN_PADDING = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<eos>{% endfor %}" + (
@@ -37,6 +39,21 @@ ENDS_IN_PADDING = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content
         ("Rome", ["Lutetia", "Paris"], 0, None),
         ("41", ["41", "42"], 1, 1),
         ('["a","b"]', ["a", "b"], 1, None),
+        ("Paris", '["Paris", "paris city"]', 1, None),
+        ("Rome", '["Paris", "paris city"]', 0, None),
+        ("41", "['41', '42']", 1, 1),
+        ("1", "[1, 2]", 0, 1),
+        ("[]", "[]", 1, None),
+        ("Paris", {"text": ["in Paris", "Paris"], "answer_start": [0, 3]}, 1, None),
+        ("Paris", [{"text": "in Paris", "answer_start": 0}, {"text": "Paris", "answer_start": 3}], 1, None),
+        ("3", '{"text": ["1889"], "answer_start": [3]}', 0, 0),
+        ("1889", '{"text": ["1889"], "answer_start": [3]}', 1, 1),
+        ("Lutetia", {"value": "Paris", "aliases": ["Lutetia"], "type": "city"}, 1, None),
+        ("city", {"value": "Paris", "aliases": ["Lutetia"], "type": "city"}, 0, None),
+        ("1/2", 0.5, 0, 1),
+        ("1/2", "3/2", 0, 0),
+        ("2", r"\sqrt{2}", 0, None),
+        ("x^2", 2, 0, 0),
         ("[1,2.0]", [1, 2], 1, 1),
         ("1", [1, 2], 0, 1),
         ('{"b": null, "a": 1}', {"a": 1, "b": None}, 1, None),
@@ -50,6 +67,28 @@ ENDS_IN_PADDING = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content
 )
 def test_answers_are_matched_by_value(completion, answer, exact, number):
     assert (exact_match([completion], [answer]), last_number([completion], [answer])) == ([exact], [number])
+
+
+NUMBERS = {
+    "1/2": [r"\boxed{\frac{1}{2}}", r"$\dfrac12$", "2 / 4 of it", "½", "so 5e-1.", r"5 \times 10^{-1}", "50 × 10⁻²"],
+    "-3/2": [r"-\frac{3}{2}", r"\frac{-3}{2}", "−1.5", "-1 1/2", r"-1\frac{1}{2}", "-1½", "x = -3/2", "(a) -1.5"],
+    "1000": ["10^3", r"\$1{,}000", r"1,\!000", "1E+3", "$1,000/hour"],
+    "72": [
+        *("48/2 = <<48/2=24>>24\n#### 72", "**72**", "Step 1: **72**", "* 72", "_72_", "It's 72!", "Answer - 72"),
+        *(r"72^\circ", r"72 \text{ cm}^2", "72 m²", "72%", "+72", "x^2 = 72", "(72)", "72 - a good guess", "72 in all"),
+        *("It's a **72**", "**Step 2** 72", r"\boxed{72}", "1. Add\n2. 72", "The catalog 72", "72km/h"),
+    ],
+    None: [
+        *(r"\sqrt{2}", r"\sqrt[3]{2}", "sqrt(2)", "√2", "x^2", "x^{-2}", "5²", "2^x", "2**3", "x_2", "f(2)", r"\log 2"),
+        *(r"\frac{x}{2}", r"\frac{2}{x}", r"\frac{\sqrt{3}}{2}", r"\pi/2", r"2\pi", r"\frac{1}{2}\pi", "2x", "1/x"),
+        *("x + 2", "x-2", "x^2 - 1", r"\sqrt{3}-1", "3 * 4", "2 + x", "1/0", "1e99999", "10^99999", "12/25/2020"),
+    ],
+}
+
+
+@pytest.mark.parametrize(("value", "texts"), NUMBERS.items(), ids=list(map(str, NUMBERS)))
+def test_the_last_number_is_read_by_value_and_a_formula_has_none(value, texts):
+    assert {text: last_number_in(text) for text in texts} == dict.fromkeys(texts, value and Fraction(value))
 
 
 def test_only_the_answer_has_to_be_json():

@@ -7,13 +7,14 @@ import json
 import math
 import re
 from collections.abc import Callable
-from decimal import Decimal
+from fractions import Fraction
 from typing import Any
 
+from torchtune_neuron.config.schema import as_list
 from torchtune_neuron.tokenizers.literals import value_or_text
 from torchtune_neuron.tokenizers.replies import Reply, ReplyReader, as_values
+from torchtune_neuron.training.rl.numbers import last_number_in
 
-_NUMBER = re.compile(r"(?:(?<![\w)])-)?\$?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?=\.\d))(?:\.\d+)?")
 _ANY_TEMPLATE = ReplyReader()
 
 
@@ -26,7 +27,7 @@ def exact_match(completions: list[Any], answer: list[Any], reader: ReplyReader =
 def last_number(completions: list[Any], answer: list[Any]) -> list[float | None]:
     """Whether the last number of a completion's answer is that of the row's, or of any in a list."""
     pairs = zip(map(_reply, completions), map(_right_numbers, answer), strict=True)
-    return [float(_last_number(reply.answer or "") in right) if right else None for reply, right in pairs]
+    return [float(last_number_in(reply.answer or "") in right) if right else None for reply, right in pairs]
 
 
 def valid_json(completions: list[Any]) -> list[float]:
@@ -85,30 +86,41 @@ def _is_exact(reply: Reply, right: Any, reader: ReplyReader) -> bool:
         if expected.calls or not expected.answer:
             return False
         right = value_or_text(expected.answer)
-    # A list of texts names the answers that are accepted. One of several numbers is itself the answer.
-    elif isinstance(right, list) and (len(right) == 1 or all(isinstance(each, str) for each in right)):
-        accepted = (each for each in map(_unwrapped, right) if each is not None)
-        if any(_is_exact(reply, each, reader) for each in accepted):
-            return True
+    if any(_is_exact(reply, each, reader) for each in _alternatives(right)):
+        return True
     found, wanted = (as_values(json.dumps([each], default=str)) for each in (value_or_text(reply.answer), right))
     return not reply.calls and right is not None and found == wanted
 
 
-def _right_numbers(answer: Any) -> set[Decimal]:
-    """The numbers that a row accepts. An object, other than `{"ground_truth": ...}`, does not tell which it means."""
+def _alternatives(answer: Any) -> list[Any]:
+    """The answers that a list or an object accepts besides itself. A list of several numbers is one answer."""
+    if isinstance(answer, dict) and {"text", "answer_start"} <= answer.keys():  # as in SQuAD
+        parts = as_list(answer["text"])
+    elif isinstance(answer, dict) and {"value", "aliases"} <= answer.keys():  # as in TriviaQA
+        parts = [answer["value"], *as_list(answer["aliases"])]
+    elif isinstance(answer, list) and (len(answer) == 1 or all(map(_is_an_alternative, answer))):
+        parts = answer
+    else:
+        return []
+    return [each for each in map(_unwrapped, parts) if each is not None]
+
+
+def _is_an_alternative(value: Any) -> bool:
+    return isinstance(value, str) or (isinstance(value, dict) and bool(_alternatives(value)))
+
+
+def _right_numbers(answer: Any) -> set[Fraction]:
+    """The numbers that a row accepts. An object of an unknown shape does not tell which of its numbers it means."""
     answer = _unwrapped(answer)
-    if isinstance(answer, list):
-        return {number for each in answer for number in _right_numbers(each)}
-    if answer is None or isinstance(answer, dict | bool):
+    if isinstance(answer, str) and isinstance(value := value_or_text(answer), list | dict):  # as a CSV cell holds them
+        answer = value
+    if isinstance(answer, list | dict):
+        parts = answer if isinstance(answer, list) else _alternatives(answer)
+        return {number for each in parts for number in _right_numbers(each)}
+    if answer is None or isinstance(answer, bool):
         return set()
-    text = _reply(answer).answer or ""
-    number = Decimal(text) if type(value_or_text(text)) in (int, float) else _last_number(text)
+    number = last_number_in(_reply(answer).answer or "")
     return set() if number is None else {number}
-
-
-def _last_number(text: str) -> Decimal | None:
-    found = _NUMBER.findall(text)
-    return Decimal(re.sub("[,$]", "", found[-1])) if found else None
 
 
 def _is_json(text: str) -> bool:
