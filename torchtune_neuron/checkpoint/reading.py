@@ -12,7 +12,8 @@ from torch import Tensor
 from torchtune_neuron.checkpoint.quantized import dequantized
 from torchtune_neuron.checkpoint.tensor_files import Region, TensorFiles
 from torchtune_neuron.models.families import quantization_of
-from torchtune_neuron.models.names import HEAD, PEFT_PREFIX, SCORE, canonical_place
+from torchtune_neuron.models.heads import HEADS
+from torchtune_neuron.models.names import HEAD, PEFT_PREFIX, canonical_place
 from torchtune_neuron.utils.errors import UserError
 from torchtune_neuron.utils.files import read_json_if_present
 from torchtune_neuron.utils.hub import WEIGHT_FILES, shard_names
@@ -132,4 +133,5 @@ def _refuse_other_formats(name: str, file: Path) -> None:
 
 
 def _is_of_the_head(stored: str) -> bool:
-    return stored.removeprefix(PEFT_PREFIX).startswith((HEAD.removesuffix("weight"), SCORE))
+    layers = (f"{kind.layer}." for kind in HEADS.values() if kind.layer)
+    return stored.removeprefix(PEFT_PREFIX).startswith((HEAD.removesuffix("weight"), *layers))

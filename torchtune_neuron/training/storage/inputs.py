@@ -92,7 +92,7 @@ def _file_digest(path: Path, is_streamed: bool) -> str:
 
 def _samples_digest(dataset: Dataset, job: Job) -> str:
     digest = hashlib.sha256(dataset.digests.tobytes() + dataset.trained.tobytes())
-    if job.method.rows in ("labelled", "prompts", "scored pairs"):  # whose labels, answers and margins are no tokens
+    if job.method.row_kind.has_more_than_tokens:  # such as labels, answers and margins
         for index in range(len(dataset)):
             rejected = [each.rejected for each in dataset[index].sequences]
             digest.update(json.dumps([rejected, dataset.extra(index)], sort_keys=True).encode())
