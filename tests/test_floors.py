@@ -1,10 +1,12 @@
 """What the import contracts cannot see."""
 
+import ast
 import copy
 import pickle
 import re
 
 from tests.support.running import ROOT, overrides
+from torchtune_neuron.checkpoint.run_folder import RunFolder, SweepFolder
 from torchtune_neuron.config import DistillConfig, load_config
 from torchtune_neuron.training import Run
 
@@ -16,6 +18,29 @@ def test_no_code_outside_the_backends_asks_for_its_device():
     )
     naming = {str(file.relative_to(package)) for file in package.rglob("*.py") if asks.search(file.read_text())}
     assert {name for name in naming if not name.startswith("backends/")} == {"config/schema.py"}  # the key's values
+
+
+def test_only_run_folder_spells_the_names_of_a_runs_files():
+    """A message may name them. A string with a space in it counts as one."""
+    run, sweep = RunFolder(ROOT), SweepFolder(ROOT)
+    files = [*run.records, run.scores_file, run.lock_file, sweep.record_file, *run.result_folders]
+    names = "|".join(re.escape(file.name) for file in files)
+    spells = re.compile(rf"(^|/)({names}|(step|epoch)_(\d+|\*)?)($|/)")
+    found = {
+        (file.relative_to(ROOT).as_posix().removeprefix("torchtune_neuron/"), node.value)
+        for folder in ("torchtune_neuron", "recipes")
+        for file in (ROOT / folder).rglob("*.py")
+        for node in ast.walk(ast.parse(file.read_text(encoding="utf-8")))
+        if isinstance(node, ast.Constant) and isinstance(node.value, str)
+        if " " not in node.value and spells.search(node.value)
+    }
+    assert {("checkpoint/run_folder.py", "final"), ("checkpoint/run_folder.py", "step_")} <= found
+    # Chat formats and the names of data files use the word "final", and torchtune's state dicts the key "adapter".
+    others = {
+        (file, text) for file, text in found if not (text == "final" and file.startswith(("data/", "tokenizers/")))
+    }
+    others.discard(("checkpoint/hf_checkpointer.py", "adapter"))
+    assert {(file, text) for file, text in others if file != "checkpoint/run_folder.py"} == set()
 
 
 def test_a_run_leaves_the_users_config_as_it_was_and_its_plan_can_be_sent(model_of, chats, tmp_path):

@@ -114,8 +114,10 @@ def test_two_devices_give_the_same_run_and_the_same_exception(model_of, by_comma
     }
     assert_same_run(finetune(**job, output_dir=tmp_path).output_dir, by_command, 2e-4)
     assert "shard: 2" in (tmp_path / "resolved.yaml").read_text()
-    with pytest.raises(UserError, match="holds another run"):
-        finetune(**job, output_dir=tmp_path)
+    (other := tmp_path / "error: here").mkdir()
+    with pytest.raises(UserError) as refusal:
+        finetune(**job, output_dir=tmp_path / "new", resume_from_checkpoint=other)
+    assert str(refusal.value).startswith(f"{other} is not a checkpoint")
 
 
 def test_load_answers_as_the_command_does(by_command, capsys):

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import signal
-import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -26,6 +25,7 @@ from torchtune_neuron.parallel.processes import guest_process_group, is_worker
 from torchtune_neuron.training.recipe import find_recipe, load_recipe, schema_of
 from torchtune_neuron.training.rl.rewards import names_of, require_importable
 from torchtune_neuron.training.storage import output
+from torchtune_neuron.utils.child import TUNE, Child
 from torchtune_neuron.utils.console import quiet, showing_log
 from torchtune_neuron.utils.errors import Stopped, TuneError, UserError
 
@@ -121,20 +121,14 @@ def _run_apart(recipe: str, config: Config) -> None:
     """Runs the command, for several devices or Ray. Its launcher takes over signals, and its workers may exit."""
     with tempfile.TemporaryDirectory() as scratch:  # which only this user can read
         (file := Path(scratch, "job.yaml")).write_text(to_yaml(config.asked), encoding="utf-8")
-        command = [sys.executable, "-m", "torchtune_neuron", "run", recipe, "--config", str(file)]
-        variables = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
-        failure = ""
-        with subprocess.Popen(command, stderr=subprocess.PIPE, env=variables) as process:
-            assert process.stderr is not None
-            try:
-                while text := os.read(process.stderr.fileno(), 1 << 16).decode(errors="replace"):
-                    print(text, end="", file=sys.stderr, flush=True)
-                    failure = (failure + text)[-20_000:]
-            except KeyboardInterrupt:
-                process.terminate()  # which saves the last whole step
-                print(process.communicate()[1].decode(errors="replace"), end="", file=sys.stderr)
-                raise
-    if process.returncode:
-        _, found, message = failure.rpartition("error: ")
-        kind = UserError if process.returncode == UserError.exit_status else TuneError
-        raise kind(message.strip() if found else f"The run ended with status {process.returncode}. Its log is above.")
+        variables = {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
+        with Child(TUNE, ["run", recipe, "--config", str(file)], on_stderr=_relay, variables=variables) as child:
+            status, failures = child.wait(), child.failures()
+    if status:
+        kind = UserError if status == UserError.exit_status else TuneError
+        raise kind(failures[-1] if failures else f"The run ended with status {status}. Its log is above.")
+
+
+def _relay(text: str) -> None:
+    """A notebook shows what goes to `sys.stderr`, and not what a child process writes."""
+    print(text, end="", file=sys.stderr, flush=True)

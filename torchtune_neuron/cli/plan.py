@@ -5,7 +5,7 @@ import json
 
 from torchtune_neuron.cli.arguments import add_config, config_of
 from torchtune_neuron.utils.console import log, show
-from torchtune_neuron.utils.errors import HubError
+from torchtune_neuron.utils.errors import DatasetHubError, HubError
 
 _STEPS_SAMPLED = 32
 
@@ -31,7 +31,7 @@ def run(arguments: argparse.Namespace) -> None:
         prepared = prepare(asked, dtype)
         job, workload = prepared.job, measured_workload(prepared, backend, _STEPS_SAMPLED)
     except HubError as error:
-        if not arguments.config and str(error).startswith("dataset"):
+        if not arguments.config and isinstance(error, DatasetHubError):
             raise
         job = job_from_sizes(asked, dtype)
         workload = Workload(job.config)
