@@ -78,6 +78,19 @@ def test_held_out_data_is_a_folders_held_out_split(tmp_path, names, for_validati
     assert chosen(tmp_path, names, "[:5]", held_out=True, to_score=True) == for_scoring
 
 
+@pytest.mark.parametrize("name", ["metadata.json", "dataset-metadata.json", "train_stats.json", "config.json"])
+@pytest.mark.parametrize("data", ["train.jsonl", "faq.csv", "manual.txt"])
+def test_a_json_object_that_describes_the_data_is_left_out(tmp_path, name, data):
+    (tmp_path / name).write_text('{"name": "tickets", "rows": 2}')
+    assert chosen(tmp_path, "") == name
+    assert chosen(tmp_path, data) == data
+
+
+def test_a_metadata_file_that_contains_rows_is_not_left_out(tmp_path):
+    (tmp_path / "metadata.json").write_text('[{"text": "red"}, {"text": "blue"}]')
+    assert chosen(tmp_path, "faq.jsonl") == "faq.jsonl metadata.json"
+
+
 def test_a_folder_with_only_a_training_split_is_held_out_only_on_purpose(tmp_path):
     with pytest.raises(UserError, match=r"no test or validation split.*dataset_val\.split=train"):
         chosen(tmp_path, "train.jsonl", held_out=True)

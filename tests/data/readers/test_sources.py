@@ -119,7 +119,7 @@ def rows_from_code(tokenizer, word):
 
 
 def test_rows_can_come_from_code(texts):
-    assert texts({"_component_": "tests.data.test_sources.rows_from_code", "word": "cat dog"}) == ["cat dog"]
+    assert texts({"_component_": "tests.data.readers.test_sources.rows_from_code", "word": "cat dog"}) == ["cat dog"]
 
 
 def test_text_is_split_so_that_each_token_is_predicted_once(model_of, tmp_path):
@@ -137,6 +137,7 @@ def test_text_is_split_so_that_each_token_is_predicted_once(model_of, tmp_path):
 
 
 ASKS_FOR_A_MAPPING = "dataset.columns.prompt=Ask dataset.columns.completion=Reply"
+TWO_HEADERS = r"could each be the header. To use line 1, map its columns \['Ask', 'Reply'\] with dataset.columns"
 BROKEN = {
     "a.jsonl": (JSONL + '\n{"prompt": "x", "completion": \n', "a.jsonl, line 5: invalid JSON"),
     "b.jsonl": (JSONL + '{"prompt": "x", "completion": null}\n', "line 4: 'completion' is null"),
@@ -151,10 +152,10 @@ BROKEN = {
         r"\['frage', 'antwort'\] .*\n  dataset.columns.prompt=frage dataset.columns.completion=antwort",
     ),
     "r.tsv": ("Ask\tReply\nHi\tHello\nWhat can I send?\tPhotos, text, and audio.\na\tb\n", ASKS_FOR_A_MAPPING),
-    "s.csv": ("Ask;Reply\nWhich fields?;id,prompt,completion\na;b\n", ASKS_FOR_A_MAPPING),
-    "t.csv": ("Ask,Reply\nFormat,text\na,b\n", ASKS_FOR_A_MAPPING),
-    "u.csv": ("Ask,Reply\nHi,Hello\nquestion,answer\na,b\n", ASKS_FOR_A_MAPPING),
-    "v.tsv": ('Ask\tReply\nShow one\t"Here:\nprompt,completion\na,b"\n', ASKS_FOR_A_MAPPING),
+    "s.csv": ("Ask;Reply\nWhich fields?;id,prompt,completion\na;b\n", TWO_HEADERS),
+    "t.csv": ("Ask,Reply\nFormat,text\na,b\n", TWO_HEADERS),
+    "u.csv": ("Ask,Reply\nHi,Hello\nquestion,answer\na,b\n", TWO_HEADERS),
+    "v.tsv": ('Ask\tReply\nShow one\t"Here:\nprompt,completion\na,b"\n', TWO_HEADERS),
     "w.csv": ("text\nHello\nPhotos, text, and audio.\n", "line 3: 3 cells under 1 columns"),
     "x.json": (pandas.DataFrame(ROWS, index=list("abc")).to_json(), "orient='records'"),
     "y.json": (json.dumps(pandas.DataFrame(ROWS).to_dict("list")), "orient='records'"),

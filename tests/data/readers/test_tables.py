@@ -92,11 +92,55 @@ def test_a_table_or_json_in_a_txt_file_gives_its_rows(read, content, options):
         "| question | answer |\n|---|---|\n| red | cat |\n",
         "Sizes\n\nThe table gives them.\nThey are in inches.\nSo it goes.\na\t1\nb\t2\nc\t3\n",
         "It reads tables.\n" * 9 + "prompt,answer\nred,cat\n",
+        '"Yes," she said.\n"No," he said.\n"Well," she said.\n"So," he said.\n',
+        "At first it cost 1,000 dollars\nand then 2,000 more\nand at last 3,500 in all\n",
+        "int a = 1;\nint b = 2;\nint c = a + b;\nreturn c;\n",
+        "It rained; we stayed in.\nIt cleared; we went out.\nIt froze; we skated.\n",
+        "Row the boat, my love\nSing a song, my dear\nHold the oar, my love\nStay the night, my dear\n",
+        "Chapter 1\tThe start\nIt was dark.\nIt was cold.\nThen it was day.\n",
         "",
     ],
 )
 def test_prose_stays_a_document(read, content):
     assert read("page.txt", content) == ([{"text": content}] if content else [])
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "i did not feel so well today;sadness\ni feel fine, and happy;joy\ni am cross with you now;anger\n",
+        "What is the colour of it?|It is red.\nAnd its size?|It is small.\nIs it ripe?|Not yet.\n",
+        "It is red, and ripe. ; good\nIt is off. ; bad\nIt is sweet; eat it. ; good\nIt is sour. ; bad\n",
+        "It is red, ripe and sweet.,good\nIt is off.,bad\nIt is sweet.,good\nIt is sour, too.,bad\n",
+        "Ask\tReply\tNote\nred\tcat\nblue\tdog\tlate\ntan\tfox\n",
+        "Ask\tReply\nred\tcat\nblue\ntan\tfox\ngreen\n",
+    ],
+)
+def test_a_txt_table_is_refused_without_a_header_or_with_short_rows(read, content):
+    with pytest.raises(UserError, match="looks like a table"):
+        read("rows.txt", content)
+    assert read("rows.txt", content, columns={"text": "text"}) == [{"text": content}]
+
+
+@pytest.mark.parametrize("header", ["Tickets\n\nprompt\tanswer\tnote", "prompt\tanswer\tWas it resolved?"])
+def test_rows_of_a_txt_table_may_omit_their_last_cell(read, header):
+    assert read("rows.txt", f"{header}\nred\tcat\nblue, green\tdog\n") == ROWS
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "is_header"),
+    [
+        ("id,prompt,answer", "Ticket no.,prompt,answer", True),
+        ("id,prompt,answer", "answer,uid,prompt", True),
+        ("id,prompt,answer", "id,question,completion", True),
+        ("id,source,text", "uid,origin,text", True),
+        ("id,prompt,answer", "7,prompt,answer", False),
+        ("id,source,text", "7,web,text", False),
+        ("id,source,text", "a,text,red", False),
+    ],
+)
+def test_a_repeated_header_may_rename_columns(read, first, second, is_header):
+    assert len(read("rows.csv", f"{first}\n1,red,cat\n{second}\n2,blue,dog\n")) == (2 if is_header else 3)
 
 
 def test_a_txt_table_without_known_columns_is_refused_until_a_key_says_what_it_is(read):

@@ -37,6 +37,9 @@ SHOWN = {
     "mmm-yy": [(MOMENT, "Jan-26")],
     "dddd, mmmm d, yyyy": [(MOMENT, "Saturday, January 31, 2026")],
     "[$-F800]dddd, mmmm dd, yyyy": [(MOMENT, "2026-01-31")],
+    "[$-1010409]d mmm yyyy": [(MOMENT, "31 Jan 2026")],
+    "[$-en-US,101]mmmm": [(MOMENT, "January")],
+    "[$-1010409]0.0": [(2, "2.0")],
     "yyyy-mm": [(MOMENT, "2026-01")],
 }
 
@@ -62,7 +65,7 @@ def test_a_format_gives_the_text_that_the_cell_shows(tmp_path):
 
 
 def test_a_format_that_cannot_be_shown_is_named(tmp_path):
-    styles = ["[DBNum1]General", "[$-407]mmmm", "[$-2000401]0", "ggge"]
+    styles = ["[DBNum1]General", "[$-407]mmmm", "[$-2000401]0", "ggge", "[$-1070409]d mmm yyyy", "[$-60409]yyyy"]
     for style, cell in zip(styles, answers(tmp_path / "rows.xlsx", [(45, each) for each in styles]), strict=True):
         assert isinstance(cell, Unreadable)
         assert f"'{style}'" in cell

@@ -12,7 +12,7 @@ from torchtune_neuron.utils.errors import UserError
 _SEPARATORS = ",\t;|"
 ROWS_SEARCHED, _ROWS_SEARCHED_BY_NAME, _TITLE_ROWS = 30, 500, 5
 _LONGEST_NAME = 200
-_NAME = re.compile(r"\s*(\S+ ?){0,3}")  # what a column may be called, where there is doubt
+_NAME = re.compile(r"\s*(\S+ ?){0,3}")
 
 HeaderTest = Callable[[list[str]], bool]
 
@@ -33,7 +33,12 @@ class Record(NamedTuple):
 
     @property
     def is_names(self) -> bool:
-        return all(len(cell) < 40 and _NAME.fullmatch(cell) and cell[-1:] not in (*".?!",) for cell in self.cells)
+        return all(map(is_name, self.cells))
+
+
+def is_name(cell: str) -> bool:
+    """Whether a cell looks like a column name or a label: at most three words, and not a sentence."""
+    return len(cell) < 40 and bool(_NAME.fullmatch(cell)) and not cell.endswith((".", "?", "!"))
 
 
 class Columns:
@@ -46,19 +51,36 @@ class Columns:
         self._set(cells, place)
 
     def take_as_header(self, cells: dict[int, str], skip: Skip, place: str) -> bool:
-        """Whether a row repeats the header, in any case or order, and perhaps with more columns or fewer."""
-        known = self._first_spellings.keys()
+        """If a row repeats the header, takes its column names and returns True.
+
+        The repeat may differ in case and order, and may add, drop or rename columns.
+        """
         filled = [cell for cell in cells.values() if cell.strip()]
         if any(len(cell) > _LONGEST_NAME and cell not in self._first_spellings.values() for cell in filled):
             return False
         names = set(map(_spelled, filled))
-        is_nested = len(names & known) > 1 and (names < known or names > known)
-        if len(names) < len(filled) or not (names == known or (is_nested and self._is_header(filled))):
+        if len(names) < len(filled):
+            return False
+        if names != self._first_spellings.keys() and not (self._resembles_header(cells) and self._is_header(filled)):
             return False
         before = self.names
         self._set(cells, place)
         skip("it repeats the header" + ("" if self.names == before else ", with the columns of the rows below"), place)
         return True
+
+    def _resembles_header(self, cells: dict[int, str]) -> bool:
+        """Whether a row has several of the header's names, or one in its usual column, and only names beside them."""
+        names = {column: _spelled(cell) for column, cell in cells.items() if cell.strip()}
+        shared = {column: name for column, name in names.items() if name in self._first_spellings}
+        if not shared or len(names) < 2:
+            return False
+        added = [name for name in names.values() if name not in self._first_spellings]
+        if len(shared) > 1:
+            has_all = len(shared) == len(self._first_spellings)
+            return has_all or not any(re.fullmatch(r"[\d.,/: -]+", name) for name in added)
+        ((column, name),) = shared.items()
+        is_in_place = _spelled(self.names.get(column, "")) == name
+        return is_in_place and all(is_name(name) and name[0].isalpha() for name in added)
 
     def _set(self, cells: dict[int, str], place: str) -> None:
         counts = Counter(name.strip().lower() for name in cells.values() if name.strip())
@@ -119,9 +141,10 @@ def _header_among(tables: dict[str, dict[int, Record]], is_header: HeaderTest, i
     if header is None and doubtful:
         rival, record = doubtful
         raise BadRow(
-            f"line {rival.line + 1} and line {record.line + 1} could each be the header. For the first, say which "
-            f"column is which, as in dataset.columns.prompt=NAME dataset.columns.completion=NAME. "
-            "For the second, delete the lines above it, or name its columns in the same way"
+            f"line {rival.line + 1} and line {record.line + 1} could each be the header. To use line {rival.line + 1}, "
+            f"map its columns {[cell[:30] for cell in rival.cells[:30]]} with dataset.columns.prompt=NAME "
+            f"dataset.columns.completion=NAME. To use line {record.line + 1}, delete the lines above it, or map its "
+            "columns in the same way"
         )
     several = [each for each in records if each.filled > 1 and each.line < records[0].line + ROWS_SEARCHED]
     # A title may have several cells too, but fewer than a header that an empty line sets apart from it.

@@ -1,6 +1,7 @@
 """Which of a folder's files are the wanted data. What is plainly not is left out, and doubt is refused."""
 
 import glob
+import json
 import re
 import shlex
 from collections import defaultdict
@@ -8,6 +9,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
+from torchtune_neuron.data.readers.rows import MAX_ROW_CHARACTERS
 from torchtune_neuron.data.readers.splits import TEST, TRAINING, VALIDATION, HeldOut
 from torchtune_neuron.utils.console import log
 from torchtune_neuron.utils.errors import UserError
@@ -27,6 +29,12 @@ _NEVER_DATA = re.compile(
 _NOTE = re.compile(
     r"notes?|todo|about|info|description|change(s|log)|citation|authors|contributing|notice|copying|requirements"
     r"|data ?sheet|(dataset|data) card|read ?me"
+)
+# A JSON file with such a name describes the data, if it contains a single object.
+_METADATA = re.compile(
+    r"(.*[._ -])?(meta|meta[_-]?data|manifest|config|schema|stats|statistics|summary|info|data_?package|croissant"
+    r"|labels|label2id|id2label|label_?map)\.json",
+    re.I,
 )
 _SPLIT_WORDS = (*TRAINING, *VALIDATION, *TEST)
 _JOINED = re.compile(rf"\b({'|'.join(_SPLIT_WORDS)})(?:set|data|split)\b")
@@ -51,7 +59,8 @@ def files_of_split(folder: Path, split: str, held_out: HeldOut | None) -> list[P
         for file in sorted(folder.rglob("*"))
         if file.is_file() and not any(part.startswith((".", OFFICE_LOCK)) for part in file.relative_to(folder).parts)
     ]
-    names = _names(_without_notes([file for file in files if _may_be_data(file)]))
+    candidates = [file for file in files if _may_be_data(file)]
+    names = _names(_without_notes([file for file in candidates if not _is_metadata(folder / file)] or candidates))
     if not split and held_out and (splits := _splits(folder, names)):
         split = held_out.choose(folder, splits)
     is_for_training = not split or split in TRAINING
@@ -68,6 +77,15 @@ def files_of_split(folder: Path, split: str, held_out: HeldOut | None) -> list[P
 
 def _may_be_data(file: Path) -> bool:
     return bool(format_of(file) or _UNREADABLE_DATA.fullmatch(file.name)) and not _NEVER_DATA.fullmatch(file.name)
+
+
+def _is_metadata(path: Path) -> bool:
+    if not _METADATA.fullmatch(path.name):
+        return False
+    try:
+        return path.stat().st_size <= MAX_ROW_CHARACTERS and isinstance(json.loads(path.read_bytes()), dict)
+    except (OSError, ValueError, RecursionError):
+        return False
 
 
 def _stem(file: Path) -> str:

@@ -2,10 +2,18 @@
 
 import csv
 import re
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
-from torchtune_neuron.data.readers.csv_header import ROWS_SEARCHED, HeaderTest, find_header, rows_to_search
+from torchtune_neuron.data.readers.csv_header import (
+    ROWS_SEARCHED,
+    HeaderTest,
+    Record,
+    find_header,
+    is_name,
+    rows_to_search,
+)
 from torchtune_neuron.data.readers.csv_rows import csv_rows
 from torchtune_neuron.data.readers.json_rows import json_rows
 from torchtune_neuron.data.readers.rows import MAX_ROW_CHARACTERS, BadRow, FileOptions, Row, Skip, open_text
@@ -14,6 +22,14 @@ from torchtune_neuron.utils.errors import UserError
 _DOCUMENT_CHARACTERS, _LINES_JUDGED, _TITLE_LINES = 1 << 20, 600, 5
 _OPENS_JSON_ROWS = re.compile(r'\s*(\[\s*){0,2}\{\s*"')
 _SHARE_THAT_FITS = 0.75  # of a table's first rows, so that a broken one does not make it a document
+_FEWEST_ROWS = 3  # for lines without a header to count as a table
+# Separators as prose does not write them: with no space after them, and not within a number.
+_CELL_BOUNDARIES = {
+    "\t": re.compile(r"\t"),
+    ";": re.compile(r";(?=\S)"),
+    "|": re.compile(r"(?<=[^\s-])\|(?=\S)"),
+    ",": re.compile(r"(?<!\d),(?=[^\s\"'\u201d\u2019])|,(?=[^\s\d\"'\u201d\u2019])"),
+}
 
 
 def text_rows(path: Path, is_header: HeaderTest, skip: Skip, options: FileOptions) -> Iterator[Row]:
@@ -26,6 +42,8 @@ def text_rows(path: Path, is_header: HeaderTest, skip: Skip, options: FileOption
             return json_rows(path, options.encoding)
         if _is_table(path, lines, is_header, options):
             return csv_rows(path, is_header, skip, options)
+        if not options.is_document and (first_row := _first_row_without_header(lines)):
+            raise _unknown_columns(path, first_row)
     return _document(path, options.encoding)
 
 
@@ -53,7 +71,7 @@ def _is_table(path: Path, lines: list[str], is_header: HeaderTest, options: File
     rows: list[list[str]] = []
     for quoting in (csv.QUOTE_MINIMAL, csv.QUOTE_NONE):
         read = [row for row in csv.reader(below, delimiter=header.separator, quoting=quoting) if "".join(row).strip()]
-        fitting = [row for row in read if len(row) == len(header.cells)]
+        fitting = [row for row in read if _fits(row, header, is_at_top=not above)]
         if len(fitting) >= _SHARE_THAT_FITS * len(read):
             rows = max(rows, fitting, key=len)
     if is_known and rows and (options.names_columns or above <= max(_TITLE_LINES, len(rows))):
@@ -63,9 +81,46 @@ def _is_table(path: Path, lines: list[str], is_header: HeaderTest, options: File
         return False
     if header.separator != "\t" and not header.is_names:
         return False
-    raise UserError(
-        f"{path} looks like a table, but its first row names no known columns: {[cell[:30] for cell in header.cells]}. "
-        "If it is one, give it a header, and say which column is which with dataset.columns.prompt=NAME "
+    raise _unknown_columns(path, header.cells)
+
+
+def _fits(row: list[str], header: Record, *, is_at_top: bool) -> bool:
+    """Whether a row can belong under a header. Editors trim trailing tabs, so a row may lack its last cells."""
+    if len(row) >= len(header.cells):
+        return len(row) == len(header.cells)
+    has_plain_names = header.is_names and not header.is_spaced
+    if len(row) == 1:  # as any line of prose is
+        return header.separator == "\t" and has_plain_names and is_at_top
+    return header.separator == "\t" or has_plain_names
+
+
+def _first_row_without_header(lines: list[str]) -> list[str] | None:
+    """Returns the first row's cells if the lines are a table without a header, such as `sentence;label` lines."""
+    filled = [line.strip() for line in lines if line.strip()]
+    needed = max(_FEWEST_ROWS, _SHARE_THAT_FITS * len(filled))
+    for separator, boundary in _CELL_BOUNDARIES.items():
+        rows = [cells for line in filled if len(cells := boundary.split(line)) > 1]
+        if rows and max(Counter(map(len, rows)).values()) >= needed:
+            return rows[0]
+        # With spaces around the separator, or more of them in the text, only a column of labels shows a table.
+        rows = [line.split(separator) for line in filled if separator in line]
+        for column in (0, -1):
+            labels = [row[column].strip() for row in rows if _may_be_label(row[column], separator, column)]
+            if len(labels) >= needed and 1 < len(set(labels)) <= len(labels) / 2:
+                return rows[0]
+    return None
+
+
+def _may_be_label(cell: str, separator: str, column: int) -> bool:
+    if separator == "," and (column == 0 or cell.startswith(" ")):  # "Yes, ..." and "..., my love" are prose
+        return False
+    return any(map(str.isalnum, cell)) and is_name(cell.strip())
+
+
+def _unknown_columns(path: Path, first_row: list[str]) -> UserError:
+    return UserError(
+        f"{path} looks like a table, but its first row has no known column names: {[cell[:30] for cell in first_row]}. "
+        "If it is a table, give it a header, and say which column is which with dataset.columns.prompt=NAME "
         "dataset.columns.completion=NAME. To train on it as one document, set dataset.columns.text=text."
     )
 

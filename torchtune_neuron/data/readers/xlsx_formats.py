@@ -89,8 +89,7 @@ def _sections(style: str) -> list[_Section]:
         elif bracketed.startswith("$"):
             currency, _, locale = bracketed[1:].partition("-")
             last.pieces.append(Piece("", currency))
-            # A longer number also chooses a calendar, or another script's digits.
-            is_known = last.is_known and not re.fullmatch(r"0*[1-9a-f][0-9a-f]{6,}", locale.lower())
+            is_known = last.is_known and _has_western_digits_and_calendar(locale.lower())
             sections[-1] = last._replace(locale=locale.lower(), is_known=is_known)
         elif bracketed and not _COLOUR.fullmatch(bracketed):
             sections[-1] = last._replace(is_known=False)
@@ -99,6 +98,13 @@ def _sections(style: str) -> list[_Section]:
         elif not (gap or bracketed):
             last.pieces.append(Piece("", quoted or escaped or code))
     return sections
+
+
+def _has_western_digits_and_calendar(locale: str) -> bool:
+    """A locale can select digits and a calendar with one hexadecimal byte each, as in 1010409 or en-US,101."""
+    found = re.fullmatch(r"([0-9a-f]+)[0-9a-f]{4}|.*,([0-9a-f]+)", locale)
+    digits, calendar = divmod(int(found[1] or found[2], 16), 256) if found else (0, 0)
+    return digits in (0, 1) and calendar in (0, 1, 2)  # the default, or Western digits and the Gregorian calendar
 
 
 def _section_for(value: float, sections: list[_Section]) -> tuple[_Section, bool]:
