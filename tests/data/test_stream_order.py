@@ -46,6 +46,19 @@ def test_a_sorted_stream_gives_mixed_steps_and_resumes_exactly(model_of, tmp_pat
         assert texts(step + 1) == steps[step][0]
 
 
+@pytest.mark.parametrize("inline", [False, True], ids=["a reasoning column", "think tags"])
+def test_a_sorted_stream_is_detected_by_its_answers_and_not_their_reasoning(model_of, tmp_path, inline):
+    def row(number):
+        label, reasoning = ("cat", "dog", "bird")[number // 300], f"since {number}"
+        answer = (
+            {"answer": f"<think>{reasoning}</think>{label}"} if inline else {"answer": label, "reasoning": reasoning}
+        )
+        return {"prompt": f"{number:05}"} | answer
+
+    file = tiny.write_rows(tmp_path / "rows.jsonl", list(map(row, range(900))))
+    assert len(labels(batches_of(model_of(), dataset=file, chat_template="chatml", **JOB)[1](1))) == 3
+
+
 def test_only_a_sorted_stream_is_refused_for_its_size(model_of, tmp_path, monkeypatch):
     monkeypatch.setattr(sorted_streams, "MOST_BYTES", 1 << 17)
 

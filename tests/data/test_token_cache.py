@@ -1,6 +1,9 @@
 """The token cache is keyed by all code that decides tokens."""
 
 import re
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
@@ -14,6 +17,21 @@ def test_a_change_in_any_folder_or_subfolder_changes_the_fingerprint(tmp_path, n
         file.write_text(code)
     old, same, new = (token_cache._code_fingerprint(tmp_path / each) for each in ("old", "same", "new"))
     assert old == same != new
+
+
+def test_the_fingerprint_reads_every_module_that_preparing_data_imports(monkeypatch):
+    program = (
+        "import sys, torchtune_neuron; before = set(sys.modules); "
+        "import torchtune_neuron.data.preparing, torchtune_neuron.data.readers.xlsx_rows; "
+        "print(*(sys.modules[name].__file__ for name in sys.modules.keys() - before "
+        "if name.startswith('torchtune_neuron.')), sep='\\n')"
+    )
+    imported = set(map(Path, subprocess.check_output([sys.executable, "-c", program], text=True).splitlines()))
+    hashed = set()
+    monkeypatch.setattr(Path, "read_bytes", lambda file: hashed.add(file) or b"")
+    token_cache._code_fingerprint.__wrapped__()
+    assert {"readers", "shapes", "encoding", "tokenizers"} <= {file.parent.name for file in imported}
+    assert imported <= hashed
 
 
 def test_the_hashed_code_imports_no_other_code_of_ours():

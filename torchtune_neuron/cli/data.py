@@ -24,7 +24,7 @@ def run(arguments: argparse.Namespace) -> None:
     is_plain = config.training_method().rows == "chats" and not arguments.recipe
     job, data, batches = prepare(config, rows="chats or pairs" if is_plain else None)
     if arguments.json:
-        sys.stdout.writelines(json.dumps(record) + "\n" for record in preview.records(data.train))
+        sys.stdout.writelines(json.dumps(record) + "\n" for record in preview.records(preview.trained_samples(data)))
     else:
         in_colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
         print(*preview.describe(data, batches, job.chat_format.tokenizer, arguments.samples, in_colour), sep="\n")

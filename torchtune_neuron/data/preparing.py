@@ -9,7 +9,7 @@ from torchtune_neuron.data.dataset import Data, Dataset, Part, is_streamed
 from torchtune_neuron.data.options import encoder_for, most_lost, sections_of
 from torchtune_neuron.data.shared_defaults import shared_defaults
 from torchtune_neuron.data.token_cache import tokenized_part
-from torchtune_neuron.data.validation import hold_out, read_as_training, without_validation
+from torchtune_neuron.data.validation import announce_overlap_of_stream, hold_out, read_as_training, without_validation
 from torchtune_neuron.tokenizers import ChatFormat
 
 
@@ -44,6 +44,8 @@ def prepare_data(
     if isinstance(config.dataset_val, float):
         train, held_out = hold_out(train, config.dataset_val, config.seed)
     validation = Dataset(held_out, kind) if held_out else None
-    if validation and not is_streamed(config):
+    if validation and is_streamed(config):
+        announce_overlap_of_stream(train, validation)
+    elif validation:
         train = without_validation(train, validation)
     return Data(Dataset(train, kind), validation, revisions, chat_format, replaces)

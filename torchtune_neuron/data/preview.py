@@ -1,6 +1,7 @@
 """Prepared data as a person can check it."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
@@ -8,14 +9,28 @@ import numpy as np
 
 from torchtune_neuron.data.batches import Batches
 from torchtune_neuron.data.dataset import Data, Dataset
+from torchtune_neuron.data.validation import Overlap
 from torchtune_neuron.forest.passes import slots_needed
 from torchtune_neuron.forest.sample import TokenSequence
 from torchtune_neuron.tokenizers import Tokenizer
-from torchtune_neuron.utils.errors import printable
+from torchtune_neuron.utils.errors import UserError, printable
 
 _OPEN, _CLOSE = "[[", "]]"
 _LONGEST_SHOWN, _BINS, _WIDEST_BAR, _STEPS_SAMPLED = 1200, 8, 40, 32
 _SEQUENCES_SHOWN, _CONTEXT_TOKENS = 4, 8
+
+
+def trained_samples(data: Data) -> Dataset:
+    """Returns `data.train` without validation samples, which the stored start of a stream still contains."""
+    if not data.validation:
+        return data.train
+    train = Dataset(list(map(Overlap(data.validation).removed_from, data.train.parts)), data.train.kind)
+    if not len(train):
+        raise UserError(
+            f"Only the first {len(data.train):,} samples of a stream are previewed, and all are in dataset_val. "
+            "To preview later rows, slice the stream, as in dataset.split='train[5000:]'."
+        )
+    return train
 
 
 def records(dataset: Dataset) -> Iterator[dict[str, Any]]:
@@ -33,7 +48,7 @@ def records(dataset: Dataset) -> Iterator[dict[str, Any]]:
 
 
 def describe(data: Data, schedule: Batches, tokenizer: Tokenizer, shown: int, in_colour: bool) -> Iterator[str]:
-    train = data.train
+    train = trained_samples(data)
     yield f"Trained tokens are {_OPEN}in double brackets{_CLOSE}."
     for index in np.unique(np.linspace(0, len(train) - 1, min(shown, len(train))).astype(int)):
         sequences = _sequences(train, index)
@@ -50,15 +65,22 @@ def describe(data: Data, schedule: Batches, tokenizer: Tokenizer, shown: int, in
     yield "\nTokens in a sample:"
     yield from _histogram(train.tokens)
     batches = schedule.spread(_STEPS_SAMPLED)
-    held = sum(int(train.tokens[batch.samples].sum()) for batch in batches)
-    computed = sum(slots_needed([train[index] for index in batch.samples]) for batch in batches)
+    total = sum(int(data.train.tokens[batch.samples].sum()) for batch in batches)
+    computed = sum(slots_needed([data.train[index] for index in batch.samples]) for batch in batches)
     yield f"\n{len(train):,} samples hold {train.tokens.sum():,} tokens, of which {train.trained.sum():,} are trained."
     yield (
         f"With shared prefixes merged, a step computes {computed // len(batches):,} of its "
-        f"{held // len(batches):,} tokens ({computed / held:.0%})."
+        f"{total // len(batches):,} tokens ({computed / total:.0%})."
     )
+    if any(part.store.report.estimated_rows is not None for part in train.parts):
+        estimate = f", which has about {sum(sizes):,.0f} samples" if all(sizes := _source_sizes(data)) else ""
+        yield f"These figures cover only the start of the stream{estimate}."
     if data.validation:
         yield f"{len(data.validation):,} samples are for validation."
+
+
+def _source_sizes(data: Data) -> list[float]:
+    return [replace(part, weight=1.0).size for part in data.train.parts]
 
 
 def _sequences(dataset: Dataset, index: int) -> list[TokenSequence]:

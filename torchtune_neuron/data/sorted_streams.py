@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from torchtune_neuron.data.encoding.answer_digests import message_key
 from torchtune_neuron.data.readers.csv_header import HeaderTest
 from torchtune_neuron.data.readers.rows import BadRow, Row, Skip
 from torchtune_neuron.data.shapes.examples import Chat, Pair
@@ -48,7 +49,7 @@ def _labels_of(row: Row, shapes: ShapeReader) -> tuple[int | None, str | None] |
         return None
     named = row.values if isinstance(row.values, dict) else {}
     label = next((value for name, value in named.items() if name.strip().lower() == "label"), chat.label)
-    return hash(repr(chat.messages[-1])), None if label is None else repr(label)
+    return hash(message_key(chat.messages[-1])), None if label is None else repr(label)
 
 
 class RowsOnDisk:

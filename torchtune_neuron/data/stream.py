@@ -1,7 +1,6 @@
 """One source's samples, tokenized as they are asked for, from a place that can be stored."""
 
 import copy
-import hashlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -15,6 +14,7 @@ from torchtune_neuron.data.encoding.report import Report
 from torchtune_neuron.data.readers.arrow_source import ArrowSource
 from torchtune_neuron.data.readers.rows import Row, first_rows
 from torchtune_neuron.data.sorted_streams import MOST_BYTES, Labels, RowsOnDisk
+from torchtune_neuron.data.validation import Overlap
 from torchtune_neuron.forest.sample import Sample
 from torchtune_neuron.utils.console import log
 from torchtune_neuron.utils.errors import UserError
@@ -44,10 +44,10 @@ class Place:
 
 class Stream:
     def __init__(
-        self, name: str, source: Any, encoder: Encoder, seed: int | None, most_lost: float, held_out: set[int]
+        self, name: str, source: Any, encoder: Encoder, seed: int | None, most_lost: float, overlap: Overlap | None
     ) -> None:
-        """Without a seed, rows keep their order. `held_out` has the digests of the samples to pass over."""
-        self._held_out = held_out
+        """Without a seed, rows keep their order. Samples that `overlap` includes are skipped."""
+        self._overlap = overlap
         self._name, self._source, self._encoder, self._seed, self._most_lost = name, source, encoder, seed, most_lost
         self.seek(None)
 
@@ -65,6 +65,7 @@ class Stream:
         self._place = Place(**stored)
         self._rows: Iterator[tuple[int, Row]] | None = None
         self._window: list[tuple[int, Row]] = []
+        self._tokenized_rows: dict[int, Row] = {}  # by row number
         self._ready: list[Sample] = []
         self._report = self._place.report  # with the rows in use
 
@@ -77,11 +78,11 @@ class Stream:
         return sample
 
     def _is_held_out(self, sample: Sample) -> bool:
-        # A run whose place names no order has numbered its samples with these among them.
-        if not self._held_out or self._place.order is None:
+        # A checkpoint without an `order` counted validation samples when it numbered its samples, so they must stay.
+        if not self._overlap or self._place.order is None:
             return False
-        tokens = np.concatenate([each.tokens for each in sample.sequences]).astype(np.int32)
-        return int.from_bytes(hashlib.sha1(tokens.tobytes(), usedforsecurity=False).digest()[:8]) in self._held_out
+        example = self._encoder.shapes.read(self._tokenized_rows[sample.index].values)[0]
+        return self._overlap.includes(sample, self._encoder.answer_digests(example, sample.sequences[0].rejected))
 
     def _next(self, wanted: int) -> Sample | None:
         place = self._place
@@ -201,7 +202,8 @@ class Stream:
     def _tokenize(self, count: int) -> None:
         place = self._place
         self._encoder.report = Report() if self.lap else copy.deepcopy(place.report)
-        self._ready, place.rows = self._encoder.samples(self._window[place.row : place.row + count]), count
+        rows = self._window[place.row : place.row + count]
+        self._tokenized_rows, self._ready, place.rows = dict(rows), self._encoder.samples(rows), count
         if not self.lap:
             self._report = self._encoder.report
             if self._report.rows >= _ROWS_THAT_SHOW_LOSSES:

@@ -18,6 +18,7 @@ from torchtune_neuron.data.options import encoder_for, most_lost, sections_of, u
 from torchtune_neuron.data.readers.sources import open_source
 from torchtune_neuron.data.steps import StoredBatches
 from torchtune_neuron.data.stream import Stream
+from torchtune_neuron.data.validation import Overlap
 from torchtune_neuron.forest.sample import Sample
 from torchtune_neuron.tokenizers import ChatFormat
 from torchtune_neuron.utils.console import log
@@ -71,7 +72,7 @@ class StreamedBatches:
         """No sample of `held_out` is trained."""
         self._start, self._config = StoredBatches(start, config), config
         self.total_steps = self._start.total_steps
-        digests = set(held_out.digests.tolist()) if held_out else set()
+        overlap = Overlap(held_out) if held_out else None
         self._kind, self._vocab_size, self._decode = start.kind, vocab_size, chat_format.tokenizer.decode
         self._streams = [
             Stream(
@@ -80,7 +81,7 @@ class StreamedBatches:
                 encoder_for(section, name, config, chat_format, config.max_seq_len or 1, start.kind),
                 derive_seed(config.seed, "stream", number) if config.shuffle else None,
                 most_lost(section, config),
-                digests,
+                overlap,
             )
             for number, (section, name) in enumerate(sections_of(config, "dataset"))
         ]

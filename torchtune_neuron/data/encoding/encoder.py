@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from torchtune_neuron.data.encoding.answer_digests import digest_of_pair, digests_of_chat
 from torchtune_neuron.data.encoding.answer_tokens import encode_answers
 from torchtune_neuron.data.encoding.omissions import CHATML_CAN, TemplateLimits
 from torchtune_neuron.data.encoding.report import Report
@@ -70,7 +71,11 @@ class Encoder:
         occurs = np.zeros(self._tokenizer.vocab_size, bool)
         with _collecting_by_hand():
             for batch in self._batches(rows):
-                occurs[store.append(list(self._tokenize(batch)), self._extras)] = True
+                samples, examples = list(self._tokenize(batch)), {pending.row: pending.example for pending in batch}
+                occurs[store.append(samples, self._extras)] = True
+                store.append_answer_digests(
+                    [self.answer_digests(examples[row], sequences[0].rejected) for row, sequences in samples]
+                )
                 self._extras.clear()
                 gc.collect(1)
         self.report.whole_tokens = sorted(token for token in self._tokenizer.whole_tokens.values() if occurs[token])
@@ -87,6 +92,20 @@ class Encoder:
         ]
         self._extras.clear()
         return samples
+
+    def answer_digests(self, example: Example, is_rejected: bool) -> list[int]:
+        """Returns the digests of a sample's trained answers. Plain text, token ids and bare prompts have none.
+
+        `is_rejected` selects a side where each side of a pair is a sample of its own.
+        """
+        kind, system_prompt = self.shapes.kind, self._format.system_prompt
+        if isinstance(example, Pair) and (kind.is_labelled or kind.drops_rejected):
+            example = example.rejected if is_rejected else example.chosen
+        if kind.only_prompts or not isinstance(example, Chat | Pair):
+            return []
+        if isinstance(example, Pair):
+            return [digest_of_pair(example, system_prompt)]
+        return digests_of_chat(example, system_prompt, last_only=self.options.train_on == "last")
 
     def _batches(self, rows: Iterable[tuple[int, Row]]) -> Iterator[list[Pending]]:
         batch, characters = [], 0

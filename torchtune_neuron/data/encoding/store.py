@@ -1,4 +1,4 @@
-"""Tokenized samples on disk: five flat arrays, appended to once and then memory-mapped."""
+"""Tokenized samples on disk: flat arrays, appended to once and then memory-mapped."""
 
 import dataclasses
 import hashlib
@@ -34,6 +34,7 @@ _ARRAYS = {
             ("extra_bytes", "i4"),
         ]
     ),
+    "answers": np.dtype([("sample", "i8"), ("digest", "u8"), ("is_last", "?")]),  # see answer_digests.py
     "extras": np.dtype("u1"),  # JSON: what a method needs of a row besides its tokens
 }
 
@@ -51,7 +52,17 @@ class StoreWriter(ExitStack):
         super().__init__()
         self._folder = folder
         self._files = {name: self.enter_context((folder / name).open("wb")) for name in _ARRAYS}
-        self._tokens = self._spans = self._sequences = self._extras = 0
+        self._tokens = self._spans = self._sequences = self._extras = self._digested_samples = 0
+
+    def append_answer_digests(self, samples: list[list[int]]) -> None:
+        """Takes the digests of each sample's answers, in the order in which the samples are appended."""
+        records = [
+            (sample, digest, digest == digests[-1])
+            for sample, digests in enumerate(samples, self._digested_samples)
+            for digest in digests
+        ]
+        self._files["answers"].write(np.array(records, _ARRAYS["answers"]).tobytes())
+        self._digested_samples += len(samples)
 
     def append(self, samples: list[tuple[int, list[Spanned]]], extras: Mapping[int, Any]) -> np.ndarray:
         """Takes each sample with its row number, and `extras` by that number. Returns all their tokens."""
@@ -104,7 +115,7 @@ def _checksum(folder: Path) -> bytes:
 class Store:
     def __init__(self, folder: Path) -> None:
         self.report = Report(**read_json(folder / _REPORT))
-        self._tokens, self._spans, self._sequences, self.samples, self._extras = (
+        self._tokens, self._spans, self._sequences, self.samples, self.answers, self._extras = (
             np.memmap(folder / name, dtype, "r").view(np.ndarray)
             if (folder / name).stat().st_size
             else np.zeros(0, dtype)
