@@ -5,7 +5,7 @@ from itertools import product
 
 import openpyxl
 
-# A team, and for each of its kinds of ticket a subject and what is wrong.
+# For each team, the subjects of its tickets and the problem that each one describes.
 TEAMS = {
     "Billing": {
         "Double charge": "I was charged twice this month",
@@ -35,11 +35,11 @@ TEAMS = {
 OPENINGS = ["Hello,", "Good morning,", "Sorry to write again, but", "Hi,", "Since Monday,"]
 CLOSINGS = ["Thanks.", "Can you help?", "It is urgent.", "There is no hurry."]
 
-draw, tickets = random.Random(0), []
+rng, tickets = random.Random(0), []
 for team, kinds in TEAMS.items():
     for (subject, problem), opening, closing in product(kinds.items(), OPENINGS, CLOSINGS):
-        tickets.append([draw.choice([subject, "Help", "Question"]), f"{opening} {problem}. {closing}", team])
-draw.shuffle(tickets)
+        tickets.append([rng.choice([subject, "Help", "Question"]), f"{opening} {problem}. {closing}", team])
+rng.shuffle(tickets)
 
 book = openpyxl.Workbook(write_only=True)
 for title, numbers in (("Train", range(260)), ("Test", range(260, len(tickets)))):
