@@ -7,6 +7,7 @@ from itertools import islice
 from pathlib import Path
 
 from torchtune_neuron.data.readers.csv_header import Columns, HeaderTest, find_header, rows_to_search
+from torchtune_neuron.data.readers.error_cells import checked_cell
 from torchtune_neuron.data.readers.quoting import is_quoted
 from torchtune_neuron.data.readers.rows import MAX_ROW_CHARACTERS, TOO_LARGE, BadRow, FileOptions, Row, Skip, open_text
 from torchtune_neuron.utils.errors import UserError
@@ -76,4 +77,4 @@ def _named(columns: Columns, cells: list[str], separator: str) -> dict[str, str]
         )
     if sum(map(len, cells)) > MAX_ROW_CHARACTERS:
         return BadRow(TOO_LARGE)
-    return {name: cells[column] for column, name in columns.names.items() if column < len(cells)}
+    return {name: checked_cell(cells[column]) for column, name in columns.names.items() if column < len(cells)}
