@@ -1,8 +1,8 @@
-"""Train a student, all weights or LoRA, on the data and on a frozen teacher's view of it.
+"""Distill a frozen teacher into a student, with full finetuning or LoRA.
 
     tune run distill model=Qwen/Qwen2.5-0.5B-Instruct distill.teacher=Qwen/Qwen2.5-7B-Instruct dataset=chats.jsonl
 
-Both models read the same forest, and their logits exist for one chunk of targets at a time.
+Both models read the same batch. To save memory, their logits are computed for one chunk of target tokens at a time.
 """
 
 from functools import partial
@@ -18,18 +18,20 @@ from torchtune_neuron.training import Run, Trainer, launch
 def distillation_loss(
     model: TransformerDecoder, forest: Forest, teacher: TransformerDecoder, config: DistillConfig
 ) -> dict[str, Tensor]:
-    """Forward KL from the teacher, mixed with the token loss, and summed over the targets."""
+    """Mixes the forward KL divergence from the teacher with cross-entropy, summed over the target tokens."""
     ratio, temperature = config.distill.ratio, config.distill.temperature
-    taught: TargetLogits = teacher(forest, lambda logits: logits)
-    # Sizes of one family pad their tables differently. The rows past the shorter one belong to no token.
-    shared = min(model.architecture.vocab_size, teacher.architecture.vocab_size)
+    teacher_logits: TargetLogits = teacher(forest, lambda logits: logits)  # lazy: `at` computes one chunk
+    # Models of one family can pad their embeddings to different sizes. The extra entries are not real tokens.
+    vocab_size = min(model.architecture.vocab_size, teacher.architecture.vocab_size)
+
+    def softened(logits: Tensor) -> Tensor:
+        return (logits[:, :vocab_size] / temperature).log_softmax(-1)
 
     def per_target(chunk: Chunk) -> dict[str, Tensor]:
-        ours, theirs = (
-            (each[:, :shared] / temperature).log_softmax(-1) for each in (chunk.logits, taught.at(chunk.place))
-        )
-        # The square keeps the gradient's size independent of the temperature (Hinton et al. 2015).
-        kl = (theirs.exp() * (theirs - ours)).sum(-1) * temperature**2
+        student_log_probs = softened(chunk.logits)
+        teacher_log_probs = softened(teacher_logits.at(chunk.place))
+        # Scaling by temperature**2 keeps the gradient's size independent of the temperature (Hinton et al. 2015).
+        kl = (teacher_log_probs.exp() * (teacher_log_probs - student_log_probs)).sum(-1) * temperature**2
         token_loss = chunk.logits.logsumexp(-1) - chunk.logits.gather(1, chunk.tokens[:, None])[:, 0]
         return {"loss": ratio * kl + (1 - ratio) * token_loss, "kl": kl, "token_loss": token_loss}
 

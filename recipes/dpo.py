@@ -1,9 +1,9 @@
-"""Train on preference pairs, all weights or LoRA, on one device or many.
+"""Train on preference pairs with DPO, IPO, SimPO or ORPO, on one device or many.
 
     tune run dpo model=runs/sft/final dataset=pairs.jsonl
 
-The losses are those of DPO (Rafailov et al. 2023), IPO (Azar et al. 2023), SimPO (Meng et al. 2024) and
-ORPO (Hong et al. 2024). A pair is one tree, so its prompt is computed once for both answers.
+The losses come from Rafailov et al. 2023 (DPO), Azar et al. 2023 (IPO), Meng et al. 2024 (SimPO) and Hong et al. 2024
+(ORPO). The two answers of a pair share their prompt, which is computed once. Add a `lora` section to train adapters.
 """
 
 from functools import partial
@@ -21,27 +21,35 @@ from torchtune_neuron.training import Run, Trainer, launch, reference_log_probs
 def preference_loss(
     model: TransformerDecoder, forest: Forest, config: DPOConfig, reference: Tensor | None
 ) -> dict[str, Tensor]:
-    """Sums over the forest's pairs. Tensors of [pairs, 2] hold the chosen answer and then the rejected one."""
+    """Returns the loss and its metrics, each summed over the pairs of one pass.
+
+    In a tensor of shape [pairs, 2], column 0 is the chosen answer and column 1 is the rejected one.
+    """
     dpo = config.dpo
     token_log_probs = model(forest)
-    is_answer = forest.values.get("is_answer", torch.ones_like(token_log_probs))  # ORPO's targets include the prompt
-    log_probs = forest.sum_by_answer(token_log_probs * is_answer)
+    # ORPO also trains on the prompt, so it marks which target tokens belong to an answer.
+    is_answer = forest.values.get("is_answer", torch.ones_like(token_log_probs))
+    log_probs = forest.sum_by_answer(token_log_probs * is_answer)  # [pairs, 2]
     lengths = forest.sum_by_answer(is_answer).clamp(min=1e-6)
 
+    # SimPO and ORPO have no reference model, and score an answer by its mean log-probability.
     scores = log_probs / lengths if reference is None else log_probs - reference[forest.samples.clamp(min=0)]
     chosen, rejected = (dpo.beta * scores).unbind(1)
     margin = chosen - rejected
+
     if dpo.loss == "ipo":
         chosen_per_token, rejected_per_token = (scores / lengths).unbind(1)
         loss = (chosen_per_token - rejected_per_token - 1 / (2 * dpo.beta)).square()
     elif dpo.loss == "orpo":
         log_odds = scores - torch.log(-scores.clamp(max=-1e-12).expm1())
-        counts = forest.sum_by_answer(torch.ones_like(token_log_probs)).clamp(min=1e-6)
-        token_loss = -(forest.sum_by_answer(token_log_probs) / counts)[:, 0]
+        target_counts = forest.sum_by_answer(torch.ones_like(token_log_probs)).clamp(min=1e-6)
+        token_loss = -(forest.sum_by_answer(token_log_probs) / target_counts)[:, 0]
         loss = token_loss - dpo.beta * logsigmoid(log_odds[:, 0] - log_odds[:, 1])
-    else:
-        lead = margin - dpo.simpo_margin if dpo.loss == "simpo" else margin
-        loss = -torch.lerp(logsigmoid(lead), logsigmoid(-lead), dpo.label_smoothing)
+    else:  # DPO or SimPO
+        logit = margin - dpo.simpo_margin if dpo.loss == "simpo" else margin
+        loss = -torch.lerp(logsigmoid(logit), logsigmoid(-logit), dpo.label_smoothing)
+
+    # Optionally add a supervised loss on the chosen answer.
     loss = loss - dpo.sft_weight * (log_probs / lengths)[:, 0]
 
     values = {
@@ -51,7 +59,7 @@ def preference_loss(
         "margin": margin,
         "accuracy": margin > 0,
     }
-    is_pair = forest.samples >= 0  # the rest is padding
+    is_pair = forest.samples >= 0  # the other entries are padding
     return {name: torch.where(is_pair, value.float(), 0).sum() for name, value in values.items()}
 
 
@@ -62,7 +70,7 @@ def main(config: DPOConfig) -> None:
         run.load_weights(model)
         model.tie_weights()
 
-        # Computed once and kept with the run, so that no second model stays in memory.
+        # The reference log-probabilities are computed once and saved with the run, so no second model stays in memory.
         reference = reference_log_probs(run, model, config.dpo.reference) if config.dpo.has_reference else None
         objective = partial(preference_loss, config=config, reference=reference)
 

@@ -1,9 +1,10 @@
-"""Finetune on every local device, or with torchrun's flags on several nodes. The losses equal one device's.
+"""Finetune on all local devices, or on several nodes with torchrun's flags.
 
     tune run full_finetune_distributed --config gemma_2b
     tune run --nnodes 2 --nproc_per_node 8 --rdzv_endpoint HOST:29500 full_finetune_distributed --config llama3_1_70b
 
-The `parallel` keys choose the layout. Without them, everything is sharded over all devices.
+The `parallel` keys choose how the model is split. By default, everything is sharded over all devices. The losses are
+the same as on one device. Add a `lora` section to train adapters.
 """
 
 from torchtune_neuron.config import DistributedConfig
@@ -11,15 +12,15 @@ from torchtune_neuron.training import Run, Trainer, launch, token_loss
 
 
 def main(config: DistributedConfig) -> None:
-    # Entering a run joins the processes, tokenizes the data, plans memory, and checks the output folder.
+    # Entering a Run starts the process group, tokenizes the data, plans memory, and checks the output folder.
     with Run(config) as run:
         model = run.build_model()  # on the meta device, where it takes no memory
         run.place(model)  # tensor parallelism, then FSDP2
-        run.load_weights(model)  # each rank reads only its own slices
+        run.load_weights(model)  # each rank reads only its own shards
         model.tie_weights()
 
-        # Every rank gets the same number of passes, so none can wait for another forever.
-        # Between steps the trainer logs, validates and saves.
+        # A step is one optimizer update, and a pass is one micro-batch, whose sequences are merged into a "forest" of
+        # prefix trees. Every rank gets the same number of passes. Between steps, the trainer logs, validates and saves.
         trainer = Trainer(run, model, token_loss)
         for step in trainer.steps():
             for forest in step.passes():

@@ -1,8 +1,9 @@
-"""Train on answers that are labelled good or bad, all weights or LoRA, on one device or many.
+"""Train with KTO on answers that are labelled good or bad, on one device or many.
 
     tune run kto model=runs/sft/final dataset=labelled.jsonl
 
-The loss is that of KTO (Ethayarajh et al. 2024). Its baseline is taken over the whole step, so no layout changes it.
+The loss is from Ethayarajh et al. 2024. Its KL baseline is estimated over the whole step, so it does not depend on how
+the step is split into passes (micro-batches) or across devices. Add a `lora` section to train adapters.
 """
 
 from collections.abc import Sequence
@@ -19,33 +20,45 @@ from torchtune_neuron.modules import TransformerDecoder
 from torchtune_neuron.training import Engine, Run, Trainer, launch
 
 
-def mismatched(asking: Sample, answering: Sample, limit: int) -> Sample:
-    """One sample's prompt with another's answer."""
-    first, second = asking.sequences[0], answering.sequences[0]
-    end, start = first.targets[0], second.targets[0]
-    tokens, weights = np.r_[first.tokens[:end], second.tokens[start:]], np.r_[np.zeros(end), second.weights[start:]]
-    return Sample([TokenSequence(tokens[:limit], weights[:limit])])
+def mismatched(prompt_from: Sample, answer_from: Sample, max_length: int) -> Sample:
+    """Joins one sample's prompt to another sample's answer."""
+    first, second = prompt_from.sequences[0], answer_from.sequences[0]
+    prompt_end, answer_start = first.targets[0], second.targets[0]
+    tokens = np.concatenate([first.tokens[:prompt_end], second.tokens[answer_start:]])
+    weights = np.concatenate([np.zeros(prompt_end), second.weights[answer_start:]])
+    return Sample([TokenSequence(tokens[:max_length], weights[:max_length])])
 
 
-def with_baseline(engine: Engine, samples: Sequence[Sample], limit: int) -> list[Sample]:
-    """Gives each sample its reference log-probability, and the step's estimate of the KL divergence."""
-    others = [mismatched(each, samples[index - 1], limit) for index, each in enumerate(samples)]
-    policy = torch.stack([each.sum() for each in engine.log_probs(others)])
-    reference = torch.stack([each.sum() for each in engine.log_probs([*samples, *others], reference=True)]).view(2, -1)
-    kl = max(0.0, (policy - reference[1]).mean().item())
+def summed_log_probs(engine: Engine, samples: Sequence[Sample], *, reference: bool = False) -> Tensor:
+    return torch.stack([per_token.sum() for per_token in engine.log_probs(samples, reference=reference)])
+
+
+def with_baseline(engine: Engine, samples: Sequence[Sample], max_length: int) -> list[Sample]:
+    """Attaches to each sample its reference log-probability, and the step's estimate of the KL divergence."""
+    # KTO estimates the KL divergence on prompts that are paired with unrelated answers.
+    unrelated = [mismatched(sample, samples[index - 1], max_length) for index, sample in enumerate(samples)]
+    policy_unrelated = summed_log_probs(engine, unrelated)
+    reference, reference_unrelated = summed_log_probs(engine, [*samples, *unrelated], reference=True).chunk(2)
+    kl = max(0.0, (policy_unrelated - reference_unrelated).mean().item())
     return [
-        replace(x, values={"reference": own, "kl": kl}) for x, own in zip(samples, reference[0].tolist(), strict=True)
+        replace(sample, values={"reference": log_prob, "kl": kl})
+        for sample, log_prob in zip(samples, reference.tolist(), strict=True)
     ]
 
 
 def kto_loss(model: TransformerDecoder, forest: Forest, config: KTOConfig) -> dict[str, Tensor]:
-    kto, log_probs = config.kto, model(forest)
-    is_bad = forest.sum_by_answer(torch.ones_like(log_probs))[:, 1] > 0  # a bad answer counts as a rejected one
-    gain = forest.sum_by_answer(log_probs).sum(1) - forest.values["reference"]
-    lead = kto.beta * (gain - forest.values["kl"]) * torch.where(is_bad, -1, 1)
-    loss = torch.where(is_bad, kto.undesirable_weight, kto.desirable_weight) * (1 - lead.sigmoid())
-    values = {"loss": loss, "kl": forest.values["kl"], "margin": lead, "accuracy": lead > 0}
-    return {name: torch.where(forest.samples >= 0, value.float(), 0).sum() for name, value in values.items()}
+    """Returns the loss and its metrics, each summed over the samples of one pass."""
+    kto = config.kto
+    log_probs = model(forest)
+    # `sum_by_answer` puts a good answer in column 0 and a bad one in column 1, like a pair's chosen and rejected.
+    is_bad = forest.sum_by_answer(torch.ones_like(log_probs))[:, 1] > 0
+    log_ratio = forest.sum_by_answer(log_probs).sum(1) - forest.values["reference"]
+    margin = kto.beta * (log_ratio - forest.values["kl"]) * torch.where(is_bad, -1, 1)
+    loss = torch.where(is_bad, kto.undesirable_weight, kto.desirable_weight) * (1 - margin.sigmoid())
+
+    values = {"loss": loss, "kl": forest.values["kl"], "margin": margin, "accuracy": margin > 0}
+    is_sample = forest.samples >= 0  # the other entries are padding
+    return {name: torch.where(is_sample, value.float(), 0).sum() for name, value in values.items()}
 
 
 def main(config: KTOConfig) -> None:
@@ -54,14 +67,15 @@ def main(config: KTOConfig) -> None:
         run.place(model)
         run.load_weights(model)
         model.tie_weights()
-        objective, limit = partial(kto_loss, config=config), run.longest_sequence
+        objective = partial(kto_loss, config=config)
+        add_baseline = partial(with_baseline, max_length=run.longest_sequence)
 
         def validate(engine: Engine) -> dict[str, float]:
-            return run.validate(engine, objective, per="sample", samples=partial(with_baseline, engine, limit=limit))
+            return run.validate(engine, objective, per="sample", samples=partial(add_baseline, engine))
 
         trainer = Trainer(run, model, objective, per="sample", validate=validate)
         for step in trainer.steps():
-            for forest in step.passes(with_baseline(trainer.engine, step.samples, limit)):
+            for forest in step.passes(add_baseline(trainer.engine, step.samples)):
                 step.backward(objective(model, forest))
             step.update()
         trainer.finish()

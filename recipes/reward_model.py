@@ -1,8 +1,9 @@
-"""Train a reward model on preference pairs, all weights or LoRA, on one device or many.
+"""Train a reward model on preference pairs, on one device or many.
 
     tune run reward_model model=runs/sft/final dataset=pairs.jsonl
 
-A head with one output reads each chat's last token. The loss is that of Bradley and Terry (1952).
+An output head with a single output scores each chat at its last token. The loss is from Bradley and Terry (1952).
+Add a `lora` section to train adapters.
 """
 
 from functools import partial
@@ -18,10 +19,13 @@ from torchtune_neuron.training import Run, Trainer, launch
 
 
 def ranking_loss(model: TransformerDecoder, forest: Forest, center_weight: float) -> dict[str, Tensor]:
+    """Returns the loss and its metrics, each summed over the pairs of one pass (micro-batch)."""
     chosen, rejected = forest.sum_by_answer(model(forest, TargetLogits.scores)).unbind(1)
-    loss = -logsigmoid(chosen - rejected - forest.values["margin"]) + center_weight * (chosen + rejected).square()
+    loss = -logsigmoid(chosen - rejected - forest.values["margin"])  # the dataset's margin for each pair, or 0
+    loss = loss + center_weight * (chosen + rejected).square()  # keeps the scores centred on 0
+
     values = {"loss": loss, "margin": chosen - rejected, "accuracy": chosen > rejected}
-    is_pair = forest.samples >= 0  # the rest is padding
+    is_pair = forest.samples >= 0  # the other entries are padding
     return {name: torch.where(is_pair, value.float(), 0).sum() for name, value in values.items()}
 
 

@@ -25,11 +25,16 @@ __all__ = [
     "load",
 ]
 
-# Imported on first use, since they import torch.
-_MODULES = {"Engine": "engine"} | dict.fromkeys(("finetune", "Result"), "api.finetuning")
-_MODULES |= dict.fromkeys(("load", "TextModel"), "api.text_model") | dict.fromkeys(
-    ("evaluate", "export"), "api.results"
-)
+# The module of each name that is imported on first use, because importing it imports torch.
+_MODULES = {
+    "Engine": "engine",
+    "Result": "api.finetuning",
+    "TextModel": "api.text_model",
+    "evaluate": "api.results",
+    "export": "api.results",
+    "finetune": "api.finetuning",
+    "load": "api.text_model",
+}
 
 
 def __getattr__(name: str) -> Any:

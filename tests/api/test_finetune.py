@@ -32,7 +32,7 @@ def by_command(model_of, chats, tmp_path_factory):
 
 
 @pytest.mark.parametrize("held_as", [list, datasets.Dataset.from_list, pandas.DataFrame, lambda rows: {"source": rows}])
-def test_rows_in_memory_give_the_commands_run(model_of, by_command, tmp_path, monkeypatch, held_as):
+def test_rows_in_memory_train_the_same_as_tune_run(model_of, by_command, tmp_path, monkeypatch, held_as):
     monkeypatch.chdir(tmp_path)
     result = finetune(model=model_of(), dataset=held_as(ROWS), dataset_val=held_as(HELD_OUT), lora=True, **USUAL)
     assert_same_run(result.output_dir, by_command, 0)
@@ -41,7 +41,7 @@ def test_rows_in_memory_give_the_commands_run(model_of, by_command, tmp_path, mo
     assert result.metrics == metrics(result.output_dir)
 
 
-def test_a_config_a_recipe_and_sections_combine_and_text_stays_text(model_of, pairs, tmp_path):
+def test_config_recipe_and_settings_combine_and_strings_are_not_reparsed(model_of, pairs, tmp_path):
     (tmp_path / "mine.yaml").write_text("optimizer: {lr: 0.5, eps: 0.25}\nmax_steps: 1\ndataset: {system_prompt: old}")
     dataset = {"source": pairs, "system_prompt": "${oc.env:HOME}"}
     given = {"model": model_of(), "dataset": dataset, "config": tmp_path / "mine.yaml", "optimizer": {"lr": 0.125}}
@@ -53,7 +53,7 @@ def test_a_config_a_recipe_and_sections_combine_and_text_stays_text(model_of, pa
     assert all(text in settings for text in ("lr: 0.125", "eps: 0.25", "{oc.env:HOME}"))
 
 
-def test_empty_cells_and_numbers_of_a_dataframe(model_of, tmp_path):
+def test_a_dataframes_empty_cells_and_numbers_are_read(model_of, tmp_path):
     frame = pandas.DataFrame({"Ask": ["red", "cat"], "Label": [7, 8], "system": pandas.array([None, "dog"], "string")})
     rows = [{"prompt": "red", "completion": "7"}, {"prompt": "cat", "completion": "8", "system": "dog"}]
     mapped = {"source": frame, "columns": {"prompt": "Ask", "completion": "Label"}}
@@ -79,14 +79,14 @@ def test_empty_cells_and_numbers_of_a_dataframe(model_of, tmp_path):
     ],
     ids=lambda each: str(each)[:30],
 )
-def test_a_mistake_raises_one_type_and_leaves_no_folder(model_of, tmp_path, monkeypatch, change, message):
+def test_invalid_input_raises_user_error_and_leaves_no_folder(model_of, tmp_path, monkeypatch, change, message):
     monkeypatch.chdir(tmp_path)
     with pytest.raises(UserError, match=message):
         finetune(**{"model": model_of(), "dataset": ROWS} | change)
     assert not list(tmp_path.glob("runs/*"))
 
 
-def test_it_leaves_the_process_as_it_was_even_after_ctrl_c(model_of, tmp_path, monkeypatch):
+def test_finetune_restores_process_state_even_after_ctrl_c(model_of, tmp_path, monkeypatch):
     def state():
         log, handlers = logging.getLogger("torchtune_neuron"), map(signal.getsignal, (signal.SIGINT, signal.SIGTERM))
         return [*handlers, *log.handlers, log.level, dist.is_initialized(), torch.get_rng_state().tolist()]

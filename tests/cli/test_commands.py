@@ -25,7 +25,6 @@ def printed(capsys):
 
 
 def test_help_imports_nothing_slow_or_optional():
-    """Failure 45."""
     done = subprocess.run(
         [sys.executable, "-X", "importtime", "-m", "torchtune_neuron", "--help"], capture_output=True, text=True
     )
@@ -54,7 +53,7 @@ def test_ls_cat_cp_and_validate(printed, tmp_path):
         ("validate gemma_2b optimizer.lr=fast", "optimizer.lr must be"),
         ("cat gemma_3b", "Did you mean"),
         ("generate ./absent Hello", "There is no folder"),
-        ("upload . me/model", "holds no model"),
+        ("upload . me/model", "contains no model"),
     ],
 )
 def test_a_mistake_gets_one_message_and_status_2(capsys, arguments, message):
@@ -64,7 +63,7 @@ def test_a_mistake_gets_one_message_and_status_2(capsys, arguments, message):
     assert message in line
 
 
-def test_data_and_plan_foretell_the_run(printed, model_of, chats, tmp_path):
+def test_data_and_plan_predict_the_runs_counts(printed, model_of, chats, tmp_path):
     job = {"model": model_of(), "dataset": chats}
     lines = train(tmp_path, **job)
     records = [json.loads(line) for line in printed("data", "--json", *overrides(job)).splitlines()]
@@ -109,8 +108,8 @@ def test_a_wheel_finds_its_recipes_and_configs(model_of, chats, tmp_path):
 
 
 @pytest.mark.skipif(not Path("/sys/kernel/mm/transparent_hugepage").is_dir(), reason="needs Linux's huge pages")
-def test_no_import_keeps_a_cpu_run_from_huge_pages():
-    """With them on, torch starts every large tensor on a page."""
+def test_imports_do_not_disable_huge_pages_in_a_cpu_run():
+    """With huge pages on, torch aligns every large tensor to a page."""
     code = (
         "import torch, torchtune_neuron.training; from torchtune_neuron.backends import CPU\n"
         "CPU().configure_environment(1); print({each.data_ptr() % 4096 for each in map(torch.empty, [1 << 21] * 4)})"

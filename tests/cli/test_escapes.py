@@ -13,20 +13,20 @@ ESCAPES = "\x1b]0;title\x07\x9b2J\r\u202e"
 SPELLED = r"\x1b]0;title\x07\x9b2J\r\u202e"
 
 
-def test_ordinary_text_stays_and_a_cell_keeps_to_one_line():
+def test_ordinary_text_is_unchanged_and_a_table_cell_stays_on_one_line():
     text = "naïve 日本語 \U0001f469\u200d\U0001f4bb C:\\new\n\tnext"
     assert printable(text) == text
     assert printable("a\tb\nc\ud800", one_line=True) == r"a\tb\nc\ud800"
 
 
-def test_logs_and_results_spell_them_out(capsys):
+def test_logs_and_results_escape_control_characters(capsys):
     with showing_log():
         log.warning("column %s", ESCAPES)
     show(ESCAPES, "second")
     assert capsys.readouterr() == (f"{SPELLED}\nsecond\n", f"warning: column {SPELLED}\n")
 
 
-def test_a_traceback_spells_them_out(capsys, monkeypatch):
+def test_a_traceback_escapes_control_characters(capsys, monkeypatch):
     monkeypatch.setattr(sys, "excepthook", sys.__excepthook__)
     with pytest.raises(RuntimeError) as failure, command_line():
         raise RuntimeError(ESCAPES)
@@ -34,7 +34,7 @@ def test_a_traceback_spells_them_out(capsys, monkeypatch):
     assert f"RuntimeError: {SPELLED}" in capsys.readouterr().err
 
 
-def test_a_refusal_spells_out_a_columns_name_and_a_files(model_of, tmp_path, capsys):
+def test_an_error_escapes_column_and_file_names(model_of, tmp_path, capsys):
     (file := tmp_path / f"rows{ESCAPES}.jsonl").write_text(json.dumps({f"odd{ESCAPES}": "a", "other": "b"}))
     with pytest.raises(SystemExit):
         main(["data", f"model={model_of()}", f"dataset={file}"])
@@ -43,7 +43,7 @@ def test_a_refusal_spells_out_a_columns_name_and_a_files(model_of, tmp_path, cap
     assert not set(told) & set("\x1b\x07\x9b\u202e")
 
 
-def test_cat_spells_them_out(tmp_path, capsys):
+def test_cat_escapes_control_characters(tmp_path, capsys):
     (tmp_path / "a.yaml").write_text("model: m # \x1b[2J\n")
     main(["cat", str(tmp_path / "a.yaml")])
     assert capsys.readouterr().out == "model: m # \\x1b[2J\n"

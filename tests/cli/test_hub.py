@@ -25,7 +25,7 @@ def hub(model_of, tmp_path):
 
 
 @pytest.mark.parametrize("elsewhere", [False, True], ids=["to the cache", "to a folder"])
-def test_a_download_has_one_copy_of_the_weights_and_serves_offline(hub, chats, tmp_path, elsewhere):
+def test_a_download_has_one_copy_of_the_weights_and_works_offline(hub, chats, tmp_path, elsewhere):
     done = hub.tune("download", "org/tiny", *(["--output-dir", tmp_path / "here"] if elsewhere else []))
     assert done.returncode == 0, done.stderr
     assert {path for path in hub.fetched if "model" in path or "original" in path} == {"model.safetensors"}
@@ -68,7 +68,7 @@ def test_each_of_the_hubs_errors_gets_its_remedy(hub, asked, remedy):
 
 
 @pytest.mark.parametrize("command", ["data", "plan"])
-def test_looking_at_a_job_fetches_no_weights(hub, chats, command):
+def test_inspecting_a_job_downloads_no_weights(hub, chats, command):
     assert hub.tune(command, "model=org/tiny", f"dataset={chats}").returncode == 0
     assert "config.json" in hub.fetched
     assert "model.safetensors" not in hub.fetched

@@ -1,4 +1,4 @@
-"""The tutorial and the notebook, as they are written. Without --long, a tiny model stands in for theirs."""
+"""The tutorial and the notebook, as they are written. Without --long, a tiny model replaces theirs."""
 
 import json
 import re

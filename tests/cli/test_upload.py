@@ -112,7 +112,7 @@ def test_a_base_in_the_hubs_cache_is_named_by_its_id(hub, tmp_path):
 
 
 @pytest.mark.parametrize("path", ["/elsewhere/me/base", "~/me/base", "../me/base", "runs/me/base", r"C:\me\base"])
-def test_paths_go_at_any_depth_and_tokens_stay(hub, tmp_path, path):
+def test_local_paths_are_removed_at_any_depth_and_tokens_are_kept(hub, tmp_path, path):
     tokens = {"eos_token": "/tmp/end", "added_tokens_decoder": {"7": {"content": "/think"}}}
     contents = {"config": {"text_config": {"_name_or_path": path, "n": 1}}, "tokenizer_config": tokens}
     folder_with(tmp_path, [*SINGLE, "tokenizer_config.json"], **contents)

@@ -1,4 +1,4 @@
-"""A loop of one's own, against the recipe and transformers."""
+"""A custom training loop on an Engine, compared with the recipe and with transformers."""
 
 import subprocess
 import sys
@@ -44,7 +44,7 @@ def test_the_manuals_loop_equals_the_recipe(model_of, chats, tmp_path, ranks):
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("fp32", 1e-5), ("fp16", 5e-3)])
-def test_several_calls_make_the_step_that_one_makes(model_of, monkeypatch, dtype, tolerance):
+def test_several_forward_backward_calls_equal_one(model_of, monkeypatch, dtype, tolerance):
     monkeypatch.setattr("torchtune_neuron.engine.step._FIRST_LOSS_SCALE", 2.0**24)  # it overflows, and is repeated
     results = []
     for cuts in ([0, 9], [0, 1, 5, 9]):
@@ -72,14 +72,14 @@ def test_log_probs_equal_transformers(model_of, packing):
         torch.testing.assert_close(ours, torch.cat(expected), atol=1e-4, rtol=0)
 
 
-def test_misuse_is_named(model_of, tmp_path):
+def test_misuse_raises_a_clear_error(model_of, tmp_path):
     with pytest.raises(UserError, match="no use for 'max_steps'"), Engine.open(model_of(), max_steps=3):
         pass
     (tmp_path / "mine").write_text("kept")
     with Engine.open(model_of(), dtype="fp32") as engine:
         mistakes = {
             "before optim_step": engine.optim_step,
-            r"tokenize\(rows\) makes them": lambda: engine.forward_backward(ROWS),
+            r"tokenize\(rows\) creates them": lambda: engine.forward_backward(ROWS),
             "row 0: its columns": lambda: engine.tokenize([{"frage": "a"}]),
             "is not empty": lambda: engine.save(tmp_path),
         }
@@ -88,7 +88,7 @@ def test_misuse_is_named(model_of, tmp_path):
                 mistake()
 
 
-def test_tokenize_takes_the_option_that_a_refusal_names(model_of):
+def test_tokenize_accepts_the_option_that_its_error_suggests(model_of):
     rows = [{"prompt": "red", "completion": "cat", "label": 0}, {"prompt": "blue", "completion": "dog", "label": 1}]
     with Engine.open(model_of(), device="cpu", dtype="fp32") as engine:
         with pytest.raises(UserError, match=r"columns\.label"):

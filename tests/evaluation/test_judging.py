@@ -86,7 +86,9 @@ def test_a_model_that_has_learned_to_think_is_judged_by_its_answers(model_of, tm
         ),
     ],
 )
-def test_a_reply_has_room_to_think_and_is_counted_if_cut_off(model_of, tmp_path, scored, says, template, reply):
+def test_reasoning_has_its_own_token_limit_and_cut_off_replies_are_counted(
+    model_of, tmp_path, scored, says, template, reply
+):
     model = model_of(template=real.template(template), max_position_embeddings=2048)
     file = tiny.write_rows(tmp_path / "rows.jsonl", FRUIT_ROWS)
     says(lambda prompt: reply.format(thought=THOUGHT * 20, answer="Plum" if "blue" in prompt else "Fig"))
@@ -119,7 +121,7 @@ def test_each_turn_of_a_tool_trace_is_judged(model_of, tmp_path, says, template,
 
 @pytest.fixture(scope="module")
 def runs(model_of, tmp_path_factory):
-    """Three runs on one file, which two of them map, each in its own way."""
+    """Three runs on one file. Two of them map its columns, in different ways."""
     folder = tmp_path_factory.mktemp("runs")
     rows = [{"prompt": word, "completion": "cat", "short": "dog runs", "long": "bird"} for word in tiny.WORDS]
     file = tiny.write_rows(folder / "rows.jsonl", rows)
@@ -129,7 +131,7 @@ def runs(model_of, tmp_path_factory):
     return folder
 
 
-def test_all_models_are_scored_on_one_reading_of_the_file(runs, scored, refusal):
+def test_all_models_are_scored_with_the_same_column_mapping(runs, scored, refusal):
     file, flags = runs / "rows.jsonl", ("--json", "--no-generate")
     together = scored(runs / "plain", runs / "short", file, *flags)
     (key,) = json.loads((runs / "plain/scores.json").read_text())["scores"]
@@ -142,7 +144,7 @@ def test_all_models_are_scored_on_one_reading_of_the_file(runs, scored, refusal)
     assert given["short"] == together["short"]
 
 
-def test_rows_that_are_too_long_stand_beside_the_score_or_are_refused(runs, model_of, tmp_path, scored, refusal):
+def test_rows_that_are_too_long_are_counted_beside_the_score_or_refused(runs, model_of, tmp_path, scored, refusal):
     long, cut = {"messages": tiny.chat(THOUGHT * 3, "Fig")}, {"messages": tiny.chat("red", "Fig", THOUGHT * 3, "Plum")}
     file, run = tiny.write_rows(tmp_path / "rows.jsonl", [long, cut, *FRUIT_ROWS * 10]), tmp_path / "run"
     shutil.copytree(runs / "plain", run, ignore=shutil.ignore_patterns("scores.json"))

@@ -54,7 +54,7 @@ def test_two_nodes_on_loopback(job, whole, tmp_path):
 
 
 @pytest.mark.long
-def test_a_pods_rank_numbers_its_node(job, whole, tmp_path):
+def test_a_pods_rank_variable_is_its_node_rank(job, whole, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         pod = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1])}
     settings = overrides(job | {"output_dir": tmp_path / "pods", "hardware.devices": 2})
@@ -77,7 +77,7 @@ def test_a_preset_rank_does_not_overrule_torchruns_flags(job, tmp_path):
     ids=["torch 2.13", "torch 2.9"],
 )
 def test_sigterm_waits_for_a_save_slower_than_torchruns_30_seconds_and_any_collective(job, whole, tmp_path, python):
-    """Failure 32. Collectives time out here after 25 s, in every group that is not given a patience of its own."""
+    """Collectives time out after 25 s here, in every group that has no timeout of its own."""
     if not python:
         pytest.skip("XLA_PYTHON is not set")
     slow = f"""
@@ -120,8 +120,8 @@ before(writing, "_write_at", dawdle)
     ],
     ids=["a bug", "a mistake"],
 )
-def test_an_error_on_one_rank_ends_all_and_is_the_one_message(job, tmp_path, fault, status, message):
-    """Failure 33. The other rank would sleep for longer than this test waits."""
+def test_an_error_on_one_rank_ends_all_ranks_and_is_the_only_message(job, tmp_path, fault, status, message):
+    """The other rank would sleep for longer than this test waits."""
     code = f"""
 def fail(step, sums):
     if step.number == 2:
@@ -139,7 +139,6 @@ before(Step, "backward", fail)
 
 
 def test_a_rank_killed_in_a_save_leaves_the_last_checkpoint_and_no_lock(job, whole, tmp_path):
-    """Failure 25."""
     kill = f"""
 def die(*arguments):
     if IS_LAST and os.path.exists("{tmp_path}/run/step_2"):

@@ -21,7 +21,7 @@ from torchtune_neuron.evaluation.labels import Labels, are_labels
 from torchtune_neuron.launcher.sweep import _alternatives
 
 
-def test_a_stopped_sweep_carries_on_and_names_the_best(model_of, chats, tmp_path, capsys, monkeypatch):
+def test_a_stopped_sweep_continues_and_names_the_best_run(model_of, chats, tmp_path, capsys, monkeypatch):
     monkeypatch.setenv("TORCHTUNE_NEURON_CACHE", str(tmp_path / "cache"))
     job = {"model": model_of(), "dataset": chats, "dataset_val": 0.2, "max_steps": 60, "val_answers": 0}
     words = ["sweep", SINGLE, *overrides(job | {"output_dir": tmp_path / "all", "optimizer.lr": "1e-5,3e-3"})]
@@ -30,7 +30,7 @@ def test_a_stopped_sweep_carries_on_and_names_the_best(model_of, chats, tmp_path
         while sweep.poll() is None and not any(file.stat().st_size for file in second.glob("metrics.jsonl")):
             time.sleep(0.005)
         sweep.terminate()
-        assert "The same command carries it on" in sweep.communicate()[1]
+        assert "Run the same command to continue it" in sweep.communicate()[1]
     assert sweep.returncode == 128 + signal.SIGTERM
     written = (first / "metrics.jsonl").stat().st_mtime_ns
 
@@ -54,7 +54,7 @@ def test_a_stopped_sweep_carries_on_and_names_the_best(model_of, chats, tmp_path
     assert scores["base"]["loss"] > scores[first.name]["loss"] > scores[second.name]["intervals"]["loss"][1]
 
 
-def test_compare_shows_scores_by_their_rows_and_only_of_the_final_model(model_of, chats, tmp_path, capsys):
+def test_compare_shows_scores_by_dataset_and_only_for_the_final_model(model_of, chats, tmp_path, capsys):
     model = shutil.copytree(model_of(), tmp_path / "model")
     job, run = {"model": model, "dataset": chats, "save_every_n_steps": 1}, tmp_path / "run"
     train(run, **job, max_steps=1)

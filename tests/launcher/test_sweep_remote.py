@@ -20,7 +20,7 @@ RUNS = ["optimizer.lr-1e-5", "optimizer.lr-3e-3"]
 
 @pytest.fixture
 def started(monkeypatch):
-    """The runs that a sweep starts, which here train in this process."""
+    """Lists the runs that a sweep starts, and trains them in this process."""
     commands = []
 
     def start(module, command):
@@ -39,13 +39,13 @@ def run_sweep(folder, recipe=SINGLE, **settings):
     main(["sweep", recipe, *overrides(usual | settings)])
 
 
-def test_a_sweep_goes_on_from_its_remote_copy(model_of, chats, tmp_path, started, capsys):
+def test_a_sweep_resumes_from_its_remote_copy(model_of, chats, tmp_path, started, capsys):
     remote, rows = tmp_path / "remote", Path(shutil.copy(chats, tmp_path))
     job = {"model": model_of(), "dataset": rows, "remote_dir": remote, "optimizer.lr": "1e-5,3e-3"}
     run_sweep(tmp_path / "first", **job)
     shown = capsys.readouterr().out
 
-    for name in ("manifest.json", "model.safetensors"):  # an upload that was cut
+    for name in ("manifest.json", "model.safetensors"):  # an interrupted upload
         (remote / RUNS[1] / "final" / name).unlink()
     (tmp_path / "first/sweep.json").write_text("[]")
     run_sweep(tmp_path / "first", **job)
@@ -103,7 +103,7 @@ def test_runs_that_are_validated_on_different_rows_have_no_best(model_of, chats,
         (SINGLE, ["a_recipes_own_key"], None),
     ],
 )
-def test_the_measure_is_one_that_no_axis_changes(recipe, axes, name):
+def test_runs_are_ranked_by_a_metric_that_no_swept_key_redefines(recipe, axes, name):
     needed = {"distill": ["distill.teacher=c"], "grpo": ["grpo.rewards=last_number"]}.get(recipe, [])
     config = load_config(schema_of(load_recipe(find_recipe(recipe))), None, ["model=a", "dataset=b", *needed])
     assert measure_for(axes, [config], has_one_validation=True).name == name

@@ -1,4 +1,4 @@
-"""However a run ends, what it trained is kept, and nothing broken passes for a result."""
+"""However a run ends, what it trained is kept, and nothing broken is presented as a result."""
 
 import errno
 import json
@@ -79,7 +79,7 @@ def test_an_adapter_that_was_never_merged_is_merged_on_a_restart(job, tmp_path, 
     assert_same_run(tmp_path / "run", tmp_path / "whole", 0)
 
 
-def test_side_files_cost_no_weights(job, tmp_path, monkeypatch, caplog):
+def test_a_failure_in_a_side_file_does_not_lose_the_weights(job, tmp_path, monkeypatch, caplog):
     base = shutil.copytree(job["model"], tmp_path / "base")
     (base / "README.md").write_bytes("---\nlicense: mit\n---\nCafé".encode("cp1252"))
     (tmp_path / "private").write_text("not a licence")
@@ -132,7 +132,7 @@ def test_weights_that_are_not_finite_are_not_exported(model_of, chats, tmp_path,
 
 @pytest.mark.parametrize("asked", [True, "step_2"])
 @pytest.mark.parametrize("file", ["model.safetensors", "resume/exp_avg.safetensors", "resume/state.json"])
-def test_a_damaged_newest_checkpoint_gives_way_to_the_one_before(job, tmp_path, caplog, file, asked):
+def test_a_resume_falls_back_from_a_damaged_checkpoint_to_the_previous_one(job, tmp_path, caplog, file, asked):
     job |= {"save_every_n_steps": 1, "keep_last_n": None}
     train(tmp_path / "whole", **job)
     run = shutil.copytree(tmp_path / "whole", tmp_path / "run", ignore=shutil.ignore_patterns("final", "step_4"))
@@ -156,7 +156,7 @@ def test_a_run_that_finishes_while_another_starts_is_not_overwritten(job, tmp_pa
         return lock(folder)
 
     monkeypatch.setattr(output, "lock", after_a_rival)
-    with pytest.raises(UserError, match=r"holds (another|a finished) run"):
+    with pytest.raises(UserError, match=r"contains (another|a finished) run"):
         train(tmp_path, **job, resume_from_checkpoint=resumes)
     assert "seed: 7" in (tmp_path / "resolved.yaml").read_text()
 
@@ -184,7 +184,7 @@ def own_recipe(folder, settings, leave_at=None, holds=False):
 
 
 @pytest.mark.parametrize("holds", [False, True])
-def test_a_break_keeps_its_steps_record(job, tmp_path, holds):
+def test_breaking_out_of_the_loop_still_logs_the_last_step(job, tmp_path, holds):
     own_recipe(tmp_path, job | {"log_every_n_steps": 10}, leave_at=3, holds=holds)
     assert column(metrics(tmp_path), "step") == [1, 2, 3]
     assert "for 3 steps" in (tmp_path / "final/README.md").read_text()
@@ -206,8 +206,7 @@ def test_a_resume_reports_every_key_that_changes_the_result_and_no_other(job, tm
     assert [key for key in changes if f" {key} (" not in caplog.text] == []
 
 
-def test_the_adapter_is_whole_before_the_merge_starts(job, tmp_path, monkeypatch):
-    """Failure 32."""
+def test_the_adapter_is_complete_before_the_merge_starts(job, tmp_path, monkeypatch):
     seen = []
     before(monkeypatch, writing, "write_merged", lambda *arguments: seen.append(tensors(tmp_path / "adapter")))
     train(tmp_path, **job, lora=True)

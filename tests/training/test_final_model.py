@@ -42,7 +42,7 @@ def test_early_stopping_alone_exports_the_best_model(job, stopped):
 
 
 def test_a_run_without_a_result_file_is_read_by_its_model_card(stopped, tmp_path):
-    """As in released runs, whose `final/` was the last model after early stopping, or if the best was gone."""
+    """In older releases, `final/` was the last model after early stopping, or if the best checkpoint was gone."""
     folder, best, last = stopped
     run = shutil.copytree(folder, tmp_path / "run", ignore=shutil.ignore_patterns(".result.json"))
     losses = RunRecord(run).curve("val_loss")
@@ -53,7 +53,7 @@ def test_a_run_without_a_result_file_is_read_by_its_model_card(stopped, tmp_path
     assert RunRecord(run).outcome("")["val_loss"] == "-"
 
 
-def test_no_other_model_stands_in_for_a_best_checkpoint_that_is_gone(job, stopped, tmp_path):
+def test_a_missing_best_checkpoint_is_not_replaced_by_another_model(job, stopped, tmp_path):
     folder, best, _ = stopped
     run = shutil.copytree(folder, tmp_path / "run", ignore=shutil.ignore_patterns("final", f"step_{best}"))
     with pytest.raises(UserError, match=f"step_{best} had the best val_loss.*early_stopping_patience=null"):
@@ -61,7 +61,7 @@ def test_no_other_model_stands_in_for_a_best_checkpoint_that_is_gone(job, stoppe
     assert not (run / "final").exists()
 
 
-def test_a_released_checkpoint_that_kept_no_best_one_resumes(job, stopped, tmp_path, caplog):
+def test_an_older_releases_run_without_a_best_checkpoint_resumes(job, stopped, tmp_path, caplog):
     folder, best, last = stopped
     run = shutil.copytree(folder, tmp_path / "run", ignore=shutil.ignore_patterns("final", f"step_{best}"))
     file = run / f"step_{last}/resume/state.json"

@@ -1,4 +1,4 @@
-"""Each logger's own reader finds the losses of metrics.jsonl."""
+"""Each logger's own client reads back the same losses as metrics.jsonl has."""
 
 import json
 

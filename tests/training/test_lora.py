@@ -1,4 +1,4 @@
-"""Adapters against PEFT."""
+"""LoRA adapters, compared with PEFT."""
 
 import json
 import math
@@ -55,7 +55,6 @@ KINDS = {"lora": {}, "dora": {"dora": True}, "qlora": {"quantize_base": True}}
     ],
 )
 def test_peft_the_merged_model_and_the_trained_one_agree(model_of, chats, tmp_path, family, kind):
-    """Failures 15 and 22."""
     settings = {"model": model_of(family), "dataset": chats, "dataset_val": 0.2, "lora": {"rank": 4, **kind}}
     if "dora" in kind and has_experts(family):
         with pytest.raises(UserError, match=r"leave the experts out: lora.targets=\[.*q_proj"):
@@ -66,7 +65,7 @@ def test_peft_the_merged_model_and_the_trained_one_agree(model_of, chats, tmp_pa
     assert_all_agree(dequantised(base) if "quantize_base" in kind else base, tmp_path, settings)
 
 
-def test_chosen_targets_and_the_head(model_of, chats, tmp_path):
+def test_chosen_targets_and_the_output_head(model_of, chats, tmp_path):
     settings = {"model": model_of(), "dataset": chats, "dataset_val": 0.2, "lora.targets": ["v_proj", "lm_head"]}
     train(tmp_path, **settings)
     assert {name.split(".")[-3] for name in tensors(tmp_path / "adapter")} == {"v_proj", "lm_head"}
@@ -74,7 +73,7 @@ def test_chosen_targets_and_the_head(model_of, chats, tmp_path):
 
 
 @pytest.mark.parametrize("options", [{}, {"use_dora": True}, {"use_rslora": True}], ids=str)
-def test_going_on_from_a_peft_adapter_takes_pefts_step(model_of, chats, tmp_path, options):
+def test_training_from_a_peft_adapter_takes_the_same_step_as_peft(model_of, chats, tmp_path, options):
     theirs = peft.get_peft_model(
         their_model(model_of("qwen2")), peft.LoraConfig(r=3, lora_alpha=5, target_modules="all-linear", **options)
     )
@@ -101,7 +100,6 @@ def test_going_on_from_a_peft_adapter_takes_pefts_step(model_of, chats, tmp_path
 
 
 def test_a_new_adapter_starts_at_the_full_models_loss(model_of, chats, tmp_path):
-    """Failure 15."""
     job = {"model": model_of("gemma2"), "dataset": chats, "max_steps": 1}
     losses = [
         column(train(tmp_path / str(n), **job, lora=lora))[0] for n, lora in enumerate([None, True, {"dora": True}])
@@ -119,7 +117,7 @@ def test_a_new_adapter_starts_at_the_full_models_loss(model_of, chats, tmp_path)
     ids=str,
 )
 def test_adapters_do_not_depend_on_scheduling(model_of, chats, tmp_path, change, monkeypatch):
-    """Failure 22. Recomputation must draw the same dropout."""
+    """Recomputation must draw the same dropout."""
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager_decomp_partition"))  # no C++
     dropout = 0.0 if "compile" in change else 0.2
     job = {
@@ -134,7 +132,7 @@ def test_adapters_do_not_depend_on_scheduling(model_of, chats, tmp_path, change,
 
 @pytest.mark.parametrize("dtype", ["fp32", "bf16"])
 def test_the_merge_is_rounded_once_and_can_be_turned_off(model_of, chats, tmp_path, caplog, dtype):
-    """Failure 23. The adapter is kept unrounded, and the merged model has a neighbour of each exact sum."""
+    """The adapter stays unrounded, and each merged weight is the exact sum, rounded up or down."""
     base = model_of(dtype=torch.bfloat16)
     train(tmp_path / "a", model=base, dataset=chats, lora=True, dtype=dtype)
     adapter = tensors(tmp_path / "a/adapter")
@@ -148,7 +146,7 @@ def test_the_merge_is_rounded_once_and_can_be_turned_off(model_of, chats, tmp_pa
     errors, weights = (
         torch.cat([(exact[name] - share * merged[name]).flatten() for name in exact]) for share in (1, 0)
     )
-    assert f"moved its weights by {errors.norm() / weights.norm():.2%}." in caplog.text
+    assert f"changed the merged weights by {errors.norm() / weights.norm():.2%}." in caplog.text
     assert f"needs the base model {base}" in caplog.text
     train(tmp_path / "b", model=base, dataset=chats, lora__merge=False)
     assert (tmp_path / "b/adapter").is_dir()
@@ -156,8 +154,7 @@ def test_the_merge_is_rounded_once_and_can_be_turned_off(model_of, chats, tmp_pa
 
 
 @pytest.mark.parametrize("family", ["llama", "llama3"], ids=["untied", "tied"])
-def test_rows_of_added_tokens_are_trained_and_survive(model_of, tmp_path, family):
-    """Failures 18 and 24."""
+def test_embeddings_of_added_tokens_are_trained_and_saved(model_of, tmp_path, family):
     rows = [{"messages": tiny.chat(f"{word} <tag>", "<tag> " + word)} for word in tiny.WORDS]
     settings = {"model": model_of(family, vocab_size=318), "dataset": tiny.write_rows(tmp_path / "rows.jsonl", rows)}
     settings |= {"added_tokens": ["<tag>", "<spare>"], "lora": True, "dataset_val": 0.2, "epochs": 3}
@@ -178,15 +175,14 @@ def test_rows_of_added_tokens_are_trained_and_survive(model_of, tmp_path, family
     assert_all_agree(base, tmp_path / "run", settings)
 
 
-def test_untrained_chat_markers_are_trained_or_named(model_of, tmp_path, caplog):
-    """Failure 5."""
+def test_untrained_chat_markers_are_trained_or_refused(model_of, tmp_path, caplog):
     base = shutil.copytree(model_of(template=None), tmp_path / "base")
     stored = tensors(base)
     stored["model.embed_tokens.weight"][2] = 0
     stored["lm_head.weight"][3] = stored["lm_head.weight"][330]
     save_file({name: each.clone() for name, each in stored.items()}, base / "model.safetensors", {"format": "pt"})
     rows = tiny.write_rows(tmp_path / "rows.jsonl", [{"messages": tiny.chat("cat", "red dog")}])
-    with pytest.raises(UserError, match=r"uses <\|im_start\|>, <\|im_end\|>, whose rows were never trained"):
+    with pytest.raises(UserError, match=r"uses <\|im_start\|>, <\|im_end\|>, whose embeddings were never trained"):
         train(tmp_path / "frozen", model=base, dataset=rows, lora__train_tokens=[])
     train(tmp_path / "run", model=base, dataset=rows, lora=True, epochs=60)
     assert "trained too: <|im_start|>, <|im_end|>" in caplog.text
@@ -197,7 +193,7 @@ def test_untrained_chat_markers_are_trained_or_named(model_of, tmp_path, caplog)
     )
 
 
-def test_an_adapter_for_another_base_is_named(model_of, chats, tmp_path):
+def test_an_adapter_for_another_base_is_refused(model_of, chats, tmp_path):
     train(tmp_path / "first", model=model_of(), dataset=chats, lora=True, max_steps=1)
     job = {"dataset": chats, "lora.init_from": tmp_path / "first/adapter"}
     mistakes = {

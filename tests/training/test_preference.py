@@ -79,7 +79,6 @@ def test_simpo_is_its_formula_and_needs_no_reference(model_of, pairs, tmp_path):
 
 @pytest.mark.parametrize("kind", ["full", "bf16", "new adapter", "stored adapter"])
 def test_the_first_loss_is_ln_2_and_training_prefers_the_chosen(model_of, chats, pairs, tmp_path, kind):
-    """Failure 17."""
     settings = {"full": {}, "bf16": {"dtype": "bf16"}, "new adapter": {"lora.dropout": 0.3}}.get(kind)
     if settings is None:
         train(tmp_path / "sft", model=model_of(), dataset=chats, lora=True)

@@ -45,13 +45,12 @@ def plain(job, tmp_path_factory):
     ids=str,
 )
 def test_scheduling_does_not_change_the_result(job, plain, tmp_path, change):
-    """Failures 1 and 15."""
     train(tmp_path, **job, **change)
     assert_same_run(tmp_path, plain)
 
 
 @pytest.mark.parametrize("dtype", ["bf16", "mixed", "fp16"])
-def test_narrow_dtypes_follow_fp32(job, plain, tmp_path, dtype):
+def test_16_bit_dtypes_stay_close_to_fp32(job, plain, tmp_path, dtype):
     lines = train(tmp_path, **job, dtype=dtype)
     assert column(lines) == pytest.approx(column(metrics(plain)), rel=0.01)
     assert column(lines, "grad_norm") == pytest.approx(column(metrics(plain), "grad_norm"), rel=0.06)
@@ -107,7 +106,6 @@ def test_a_saved_config_repeats_the_run(plain, tmp_path, file):
 
 
 def test_final_has_the_bases_dtype_and_files(chats, tmp_path):
-    """Failures 19 and 21."""
     base = tiny.write_model(tmp_path / "base", "mistral", dtype=torch.bfloat16)
     (base / "generation_config.json").write_text('{"eos_token_id":[1,3],  "do_sample":true,"temperature":0.7}')
     extra = {
@@ -133,7 +131,7 @@ def test_final_has_the_bases_dtype_and_files(chats, tmp_path):
 
 @pytest.mark.parametrize("template", [tiny.TEMPLATE, None], ids=["own template", "base model"])
 def test_a_model_overfits_and_stops_at_its_end_token(model_of, tmp_path, template):
-    """Failures 4 and 7. The tokenizer's pad token is its EOS."""
+    """The tokenizer's pad token is its EOS."""
     answers = {"cat": "red dog sings", "dog": "blue bird", "bird": "slow"}
     rows = tiny.write_rows(tmp_path / "rows.jsonl", [{"messages": tiny.chat(*each)} for each in answers.items()])
     train(tmp_path / "run", model=model_of(template=template), dataset=rows, epochs=80)
@@ -200,7 +198,6 @@ def test_concat_keeps_the_masks_and_lets_attention_cross(model_of, chats, tmp_pa
 
 
 def test_the_base_and_other_runs_are_never_overwritten(model_of, chats, tmp_path):
-    """Failure 26."""
     base = shutil.copytree(model_of(), tmp_path / "base")
     (tmp_path / "link").symlink_to(base)
     train(tmp_path / "run", model=base, dataset=chats, max_steps=1)
@@ -224,7 +221,7 @@ def test_the_base_and_other_runs_are_never_overwritten(model_of, chats, tmp_path
 
 
 def test_mistakes_are_found_before_weights_are_needed(model_of, chats, tmp_path):
-    """Failure 11: no row has room for its answer."""
+    """In one case, max_seq_len leaves no room for any row's answer."""
     base = shutil.copytree(model_of(), tmp_path / "base", ignore=shutil.ignore_patterns("*.safetensors"))
     mistakes = {
         "22 of 22 rows cannot be trained on": {"max_seq_len": 5},
@@ -246,7 +243,6 @@ def test_a_run_without_an_output_dir_gets_a_new_folder_and_shows_progress(model_
 
 
 def test_peak_memory_does_not_grow_with_the_number_of_passes(model_of, tmp_path):
-    """Failure 1."""
 
     class Peak(TorchDispatchMode):
         def __init__(self):

@@ -54,7 +54,7 @@ def test_freeze_and_groups_equal_torchs_parameter_groups(model_of, chats, tmp_pa
     ("kind", "adjust"), [({"name": "muon"}, "match_rms_adamw"), ({"_component_": "torch.optim.Muon"}, None)], ids=str
 )
 def test_muon_equals_torchs_beside_adamw(model_of, chats, tmp_path, kind, adjust):
-    """Both orthogonalise in bf16, where the last digit of a gradient can show."""
+    """Both orthogonalise in bf16, where a gradient's last digit can change the result."""
 
     def optimizers_of(parameters):
         matrices = [each for name, each in parameters.items() if name.endswith("_proj.weight")]
@@ -73,7 +73,7 @@ def test_muon_equals_torchs_beside_adamw(model_of, chats, tmp_path, kind, adjust
     ],
     ids=["muon", "lora"],
 )
-def test_they_resume_exactly(model_of, chats, tmp_path, settings, caplog):
+def test_freeze_groups_and_muon_resume_exactly(model_of, chats, tmp_path, settings, caplog):
     job = {"model": model_of(), "dataset": chats, "save_every_n_steps": 2} | settings
     train(tmp_path / "whole", **job)
     train(tmp_path / "resumed", **job, resume_from_checkpoint=tmp_path / "whole/step_2")
@@ -101,7 +101,7 @@ def test_a_pattern_that_selects_nothing_is_refused(model_of, chats, settings, me
         prepared(model=model_of("llama3"), dataset=chats, **settings)
 
 
-def test_a_recipe_that_declared_freeze_before_us_keeps_it(model_of, chats):
+def test_a_recipe_that_declares_its_own_freeze_key_keeps_it(model_of, chats):
     @dataclass(kw_only=True)
     class Earlier(Config):
         freeze: int = 0
@@ -117,7 +117,7 @@ def test_a_recipe_that_declared_freeze_before_us_keeps_it(model_of, chats):
         ("wsd", "warmup_stable_decay", {"num_decay_steps": 6, "min_lr_ratio": 0.1, "decay_type": "linear"}),
     ],
 )
-def test_a_floor_and_wsd_equal_transformers_after_warmup(name, theirs, options):
+def test_a_minimum_lr_and_wsd_equal_transformers_after_warmup(name, theirs, options):
     optimizer = torch.optim.SGD([torch.zeros(1)], 1)
     expected = transformers.get_scheduler(theirs, optimizer, 4, 30, options).lr_lambdas[0]
     section = ScheduleSection(name=name, warmup_steps=4, min_lr_ratio=0.1)

@@ -51,7 +51,7 @@ def assert_equal(found, expected):
 
 @pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
 @pytest.mark.parametrize("recipe", ["full_finetune_single_device", "dpo", "kto", "grpo", "reward_model", "distill"])
-def test_each_method_keeps_its_update_at_its_default_rate(base, model_of, chats, pairs, tmp_path, recipe, lora):
+def test_each_method_keeps_its_update_at_its_default_lr(base, model_of, chats, pairs, tmp_path, recipe, lora):
     settings = {"dataset": pairs, "max_steps": 4, "epochs": 4, "global_batch_size": 4}
     if recipe == "grpo":
         (tmp_path / "reward.py").write_text(REWARD)
@@ -109,7 +109,7 @@ def test_an_fp32_checkpoint_keeps_its_update_in_bf16_and_other_models_get_no_noi
 
 
 def test_the_files_are_the_same_on_one_and_two_ranks(model_of, chats, tmp_path):
-    """Each job exports the weights of one checkpoint, since its own step changes none."""
+    """Each job exports the weights of one checkpoint, since its own step changes no weight."""
     base = model_of(dtype=torch.bfloat16)
     jobs = {}
     for kind, lora in {"full": False, "lora": {"dora": True}}.items():

@@ -1,1 +1,1 @@
-"""The Python calls `finetune`, `load`, `evaluate` and `export`. They leave the process as they found it."""
+"""The Python API: `finetune`, `load`, `evaluate` and `export`. They leave the process's state as they found it."""

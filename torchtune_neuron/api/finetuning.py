@@ -37,7 +37,7 @@ class Result:
     output_dir: Path
     final: Path | None  # None under `lora.merge=false`
     adapter: Path | None  # None without LoRA
-    metrics: list[dict[str, Any]] = field(repr=False)  # the rows of metrics.jsonl
+    metrics: list[dict[str, Any]] = field(repr=False)  # the lines of metrics.jsonl
 
 
 def finetune(
@@ -48,11 +48,11 @@ def finetune(
     config: PathLike | None = None,
     **settings: Any,
 ) -> Result:
-    """Runs a recipe, and returns what it wrote. `settings` are config keys, with dicts for sections.
+    """Runs a recipe, and returns the paths and metrics of the run. `settings` are config keys, with dicts for sections.
 
-    `config` is a YAML file or a ready config's name, which `settings` overrule. `recipe` is by default the one that
-    the sections call for. `dataset` and `dataset_val` may also be a list of dicts, a `datasets.Dataset` or a
-    DataFrame. A mistake raises `UserError`.
+    `config` is a YAML file or a built-in config's name, which `settings` override. By default the config's sections
+    choose the recipe: `dpo` runs the dpo recipe, and so on. `dataset` and `dataset_val` may also be a list of dicts, a
+    `datasets.Dataset` or a DataFrame. Invalid input raises `UserError`.
     """
     for key, value in (("recipe", recipe), ("config", config)):
         if not isinstance(value, str | os.PathLike | None):
@@ -72,26 +72,26 @@ def finetune(
         settings["lora"] = True
     with showing_log():
         main = load_recipe(find_recipe(name))
-        asked = config_from_python(schema_of(main), file, settings)
-        profiled = with_profiles(asked)
+        requested = config_from_python(schema_of(main), file, settings)
+        profiled = with_profiles(requested)
         backend = backend_for(profiled.device)
-        is_apart = profiled.ray or (not is_worker() and processes_to_start(name, profiled, backend) > 1)
-        if is_apart:
+        needs_child = profiled.ray or (not is_worker() and processes_to_start(name, profiled, backend) > 1)
+        if needs_child:
             require_importable(rewards)
-        with _output_dir(asked) as folder:
-            if is_apart:
-                _run_apart(name, asked)
+        with _output_dir(requested) as folder:
+            if needs_child:
+                _run_in_child(name, requested)
             else:
                 with guest_process_group(backend), torch.random.fork_rng(devices=[]), _interruptible():
-                    main(asked)
+                    main(requested)
     run = RunFolder(folder)
-    final, adapter = (each if each.is_dir() else None for each in (run.final, run.adapter))
+    final, adapter = (path if path.is_dir() else None for path in (run.final, run.adapter))
     return Result(folder, final, adapter, list(run.metrics.lines()))
 
 
 @contextlib.contextmanager
 def _output_dir(config: Config) -> Iterator[Path]:
-    """Yields the run's folder. Without `output_dir` it makes one, and takes that back if nothing was written."""
+    """Yields the run's folder. Without `output_dir` it creates one, and removes it again if it stays empty."""
     if config.output_dir:
         yield output.choose_output_dir(config)
         return
@@ -108,7 +108,7 @@ def _output_dir(config: Config) -> Iterator[Path]:
 
 @contextlib.contextmanager
 def _interruptible() -> Iterator[None]:
-    """Ctrl-C saves the run, and then stops the caller as it would anywhere else."""
+    """After Ctrl-C has saved the run, raises KeyboardInterrupt in the caller as usual."""
     try:
         yield
     except Stopped as stop:
@@ -117,9 +117,9 @@ def _interruptible() -> Iterator[None]:
         raise
 
 
-def _run_apart(recipe: str, config: Config) -> None:
-    """Runs the command, for several devices or Ray. Its launcher takes over signals, and its workers may exit."""
-    with tempfile.TemporaryDirectory() as scratch:  # which only this user can read
+def _run_in_child(recipe: str, config: Config) -> None:
+    """Runs `tune run` in a child process, for several devices or Ray, whose launchers take over signals and exit."""
+    with tempfile.TemporaryDirectory() as scratch:  # readable only by this user
         (file := Path(scratch, "job.yaml")).write_text(to_yaml(config.asked), encoding="utf-8")
         variables = {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
         with Child(TUNE, ["run", recipe, "--config", str(file)], on_stderr=_relay, variables=variables) as child:
@@ -130,5 +130,5 @@ def _run_apart(recipe: str, config: Config) -> None:
 
 
 def _relay(text: str) -> None:
-    """A notebook shows what goes to `sys.stderr`, and not what a child process writes."""
+    """Prints a child's output. A notebook shows `sys.stderr`, but not what a child process writes directly."""
     print(text, end="", file=sys.stderr, flush=True)

@@ -35,9 +35,9 @@ class TextModel:
         tools: list[Any] | None = None,
         raw: bool = False,
     ) -> list[str]:
-        """Returns an answer for each prompt, which is text or a list of messages. A temperature of 0 is greedy.
+        """Returns an answer for each prompt. A prompt is text or a list of messages. A temperature of 0 is greedy.
 
-        `system` is by default the system prompt of training. `raw` continues text with no template.
+        `system` defaults to the system prompt used in training. `raw` continues the text without a chat template.
         """
         sampling = Sampling(
             temperature=structure(temperature, NonNegative, "temperature"),
@@ -45,7 +45,7 @@ class TextModel:
             top_p=structure(top_p, Share, "top_p"),
             seed=structure(seed, Natural | None, "seed"),
         )
-        most, loaded = structure(max_new_tokens, Count, "max_new_tokens"), self._loaded
+        limit, loaded = structure(max_new_tokens, Count, "max_new_tokens"), self._loaded
         encoded = []
         for number, prompt in enumerate(_listed(prompts)):
             try:
@@ -53,14 +53,17 @@ class TextModel:
                 encoded.append(encode_prompt(loaded, given, read_tools(tools), system))
             except (BadRow, UserError) as problem:
                 raise UserError(f"Prompt {number}: {str(problem).rstrip('.')}.") from None
-        return [text_of(loaded, each.tokens) for each in complete(loaded, encoded, [most] * len(encoded), sampling)]
+        return [
+            text_of(loaded, completion.tokens)
+            for completion in complete(loaded, encoded, [limit] * len(encoded), sampling)
+        ]
 
 
 def _listed(prompts: Any) -> list[Any]:
-    """One prompt or several, as a list of prompts."""
-    if hasattr(prompts, "columns") or hasattr(prompts, "column_names"):  # iterating gives its names, or its rows
+    """Returns a list of prompts, given one prompt or several."""
+    if hasattr(prompts, "columns") or hasattr(prompts, "column_names"):  # iterating a table yields names or rows
         names = list(getattr(prompts, "column_names", None) or prompts.columns)
-        raise UserError(f"prompts is a table with the columns {names}. Give the column that holds the prompts.")
+        raise UserError(f"prompts is a table with the columns {names}. Pass the column that contains the prompts.")
     if not hasattr(prompts, "__iter__") or isinstance(prompts, bytes | set | frozenset):
         raise UserError(f"prompts must be a list of texts or of chats, not {type(prompts).__name__}.")
     listed = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
@@ -68,7 +71,7 @@ def _listed(prompts: Any) -> list[Any]:
 
 
 def _messages(prompt: Any) -> list[dict[str, Any]]:
-    prompt = prompt.tolist() if hasattr(prompt, "tolist") else prompt  # as pandas holds a list
+    prompt = prompt.tolist() if hasattr(prompt, "tolist") else prompt  # pandas stores a list as an array
     messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else read_messages(prompt, "prompt")
     if not messages:
         raise BadRow("it has no message")
@@ -76,7 +79,7 @@ def _messages(prompt: Any) -> list[dict[str, Any]]:
 
 
 def load(model: str | os.PathLike[str], *, device: str = "auto", dtype: str = "auto") -> TextModel:
-    """Loads a Hub id, or the folder of a model, an adapter or a run. A mistake raises `UserError`."""
+    """Loads a Hub id, or the folder of a model, an adapter or a run. Invalid input raises `UserError`."""
     if not isinstance(model, str | os.PathLike):
         raise UserError(f"load takes a Hub id or a folder, not {model!r}.")
     return TextModel(SavedModel(os.fspath(model)).load(device, dtype))

@@ -1,4 +1,4 @@
-"""The `tune` command. Each subcommand has a file, and imports what is slow only when it runs."""
+"""The `tune` command. Each subcommand has its own file, and defers slow imports until it runs."""
 
 import argparse
 import importlib
@@ -32,14 +32,16 @@ def main(arguments: Sequence[str] | None = None) -> None:
     name, *rest = arguments
     if name in _COMPUTING:
         keep_freed_memory()  # before any import starts a thread
-    # Even an optional import of torch's could find a file that came with someone else's config.
-    only_reads = name in _ONLY_READING and not any(word.startswith("--r") for word in rest)  # --recipe is run
+    # A read-only command must not import from the working folder: even one of torch's optional imports could pick up a
+    # file that came with someone else's config.
+    only_reads = name in _ONLY_READING and not any(word.startswith("--r") for word in rest)  # --recipe runs code
     if os.getcwd() not in sys.path and not only_reads:
         sys.path.append(os.getcwd())  # for a `_component_` beside the config
     with command_line():
         if find_spec("torchtune"):
             log.warning(
-                "torchtune is installed too, and also owns `tune`. `python -m torchtune_neuron` is always ours."
+                "torchtune is also installed, and has its own `tune` command. `python -m torchtune_neuron` always runs "
+                "this package's."
             )
         try:
             is_raw = name in ("run", "sweep") and rest and not {"-h", "--help"} & set(rest)

@@ -10,8 +10,8 @@ if TYPE_CHECKING:
 
 def add_config(parser: argparse.ArgumentParser, *, as_flag: bool = True) -> None:
     parser.add_argument("--config" if as_flag else "config", help="a YAML file, or a name from `tune ls`")
-    parser.add_argument("overrides", nargs="*", metavar="key=value")
-    parser.add_argument("--recipe", help="whose keys to accept; by default the config's sections tell")
+    parser.add_argument("overrides", nargs="*", metavar="key=value", help="config keys to set")
+    parser.add_argument("--recipe", help="the recipe whose keys to accept (default: inferred from the config)")
 
 
 def config_of(arguments: argparse.Namespace) -> "Config":
@@ -28,8 +28,10 @@ def config_of(arguments: argparse.Namespace) -> "Config":
 
 def add_model(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", help="a Hub id, or the folder of a model, an adapter or a run")
-    parser.add_argument("--device", default="auto", help="by default, the best that this machine has")
-    parser.add_argument("--dtype", choices=("auto", "fp32", "bf16", "fp16"), default="auto")
+    parser.add_argument("--device", default="auto", help="such as cpu or cuda (default: the best one available)")
+    parser.add_argument(
+        "--dtype", choices=("auto", "fp32", "bf16", "fp16"), default="auto", help="the precision to run the model in"
+    )
 
 
 def number(kind: type, low: float, high: float = float("inf")) -> Callable[[str], float]:
@@ -39,5 +41,5 @@ def number(kind: type, low: float, high: float = float("inf")) -> Callable[[str]
             raise argparse.ArgumentTypeError(f"must be at least {low}{limit}")
         return value
 
-    parse.__name__ = kind.__name__  # argparse puts it in its message
+    parse.__name__ = kind.__name__  # argparse shows this name in its error message
     return parse

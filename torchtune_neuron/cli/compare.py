@@ -1,4 +1,4 @@
-"""Show runs side by side: the settings that differ, the scores, and the curves in one picture."""
+"""Compare runs side by side: the settings that differ, their scores, and a plot of their curves."""
 
 import argparse
 from pathlib import Path
@@ -8,7 +8,7 @@ from torchtune_neuron.utils.console import log, show
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("runs", nargs="+", type=Path, metavar="RUN", help="a run's output_dir, or a sweep's")
-    parser.add_argument("--output", type=Path, default=Path("compare.png"), help="the picture; compare.png by default")
+    parser.add_argument("--output", type=Path, default=Path("compare.png"), help="the plot (default: compare.png)")
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -19,7 +19,7 @@ def run(arguments: argparse.Namespace) -> None:
     for folder in map(Path.expanduser, arguments.runs):
         sweep = SweepFolder(folder)
         inside = sweep.runs() if sweep.record_file.is_file() else []
-        runs += map(RunRecord, [each.path for each in inside] or [folder])
+        runs += map(RunRecord, [member.path for member in inside] or [folder])
     show(comparison(runs))
     picture = arguments.output if arguments.output.suffix else Path(f"{arguments.output}.png")
     draw_comparison(runs, picture)

@@ -1,4 +1,4 @@
-"""Copy a built-in recipe, config or hardware profile, to edit it."""
+"""Copy a built-in recipe, config or hardware profile, so that you can edit it."""
 
 import argparse
 from pathlib import Path
@@ -12,7 +12,7 @@ from torchtune_neuron.utils.files import write_text
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("name", help="a name from `tune ls`")
     parser.add_argument("destination", type=Path, help="a file or a folder")
-    parser.add_argument("-n", "--no-clobber", action="store_true", help="leave an existing file as it is")
+    parser.add_argument("-n", "--no-clobber", action="store_true", help="do not overwrite an existing file")
     parser.add_argument("--make-parents", action="store_true", help="create missing folders")
 
 
@@ -31,7 +31,7 @@ def run(arguments: argparse.Namespace) -> None:
     elif target.suffix != source.suffix:
         target = target.with_name(target.name + source.suffix)
     if target.exists() and arguments.no_clobber:
-        show(f"{target} exists, and was left as it is.")
+        show(f"{target} exists, and was not overwritten.")
         return
     if not (target.parent.is_dir() or arguments.make_parents):
         raise UserError(f"There is no folder {target.parent}. Create it, or add --make-parents.")

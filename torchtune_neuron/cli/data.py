@@ -1,4 +1,4 @@
-"""Show what a model will be trained on, without fetching weights."""
+"""Show what a model will be trained on, without downloading weights."""
 
 import argparse
 import json
@@ -11,8 +11,8 @@ from torchtune_neuron.utils.console import log
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_config(parser)
-    parser.add_argument("--samples", type=number(int, 0), default=2, help="how many to show")
-    parser.add_argument("--json", action="store_true", help="print every token sequence, a line each")
+    parser.add_argument("--samples", type=number(int, 0), default=2, help="how many samples to show (default: 2)")
+    parser.add_argument("--json", action="store_true", help="print every token sequence as a line of JSON")
 
 
 def run(arguments: argparse.Namespace) -> None:

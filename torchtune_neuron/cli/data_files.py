@@ -21,9 +21,9 @@ def as_override(word: str) -> str:
 
 
 def require_free(flag: str, answers: Path, datasets: "Iterable[Dataset]", models: "Iterable[SavedModel]") -> None:
-    """Refuses an answers file that is also an input, or that cannot be written. Its content stays as it is."""
+    """Refuses an answers file that is also an input, or that cannot be written. It does not modify the file."""
     read = [file for dataset in datasets for part in dataset.parts for file in part.files]
-    read += [file for each in models for file in each.files.folder.iterdir() if file.suffix != ".jsonl"]
+    read += [file for model in models for file in model.files.folder.iterdir() if file.suffix != ".jsonl"]
     if answers.exists() and any(file.exists() and answers.samefile(file) for file in read):
         raise UserError(f"{flag} {answers} is a file that this command reads, and would be overwritten.")
     if answers.is_dir():
@@ -39,7 +39,7 @@ def require_free(flag: str, answers: Path, datasets: "Iterable[Dataset]", models
 
 @contextmanager
 def open_output(name: str | None) -> Iterator[TextIO]:
-    """Standard output, or a file that takes the place of an earlier one only once it is whole."""
+    """Yields standard output, or a file that replaces the existing one only once it is complete."""
     if name is None:
         yield sys.stdout
         return
@@ -51,15 +51,16 @@ def open_output(name: str | None) -> Iterator[TextIO]:
 
 
 def read_dataset(command: str, model: "SavedModel", finetuned: "SavedModel", words: list[str]) -> "Dataset":
-    """Reads data as the run read its own, unless `words` say otherwise."""
+    """Reads a dataset for `model` as `finetuned` read its training data, except where `words` override that."""
     from torchtune_neuron.config import Config, load_config
-    from torchtune_neuron.evaluation.held_out import read_like, require_data_keys
+    from torchtune_neuron.evaluation.held_out import apply_template_keys, read_like, require_data_keys
 
-    # A dataset's options go after it.
-    overrides = sorted(map(as_override, words), key=lambda each: not each.startswith("dataset="))
+    # `dataset=` must come before the overrides of its options.
+    overrides = sorted(map(as_override, words), key=lambda override: not override.startswith("dataset="))
     require_data_keys([override.partition("=")[0] for override in overrides], f"tune {command}")
     config = load_config(Config, None, ["model=unused", *overrides])
+    apply_template_keys(model, config)
     if command != "generate":
         return read_like(finetuned, config, model)
-    is_as_grpo = model.prompting and model.prompting.context_is_for_rewards
-    return read_like(finetuned, config, model, "prompts" if is_as_grpo else "questions")
+    was_trained_by_grpo = model.prompting and model.prompting.context_is_for_rewards
+    return read_like(finetuned, config, model, "prompts" if was_trained_by_grpo else "questions")

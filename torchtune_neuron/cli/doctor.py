@@ -1,4 +1,4 @@
-"""Report versions, devices and settings, and check a tiny model on this machine's device against the CPU."""
+"""Report versions, devices and settings, and check this machine's device by training a tiny model on it."""
 
 import argparse
 import os
@@ -46,18 +46,18 @@ _SECRETS = ("TOKEN", "KEY", "SECRET", "PASSWORD", "CREDENTIAL")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--device", default="auto", help="by default, the best that this machine has")
-    parser.add_argument("--processes", type=number(int, 1), help="by default, one for each device")
-    parser.add_argument("--output", type=Path, help="where the report goes; by default, doctor.md in the cache")
+    parser.add_argument("--device", default="auto", help="the device to check (default: the best one available)")
+    parser.add_argument("--processes", type=number(int, 1), help="how many to start (default: one per device)")
+    parser.add_argument("--output", type=Path, help="the report's file (default: doctor.md in the cache folder)")
 
 
 def run(arguments: argparse.Namespace) -> None:
     file, lines = arguments.output or cache_dir() / "doctor.md", []
     has_failed = False
-    for line, is_sound in _report(arguments):
+    for line, is_ok in _report(arguments):
         show(hide(line))
         lines.append(printable(hide(line)))
-        has_failed |= not is_sound
+        has_failed |= not is_ok
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
         write_text(file, "\n".join(["### `tune doctor`", "", "```text", *lines, "```", ""]))
@@ -69,12 +69,14 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _report(arguments: argparse.Namespace) -> Iterator[tuple[str, bool]]:
-    """Yields each line, and whether all is well with it."""
+    """Yields each line of the report, with False if the line is a failed check."""
     from torchtune_neuron.backends import BACKENDS, backend_for, likeliest_backend
     from torchtune_neuron.evaluation.self_check import compare_with_cpu
 
-    installed = {(each.name or "").lower().replace("_", "-"): each.version for each in metadata.distributions()}
-    installed["torchtune-neuron"] = __version__  # a checkout need not be the one that is installed
+    installed = {
+        (package.name or "").lower().replace("_", "-"): package.version for package in metadata.distributions()
+    }
+    installed["torchtune-neuron"] = __version__  # the running checkout may differ from the installed package
     yield f"Python {platform.python_version()} on {platform.platform()}", True
     yield "Packages: " + ", ".join(f"{name} {installed[name]}" for name in _PACKAGES if name in installed), True
     yield "Devices: " + ", ".join(f"{name} {kind().local_devices()}" for name, kind in BACKENDS.items()), True
@@ -87,5 +89,5 @@ def _report(arguments: argparse.Namespace) -> Iterator[tuple[str, bool]]:
             yield f"  {name}={'(hidden)' if '@' in value or any(word in name for word in _SECRETS) else value}", True
     spread = f" in {processes} processes" if processes > 1 else ""
     yield f"Training a tiny model on {backend.name}{spread}, and on the CPU:", True
-    for finding, is_sound in compare_with_cpu(backend, processes):
-        yield f"{'  ok    ' if is_sound else '  FAILED'} {finding}", is_sound
+    for finding, is_ok in compare_with_cpu(backend, processes):
+        yield f"{'  ok    ' if is_ok else '  FAILED'} {finding}", is_ok

@@ -1,4 +1,4 @@
-"""Score models on held-out data or standard tasks, beside the model that they came from."""
+"""Score models on held-out data or lm-eval tasks, next to the base model that they were finetuned from."""
 
 import argparse
 import json
@@ -17,7 +17,7 @@ from torchtune_neuron.utils.files import json_line
 if TYPE_CHECKING:
     from torchtune_neuron.generation.loading import SavedModel
 
-_MARKS_OF_A_MODEL = ("config.json", "adapter_config.json")
+_MODEL_FILES = ("config.json", "adapter_config.json")
 _MAPPINGS = ("columns", "format")
 _GIVES_A_MAPPING = re.compile(
     r"""dataset(\.\d+)?(\.(columns|format)\b|=[{\[].*\b(columns|format)["']?\s*:)""", re.DOTALL
@@ -27,17 +27,20 @@ _GIVES_A_MAPPING = re.compile(
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model(parser)
     parser.add_argument(
-        "data", nargs="*", metavar="RUN | FILE | key=value", help="more runs, the data, and any keys that describe it"
+        "data",
+        nargs="*",
+        metavar="RUN | FILE | key=value",
+        help="more runs to score, the held-out data, and config keys for reading it",
     )
-    parser.add_argument("--base", help="the model to compare with; by default, the one that the runs started from")
-    parser.add_argument("--no-base", action="store_true")
-    parser.add_argument("--no-generate", action="store_true", help="only loss and perplexity")
-    parser.add_argument("--limit", type=number(int, 1), help="score only the first samples")
-    parser.add_argument("--thought-tokens", type=number(int, 0), help="the room for a thought; 4096 by default")
-    parser.add_argument("--answers", help="write each answer to this file")
-    parser.add_argument("--tasks", help="lm-eval's, separated by commas")
+    parser.add_argument("--base", help="the model to compare with (default: the one that the runs started from)")
+    parser.add_argument("--no-base", action="store_true", help="do not score the base model")
+    parser.add_argument("--no-generate", action="store_true", help="report only loss and perplexity")
+    parser.add_argument("--limit", type=number(int, 1), help="score only this many samples, from the start")
+    parser.add_argument("--thought-tokens", type=number(int, 0), help="the token limit for reasoning (default: 4096)")
+    parser.add_argument("--answers", help="write the generated answers to this file")
+    parser.add_argument("--tasks", help="lm-eval task names, separated by commas")
     parser.add_argument("--include-path", help="a folder of your own lm-eval tasks")
-    parser.add_argument("--json", action="store_true")
+    parser.add_argument("--json", action="store_true", help="print the scores as JSON")
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -49,7 +52,7 @@ def run(arguments: argparse.Namespace) -> None:
 
     others = [word for word in arguments.data if _names_a_model(word)]
     words = [word for word in arguments.data if word not in others]
-    sources = [each.removeprefix("dataset=") for each in map(as_override, words) if each.startswith("dataset=")]
+    sources = [word.removeprefix("dataset=") for word in map(as_override, words) if word.startswith("dataset=")]
     _check(arguments, words, sources)
     if arguments.tasks:
         from torchtune_neuron.evaluation import harness
@@ -60,10 +63,10 @@ def run(arguments: argparse.Namespace) -> None:
     models = ({"base": base} if base else {}) | finetuned
     readers = _readers(finetuned, words) if words else {}
     datasets: dict[str, Any] = {}
-    for name, each in models.items() if words else ():
-        with quiet(when=bool(datasets)):  # what there is to say of the data is said once
-            datasets[name] = read_dataset("eval", each, readers.get(name, next(iter(readers.values()))), words)
-    if datasets:
+    if words:
+        for name, model in models.items():
+            with quiet(when=bool(datasets)):  # report on the data only once
+                datasets[name] = read_dataset("eval", model, readers.get(name, next(iter(readers.values()))), words)
         require_same_rows(datasets)
     if arguments.answers not in (None, "-"):
         require_free("--answers", Path(arguments.answers), datasets.values(), models.values())
@@ -75,11 +78,11 @@ def run(arguments: argparse.Namespace) -> None:
         options.append(f"--limit {arguments.limit}")
     if thought_tokens != THOUGHT_TOKENS:
         options.append(f"--thought-tokens {thought_tokens}")
-    # Scores are kept by their options, and a mapping that a model takes from another is one.
+    # Scores are stored under their options, and a column mapping that is borrowed from another model counts as one.
     options += {_as_option(reader): None for name, reader in readers.items() if reader is not finetuned[name]}
-    for name, each in models.items():
-        each.cover(datasets[name].largest_token if datasets else 0)
-        loaded = each.load(arguments.device, arguments.dtype)
+    for name, model in models.items():
+        model.cover(datasets[name].largest_token if datasets else 0)
+        loaded = model.load(arguments.device, arguments.dtype)
         if datasets:
             scores = evaluate(
                 loaded,
@@ -92,8 +95,12 @@ def run(arguments: argparse.Namespace) -> None:
             answers += [json_line({"model": name, **turn.record()}) for turn in scores.turns]
         if arguments.tasks:
             results[name] |= harness.run_tasks(loaded, tasks, manager, arguments.limit)
-        if name in finetuned and each.run and each.files.folder in RunFolder(each.files.folder.parent).result_folders:
-            record_scores(each.files.folder.parent, sources[0] if sources else "lm-eval", options, results[name])
+        if (
+            name in finetuned
+            and model.run
+            and model.files.folder in RunFolder(model.files.folder.parent).result_folders
+        ):
+            record_scores(model.files.folder.parent, sources[0] if sources else "lm-eval", options, results[name])
         del loaded
     if arguments.answers:
         with open_output(None if arguments.answers == "-" else arguments.answers) as output:
@@ -102,64 +109,64 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _names_a_model(word: str) -> bool:
-    """Whether it is the folder of a run, a model or an adapter. It may also be any text, too long for a path."""
+    """Returns whether `word` is the folder of a run, a model or an adapter. It may be too long to be a path."""
     from torchtune_neuron.checkpoint.run_folder import RunFolder
 
     folder = Path(expanduser(word))
-    return any(map(isfile, (RunFolder(folder).settings_file, *(folder / mark for mark in _MARKS_OF_A_MODEL))))
+    return any(map(isfile, (RunFolder(folder).settings_file, *(folder / mark for mark in _MODEL_FILES))))
 
 
 def _readers(models: "dict[str, SavedModel]", words: list[str]) -> "dict[str, SavedModel]":
-    """For each model, the one whose options read the file. All get the same columns, or their scores would not compare.
+    """Returns, for each model, the model whose dataset options are used to read the file.
 
-    How a model is asked about those columns, such as its system prompt, stays its own.
+    All models must get the same columns, or their scores would not be comparable. Each keeps its own prompt format,
+    such as its system prompt.
     """
-    overrides = (
-        word for word in map(as_override, words) if not word.endswith(("=", "=''", '=""'))
-    )  # these ignore a column
+    # An empty value only ignores a column, so it does not count as a mapping.
+    overrides = (word for word in map(as_override, words) if not word.endswith(("=", "=''", '=""')))
     if any(map(_GIVES_A_MAPPING.match, overrides)):
         return models
-    mapped = {name: each for name, each in models.items() if _as_option(each)}
-    if len({_as_option(each) for each in models.values()}) == 1:
+    mapped = {name: model for name, model in models.items() if _as_option(model)}
+    if len({_as_option(model) for model in models.values()}) == 1:
         return models
     owner, reader = next(iter(mapped.items()))
-    for name, each in models.items():
-        can_borrow = name not in mapped and _asking(each) == _asking(reader)
-        if not can_borrow and _as_option(each) != _as_option(reader):
+    for name, model in models.items():
+        can_borrow = name not in mapped and _prompt_options(model) == _prompt_options(reader)
+        if not can_borrow and _as_option(model) != _as_option(reader):
             raise UserError(
                 f"{owner} and {name} were trained on rows that were built in different ways ({_as_option(reader)}, and "
-                f"{_as_option(each) or 'no mapping'}), so each would be scored on other text. Give one dataset.columns "
-                "or dataset.format for both, or score each alone."
+                f"{_as_option(model) or 'no mapping'}), so they would be scored on different text. Give one "
+                "dataset.columns or dataset.format for both, or score each alone."
             )
     return {name: mapped.get(name, reader) for name in models}
 
 
-def _asking(model: "SavedModel") -> dict[str, Any]:
+def _prompt_options(model: "SavedModel") -> dict[str, Any]:
     return {key: value for key, value in model.dataset_options.items() if key not in _MAPPINGS and value != "plain"}
 
 
 def _as_option(model: "SavedModel") -> str:
-    """How a model's run turned columns into rows. Empty if it left that to their names."""
+    """Returns the column mapping of a model's run as overrides. It is empty if columns were recognized by name."""
     given = {name: {k: v for k, v in model.dataset_options.get(name, {}).items() if v} for name in _MAPPINGS}
     return " ".join(f"dataset.{k}={json.dumps(v, sort_keys=True, ensure_ascii=False)}" for k, v in given.items() if v)
 
 
 def _check(arguments: argparse.Namespace, words: list[str], sources: list[str]) -> None:
     if not (words or arguments.tasks):
-        raise UserError("Name a file of held-out data, or lm-eval's tasks with --tasks.")
+        raise UserError("Name a file of held-out data, or lm-eval tasks with --tasks.")
     if len(sources) > 1:
         raise UserError(
             f"tune eval takes folders of models and one file, and got {sources[0]} and {sources[1]}. To compare with "
             "a model on the Hub, add --base MODEL. To score files together, write dataset=[A,B]."
         )
     if arguments.answers and (arguments.no_generate or not words):
-        raise UserError("--answers needs a file of data to answer, and cannot go with --no-generate.")
+        raise UserError("--answers needs a file of data to answer, and cannot be combined with --no-generate.")
     if arguments.tasks and not find_spec("lm_eval"):
         raise UserError("--tasks needs lm-eval: pip install lm-eval")
 
 
 def _models(names: list[str], arguments: argparse.Namespace) -> "tuple[dict[str, SavedModel], SavedModel | None]":
-    """The models by the names of their columns, and the base to compare with."""
+    """Returns the models by their column headings in the report, and the base model to compare them with."""
     from torchtune_neuron.evaluation.comparison import short_names
     from torchtune_neuron.generation.loading import SavedModel
 
@@ -167,9 +174,9 @@ def _models(names: list[str], arguments: argparse.Namespace) -> "tuple[dict[str,
     base = SavedModel(arguments.base) if arguments.base and not arguments.no_base else None
     if not (base or arguments.no_base):
         try:
-            origins = [each.origin() for each in models]
-            base = origins[0] if len({each and each.files.folder for each in origins}) == 1 else None
+            origins = [model.origin() for model in models]
+            base = origins[0] if len({origin and origin.files.folder for origin in origins}) == 1 else None
         except TuneError as error:
-            log.warning(f"The base model is left out, and --base would name it. {error}")
+            log.warning(f"The base model is left out. Name it with --base to include it. {error}")
     columns = short_names(names) if len(names) > 1 else ["finetuned" if base else "model"]
-    return {"./base" if name == "base" else name: each for name, each in zip(columns, models, strict=True)}, base
+    return {"./base" if name == "base" else name: model for name, model in zip(columns, models, strict=True)}, base

@@ -6,9 +6,15 @@ from pathlib import Path
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", help="a Hub id, or the folder of a model, an adapter or a run")
-    parser.add_argument("--format", choices=("gguf",), default="gguf")
-    parser.add_argument("--quantize", type=str.lower, choices=("q8_0", "f16", "bf16", "f32"), default="q8_0")
-    parser.add_argument("--output", type=Path, default=Path("model.gguf"), help="model.gguf by default")
+    parser.add_argument("--format", choices=("gguf",), default="gguf", help="the file format")
+    parser.add_argument(
+        "--quantize",
+        type=str.lower,
+        choices=("q8_0", "f16", "bf16", "f32"),
+        default="q8_0",
+        help="how the weights are stored (default: q8_0)",
+    )
+    parser.add_argument("--output", type=Path, default=Path("model.gguf"), help="the file (default: model.gguf)")
 
 
 def run(arguments: argparse.Namespace) -> None:

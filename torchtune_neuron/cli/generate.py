@@ -22,16 +22,16 @@ _ROWS_AT_ONCE = 4096
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model(parser)
-    parser.add_argument("prompt", nargs="?", help="without one, each line that you type is a turn of a chat")
-    parser.add_argument("--file", nargs="+", help="a dataset of prompts, and any key=value that describes it")
-    parser.add_argument("--output", help="where --file's answers go; by default, standard output")
-    parser.add_argument("--system", help="a system prompt; by default, the one that it was trained with")
-    parser.add_argument("--raw", action="store_true", help="continue the text, with no chat template")
-    parser.add_argument("--max-new-tokens", type=number(int, 1), default=512)
+    parser.add_argument("prompt", nargs="?", help="the question; leave it out to chat, one typed line per turn")
+    parser.add_argument("--file", nargs="+", help="a dataset of prompts, and any key=value for reading it")
+    parser.add_argument("--output", help="the file for the answers to --file (default: standard output)")
+    parser.add_argument("--system", help="a system prompt (default: the one that the model was trained with)")
+    parser.add_argument("--raw", action="store_true", help="continue the text, without a chat template")
+    parser.add_argument("--max-new-tokens", type=number(int, 1), default=512, help="per answer (default: 512)")
     parser.add_argument("--temperature", type=number(float, 0), default=0.0, help="0, the default, is greedy")
-    parser.add_argument("--top-k", type=number(int, 1))
-    parser.add_argument("--top-p", type=number(float, 0, 1), default=1.0)
-    parser.add_argument("--seed", type=number(int, 0, 2**63 - 1))
+    parser.add_argument("--top-k", type=number(int, 1), help="sample from only this many of the likeliest tokens")
+    parser.add_argument("--top-p", type=number(float, 0, 1), default=1.0, help="the cutoff for nucleus sampling")
+    parser.add_argument("--seed", type=number(int, 0, 2**63 - 1), help="makes sampling repeatable")
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -40,9 +40,12 @@ def run(arguments: argparse.Namespace) -> None:
     from torchtune_neuron.generation.sampling import Sampling
 
     if arguments.file and (arguments.prompt is not None or arguments.raw):
-        raise UserError("--file takes the place of a prompt. For text to continue as with --raw, use a 'text' column.")
+        raise UserError(
+            "--file takes the place of a prompt, and cannot be combined with one or with --raw. "
+            "To continue plain text, give the file a 'text' column."
+        )
     if arguments.output and not arguments.file:
-        raise UserError("--output is for the answers to --file.")
+        raise UserError("--output is for the answers to --file. Add --file, or remove --output.")
     saved = SavedModel(arguments.model)
     sampling = Sampling(**{name: getattr(arguments, name) for name in ("temperature", "top_k", "top_p", "seed")})
     if arguments.file:
@@ -62,7 +65,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _answer_file(saved: "SavedModel", sampling: "Sampling", arguments: argparse.Namespace) -> None:
-    """Writes a line for each row, in order. A row that gives no prompt has been warned of, and its answer is null."""
+    """Writes one line per row, in order. A row without a usable prompt gets a warning and a null answer."""
     from torchtune_neuron.generation.answering import complete, text_of
 
     system = [] if arguments.system is None else [f"dataset.system_prompt={json.dumps(arguments.system)}"]
@@ -83,13 +86,8 @@ def _answer_file(saved: "SavedModel", sampling: "Sampling", arguments: argparse.
         for window in (rows[start : start + _ROWS_AT_ONCE] for start in range(0, len(rows), _ROWS_AT_ONCE)):
             prompts = {row: dataset[index_of[row]].sequences[0].inputs for row in window if row in index_of}
             limits = [arguments.max_new_tokens] * len(prompts)
-            found = dict(
-                zip(
-                    prompts,
-                    complete(loaded, [each.tolist() for each in prompts.values()], limits, sampling, bar.update),
-                    strict=True,
-                )
-            )
+            token_ids = [prompt.tolist() for prompt in prompts.values()]
+            found = dict(zip(prompts, complete(loaded, token_ids, limits, sampling, bar.update), strict=True))
             for row in window:
                 answer, ending = (
                     (text_of(loaded, found[row].tokens), found[row].ending) if row in found else (None, None)

@@ -7,15 +7,16 @@ from torchtune_neuron.utils.catalog import CONFIGS, PROFILES, RECIPES
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = "Any config runs with any recipe that takes its keys."
+    parser.epilog = "Any config runs with any recipe that accepts its keys."
 
 
 def run(arguments: argparse.Namespace) -> None:
     print("RECIPES")
     for name, path in RECIPES.built_in().items():
-        print(f"  {name:30}{path.read_text().partition(chr(10))[0].strip(chr(34))}")
-    for title, shelf in (("CONFIGS", CONFIGS), ("HARDWARE PROFILES", PROFILES)):
+        summary = path.read_text().partition("\n")[0].strip('"')
+        print(f"  {name:30}{summary}")
+    for title, catalog in (("CONFIGS", CONFIGS), ("HARDWARE PROFILES", PROFILES)):
         names = textwrap.fill(
-            "  ".join(shelf.built_in()), 100, initial_indent="  ", subsequent_indent="  ", break_on_hyphens=False
+            "  ".join(catalog.built_in()), 100, initial_indent="  ", subsequent_indent="  ", break_on_hyphens=False
         )
         print(f"\n{title}\n{names}")

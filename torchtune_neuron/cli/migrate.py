@@ -1,4 +1,4 @@
-"""Print a torchtune config as a short one of ours."""
+"""Convert a torchtune config to a short torchtune-neuron config, and print it."""
 
 import argparse
 
@@ -9,8 +9,10 @@ from torchtune_neuron.utils.errors import printable
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("config", help="a YAML file")
-    parser.add_argument("overrides", nargs="*", metavar="key=value")
-    parser.add_argument("--devices", type=number(int, 1), default=1, help="by which its batch size is multiplied")
+    parser.add_argument("overrides", nargs="*", metavar="key=value", help="config keys to set")
+    parser.add_argument(
+        "--devices", type=number(int, 1), default=1, help="how many devices it ran on, which multiplies its batch size"
+    )
 
 
 def run(arguments: argparse.Namespace) -> None:

@@ -1,4 +1,4 @@
-"""Show a job's memory, layout and work on any hardware, without fetching weights."""
+"""Show a job's memory use, parallel layout and compute on any hardware, without downloading weights."""
 
 import argparse
 import json
@@ -12,7 +12,7 @@ _STEPS_SAMPLED = 32
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_config(parser)
-    parser.add_argument("--json", action="store_true", help="print one object; sizes are in bytes")
+    parser.add_argument("--json", action="store_true", help="print the plan as JSON, with sizes in bytes")
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -24,20 +24,20 @@ def run(arguments: argparse.Namespace) -> None:
     from torchtune_neuron.planning.planner import Planner, found_dtype, measured_workload
     from torchtune_neuron.planning.workload import Workload
 
-    asked = config_of(arguments)
-    backend = backend_for(with_profiles(asked).device)
-    dtype = found_dtype(with_profiles(asked), backend)
+    requested = config_of(arguments)
+    backend = backend_for(with_profiles(requested).device)
+    dtype = found_dtype(with_profiles(requested), backend)
     try:
-        prepared = prepare(asked, dtype)
+        prepared = prepare(requested, dtype)
         job, workload = prepared.job, measured_workload(prepared, backend, _STEPS_SAMPLED)
     except HubError as error:
         if not arguments.config and isinstance(error, DatasetHubError):
             raise
-        job = job_from_sizes(asked, dtype)
+        job = job_from_sizes(requested, dtype)
         workload = Workload(job.config)
         log.warning(
-            f"{error}\nSo this plan rests on the model's sizes alone. It is of one step, whose samples have "
-            f"{job.config.max_seq_len:,} tokens each and share nothing."
+            f"{error}\nSo this plan is based on the model's sizes alone. It covers one step, whose samples have "
+            f"{job.config.max_seq_len:,} tokens each and share no prefix."
         )
     config = job.config
     check_optimizer(config)

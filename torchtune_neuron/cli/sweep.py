@@ -1,4 +1,4 @@
-"""Run a recipe over a grid of settings, and name the best by validation."""
+"""Run a recipe over a grid of settings, and report the best run by validation."""
 
 import argparse
 
@@ -8,10 +8,10 @@ from torchtune_neuron.utils.errors import TuneError
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "tune sweep [torchrun flags] RECIPE [--config NAME_OR_FILE] [key=value ...] key=A,B ..."
-    parser.epilog = "After an interruption, the same command carries on."
+    parser.epilog = "After an interruption, run the same command to continue."
     parser.add_argument("recipe", help="a name from `tune ls`, or a Python file")
     parser.add_argument("--config", help="a YAML file, or a name from `tune ls`")
-    parser.add_argument("overrides", nargs="*", metavar="key=A,B")
+    parser.add_argument("overrides", nargs="*", metavar="key=A,B", help="config keys; commas separate values to try")
 
 
 def run(arguments: list[str]) -> None:

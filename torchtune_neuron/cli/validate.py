@@ -1,4 +1,4 @@
-"""Check a config's keys, types and ranges. It may be torchtune's. It downloads nothing, and runs no foreign code."""
+"""Check a config's keys, types and ranges, without downloading or running its code. It may be a torchtune config."""
 
 import argparse
 

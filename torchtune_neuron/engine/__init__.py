@@ -1,4 +1,4 @@
-"""A placed model and its optimizer. It knows no dataset, output folder or schedule."""
+"""A model on its devices, with its optimizer. This package knows nothing of datasets, output folders or schedules."""
 
 from torchtune_neuron.engine.engine import Engine
 

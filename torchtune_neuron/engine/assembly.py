@@ -1,4 +1,4 @@
-"""Puts a model together for a plan: classes, fusion, dtypes, adapters, compilation and recomputation."""
+"""Builds a model to match a plan: module classes, fusion, dtypes, adapters, compilation and recomputation."""
 
 from collections.abc import Callable, Sequence
 from functools import cache, partial
@@ -17,7 +17,6 @@ from torchtune_neuron.job.selection import Selection
 from torchtune_neuron.models.names import hf_name
 from torchtune_neuron.modules import Linear, TransformerDecoder
 from torchtune_neuron.modules.lora import LoRASpec, apply_lora
-from torchtune_neuron.modules.recurrent.delta import GatedDelta
 from torchtune_neuron.modules.target_logits import Vocabulary
 from torchtune_neuron.planning.plan import Plan
 from torchtune_neuron.utils.errors import UserError
@@ -33,7 +32,7 @@ def assemble(
     *,
     frozen: bool = False,
 ) -> TransformerDecoder:
-    """Builds a model on the meta device, as it will be placed."""
+    """Builds a model on the meta device, ready to be sharded."""
     trained, computed = PRECISIONS[config.dtype]
     model = build_model(
         source,
@@ -51,7 +50,7 @@ def assemble(
 
 
 def _may_fuse(plan: Plan, selection: Selection, model: TransformerDecoder, path: str, names: Sequence[str]) -> bool:
-    """Whether a module's projections would all be sharded alike, frozen alike, and given one learning rate."""
+    """Returns whether a module's projections can be fused: all have the same sharding, freezing and learning rate."""
     if not plan.fuse:
         return False
     if plan.mesh.tensor > 1:
@@ -70,7 +69,8 @@ def _freeze(model: TransformerDecoder, selection: Selection) -> None:
         stored = [piece.name for piece in pieces[name]]
         if parameter.requires_grad and not selection.treats_alike(stored):
             raise UserError(
-                f"{name} holds {', '.join(stored)} as one, so freeze and optimizer.groups cannot part them."
+                f"{name} fuses {', '.join(stored)} into one parameter, so freeze and optimizer.groups must treat them "
+                "alike. Change the patterns to match all of them or none."
             )
         if selection.is_frozen(stored[0]):
             parameter.requires_grad_(False)
@@ -79,12 +79,12 @@ def _freeze(model: TransformerDecoder, selection: Selection) -> None:
 def compile_and_recompute(
     model: TransformerDecoder, config: Config, plan: Plan, backend: Backend, *, fp8: bool
 ) -> None:
-    """Gives a placed model the backend's kernels, compilation and recomputation."""
+    """Applies the backend's kernels, compilation and activation checkpointing to a model that is on its devices."""
     _tune_modules(model, config, backend, fp8=fp8)
     if backend.is_static:
         model.selects_early = False
 
-    @cache  # all blocks share one compiled function for each half, so depth adds no compilation
+    @cache  # all blocks share one compiled function per half, so more layers add no compilations
     def compiled(function: Callable[..., Tensor], trains: bool) -> Callable[..., Tensor]:
         return backend.compile_half(function, trains=trains) if plan.compile else function
 
@@ -93,11 +93,11 @@ def compile_and_recompute(
     if config.lora and config.lora.dropout and not backend.replays_dropout:
         recompute = partial(_with_own_seed, backend)
     block: Any
-    trains = _is_trained(model.embedding)  # whether backward reaches this far
+    trains = _is_trained(model.embedding)  # whether the backward pass reaches the current block
     for block in model.layers:
         trains = trains or _is_trained(block)
         block.transform = compiled(type(block)._transform, trains)
-        if not isinstance(block.mixer, GatedDelta):
+        if block.mixer is None or block.mixer.compiles_whole:
             block.attend = compiled(type(block)._attend, trains)
         elif plan.compile:
             block.mixer.compile_parts(compiled_part)
@@ -127,7 +127,7 @@ def _tune_modules(model: TransformerDecoder, config: Config, backend: Backend, *
 
 
 def _with_own_seed(backend: Backend, function: Callable[..., Tensor], *arguments: Any) -> Tensor:
-    """Recomputes `function` with both its calls starting from one seed, which follows from the pass's."""
+    """Checkpoints `function` so that the forward and its recomputation use one seed, derived from the pass's seed."""
     seed = derive_seed(torch.initial_seed())
 
     def seeded(*arguments: Any) -> Tensor:

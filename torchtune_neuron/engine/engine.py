@@ -1,4 +1,4 @@
-"""The Engine: a placed model and its optimizer, for a recipe's trainer or for a loop of your own."""
+"""The Engine: a model on its devices and its optimizer, used by a recipe's trainer or by your own loop."""
 
 import math
 import os
@@ -40,22 +40,22 @@ _KEYS_OF_A_RUN = ("dataset", "output_dir", "epochs", "max_steps", "lr_scheduler"
 
 
 class Engine:
-    """Every process makes the same calls with the same samples, and gets the same results."""
+    """Every process must make the same calls with the same samples, and gets the same results."""
 
     def __init__(self, runtime: Runtime, model: TransformerDecoder) -> None:
         self.runtime, self.model = runtime, model
         self.loss_scale = LossScale.for_dtype(runtime.config.dtype)
         self._steps = 0
-        self._open: Step | None = None  # between `forward_backward` and `optim_step`
-        self._calls: list[tuple[PackedBatch, Objective, Per]] = []  # of that step, to do again if fp16 overflows
-        self._can_train = True  # a failure in a step can leave the ranks in a state that cannot be undone
+        self._open: Step | None = None  # set between `forward_backward` and `optim_step`
+        self._calls: list[tuple[PackedBatch, Objective, Per]] = []  # that step's calls, to repeat on fp16 overflow
+        self._can_train = True  # a failed step can leave a sharded model in a state that cannot be undone
 
     @classmethod
     @contextmanager
     def open(cls, model: Any, **settings: Any) -> Iterator[Self]:
-        """Loads a model for training, on one device or under torchrun on each rank's. `settings` are config keys."""
+        """Loads a model for training, on one device or on each rank under torchrun. `settings` are config keys."""
         if unused := [key for key in settings if key.startswith(_KEYS_OF_A_RUN)]:
-            raise UserError(f"An Engine has no data, schedule or output folder, and so no use for '{unused[0]}'.")
+            raise UserError(f"An Engine has no data, schedule or output folder, so it does not use '{unused[0]}'.")
         config = config_from_python(DistributedConfig, None, {"model": model, "dataset": "none", **settings})
         backend = backend_for(with_profiles(config).device)
         with showing_log(), guest_process_group(backend), joined(backend, distributed=True) as group:
@@ -71,7 +71,7 @@ class Engine:
 
     @cached_property
     def optimizer(self) -> Optimizer:
-        """Made on first use, over the weights that then require a gradient."""
+        """Created on first use, for the parameters that require a gradient at that point."""
         runtime, pieces = self.runtime, self.writer.weight_map.pieces
         parameters = runtime.placement.trainable(self.model)
         groups = {name: group for name in parameters if (group := runtime.job.selection.group(pieces[name][0].name))}
@@ -86,20 +86,20 @@ class Engine:
         return TrainedSampler(self.runtime, self.model)
 
     def sampling_obstacle(self) -> str | None:
-        """Why `sampler` cannot serve a job that was not planned to generate, if it cannot."""
+        """Returns the reason why `sampler` cannot be used in a job that was not planned to generate, or None."""
         runtime, plan = self.runtime, self.runtime.plan
         if runtime.backend.is_static:
-            return "this device would compile a program for each token"
+            return "this device would compile a new program for each token"
         if plan.mesh.tensor > 1 or not plan.mesh.is_plain:
-            return "no device computes the whole model"
+            return "no single device runs the whole model"
         if not with_sampling(plan.memory_inputs).fits(plan.budget):
-            return "a device has no room for the whole model"
-        return None if self.sampler.is_twin and not runtime.config.modules else "the model has modules of its own"
+            return "the whole model does not fit on one device"
+        return None if self.sampler.matches_model and not runtime.config.modules else "the model has custom modules"
 
     def tokenize(self, rows: Iterable[Any], **options: Any) -> list[Sample]:
-        """Turns rows of any shape that `dataset` takes into samples. Each one's `index` is its row's.
+        """Tokenizes rows in any format that `dataset` accepts. Each sample's `index` is the number of its row.
 
-        `options` are a dataset's, such as `columns` and `system_prompt`.
+        `options` are dataset options, such as `columns` and `system_prompt`.
         """
         config, vocab_size = self.runtime.config, self.model.architecture.vocab_size
         return tokenize_rows(rows, self.runtime.job.chat_format, config, vocab_size, options)
@@ -109,12 +109,15 @@ class Engine:
     ) -> dict[str, float]:
         """Adds the gradient of these samples to the next `optim_step`, and returns the objective's sums over them.
 
-        If it raises or is interrupted, the whole step is dropped, with the gradient of its earlier calls.
+        If it raises or is interrupted, the whole step is dropped, including the gradient from earlier calls.
         """
         if not self._can_train:
-            raise UserError("After a failed step, this sharded model cannot go on. Open a new Engine.")
+            raise UserError("After a failed step, this sharded model cannot train any further. Open a new Engine.")
         if self.runtime.config.steps_in_backward:
-            raise UserError("optimizer.in_backward needs the learning rate before backward. Use a recipe for it.")
+            raise UserError(
+                "optimizer.in_backward needs the learning rate before backward, and forward_backward does not have it. "
+                "Turn it off, or train with a recipe."
+            )
         if per not in DIVISORS or any(per != earlier for _, _, earlier in self._calls):
             raise UserError("per must be 'token' or 'sample', and the same in all calls of one step.")
         call = self._packed(samples), objective, per
@@ -124,10 +127,10 @@ class Engine:
         return sums
 
     def optim_step(self, lr: float | None = None) -> dict[str, float]:
-        """Updates the weights by the mean over the step's trained tokens or samples, and returns its means.
+        """Updates the weights with the gradient averaged over the step's trained tokens or samples. Returns the means.
 
-        `lr` is by default `optimizer.lr`. The result also has `grad_norm`, before clipping. A step that is not
-        finite raises, and is dropped without changing a weight.
+        `lr` defaults to `optimizer.lr`. The result also has `grad_norm`, measured before clipping. If the loss or the
+        gradient is not finite, this raises, and the step is dropped without changing any weight.
         """
         if self._open is None:
             raise UserError("Call forward_backward before optim_step.")
@@ -155,16 +158,19 @@ class Engine:
     def log_probs(
         self, samples: Sequence[Sample], *, temperature: float = 1.0, reference: bool = False
     ) -> list[Tensor]:
-        """For each sample, the log-probability of each trained token in order, on the host and without a gradient.
+        """Returns the log-probabilities of each sample's trained tokens, in order, on the CPU and without a gradient.
 
-        With `reference` they are those under the weights that training started from.
+        With `reference`, they are computed with the weights that training started from.
         """
         if self.runtime.config.packing == "concat":
-            raise UserError("Under packing=concat samples see one another, so none has log-probabilities of its own.")
+            raise UserError(
+                "Under packing=concat samples attend to one another, so per-sample log-probabilities are undefined. "
+                "Use another packing."
+            )
         batch = self._packed([replace(sample, index=index) for index, sample in enumerate(samples)])
-        counts = [sum(len(each.targets) for each in sample.sequences) for sample in samples]
+        counts = [sum(len(sequence.targets) for sequence in sample.sequences) for sample in samples]
         starts, found = np.cumsum([0, *counts]), torch.zeros(sum(counts))
-        with self._as_at_the_start() if reference else nullcontext(), self.evaluating():
+        with self._with_starting_weights() if reference else nullcontext(), self.evaluating():
             for forest in self.runtime.forests(batch):
                 values = self.model(forest, lambda logits: logits.at_temperature(temperature).log_probs())
                 self.runtime.backend.flush()
@@ -173,7 +179,7 @@ class Engine:
         return list(self.runtime.group.sum(found).split(counts))
 
     def save(self, folder: str | os.PathLike[str]) -> Path:
-        """Writes the model, or under LoRA its adapter, to a new folder that `load` and transformers or PEFT read."""
+        """Saves the model, or its adapter under LoRA, to a new folder that `load` and transformers or PEFT can read."""
         path = Path(folder).expanduser().resolve()
         if self.runtime.group.on_main(lambda: path.is_file() or any(path.glob("*"))):
             raise UserError(f"{path} exists and is not empty. Choose a new folder.")
@@ -198,7 +204,7 @@ class Engine:
     def evaluate(
         self, batches: Iterable[PackedBatch], objective: Objective, per: Per, should_stop: Callable[[], bool]
     ) -> dict[str, float] | None:
-        """The mean of each of the objective's sums, or None if it was asked to stop."""
+        """Returns the mean of each of the objective's sums, or None if `should_stop` interrupted it."""
         runtime, names, results, count = self.runtime, [], [], 0
         with self.evaluating():
             for batch in batches:
@@ -215,7 +221,7 @@ class Engine:
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
-        """Turns gradients and dropout off, and afterwards drops any weights that were gathered."""
+        """Turns gradients and dropout off. Afterwards, frees any sharded weights that were gathered."""
         self.model.eval()
         try:
             with torch.no_grad():
@@ -226,7 +232,7 @@ class Engine:
 
     @cached_property
     def _starting_values(self) -> dict[str, Tensor]:
-        """This process's part of the trained weights as they started, on the host."""
+        """This process's shards of the trainable weights as they were at the start, on the CPU."""
         placement, read, found = self.runtime.placement, self.runtime.starting_weights(), {}
         for name, parameter in placement.trainable(self.model).items():
             shard = placement.shard(name, parameter)
@@ -235,7 +241,7 @@ class Engine:
         return found
 
     @contextmanager
-    def _as_at_the_start(self) -> Iterator[None]:
+    def _with_starting_weights(self) -> Iterator[None]:
         self._swap_weights()
         try:
             yield
@@ -246,13 +252,13 @@ class Engine:
         placement, other = self.runtime.placement, self._starting_values
         for name, parameter in placement.trainable(self.model).items():
             values = placement.shard(name, parameter).values
-            held, other[name] = other[name], values.to("cpu", copy=True)
-            values.copy_(held)
+            swapped_in, other[name] = other[name], values.to("cpu", copy=True)
+            values.copy_(swapped_in)
 
     def _packed(self, samples: Sequence[Sample]) -> PackedBatch:
-        if not (len(samples) and all(isinstance(each, Sample) for each in samples)):
-            raise UserError("Give a list of at least one Sample. engine.tokenize(rows) makes them.")
-        longest = max(len(each.tokens) for sample in samples for each in sample.sequences)
+        if not (len(samples) and all(isinstance(sample, Sample) for sample in samples)):
+            raise UserError("Pass a list of at least one Sample. engine.tokenize(rows) creates them.")
+        longest = max(len(sequence.tokens) for sample in samples for sequence in sample.sequences)
         if longest > self.runtime.plan.packer.max_seq_len:
             raise UserError(
                 f"A sample has {longest:,} tokens, more than the engine was planned for. Raise max_seq_len."
@@ -264,7 +270,7 @@ class Engine:
 
     @contextmanager
     def _dropping_the_step_on_failure(self) -> Iterator[None]:
-        """A part of a gradient cannot be taken back, so all of it goes. Running the step again then counts it once."""
+        """Drops the step's whole gradient on failure, since part of it cannot be undone. A retry then counts once."""
         try:
             yield
         except BaseException:
@@ -289,7 +295,7 @@ class Engine:
 
 
 def _by_sample(forest: Forest, values: Tensor) -> Iterator[tuple[int, Tensor]]:
-    """Each sample's index, and its values out of one for each of the forest's targets."""
+    """Splits `values`, which has one entry per target, by sample. Yields each sample's index with its values."""
     is_real = forest.targets.weight != 0
     sequences, order = forest.targets.sequence[is_real].sort(stable=True)
     indices, counts = forest.samples[forest.answer_of[sequences] // 2].unique_consecutive(return_counts=True)

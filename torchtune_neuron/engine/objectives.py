@@ -1,4 +1,4 @@
-"""An objective is a function of a model and a forest that returns a sum. The trainer divides it."""
+"""An objective is a function of a model and a forest that returns a summed loss. The trainer divides the sum."""
 
 from collections.abc import Callable
 
@@ -8,7 +8,7 @@ from torchtune_neuron.forest import Forest
 from torchtune_neuron.modules import TargetLogits, TransformerDecoder
 from torchtune_neuron.modules.target_logits import Sums
 
-# A dict has the sum to minimise under "loss". Its other sums are divided alike, and logged.
+# In a dict, "loss" is the sum to minimise. The other sums are divided in the same way, and logged.
 Objective = Callable[[TransformerDecoder, Forest], Sums]
 
 

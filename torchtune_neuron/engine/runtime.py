@@ -1,4 +1,4 @@
-"""A job's models on its devices: built, sharded, loaded, and given forests."""
+"""Builds, shards and loads a job's models, and moves their batches to the devices."""
 
 from collections.abc import Iterator
 
@@ -22,14 +22,14 @@ from torchtune_neuron.utils.host_group import HostGroup
 
 
 class Runtime:
-    """Every process makes the same calls, in the same order."""
+    """Every process must make the same calls, in the same order."""
 
     def __init__(self, job: Job, plan: Plan, backend: Backend, group: HostGroup) -> None:
         self.job, self.plan, self.backend, self.group = job, plan, backend, group
         self.config = plan.render(job.config)
         self.placement = placement_for(plan.strategy, backend, plan.mesh, self.config)
         self.sidecars = SidecarFiles(job.base, job.chat_format, list(job.end_tokens), job.prompting)
-        self.lora_spec = job.lora_spec  # `build_model` adds the trained tokens, which the base's weights decide
+        self.lora_spec = job.lora_spec  # `build_model` adds the trained tokens, which depend on the base's weights
 
     def build_model(self, resumed: StoredAdapter | None = None) -> TransformerDecoder:
         """Builds the trained model on the meta device."""
@@ -44,19 +44,19 @@ class Runtime:
         return assemble(job.base, self.config, self.plan, self.lora_spec, job.selection)
 
     def place(self, model: TransformerDecoder) -> None:
-        """Shards a model as planned, and gives it memory on the devices."""
+        """Shards a model as planned, and allocates its parameters on the devices."""
         self.placement.arrange(model)
         WeightMap(model)  # refuses a model that could not be saved
         self.placement.place(model)
         compile_and_recompute(model, self.config, self.plan, self.backend, fp8=self.job.fp8)
 
     def load(self, model: TransformerDecoder, read: Read) -> None:
-        """Fills a placed model. Each process reads only its own slices."""
+        """Loads weights into a model that is on its devices. Each process reads only its own shards."""
         weights, held = WeightMap(model), list(self.placement.held(model))
         for name, shard in progress(held, desc="Loading weights", unit=" tensors", leave=False, delay=2):
             weights.load(name, shard, read)
         self.backend.flush()
-        self.group.barrier()  # or a slow reader would keep the others waiting in a collective, which times out
+        self.group.barrier()  # otherwise a slow reader keeps the others waiting in a collective that can time out
 
     def starting_weights(self) -> Read:
         job = self.job
@@ -65,7 +65,7 @@ class Runtime:
         return job.base.read
 
     def load_frozen(self, role: str) -> TransformerDecoder:
-        """Loads one of the method's frozen models, placed as the trained one is."""
+        """Loads one of the method's frozen models, sharded in the same way as the trained model."""
         source = self.job.frozen_models[role]
         with self.group.main_first():
             _ = source.stored
@@ -76,8 +76,8 @@ class Runtime:
         return model
 
     def forests(self, batch: PackedBatch) -> Iterator[Forest]:
-        """This process's passes, built as they are asked for, so that the host builds one while the device works."""
-        models = [each.architecture for each in (self.job.base, *self.job.frozen_models.values())]
+        """Yields this process's passes. They are built lazily, so the host builds the next while the device works."""
+        models = [source.architecture for source in (self.job.base, *self.job.frozen_models.values())]
         dtype, packer = PRECISIONS[self.config.dtype].computed, self.plan.packer
         for first in range(0, len(batch.passes), packer.data_ranks):
             own = [packer.forest(batch.passes[first + rank], *batch.samples[:1]) for rank in self.placement.data_ranks]

@@ -1,4 +1,4 @@
-"""Samples from a model that is being trained. No second engine holds weights, so nothing needs syncing."""
+"""Samples from the model that is being trained. There is no separate inference engine whose weights need syncing."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -15,11 +15,11 @@ from torchtune_neuron.generation.sampler import Completion, Sampler
 from torchtune_neuron.generation.sampling import Sampling
 from torchtune_neuron.modules import TransformerDecoder
 
-_SPARE_BYTES = 1 << 27  # for the caches, where the plan has none: less than a pass frees
+_SPARE_BYTES = 1 << 27  # for the KV cache when the plan reserves none; less than a pass frees
 
 
 class TrainedSampler:
-    """Runs a twin of the model that is neither sharded nor compiled, and that borrows its weights for a while."""
+    """Runs an unsharded, uncompiled twin of the model, which borrows the model's weights while it samples."""
 
     def __init__(self, runtime: Runtime, model: TransformerDecoder) -> None:
         job, backend = runtime.job, runtime.backend
@@ -29,23 +29,22 @@ class TrainedSampler:
         self.stop_tokens = stop_tokens(job.base.files.folder if job.base.files else None, job.chat_format)
 
     @property
-    def is_twin(self) -> bool:
-        """Whether the model is still as it was assembled. A recipe may have changed it since."""
+    def matches_model(self) -> bool:
+        """Whether the twin has the same parameters as the model. A recipe may have changed the model's modules."""
         self._runtime.placement.reshard(self._model)
-        twin, model = ({name: each.shape for name, each in x.named_parameters()} for x in (self._twin, self._model))
-        return twin == model
+        return _shapes(self._twin) == _shapes(self._model)
 
     def complete(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Completion]]:
-        """Every process gives all requests and gets all completions. Each decodes its share without the others."""
+        """Every process passes all the requests and gets all the completions, but decodes only its own portion."""
         group = self._runtime.group
         own = [request._replace(sampling=sampling) for request in requests[group.rank :: group.size]]
         with self.open() as sampler:
-            shares = group.gather(sampler.complete(own))
-        return [shares[index % group.size][index // group.size] for index in range(len(requests))]
+            by_rank = group.gather(sampler.complete(own))
+        return [by_rank[index % group.size][index // group.size] for index in range(len(requests))]
 
     @contextmanager
     def open(self) -> Iterator[Sampler]:
-        """This process's sampler, with the weights as they are now. All processes must enter, to gather the weights."""
+        """Yields this process's sampler, with the current weights. Every process must enter, to gather the weights."""
         runtime, tokenizer = self._runtime, self._runtime.job.chat_format.tokenizer
         model = SamplingModel(self._twin, runtime.backend, self.stop_tokens, tokenizer.vocab_size, tokenizer.decode)
         with self._borrowed_weights():
@@ -57,7 +56,7 @@ class TrainedSampler:
         placement.reshard(self._model)
         empty = dict(twin.named_parameters())
         for name, parameter in self._model.named_parameters():
-            # Cast once, and not for every token.
+            # Cast once here, rather than for every generated token.
             is_cast = twin.compute_dtype and parameter.dim() > 1 and parameter.dtype == torch.float32
             self._set(name, placement.whole(parameter, twin.compute_dtype if is_cast else parameter.dtype))
         try:
@@ -69,3 +68,7 @@ class TrainedSampler:
     def _set(self, name: str, values: Any) -> None:
         path, _, own = name.rpartition(".")
         setattr(self._twin.get_submodule(path), own, nn.Parameter(values, requires_grad=False))
+
+
+def _shapes(model: nn.Module) -> dict[str, torch.Size]:
+    return {name: parameter.shape for name, parameter in model.named_parameters()}

@@ -1,4 +1,4 @@
-"""The steps from a config to a runtime that a run and a bare engine share."""
+"""The setup from a config to a `Runtime`, shared by `Run` and `Engine.open`."""
 
 import torch.distributed as dist
 
@@ -15,21 +15,21 @@ from torchtune_neuron.utils.host_group import HostGroup
 
 
 def agreed_dtype(config: Config, backend: Backend, group: HostGroup) -> str:
-    """What `dtype: auto` stands for. One process finds it, since a CPU's is measured."""
+    """Resolves `dtype: auto`. Only the main process does it, because on a CPU the answer comes from a measurement."""
     return group.on_main(lambda: found_dtype(with_profiles(config), backend))
 
 
 def start_runtime(job: Job, workload: Workload, backend: Backend, group: HostGroup) -> Runtime:
-    """Plans the job in the main process, for the devices that are here, and prints the plan.
+    """Plans the job for the available devices, in the main process, and prints the plan.
 
-    From here on, use `Runtime.job`: its learning rate is final.
+    Callers must use `Runtime.job` afterwards, because it has the final learning rate.
     """
     check_optimizer(job.config)
     is_distributed = isinstance(job.config, DistributedConfig)
     strategy = backend.strategy(has_process_group=is_distributed and dist.is_initialized())
     devices = backend.devices_in_process() if strategy == "spmd" and is_distributed else group.size
     plan = group.on_main(lambda: Planner(job, workload, backend, devices, strategy).resolve())
-    job = settle_lr(job, group)  # only now, so that a job that cannot fit is refused without its weights
+    job = settle_lr(job, group)  # after planning, so that a job too large to fit is refused without its weights
     runtime = Runtime(job, plan, backend, group)
     for line in plan.summary(job.config):
         log.info(line)

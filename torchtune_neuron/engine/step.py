@@ -27,7 +27,7 @@ _FIRST_LOSS_SCALE, _STEPS_BEFORE_GROWTH = 2.0**16, 2000
 
 @dataclass
 class LossScale:
-    """Keeps fp16 gradients in range. A step that overflows is done again at a lower scale, never skipped."""
+    """Keeps fp16 gradients in range. A step that overflows is repeated at a lower scale, never skipped."""
 
     value: float = 1.0
     good_steps: int = 0
@@ -37,7 +37,7 @@ class LossScale:
         return cls(_FIRST_LOSS_SCALE if dtype == "fp16" else 1.0)
 
     def accepts(self, gradient_norm: float) -> bool:
-        if gradient_norm < float("inf") or self.value < 2**-10:  # past that, the trainer stops the run
+        if gradient_norm < float("inf") or self.value < 2**-10:  # below that scale, the trainer stops the run
             self.good_steps += 1
             if self.good_steps == _STEPS_BEFORE_GROWTH:
                 self.value, self.good_steps = self.value * 2, 0
@@ -47,7 +47,7 @@ class LossScale:
 
 
 class Step:
-    """One optimizer step. A recipe calls `backward` once for each of `passes()`, and then `update`."""
+    """One optimizer step. A recipe calls `backward` once for each of `passes()`, and then calls `update`."""
 
     _passes_left: int
     _passes_done: int
@@ -82,14 +82,14 @@ class Step:
         self._passes_left += len(batch.passes) // self._runtime.plan.mesh.data_ranks
 
     def updates(self) -> Iterator[int]:
-        """Counts the updates of a method that makes several in a step. One that overflowed in fp16 comes again."""
+        """Counts the updates of a method that makes several per step. An update that overflowed in fp16 is repeated."""
         while self._updates_done < self._runtime.job.method.updates_per_step and not self.is_cut_short:
             yield self._updates_done
 
     def passes(self, samples: Sequence[Sample] | None = None, divisor: float | None = None) -> Iterator[Forest]:
-        """Yields this process's share of the step. It ends early if the run is asked to stop.
+        """Yields a forest for each of this process's passes. It ends early if the run is asked to stop.
 
-        A recipe may train on `samples` of its own in place of the step's, and say by what their sums are divided.
+        A recipe can pass its own `samples` to replace the step's, and a `divisor` to divide their summed loss by.
         """
         runtime, placement = self._runtime, self._runtime.placement
         if samples is not None:
@@ -98,7 +98,7 @@ class Step:
             self._begin(batch, divisor or batch.counts[DIVISORS[self._per]])
         for index, forest in enumerate(runtime.forests(self._batch), self._passes_done):
             may_stop = not self._updates_done and (placement.runs_passes_in_turn or not index)
-            if may_stop and self._should_stop():  # a step with one update behind it could not be resumed
+            if may_stop and self._should_stop():  # never between a step's updates, where it could not resume
                 self.is_cut_short = True
                 return
             place = index, placement.data_ranks[0], *placement.noise_key
@@ -127,7 +127,7 @@ class Step:
     def update(self, *, only_if_finite: bool = False) -> None:
         """Sums the gradients over the ranks, clips them, and updates the weights.
 
-        With `only_if_finite` it waits for the device, and a loss or gradient that is not finite changes no weight.
+        With `only_if_finite`, it waits for the device, and skips the update if the loss or gradient is not finite.
         """
         if self.is_cut_short:
             return
@@ -136,8 +136,8 @@ class Step:
         config, placement, optimizer = self._runtime.config, self._runtime.placement, self._optimizer
         placement.reduce_gradients(self._model)
         self._measure(optimizer.parameters)
-        share = self._on_device(placement.counts_results / self._count)
-        sums = torch.where(share > 0, torch.stack(list(self.sums.values())) * share, 0)  # stand-ins' may be NaN
+        weight = self._on_device(placement.counts_results / self._count)
+        sums = torch.where(weight > 0, torch.stack(list(self.sums.values())) * weight, 0)  # unreported sums may be NaN
         square = torch.cat(self._norms).square().sum().to(sums.device) if self._norms else sums.new_zeros(())
         totals = placement.sum(torch.cat([square[None], sums]))
         unscale = self._on_device(self._divisor / self._count / self._scale.value)
@@ -152,18 +152,18 @@ class Step:
         self._updates_done += not self.overflowed
         load = {} if self._expert_load is None else load_summary(placement.sum(self._expert_load))
         self._names = [*self.sums, *load]
-        self.results = torch.cat([norm[None], totals[1:], *(each[None] for each in load.values())])
+        self.results = torch.cat([norm[None], totals[1:], *(value[None] for value in load.values())])
         self._model.zero_grad(set_to_none=not self._runtime.backend.keeps_gradients)
         self._runtime.backend.flush()
 
     def means(self) -> dict[str, float]:
-        """After the update: the mean of each sum, and `grad_norm`. It waits for the device."""
+        """Returns the mean of each sum, and `grad_norm`. Call it after `update`. It waits for the device."""
         assert self.results is not None
         norm, *means = self.results.tolist()
         return dict(zip(self._names, means, strict=True)) | {"grad_norm": norm}
 
     def _begin(self, batch: PackedBatch, divisor: float) -> None:
-        # Backward divides by the first batch's count. If more follow, the update corrects for that.
+        # Backward divides by the first batch's count. If more batches follow, `update` corrects for that.
         self._divisor, self._count = divisor, 0.0
         self._passes_left = self._passes_done = 0
         self.sums: dict[str, Tensor] = {}
@@ -176,7 +176,7 @@ class Step:
         return (self.number - 1) * self._runtime.job.method.updates_per_step + self._updates_done + 1
 
     def _with_routing(self, sums: dict[str, Tensor]) -> dict[str, Tensor]:
-        """Notes the load of the pass's experts, and adds their balance loss, as a mean over the batch's slots."""
+        """Records the experts' load in this pass, and adds their balance loss, averaged over the batch's tokens."""
         routings, self._model.routings = self._model.routings, None
         if not routings:
             return sums
@@ -184,14 +184,17 @@ class Step:
         self._expert_load = load if self._expert_load is None else self._expert_load + load
         if not (weight := self._runtime.job.router_loss_weight):
             return sums
-        samples = (sample for each in self._batch.passes for sample in each)
+        samples = (sample for one_pass in self._batch.passes for sample in one_pass)
         slots = sum(len(sequence.inputs) for sample in samples for sequence in sample.sequences)
         balance = routings[-1].balance_loss() * (self._batch_count / slots)
         return sums | {"loss": sums["loss"] + weight * balance, "router_loss": balance}
 
     def _backward_with_updates(self, loss: Tensor) -> None:
         if self._passes_left:
-            raise TuneError(f"Step {self.number} needs several passes, which optimizer.in_backward cannot do.")
+            raise TuneError(
+                f"Step {self.number} needs several passes (micro-batches), which optimizer.in_backward cannot do. "
+                "Lower the batch size, or turn optimizer.in_backward off."
+            )
 
         def update(name: str, parameter: nn.Parameter) -> None:
             self._measure({name: parameter})
@@ -200,18 +203,18 @@ class Step:
 
         self._optimizer.begin(self.number, self.lr_factor, None)
         parameters = self._optimizer.parameters.items()
-        hooks = [each.register_post_accumulate_grad_hook(partial(update, name)) for name, each in parameters]
+        hooks = [parameter.register_post_accumulate_grad_hook(partial(update, name)) for name, parameter in parameters]
         loss.backward()
         for hook in hooks:
             hook.remove()
 
     def _measure(self, parameters: dict[str, nn.Parameter]) -> None:
-        """Notes the norms of their gradients, as far as this process counts them."""
+        """Records the gradient norms of the shards that this process is responsible for."""
         placement = self._runtime.placement
-        shards = (placement.shard(name, each.grad) for name, each in parameters.items() if each.grad is not None)
+        shards = (placement.shard(name, value.grad) for name, value in parameters.items() if value.grad is not None)
         if gradients := [shard.values for shard in shards if shard.is_primary and shard.values.numel()]:
             self._norms.append(self._runtime.backend.norms(gradients))
 
     def _on_device(self, number: float) -> Tensor:
-        """Puts a number in a tensor, since a device may compile a Python number into its program."""
+        """Wraps a number in a tensor, because a compiler could bake a Python number into its program."""
         return transfers.to_device(torch.tensor([number], dtype=torch.float32), self._runtime.backend.device)[0]

@@ -1,4 +1,4 @@
-"""Finds the tokens whose rows of the embedding and the head are trained beside an adapter."""
+"""Finds the tokens whose input and output embeddings are trained along with a LoRA adapter."""
 
 from dataclasses import replace
 
@@ -17,18 +17,18 @@ def with_trained_tokens(job: Job, lora_spec: LoRASpec, resumed: StoredAdapter | 
         if replace(resumed.lora_spec, dropout=lora_spec.dropout) != lora_spec:
             raise UserError(f"{resumed.files.name} was saved with other lora settings: {resumed.lora_spec}.")
         return lora_spec
-    tokenizer, asked = job.chat_format.tokenizer, job.config.lora.train_tokens
+    tokenizer, requested = job.chat_format.tokenizer, job.config.lora.train_tokens
     untrained = find_untrained(job)
-    chosen = set(untrained) if asked == "auto" else {_token_id(job, text) for text in asked}
+    chosen = set(untrained) if requested == "auto" else {_token_id(job, text) for text in requested}
     new = range(job.base.original_vocab_size, job.base.architecture.vocab_size)
     tokens = tuple(sorted({*lora_spec.tokens, *chosen, *new}))
     if frozen := [tokenizer.decode([token]) for token in untrained if token not in tokens]:
         raise UserError(
-            f"The data uses {', '.join(frozen)}, whose rows were never trained and would stay frozen. "
+            f"The data uses {', '.join(frozen)}, whose embeddings were never trained and would stay frozen. "
             "Add them to lora.train_tokens, or leave it at auto."
         )
     if tokens:
-        log.info(f"The rows of these tokens are trained too: {_shown(job, tokens)}")
+        log.info(f"The embeddings of these tokens are trained too: {_shown(job, tokens)}")
     return replace(lora_spec, tokens=tokens)
 
 

@@ -1,4 +1,4 @@
-"""Writes a placed model as a Hugging Face folder or a PEFT adapter. Every process writes its own part."""
+"""Writes a model as a Hugging Face folder or a PEFT adapter. Every process writes its own shards."""
 
 from collections.abc import Iterator
 from functools import cached_property
@@ -20,7 +20,7 @@ from torchtune_neuron.utils.hub import ModelFiles
 
 
 class ModelWriter:
-    """Writes a model's folders. `summary` is the sentence for a folder's model card."""
+    """Writes a model's folders. In each method, `summary` is the sentence for the folder's model card."""
 
     def __init__(self, runtime: Runtime, model: TransformerDecoder) -> None:
         self._runtime, self._model = runtime, model
@@ -38,24 +38,28 @@ class ModelWriter:
 
     @property
     def exports_as_trained(self) -> bool:
-        """Whether a checkpoint's weights are those of the final model, byte for byte."""
+        """Whether a checkpoint's weights are byte-identical to the final model's."""
         return all(dtype == self.trained_dtype for dtype in self._final_dtypes().values())
 
     def shards(self) -> dict[str, Shard]:
-        """This process's parts of what `write` writes."""
+        """Returns this process's shards of the tensors that `write` writes."""
         runtime, pieces = self._runtime, self.weight_map.pieces
         shards = dict(runtime.placement.held(self._model))
         if not runtime.lora_spec:
             return shards
         trained = runtime.placement.trainable(self._model)
-        return {k: v for k, v in shards.items() if k in trained or pieces[k][0].name.startswith(PEFT_PREFIX)}
+        return {
+            name: shard
+            for name, shard in shards.items()
+            if name in trained or pieces[name][0].name.startswith(PEFT_PREFIX)
+        }
 
     def write(
         self, folder: Path, summary: str, *, as_trained: bool = False, shards: dict[str, Shard] | None = None
     ) -> None:
-        """Writes the whole model, by default in its base's dtypes, or under LoRA the adapter as it is trained.
+        """Writes the whole model, by default in the base model's dtypes. Under LoRA, writes the adapter, unrounded.
 
-        Given copies of its `shards`, it touches no device and calls no collective.
+        When it is given copies of the `shards`, it uses no device and no collective, so a thread can call it.
         """
         runtime, base, shards = self._runtime, self._runtime.job.base, shards or self.shards()
         if runtime.lora_spec:

@@ -1,4 +1,4 @@
-"""Runs side by side: the settings that differ, the scores and the curves."""
+"""Compares runs side by side: the settings that differ, the scores and the curves."""
 
 import json
 import os
@@ -24,7 +24,7 @@ _WIDEST_VALUE = 40
 
 
 class RunRecord:
-    """What a run has written, whether or not it has finished."""
+    """The settings, metrics and scores that a run has written, whether or not it has finished."""
 
     def __init__(self, folder: Path) -> None:
         run = RunFolder(folder)
@@ -34,7 +34,7 @@ class RunRecord:
         self.metrics = list(map(numbers, run.metrics.lines()))
         result = Result.of(run)
         self.is_finished = result is not None
-        self.validation = result.validation if result else {}  # of the weights in `final/`
+        self.validation = result.validation if result else {}  # for the weights in `final/`
         stored = _stored_scores(run.scores_file)
         if stored is None:
             log.warning(f"{run.scores_file} is damaged, so its scores are left out. Run `tune eval` again.")
@@ -44,7 +44,7 @@ class RunRecord:
         return curve_of(self.metrics, name)
 
     def outcome(self, common: str) -> dict[str, str]:
-        """Its rows of the table. Scored files are named without the folder `common`."""
+        """Returns the run's cells of the comparison, by label. The prefix `common` is removed from file names."""
         losses, validated = list(self.curve("loss").values()), self.curve("val_loss")
         last = losses[-max(1, len(losses) // 10) :]
         steps = f"{max(self.curve('step'), default=0):,}"
@@ -67,7 +67,7 @@ class RunRecord:
 
 
 def record_scores(folder: Path, source: str, options: list[str], scores: dict[str, Any]) -> None:
-    """Keeps `tune eval`'s scores of a run's final model in its folder, by the data and the options that chose rows."""
+    """Stores `tune eval`'s scores in a run's folder, under the dataset and the options that they were computed with."""
     file = RunFolder(folder).scores_file
     stored, path = _stored_scores(file), Path(source).expanduser().resolve()
     data = hide(" ".join([str(path) if path.exists() else source, *sorted(options)]))
@@ -76,34 +76,39 @@ def record_scores(folder: Path, source: str, options: list[str], scores: dict[st
     try:
         if stored is None:
             aside = file.rename(file.with_name(f"{file.name}.damaged-{time.strftime('%Y%m%d-%H%M%S')}"))
-            log.warning(f"{file} is damaged. It is now {aside.name}.")
+            log.warning(f"{file} is damaged, and was renamed to {aside.name}.")
         write_text(file, json.dumps({"format_version": _FORMAT, "scores": entries}, indent=2) + "\n")
     except OSError as error:
         log.warning(f"Cannot write to {folder} ({error.strerror}), so `tune compare` will not show these scores.")
 
 
 def short_names(folders: Sequence[str | Path]) -> list[str]:
-    """Each path without the folders that all lie in."""
-    paths = [os.path.abspath(each) for each in folders]
+    """Returns each path relative to the folder that contains them all."""
+    paths = [os.path.abspath(folder) for folder in folders]
     if len(set(paths)) < len(paths):
         raise UserError("A run is named twice.")
-    return [os.path.relpath(path, os.path.commonpath([os.path.dirname(each) for each in paths])) for path in paths]
+    common = os.path.commonpath([os.path.dirname(path) for path in paths])
+    return [os.path.relpath(path, common) for path in paths]
 
 
 def comparison(runs: list[RunRecord]) -> str:
     keys = dict.fromkeys(key for run in runs for key in run.settings if key not in _BOOKKEEPING)
     values = {key: [run.settings.get(key) for run in runs] for key in keys}
-    rows = [[key, *_shown(each)] for key, each in values.items() if any(value != each[0] for value in each)]
-    folders = [os.path.abspath(x["folder"]) for run in runs for data, x in run.scores.items() if os.path.isabs(data)]
+    rows = [[key, *_shown(row)] for key, row in values.items() if any(value != row[0] for value in row)]
+    folders = [
+        os.path.abspath(entry["folder"]) for run in runs for data, entry in run.scores.items() if os.path.isabs(data)
+    ]
     outcomes = [run.outcome(os.path.join(os.path.commonpath(folders or ["."]), "")) for run in runs]
-    names = dict.fromkeys(name for each in outcomes for name in each)
-    scores = [[name, *(each.get(name, "-") for each in outcomes)] for name in names]
+    names = dict.fromkeys(name for outcome in outcomes for name in outcome)
+    scores = [[name, *(outcome.get(name, "-") for outcome in outcomes)] for name in names]
     return table([["", *short_names([run.folder for run in runs])], *rows, [""] * (len(runs) + 1), *scores])
 
 
 def draw_comparison(runs: list[RunRecord], picture: Path) -> None:
-    lead = "reward" if all(run.curve("reward") for run in runs) else "loss"
-    measures = [name for name in (lead, f"val_{lead}", "lr") if any(run.curve(name) for run in runs)] or [lead]
+    headline = "reward" if all(run.curve("reward") for run in runs) else "loss"
+    measures = [name for name in (headline, f"val_{headline}", "lr") if any(run.curve(name) for run in runs)] or [
+        headline
+    ]
     labelled = dict(zip(short_names([run.folder for run in runs]), runs, strict=True))
     panels = {name: {label: run.curve(name) for label, run in labelled.items()} for name in measures}
     try:
@@ -114,7 +119,7 @@ def draw_comparison(runs: list[RunRecord], picture: Path) -> None:
 
 
 def _stored_scores(file: Path) -> dict[str, Any] | None:
-    """The scores by their data, or None if the file is damaged."""
+    """Returns the stored scores by dataset, or None if the file is damaged."""
     try:
         stored = read_json_if_present(file)
     except UserError:
@@ -138,13 +143,13 @@ def _are_scores(entry: Any) -> bool:
 
 def _flattened(values: dict[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for name, value in values.items():
-        if isinstance(value, list) and any(isinstance(each, dict) for each in value):
+        if isinstance(value, list) and any(isinstance(item, dict) for item in value):
             value = dict(enumerate(value))
         yield from _flattened(value, f"{prefix}{name}.") if isinstance(value, dict) else [(f"{prefix}{name}", value)]
 
 
 def _shown(values: list[Any]) -> list[str]:
-    """Values as cells. Long ones are shown from near the place where they first differ."""
+    """Formats values as table cells. Long values are shown from just before the point where they first differ."""
     texts = ["-" if x is None else x if isinstance(x, str) and x.isprintable() else json.dumps(x) for x in values]
     if max(map(len, texts)) <= _WIDEST_VALUE:
         return texts

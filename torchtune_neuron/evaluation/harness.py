@@ -1,4 +1,4 @@
-"""Standard tasks through lm-eval. The choices of a question share its context, which is computed once."""
+"""Runs lm-eval's tasks. The choices of a question share its context, which is computed only once."""
 
 from typing import Any
 
@@ -27,15 +27,15 @@ class _Model(LM):
     def loglikelihood(self, requests: list[Any]) -> list[tuple[float, bool]]:
         pairs = []
         for context, continuation in (request.args for request in requests):
-            # Spaces that end the context belong to the first token of what follows.
+            # Trailing spaces in the context belong to the first token of the continuation.
             start = len(self._encode(context.rstrip()))
-            pairs.append((self._encode(context + continuation, opens=not context.strip()), start))
+            pairs.append((self._encode(context + continuation, force_bos=not context.strip()), start))
         return self._scores(pairs)
 
     def loglikelihood_rolling(self, requests: list[Any]) -> list[float]:
         totals = []
         for request in requests:
-            ids = self._encode(request.args[0], opens=True)
+            ids = self._encode(request.args[0], force_bos=True)
             windows = [(ids[start : start + self._context], 1) for start in range(0, len(ids) - 1, self._context - 1)]
             totals.append(sum(score for score, _ in self._scores(windows)))
         return totals
@@ -48,48 +48,42 @@ class _Model(LM):
             limits.append(limit)
             stops.append([until] if isinstance(until, str) else until)
         completions = complete(self._loaded, prompts, limits, stop_strings=stops)
-        texts = (text_of(self._loaded, each.tokens) for each in completions)
+        texts = (text_of(self._loaded, completion.tokens) for completion in completions)
         return [before_stop_string(text, own) for text, own in zip(texts, stops, strict=True)]
 
-    def _encode(self, text: str, *, opens: bool = False) -> list[int]:
+    def _encode(self, text: str, *, force_bos: bool = False) -> list[int]:
         """Tokenizes a text.
 
-        With `opens`, some token comes first even if the model has no BOS, so that all of `text` is predicted.
+        With `force_bos`, a start token comes first even if the model adds none, so that all of `text` is predicted.
         """
         tokenizer = self._tokenizer
         first = tokenizer.named_id("bos_token" if "bos_token" in tokenizer.named_tokens else "eos_token") or 0
         ids = tokenizer.encode(text)
-        return [first, *ids] if tokenizer.adds_bos or opens or not text else ids
+        return [first, *ids] if tokenizer.adds_bos or force_bos or not text else ids
 
     @torch.no_grad()
     def _scores(self, sequences: list[tuple[list[int], int]]) -> list[tuple[float, bool]]:
-        """For each sequence's tokens from its given start: their log-probability, and whether all are the likeliest."""
+        """Scores each sequence from its start index: the summed log-probability, and whether greedy decoding agrees."""
         if not sequences:
             return []
-        samples = [
-            Sample(
-                [
-                    TokenSequence(
-                        np.array(ids[-self._context :]),
-                        (np.arange(len(ids)) >= min(start, len(ids) - 1))[-self._context :],
-                    )
-                ],
-                index,
-            )
-            for index, (ids, start) in enumerate(sequences)
-        ]
+        samples = []
+        for index, (ids, start) in enumerate(sequences):
+            is_target = np.arange(len(ids)) >= min(start, len(ids) - 1)
+            sequence = TokenSequence(np.array(ids[-self._context :]), is_target[-self._context :])
+            samples.append(Sample([sequence], index))
         scores = [(0.0, False)] * len(samples)
         for group in cut_into_passes(samples, TOKENS_PER_PASS):
             forest = on_device(self._loaded, group)
             log_probs, misses = (
-                forest.sum_by_answer(each)[:, 0].tolist() for each in self._loaded.model(forest, _read)
+                forest.sum_by_answer(values)[:, 0].tolist()
+                for values in self._loaded.model(forest, _log_probs_and_misses)
             )
             for sample, log_prob, missed in zip(group, log_probs, misses, strict=True):
                 scores[sample.index] = (log_prob, not missed)
         return scores
 
 
-def _read(logits: TargetLogits) -> tuple[torch.Tensor, torch.Tensor]:
+def _log_probs_and_misses(logits: TargetLogits) -> tuple[torch.Tensor, torch.Tensor]:
     starts = range(0, logits.hidden.shape[1], logits.chunk_size)
     likeliest = torch.cat([logits.at(slice(start, start + logits.chunk_size)).argmax(-1) for start in starts])
     return logits.log_probs(), (likeliest != logits.targets.token).float()

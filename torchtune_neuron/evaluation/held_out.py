@@ -1,4 +1,4 @@
-"""Reads data for a saved model in the way that its run read the training data."""
+"""Reads a dataset for a saved model in the same way that the model's run read its training data."""
 
 from collections.abc import Collection
 
@@ -10,10 +10,14 @@ from torchtune_neuron.data.dataset import Dataset
 from torchtune_neuron.data.preparing import prepare_data
 from torchtune_neuron.evaluation.coverage import require_enough_rows
 from torchtune_neuron.generation.loading import SavedModel
+from torchtune_neuron.tokenizers import load_tokenizer
+from torchtune_neuron.utils.console import log
 from torchtune_neuron.utils.errors import UserError
 
-_DATA_KEYS = ("dataset", "max_seq_len", "on_bad_row", "max_lost_share")
-_RIVALS = {"format": ("columns", "prompt_style"), "columns": ("format",), "prompt_style": ("format",)}
+# Every top-level key that an error about the data can suggest must be here.
+_DATA_KEYS = ("dataset", "max_seq_len", "on_bad_row", "max_lost_share", "chat_template", "chat_template_kwargs")
+# Setting an option also keeps these options of the run from being applied, since they would conflict with it.
+_CONFLICTS = {"format": ("columns", "prompt_style"), "columns": ("format",), "prompt_style": ("format",)}
 
 
 def require_data_keys(keys: Collection[str], command: str) -> None:
@@ -21,23 +25,38 @@ def require_data_keys(keys: Collection[str], command: str) -> None:
         raise UserError(f"{command} does not use '{unused[0]}'. It takes {', '.join(_DATA_KEYS)}.")
 
 
-def read_like(finetuned: SavedModel, config: Config, model: SavedModel, rows: Rows = "chats") -> Dataset:
-    """The config's dataset, tokenized for `model`, with those options of `finetuned` that the config does not set.
+def apply_template_keys(model: SavedModel, config: Config) -> None:
+    """Makes `model` use the config's `chat_template` and `chat_template_kwargs`, if they are set."""
+    if config.chat_template:
+        log.warning(
+            f"The model is prompted with chat_template={config.chat_template}. "
+            "It may answer badly if it was trained with another template."
+        )
+        tokenizer = load_tokenizer(model.chat_format.folder)  # a new one, since a template may add tokens to it
+        model.chat_format = (model.prompting or Prompting()).chat_format(tokenizer, config.chat_template)
+    if config.chat_template_kwargs:
+        chat_format = model.chat_format
+        model.chat_format = chat_format.with_defaults(chat_format.system_prompt, config.chat_template_kwargs)
 
-    A model that was trained here is asked with its own system prompt, and any other with that of `finetuned`.
+
+def read_like(finetuned: SavedModel, config: Config, model: SavedModel, rows: Rows = "chats") -> Dataset:
+    """Tokenizes the config's dataset for `model`. Options that the config does not set come from `finetuned`'s run.
+
+    A model that this package trained gets its own system prompt, and any other model gets that of `finetuned`.
     """
-    asking = model.prompting or finetuned.prompting or Prompting()
-    for section, asked in zip(as_list(config.dataset), as_list(config.asked["dataset"]), strict=True):
-        given, options = set(asked) if isinstance(asked, dict) else set(), finetuned.dataset_options
+    prompting = model.prompting or finetuned.prompting or Prompting()
+    for section, written in zip(as_list(config.dataset), as_list(config.asked["dataset"]), strict=True):
+        given, options = set(written) if isinstance(written, dict) else set(), finetuned.dataset_options
         if section.columns and not any(section.columns.values()):  # these only name columns to ignore
             given.discard("columns")
             options["columns"] = options.get("columns", {}) | section.columns
-        if asking.replaces_system_prompt:
-            options["system_prompt"] = asking.system_prompt or ""
+        if prompting.replaces_system_prompt:
+            options["system_prompt"] = prompting.system_prompt or ""
         for name, value in options.items():
-            if not given & {name, *_RIVALS.get(name, ())}:
+            if not given & {name, *_CONFLICTS.get(name, ())}:
                 setattr(section, name, value)
-    chat_format = model.chat_format.with_defaults(asking.system_prompt, asking.chat_template_kwargs)
+    variables = {**prompting.chat_template_kwargs, **config.chat_template_kwargs}
+    chat_format = model.chat_format.with_defaults(prompting.system_prompt, variables)
     max_seq_len = config.max_seq_len or model.base.architecture.max_seq_len
     dataset = prepare_data(config, chat_format, max_seq_len, rows, to_score=True).train
     if not dataset.kind.only_prompts:

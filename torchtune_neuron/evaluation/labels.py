@@ -1,4 +1,4 @@
-"""Scores for answers that are labels: macro F1, the worst classes and the commonest confusions."""
+"""Scores for answers that are class labels: macro F1, the worst classes and the most common confusions."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -10,14 +10,14 @@ _LONGEST_LABEL, _FEWEST_REPEATS, _LISTED = 80, 1.5, 5
 
 
 def are_labels(answers: Sequence[str]) -> bool:
-    """Whether answers are short lines that recur."""
+    """Returns whether the answers look like class labels: short single lines that repeat."""
     classes = set(answers)
-    is_short = all(len(each) <= _LONGEST_LABEL and "\n" not in each for each in classes)
+    is_short = all(len(label) <= _LONGEST_LABEL and "\n" not in label for label in classes)
     return is_short and 1 < len(classes) <= len(answers) / _FEWEST_REPEATS
 
 
 class Labels:
-    """The classes are the expected answers. Any other answer misses its row's class, and counts for none."""
+    """The classes are the expected answers. Any other answer is a miss for its row's class, and belongs to no class."""
 
     def __init__(self, expected: Sequence[str], generated: Sequence[str]) -> None:
         self._pairs, self._names = list(zip(expected, generated, strict=True)), sorted(set(expected))
@@ -34,14 +34,16 @@ class Labels:
             {"label": name, "f1": 2 * right / (expected + generated), "right": right, "rows": expected}
             for name, right, expected, generated in counts
         ]
-        return sorted((each for each in classes if each["f1"] < 1), key=lambda x: (x["f1"], -x["rows"]))[:_LISTED]
+        return sorted((entry for entry in classes if entry["f1"] < 1), key=lambda entry: (entry["f1"], -entry["rows"]))[
+            :_LISTED
+        ]
 
     def confusions(self) -> list[dict[str, Any]]:
         wrong = Counter(pair for pair in self._pairs if pair[0] != pair[1])
         return [{"expected": a, "generated": b, "rows": count} for (a, b), count in wrong.most_common(_LISTED)]
 
     def _counts(self, rows: np.ndarray) -> np.ndarray:
-        """For each class, how often it was right, expected and generated."""
+        """Counts, for each class, how often it was predicted correctly, expected and generated."""
         expected, generated, size = self._expected[rows], self._generated[rows], len(self._names)
         found = (expected[expected == generated], expected, generated)
-        return np.stack([np.bincount(each, minlength=size)[:size] for each in found])
+        return np.stack([np.bincount(classes, minlength=size)[:size] for classes in found])

@@ -1,4 +1,4 @@
-"""Loss, perplexity, exact match and the scores of labels, on held-out data."""
+"""Computes loss, perplexity, exact match and label scores on held-out data."""
 
 import math
 from dataclasses import dataclass, field
@@ -20,7 +20,7 @@ from torchtune_neuron.generation.sampler import TOKENS_PER_PASS
 from torchtune_neuron.generation.thinking import Answered, Answerer
 from torchtune_neuron.utils.console import progress
 
-_SAMPLES_AT_ONCE, _TURNS_THAT_TELL_LABELS = 256, 4096
+_SAMPLES_AT_ONCE, _TURNS_CHECKED_FOR_LABELS = 256, 4096
 THOUGHT_TOKENS = 4096
 
 
@@ -37,7 +37,7 @@ class Turn(NamedTuple):
 @dataclass
 class Scores:
     losses: np.ndarray  # summed over each sample
-    trained: np.ndarray  # each sample's tokens
+    trained: np.ndarray  # each sample's number of trained tokens
     unscored: dict[str, int] = field(default_factory=dict)
     turns: list[Turn] = field(default_factory=list)
     has_labels: bool = False
@@ -50,33 +50,33 @@ class Scores:
         scores: dict[str, Any] = {"samples": count, **self.unscored, "loss": loss(np.arange(count))}
         intervals = {"loss": bootstrap(loss, count)}
         scores["perplexity"], *intervals["perplexity"] = (
-            math.exp(min(each, 700)) for each in (scores["loss"], *intervals["loss"])
+            math.exp(min(value, 700)) for value in (scores["loss"], *intervals["loss"])
         )
         scores["exact_match"] = None
         answers = [turn.answered for turn in self.turns]
         if answers:
             scores["exact_match"], intervals["exact_match"] = self._exact_match()
-        if self.has_labels and (labelled := [each for each in answers if not each.expected.calls]):
-            labels = Labels([each.expected.text for each in labelled], list(map(_label_given, labelled)))
+        if self.has_labels and (labelled := [answer for answer in answers if not answer.expected.calls]):
+            labels = Labels([answer.expected.text for answer in labelled], list(map(_label_given, labelled)))
             scores["macro_f1"] = labels.macro_f1(np.arange(len(labelled)))
             intervals["macro_f1"] = bootstrap(labels.macro_f1, len(labelled), highest=1.0)
             scores |= {"worst_classes": labels.worst_classes(), "confusions": labels.confusions()}
         if answers:
-            cut_off = [each.generated for each in answers if each.is_cut_off]
+            cut_off = [answer.generated for answer in answers if answer.is_cut_off]
             scores |= {"replies": len(answers), "cut_off": len(cut_off)}
-            scores["cut_off_in_thought"] = sum(each.answer is None for each in cut_off)
+            scores["cut_off_in_thought"] = sum(reply.answer is None for reply in cut_off)
         return scores | {"intervals": intervals}
 
     def _exact_match(self) -> tuple[float, list[float]]:
-        """The share of turns that are right. Those of one chat are not independent, so whole chats are resampled."""
+        """Returns the fraction of correct turns and its interval. Turns are correlated, so whole chats are resampled."""
         chats = np.unique([turn.sample for turn in self.turns], return_inverse=True)[1]
         turns, right = np.bincount(chats), np.bincount(chats, [turn.answered.is_right for turn in self.turns])
 
-        def share(rows: np.ndarray) -> float:
+        def fraction(rows: np.ndarray) -> float:
             return float(right[rows].sum() / turns[rows].sum())
 
-        interval = bootstrap(share, len(turns), highest=1.0) if turns.max() > 1 else wilson(right.sum(), len(turns))
-        return share(np.arange(len(turns))), list(map(float, interval))
+        interval = bootstrap(fraction, len(turns), highest=1.0) if turns.max() > 1 else wilson(right.sum(), len(turns))
+        return fraction(np.arange(len(turns))), list(map(float, interval))
 
 
 def _label_given(answered: Answered) -> str:
@@ -94,8 +94,8 @@ def evaluate(
 ) -> Scores:
     """Scores a model on a dataset.
 
-    The loss covers every trained token. Exact match compares each trained turn with a greedy reply to the turns
-    before it, by its answer and its tool calls.
+    The loss covers every trained token. For exact match, the model replies greedily to the turns before each trained
+    turn, and the reply's answer and tool calls are compared with that turn's.
     """
     count = min(limit or len(dataset), len(dataset))
     scores = Scores(np.zeros(count), dataset.trained[:count], unscored_rows(dataset))
@@ -108,14 +108,16 @@ def evaluate(
                 indices, sums = forest.samples.cpu(), forest.sum_by_answer(loaded.model(forest)).sum(1).cpu()
                 scores.losses[indices[indices >= 0].numpy()] = -sums[indices >= 0].numpy()
             if generates:
-                asked = [(each.index, *turn) for each in samples for turn in enumerate(each.exchanges())]
-                answers = answerer.answer([exchange for _, _, exchange in asked], thought_tokens)
-                for (index, number, _), answered in zip(asked, answers, strict=True):
+                turns = [(sample.index, *turn) for sample in samples for turn in enumerate(sample.exchanges())]
+                answers = answerer.answer([exchange for _, _, exchange in turns], thought_tokens)
+                for (index, number, _), answered in zip(turns, answers, strict=True):
                     scores.turns.append(Turn(index, int(dataset.rows[index]), number, answered))
             bar.update(len(samples))
     scores.turns.sort(key=lambda turn: turn.row)
     if scores.turns:
-        exchanges = (each for index in range(len(dataset)) for each in dataset[index].exchanges())
-        expected = (answerer.read(x, y.tolist()) for x, y in islice(exchanges, _TURNS_THAT_TELL_LABELS))
-        scores.has_labels = are_labels([each.text for each in expected if not each.calls])
+        exchanges = (exchange for index in range(len(dataset)) for exchange in dataset[index].exchanges())
+        expected = (
+            answerer.read(prompt, answer.tolist()) for prompt, answer in islice(exchanges, _TURNS_CHECKED_FOR_LABELS)
+        )
+        scores.has_labels = are_labels([reply.text for reply in expected if not reply.calls])
     return scores

@@ -1,4 +1,4 @@
-"""Trains a tiny model as a real run would on a machine's devices, and compares it with the CPU's plainest path."""
+"""Trains a tiny model on a machine's devices as a real run would, and compares it with plain fp32 on the CPU."""
 
 import json
 import random
@@ -30,11 +30,11 @@ _MODEL = (
     "{_component_: torchtune_neuron.models.llama3_2.llama3_2_1b, num_hidden_layers: 2, hidden_size: 256, "
     f"intermediate_size: 512, num_attention_heads: 8, num_key_value_heads: 2, vocab_size: {_VOCABULARY}}}"
 )
-_USUAL_PARAMETERS = 8 * 10**9  # the layout is that which the machine's profile gives a model of this size
+_USUAL_PARAMETERS = 8 * 10**9  # the check uses the layout that the machine's profile gives a model this size
 
 
 def compare_with_cpu(backend: Backend, processes: int) -> Iterator[tuple[str, bool]]:
-    """Yields findings on a device, each with whether it is as it should be."""
+    """Yields a line for each check of the device, with whether the check passed."""
     cases = [["packing=tree", "dtype=fp32"], ["packing=tree", "dtype=mixed"], ["packing=none", "dtype=mixed"]]
     if backend.has_static_flash:
         cases.append(["packing=tree", "dtype=mixed", "hardware.flash_calls=2"])
@@ -48,7 +48,7 @@ def compare_with_cpu(backend: Backend, processes: int) -> Iterator[tuple[str, bo
         write_json(
             folder / "jobs.json", {str(folder / str(n)): [*task, *placed, *case] for n, case in enumerate(cases)}
         )
-        # The device goes first: autograd counts the devices once, at its first backward.
+        # Train on the device first, because autograd counts the devices only once, at its first backward.
         failure = _train_all(folder / "jobs.json", backend, processes)
         _train(folder / "cpu", [*task, "device=cpu", "dtype=fp32", "packing=none", "tokens_per_pass=1"])
         for number, case in enumerate(cases):
@@ -58,7 +58,7 @@ def compare_with_cpu(backend: Backend, processes: int) -> Iterator[tuple[str, bo
                 return
             seen, pairs = read_json(output / "seen.json"), zip(_results(output), _results(folder / "cpu"), strict=True)
             errors = [((ours - theirs).norm() / theirs.norm()).item() for ours, theirs in pairs]
-            is_close = all(each < (2e-3 if "dtype=fp32" in case else 5e-2) for each in errors)
+            is_close = all(error < (2e-3 if "dtype=fp32" in case else 5e-2) for error in errors)
             yield f"{label} ({seen['path']}): losses differ by {errors[0]:.1e}, gradients by {errors[1]:.1e}", is_close
             late = seen["compilations"][-1] - seen["compilations"][_WARM_UP - 1]
             yield f"{label}: {seen['compilations'][-1]} compilations, {late} of them after warm-up", not late
@@ -78,7 +78,7 @@ def _write_task(folder: Path, count: int) -> list[str]:
 
 
 def _results(output: Path) -> tuple[Tensor, Tensor]:
-    """A run's losses, and its first gradient, of which AdamW's first moment is then a tenth."""
+    """Returns a run's losses, and AdamW's first moment after step 1, which is a tenth of the first gradient."""
     run = RunFolder(output)
     losses = [line["loss"] for line in run.metrics.lines()]
     moments = load_file(run.checkpoint(1) / RESUME_FOLDER / "exp_avg.safetensors")
@@ -86,11 +86,11 @@ def _results(output: Path) -> tuple[Tensor, Tensor]:
 
 
 def _train_all(jobs: Path, backend: Backend, processes: int) -> str:
-    """Runs the jobs until one fails, and returns the end of its traceback."""
+    """Runs the jobs until one fails, and returns the end of that failure's traceback."""
     if processes == 1:
         try:
             _train_each(jobs)
-        except Exception:  # a failure is a finding
+        except Exception:  # a failure goes into the report
             return _last_lines(traceback.format_exc())
         return ""
     backend.configure_environment(processes)
@@ -100,7 +100,7 @@ def _train_all(jobs: Path, backend: Backend, processes: int) -> str:
     with Child("torch.distributed.run", arguments, on_stderr=printed.append) as child:
         child.wait()
         failures = child.failures()
-    # The first failure is the cause of the others. A process that crashed reports none.
+    # The first failure causes the others. A process that crashed reports no failure, so fall back to its output.
     return _last_lines(failures[0] if failures else "".join(printed))
 
 
@@ -135,7 +135,7 @@ def _train(output: Path, overrides: list[str]) -> None:
             write_json(output / "seen.json", seen | {"fallbacks": run.backend.fallbacks()})
 
 
-if __name__ == "__main__":  # one of several processes
+if __name__ == "__main__":  # a worker that torchrun started
     try:
         backend_for(sys.argv[2]).start(with_process_group=True)
         _train_each(Path(sys.argv[1]))

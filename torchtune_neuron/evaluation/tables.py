@@ -1,4 +1,4 @@
-"""Scores and settings as text in columns."""
+"""Formats scores and settings as text tables."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -17,7 +17,7 @@ def table(rows: list[list[str]]) -> str:
 
 
 def score_cell(scores: dict[str, Any], name: str) -> str:
-    """A score, with its interval if it has one."""
+    """Formats a score, with its confidence interval if it has one."""
     if scores.get(name) is None:
         return "-"
     style = _STYLES.get(name, "," if isinstance(scores[name], int) else ".4f")
@@ -26,25 +26,25 @@ def score_cell(scores: dict[str, Any], name: str) -> str:
 
 
 def score_names(results: list[dict[str, Any]]) -> list[str]:
-    """The scores to show. Counts that say nothing are left out."""
+    """Returns the names of the scores to show, leaving out counts that are zero or redundant."""
 
     def is_shown(name: str, scores: dict[str, Any]) -> bool:
         if name == "replies":
             return bool(scores[name] != scores.get("samples"))
         return isinstance(scores[name], int | float) and not (name in _SHOWN_UNLESS_ZERO and scores[name] == 0)
 
-    return list({name: None for each in results for name in each if is_shown(name, each)})
+    return list({name: None for scores in results for name in scores if is_shown(name, scores)})
 
 
 def score_report(results: dict[str, dict[str, Any]]) -> Iterator[str]:
-    """The lines that `tune eval` prints for its models."""
+    """Yields the lines that `tune eval` prints for its models."""
     names = score_names(list(results.values()))
-    rows = [[name.replace("_", " "), *(score_cell(each, name) for each in results.values())] for name in names]
+    rows = [[name.replace("_", " "), *(score_cell(scores, name) for scores in results.values())] for name in names]
     yield table([["", *results], *rows])
-    if any("intervals" in each for each in results.values()):
+    if any("intervals" in scores for scores in results.values()):
         yield "In brackets: 95% intervals."
-    if any(each.get("cut_off_in_thought") for each in results.values()):
-        yield "A reply that is cut off in its thought has no answer, and is wrong. --thought-tokens gives more room."
+    if any(scores.get("cut_off_in_thought") for scores in results.values()):
+        yield "A reply that is cut off while reasoning has no answer, and counts as wrong. Try more --thought-tokens."
     for model, scores in results.items():
         if model != "base" and scores.get("confusions"):
             yield f"\nWorst classes of {model}:"
@@ -52,7 +52,7 @@ def score_report(results: dict[str, dict[str, Any]]) -> Iterator[str]:
             yield table(
                 [["", repr(x["label"]), f"F1 {x['f1']:.0%}", f"{x['right']} of {x['rows']} right"] for x in worst]
             )
-            yield "Commonest confusions:"
+            yield "Most common confusions:"
             mixed = scores["confusions"]
             yield table(
                 [["", f"{x['rows']} x", repr(x["expected"]), f"answered {x['generated'][:60]!r}"] for x in mixed]

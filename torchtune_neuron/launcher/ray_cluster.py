@@ -39,7 +39,7 @@ def run_on_ray(recipe: Path, file: str | None, overrides: list[str], config: Con
     if not backend.runs_on_ray:
         raise UserError(f"device={backend.name} does not run under the ray section. Start `tune run` on each node.")
     folder = output.choose_output_dir(config)
-    find_start(config, folder)  # workers always resume, so another run's folder is refused here
+    find_start(config, folder)  # workers always resume, so refuse another run's folder here
     if (url := config.remote_dir) and not config.resume_from_checkpoint:
         Mirror(url, folder).refuse_another_run()
     resources = section.resources_per_worker or {backend.ray_resource: 1}
@@ -98,13 +98,13 @@ def run_on_ray(recipe: Path, file: str | None, overrides: list[str], config: Con
 
 
 class _Board:
-    """An actor that outlives the workers, where they leave word for the launcher."""
+    """An actor that outlives the workers, through which they report metrics and failures to the launcher."""
 
     def __init__(self) -> None:
         self._posted: dict[str, Any] = {}
 
-    def post(self, **news: Any) -> dict[str, Any]:
-        self._posted |= news
+    def post(self, **values: Any) -> dict[str, Any]:
+        self._posted |= values
         return self._posted
 
 
@@ -117,42 +117,44 @@ def _connect(section: RaySection) -> None:
         except (ConnectionError, ValueError):
             raise UserError(f"No Ray cluster answers at ray.address={section.address}.") from None
     else:
-        # Despite its name, this is what keeps Ray on loopback on any system. This process has read it already.
+        # Despite its name, this variable keeps Ray on loopback on any system. Ray has read it, so set the constant too.
         os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"], ray._private.ray_constants.ENABLE_RAY_CLUSTER = "0", False
-        # Without a dashboard, this logger would say every second that it finds none.
+        # Without a dashboard, this logger would complain every second that it cannot find one.
         cleaner = "ray.train.v2._internal.execution.controller.placement_group_cleaner"
         hook = {"worker_process_setup_hook": lambda: logging.getLogger(cleaner).setLevel(logging.ERROR)}
         ray.init(address="local", include_dashboard=False, runtime_env=hook)
 
 
-def _require_resources(section: RaySection, each: dict[str, float]) -> None:
-    """Refuses a cluster that is too small for the workers, where Ray itself would wait in silence."""
+def _require_resources(section: RaySection, per_worker: dict[str, float]) -> None:
+    """Refuses a cluster that is too small for the workers. Ray itself would wait silently."""
     import ray
 
     give_up = time.monotonic() + section.wait_seconds
     while True:
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-        room = sum(min(int(node.get(name, 0) // amount) for name, amount in each.items() if amount) for node in nodes)
+        room = sum(
+            min(int(node.get(name, 0) // amount) for name, amount in per_worker.items() if amount) for node in nodes
+        )
         if room >= section.workers:
             return
         total: Counter[str] = sum(map(Counter, nodes), Counter())
         shortage = (
-            f"ray.workers={section.workers} with {each} each do not fit: the cluster has "
-            f"{ {name: total[name] for name in each} }, which is room for {room}."
+            f"ray.workers={section.workers} with {per_worker} each do not fit: the cluster has "
+            f"{ {name: total[name] for name in per_worker} }, which is room for {room}."
         )
         if time.monotonic() >= give_up:
-            raise UserError(f"{shortage} Ask for less, or set ray.wait_seconds if it will grow.")
+            raise UserError(f"{shortage} Request fewer resources, or set ray.wait_seconds if the cluster will grow.")
         log.info(f"{shortage} Waiting.")
         time.sleep(min(10, section.wait_seconds))
 
 
 def _environment(backend: Backend) -> dict[str, str]:
-    """The workers' variables. Ray makes the process group before the recipe starts, so these must be there first."""
+    """Returns the workers' environment variables. They must be set before Ray creates the process group."""
     return {name: os.environ.get(name, value) for name, value in backend.early_environment().items()}
 
 
 def _work(job: dict[str, Any]) -> None:
-    """Runs in each worker, and again from the top after a worker is lost."""
+    """Runs in each worker, and runs again from the start after a worker is lost."""
     import ray.train
 
     if Path(job["cwd"]).is_dir():
@@ -171,6 +173,6 @@ def _work(job: dict[str, Any]) -> None:
             if "failure" not in ray.get(job["board"].post.remote()):
                 main(config)
         except TuneError as error:
-            # No retry would change it. Raising frees the other workers, and all then return at once.
+            # A retry would fail the same way. Raising frees the other workers, and the retries then return at once.
             ray.get(job["board"].post.remote(failure=(error.exit_status, str(error))))
             raise

@@ -1,4 +1,4 @@
-"""`tune run`: from a command line to a running recipe."""
+"""`tune run`: parses the command line and starts the recipe."""
 
 from torchtune_neuron.backends import Backend, backend_for
 from torchtune_neuron.config import Config, DistributedConfig, load_config, torchtune
@@ -12,7 +12,7 @@ from torchtune_neuron.utils.errors import UserError
 
 
 def start(arguments: list[str]) -> None:
-    """Runs the recipe here, under torchrun or on Ray. Under torchrun, each worker comes here again."""
+    """Runs the recipe in this process, under torchrun or on Ray. Under torchrun, each worker calls this again."""
     flags, name, rest = torchrun.split_arguments(arguments)
     path = find_recipe(name)
     main = load_recipe(path)
@@ -32,23 +32,23 @@ def start(arguments: list[str]) -> None:
     backend.require()
     if _is_distributed(name, config) and (flags or not is_worker()):
         processes = processes_to_start(name, config, backend)
-        flags = torchrun.take_preset_place(flags, processes)
+        flags = torchrun.flags_from_environment(flags, processes)
         if flags or processes > 1:
             return torchrun.run(flags, [name, *rest], processes, backend)
     main(load_config(schema, file, overrides))
 
 
 def implies_lora(recipe: str) -> bool:
-    """Whether it is one of torchtune's LoRA recipes, which here are the others with a `lora` section."""
+    """Returns whether this is one of torchtune's LoRA recipes, which map to our recipes plus a `lora` section."""
     return recipe.startswith("lora_") and recipe in torchtune.RECIPE_ALIASES
 
 
 def processes_to_start(recipe: str, config: Config, backend: Backend) -> int:
-    """How many processes this node runs, unless torchrun's flags say otherwise."""
+    """Returns how many processes to start on this node, unless torchrun's flags say otherwise."""
     if not _is_distributed(recipe, config) or backend.planned_strategy(config.hardware, 1) == "spmd":
         return 1
-    asked, present = config.asked.get("hardware"), backend.default_processes()
-    if config.hardware.devices and not (isinstance(asked, dict) and "devices" in asked) and backend.is_static:
+    requested, present = config.asked.get("hardware"), backend.default_processes()
+    if config.hardware.devices and not (isinstance(requested, dict) and "devices" in requested) and backend.is_static:
         return min(config.hardware.devices, present or config.hardware.devices)  # a profile counts a whole instance
     return config.hardware.devices or present
 

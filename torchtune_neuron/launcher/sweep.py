@@ -1,4 +1,4 @@
-"""Runs a recipe once for each point of a grid of settings. Run again, it does only what is left."""
+"""Runs a recipe once for each point in a grid of settings. Running a sweep again does only the unfinished runs."""
 
 import hashlib
 import json
@@ -21,7 +21,7 @@ from torchtune_neuron.launcher import torchrun
 from torchtune_neuron.launcher.ranking import Measure, measure_for
 from torchtune_neuron.training.recipe import config_and_overrides, find_recipe, load_recipe, schema_of
 from torchtune_neuron.training.storage import output
-from torchtune_neuron.training.storage.checkpoints import newest_whole
+from torchtune_neuron.training.storage.checkpoints import newest_intact
 from torchtune_neuron.training.storage.inputs import data_digests, model_digests
 from torchtune_neuron.training.storage.mirror import Mirror
 from torchtune_neuron.training.storage.result import Result, state_of_finished_run
@@ -36,21 +36,21 @@ from torchtune_neuron.utils.redaction import hidden, hide
 MAX_RUNS = 256
 _FORMAT = 1
 _HELD_OUT = 0.1
-_PLACES = ("output_dir", "remote_dir", "resume_from_checkpoint")
-_PROSE = re.compile(r"system_prompt|\.format\b|\.columns\b|\.sheet|chat_template_kwargs|run_name|output_dir")
+_LOCATION_KEYS = ("output_dir", "remote_dir", "resume_from_checkpoint")
+_FREE_TEXT_KEYS = re.compile(r"system_prompt|\.format\b|\.columns\b|\.sheet|chat_template_kwargs|run_name|output_dir")
 
 
 class Point(NamedTuple):
     folder: Path
-    own: list[str]  # the overrides that tell it from the others
+    own: list[str]  # the overrides that distinguish it from the other points
     is_finished: bool = False
 
 
 class Sweep:
-    measure: Measure  # that compares the runs, once they are checked
+    measure: Measure  # the metric that compares the runs, set once they are checked
 
     def __init__(self, arguments: list[str]) -> None:
-        """Checks every point's config and data, which fills the cache that the runs read."""
+        """Builds the grid from the command line. `run` checks each point's config and data before any training."""
         self._flags, self._recipe, rest = torchrun.split_arguments(arguments)
         self._file, overrides = config_and_overrides(rest)
         self._schema = schema_of(load_recipe(find_recipe(self._recipe)))
@@ -58,11 +58,13 @@ class Sweep:
         if not 1 < (size := math.prod(map(len, axes.values()))) <= MAX_RUNS:
             raise UserError(f"A sweep has 2 to {MAX_RUNS} runs, not {size:,}. Give values as optimizer.lr=1e-4,3e-4.")
         self._overrides, self._axes = overrides, axes
-        grid = [[f"{key}={value}" for key, value in zip(axes, each, strict=True)] for each in product(*axes.values())]
+        grid = [
+            [f"{key}={value}" for key, value in zip(axes, values, strict=True)] for values in product(*axes.values())
+        ]
         with quiet():
-            asked = read_config(self._schema, self._file, self._overrides_of(grid[0]))[0]
-        if not asked.get("dataset_val"):
-            log.info(f"Runs are judged by validation, so dataset_val={_HELD_OUT} is held out.")
+            requested = read_config(self._schema, self._file, self._overrides_of(grid[0]))[0]
+        if not requested.get("dataset_val"):
+            log.info(f"Runs are compared by validation, so the sweep sets dataset_val={_HELD_OUT}.")
             self._overrides = [*overrides, f"dataset_val={_HELD_OUT}"]
         fixed = [
             self._recipe,
@@ -77,7 +79,7 @@ class Sweep:
         self.points = [Point(self.folder / _folder_name(sorted(own)), own) for own in grid]
 
     def run(self) -> list[Point]:
-        """Returns the points that finished. One that fails is told of, and the others go on."""
+        """Returns the points that finished. A failed run is reported, and the remaining runs continue."""
         lock = output.lock(self.folder)
         try:
             points = self._checked()
@@ -92,7 +94,7 @@ class Sweep:
 
     def _checked(self) -> list[Point]:
         if RunFolder(self.folder).holds_a_run():
-            raise UserError(f"{self.folder} holds a run. Give the sweep an output_dir of its own.")
+            raise UserError(f"{self.folder} contains a run. Give the sweep an output_dir of its own.")
         self._claim_folder()
         points, configs, validations = [], [], set()
         for point in self.points:
@@ -102,10 +104,10 @@ class Sweep:
             last = run.adapter if config.lora and not config.lora.merge else run.final
             mirror = Mirror(self._remote_of(point), point.folder) if self._remote else None
             if mirror:
-                mirror.restore(results_suffice=mirror.holds(last.name))
+                mirror.restore(results_suffice=mirror.has_folder(last.name))
             validations.add(self._validation_of(run, config))
             points.append(point := point._replace(is_finished=last.is_dir()))
-            if mirror and point.is_finished and not mirror.holds(last.name):
+            if mirror and point.is_finished and not mirror.has_folder(last.name):
                 _finish_upload(mirror, run)
         self.measure = measure_for(self._axes, configs, has_one_validation=len(validations) == 1)
         if self.measure.name is None:
@@ -113,7 +115,7 @@ class Sweep:
         return points
 
     def _claim_folder(self) -> None:
-        """Marks the folder and `remote_dir` as a sweep's. A damaged record is written anew: the runs hold the rest."""
+        """Marks the folder and `remote_dir` as a sweep's. A damaged sweep.json is rewritten, which loses nothing."""
         folder = SweepFolder(self.folder)
         file = folder.record_file
         try:
@@ -123,9 +125,9 @@ class Sweep:
         if type(record.get("format_version")) is int:
             require_format(record, _FORMAT, file)
         has_runs = bool(folder.runs())
-        present = [each.name for each in (file, folder.curves_file) if each.exists()]
+        present = [path.name for path in (file, folder.curves_file) if path.exists()]
         if present and not (has_runs or "format_version" in record):
-            raise UserError(f"{self.folder} holds a {present[0]} that no sweep wrote. Choose another output_dir.")
+            raise UserError(f"{self.folder} has a {present[0]} that no sweep wrote. Choose another output_dir.")
         if has_runs and isinstance(recipe := record.get("recipe"), str) and recipe != self._recipe:
             raise UserError(f"{self.folder} was run with another recipe, {recipe}. Choose a new output_dir.")
         if self._remote:
@@ -133,14 +135,16 @@ class Sweep:
         write_json(file, {"format_version": _FORMAT, "recipe": self._recipe})
 
     def _validation_of(self, run: RunFolder, config: Config) -> str:
-        """Checks a run's data, and what its folder already holds. Returns a fingerprint of its validation tokens."""
+        """Checks a run's data and its folder's contents. Returns a fingerprint of its validation tokens."""
         output.refuse_foreign_files(run.path)
-        saved, asked = None, run.config_file
-        if place := newest_whole(run):
+        saved, file = None, run.config_file
+        if place := newest_intact(run):
             saved = TrainerState.read(place)
         elif place := next(iter(run.results()), None):
             saved = state_of_finished_run(run)
-        is_other = run.holds_a_run() and not (asked.is_file() and _asked(read_yaml(asked)) == _asked(config.asked))
+        is_other = run.holds_a_run() and not (
+            file.is_file() and _comparable(read_yaml(file)) == _comparable(config.asked)
+        )
         if not is_other:
             with quiet():
                 prepared = prepare(with_pins(config, saved.settings) if saved else config)
@@ -149,7 +153,7 @@ class Sweep:
             places = "output_dir and remote_dir" if self._remote else "output_dir"
             raise UserError(f"{run.path} was run with other settings or data, or another model. Choose a new {places}.")
         if prepared.data.validation is None:
-            raise UserError("A sweep's runs are judged by validation, so each needs dataset_val.")
+            raise UserError("A sweep's runs are compared by validation, so each needs dataset_val.")
         return prepared.data.validation.fingerprint
 
     def _remote_of(self, point: Point) -> str:
@@ -160,7 +164,7 @@ class Sweep:
         return [chosen.get(word.partition("=")[0], word) for word in self._overrides]
 
     def _train(self, point: Point) -> bool:
-        """Trains in a process of its own, so that each run starts with all of the device's memory."""
+        """Trains one point in a child process, so that each run starts with all of the device's memory."""
         arguments = ["run", *self._flags, self._recipe]
         if self._file:
             arguments += ["--config", self._file]
@@ -179,18 +183,18 @@ class Sweep:
             for number, handler in previous.items():
                 signal.signal(number, handler)
         if received:
-            raise Stopped("The sweep was stopped. The same command carries it on.", received[0])
+            raise Stopped("The sweep was stopped. Run the same command to continue it.", received[0])
         if status:
             log.warning(f"The run with {' '.join(point.own)} ended with status {status}.")
         return not status
 
 
 def _finish_upload(mirror: Mirror, run: RunFolder) -> None:
-    """Does what was left when a run's results were written, and not yet copied."""
+    """Finishes a run that was interrupted after it wrote its results and before it uploaded them."""
     result = Result.of(run)
     mirror.claim((result and result.run_id) or uuid.uuid4().hex)
     mirror.send(*run.results())
-    if (spare := newest_whole(run)) and TrainerState.read(spare).is_finished:
+    if (spare := newest_intact(run)) and TrainerState.read(spare).is_finished:
         remove_folder(spare)
 
 
@@ -198,15 +202,15 @@ def _inputs(prepared: Prepared) -> dict[str, str]:
     return data_digests(prepared.job, prepared.data) | model_digests(prepared.job)
 
 
-def _asked(values: dict[str, Any]) -> dict[str, Any]:
-    """A run's settings as its config.yaml holds them, without where it writes."""
-    return {key: value for key, value in hidden(values).items() if key not in _PLACES}
+def _comparable(values: dict[str, Any]) -> dict[str, Any]:
+    """Returns a run's settings as its config.yaml stores them, without the keys that say where it writes."""
+    return {key: value for key, value in hidden(values).items() if key not in _LOCATION_KEYS}
 
 
 def _alternatives(override: str) -> list[str]:
-    """An override's values: those between commas that lie outside brackets and quotes. Prose is never split."""
+    """Splits an override's value at the commas outside brackets and quotes. Free text and paths are never split."""
     key, _, text = override.partition("=")
-    if _PROSE.search(key) or os.path.exists(text):
+    if _FREE_TEXT_KEYS.search(key) or os.path.exists(text):
         return [text]
     values, depth = [""], 0
     for piece in re.findall(r""" "[^"]*" | '[^']*' | . """, text, re.VERBOSE | re.DOTALL):

@@ -1,4 +1,4 @@
-"""Starts a recipe's processes through torchrun, and keeps its own noise out of their messages."""
+"""Starts a recipe's processes through torchrun, and keeps torchrun's own logging out of their output."""
 
 import logging
 import os
@@ -10,29 +10,29 @@ from torchtune_neuron.backends import Backend
 from torchtune_neuron.utils.console import log
 from torchtune_neuron.utils.errors import TuneError
 
-_SECONDS_TO_SAVE = 3600  # after a signal. torchrun's own 30 are too few for a large model.
-_PLACE = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
+_SECONDS_TO_SAVE = 3600  # after a signal; torchrun's default of 30 is too short for a large model
+_RANK_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
 
 
-def take_preset_place(flags: list[str], processes: int) -> list[str]:
-    """torchrun's flags, given what a scheduler has put in the environment. Typed flags overrule that."""
+def flags_from_environment(flags: list[str], processes: int) -> list[str]:
+    """Returns torchrun's flags for the rank that a scheduler set in the environment. Explicit flags override it."""
     rank, size, host = (os.environ.get(name, "") for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR"))
     has_peers = bool(rank and host) and size.isdecimal() and int(size) > 1
     if has_peers and not flags and processes == 1:
-        return flags  # this process is its node's one worker
-    for name in _PLACE:
+        return flags  # this process is its node's only worker
+    for name in _RANK_VARIABLES:
         os.environ.pop(name, None)
     if not has_peers or "PET_NNODES" in os.environ or any(flag.startswith("--nnodes") for flag in flags):
         return flags
-    place = [f"--nnodes={size}", f"--node_rank={rank}", f"--master_addr={host}"]
-    place.append(f"--master_port={os.environ.get('MASTER_PORT', 29500)}")
+    joining = [f"--nnodes={size}", f"--node_rank={rank}", f"--master_addr={host}"]
+    joining.append(f"--master_port={os.environ.get('MASTER_PORT', 29500)}")
     if flags:
-        log.warning(f"WORLD_SIZE is {size}, but this node trains alone. To join the others, add: {' '.join(place)}")
-    return flags or place
+        log.warning(f"WORLD_SIZE is {size}, but this node trains alone. To join the others, add: {' '.join(joining)}")
+    return flags or joining
 
 
 def split_arguments(arguments: list[str]) -> tuple[list[str], str, list[str]]:
-    """torchrun's flags, the recipe, and what follows it."""
+    """Splits a command line into torchrun's flags, the recipe, and the remaining arguments."""
     start = 0
     if arguments[0].startswith("-"):
         from torch.distributed.run import get_args_parser
@@ -49,7 +49,7 @@ def run(flags: list[str], recipe: list[str], default_processes: int, backend: Ba
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
     os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", str(_SECONDS_TO_SAVE))
-    # Of two equal flags, the later counts.
+    # If a flag is given twice, the later one wins.
     options = launcher.parse_args(
         [f"--nproc-per-node={default_processes}", *flags, "-m", "torchtune_neuron", "run", *recipe]
     )
@@ -67,7 +67,7 @@ def run(flags: list[str], recipe: list[str], default_processes: int, backend: Ba
         sys.exit(128 + stop.sigval)
     except ChildFailedError as error:
         statuses = {rank: failure.exitcode for rank, failure in error.failures.items()}
-        # A worker that exits has said why. One that was killed could not, and torchrun ends the rest by SIGTERM.
+        # A worker that exited has printed why, but a killed one could not. torchrun ends the others with SIGTERM.
         for rank, status in statuses.items():
             if status < 0 and status != -signal.SIGTERM:
                 hint = " The system does that when memory runs out." if status == -signal.SIGKILL else ""
@@ -78,9 +78,9 @@ def run(flags: list[str], recipe: list[str], default_processes: int, backend: Ba
 
 
 def _wait_after_a_signal(seconds: int) -> None:
-    """Makes torchrun wait that long for its workers.
+    """Makes torchrun wait `seconds` for its workers after a signal.
 
-    Before torch 2.12, torchrun has no option for this. It names a signal only when it shuts down as a whole.
+    Before torch 2.12, torchrun has no option for this. It passes `death_sig` only when the whole job shuts down.
     """
     from torch.distributed.elastic.multiprocessing.api import PContext
 

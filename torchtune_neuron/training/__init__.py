@@ -1,4 +1,4 @@
-"""What a recipe is written with."""
+"""The classes and functions that recipes are written with."""
 
 from torchtune_neuron.checkpoint.hf_checkpointer import FullModelHFCheckpointer, ModelType
 from torchtune_neuron.engine import Engine

@@ -1,4 +1,4 @@
-"""Draws values against steps, for one run or for several side by side."""
+"""Plots metrics against steps, for one run or for several side by side."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -11,12 +11,12 @@ _MOST_MARKERS = 30
 
 
 def curve_of(lines: Iterable[dict[str, float]], name: str) -> Curve:
-    """One value of a log, at the steps that have it."""
+    """Returns one metric of a log, at the steps that logged it."""
     return {line["step"]: line[name] for line in lines if name in line and "step" in line}
 
 
 def draw_curves(panels: dict[str, dict[str, Curve]], picture: Path) -> None:
-    """`panels` holds each panel's curves by label, under its title. A label has one colour in all panels."""
+    """Saves a row of plots. `panels` maps each plot's title to its curves by label. A label keeps one colour."""
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(4.2 * len(panels), 3.6), layout="constrained")
@@ -27,7 +27,7 @@ def draw_curves(panels: dict[str, dict[str, Curve]], picture: Path) -> None:
         for label, curve in curves.items():
             style, colour = "o-" if len(curve) < _MOST_MARKERS else "-", f"C{labels.index(label)}"
             (drawn[label],) = axes.plot(list(curve), list(curve.values()), style, color=colour, markersize=3)
-    names = [label.replace("$", r"\$") for label in drawn]  # or it starts a formula
+    names = [label.replace("$", r"\$") for label in drawn]  # matplotlib reads $ as the start of a formula
     figure.legend(list(drawn.values()), names, loc="outside lower center", ncols=min(4, len(names)), frameon=False)
     with atomic_file(picture) as partial:
         figure.savefig(partial, dpi=110, format=picture.suffix.removeprefix("."))

@@ -1,4 +1,4 @@
-"""TensorBoard, Weights & Biases and MLflow. Any `_component_` with `log_dict` and `close` serves too."""
+"""Loggers for TensorBoard, Weights & Biases and MLflow. Any `_component_` with `log_dict` and `close` also works."""
 
 import re
 import sys
@@ -41,8 +41,9 @@ class _WandB:
         import wandb
 
         record, name = folder.logger_id_file("wandb"), section.run_name or folder.path.name
-        typed = [dict([word.partition("=")[::2]]) for word in sys.argv]
-        settings = wandb.Settings(x_disable_meta=True) if hidden(typed) != typed else None  # it records the command
+        arguments = [dict([word.partition("=")[::2]]) for word in sys.argv]
+        # W&B uploads the command line as metadata, so turn that off if the command contains a secret.
+        settings = wandb.Settings(x_disable_meta=True) if hidden(arguments) != arguments else None
         self._run = wandb.init(
             project=section.project,
             name=name,
@@ -52,7 +53,7 @@ class _WandB:
             settings=settings,
         )
         write_text(record, self._run.id)
-        # Its own step may only grow, and a resumed run repeats the steps after its checkpoint.
+        # W&B's own step counter can only increase, but a resumed run repeats the steps after its checkpoint.
         self._run.define_metric("*", step_metric="step")
 
     def log_dict(self, payload: dict[str, float], step: int) -> None:
@@ -94,26 +95,30 @@ def require_loggers(config: Config) -> None:
 class Loggers:
     """A run's loggers.
 
-    One that cannot start refuses the run. One that fails later is dropped, since the weights matter more.
+    If a logger cannot start, the run is refused. If one fails later, it is dropped, because the weights matter more.
     """
 
     def __init__(self) -> None:
         self._open: list[tuple[str, Logger]] = []
 
     def open(self, config: Config, folder: RunFolder) -> None:
-        for each in as_list(config.metric_logger):
-            name = each.path if isinstance(each, Component) else each.name
+        for section in as_list(config.metric_logger):
+            name = section.path if isinstance(section, Component) else section.name
             try:
-                self._open.append((name, each() if isinstance(each, Component) else _LOGGERS[name](each, folder)))
-            except Exception as error:  # another package's, so of any kind
+                logger = section() if isinstance(section, Component) else _LOGGERS[name](section, folder)
+            except Exception as error:  # third-party code can raise anything
                 raise UserError(f"metric_logger: {name} cannot start: {error}") from None
+            self._open.append((name, logger))
 
     def log_dict(self, payload: dict[str, float], step: int) -> None:
         for name, logger in list(self._open):
             try:
                 logger.log_dict(payload, step)
             except Exception as error:
-                log.warning(f"{name} failed at step {step} ({error}). The run goes on, and metrics.jsonl has it all.")
+                log.warning(
+                    f"The logger {name} failed at step {step} ({error}). "
+                    "Training continues without it, and metrics.jsonl still records every step."
+                )
                 self._open.remove((name, logger))
 
     def close(self) -> None:
@@ -121,10 +126,10 @@ class Loggers:
             try:
                 logger.close()
             except Exception as error:
-                log.warning(f"{name} failed as it closed ({error}).")
+                log.warning(f"The logger {name} failed while closing ({error}).")
 
 
 def _earlier_id(record: Path) -> str | None:
-    """The id that an earlier run in this folder had, so that a resumed one logs to the same place."""
+    """Returns the logger's id for an earlier run in this folder, so that a resumed run logs to the same place."""
     text = record.read_text(encoding="ascii", errors="replace") if record.is_file() else ""
     return text if re.fullmatch(r"[\w.-]+", text) else None

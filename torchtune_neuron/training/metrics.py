@@ -1,4 +1,4 @@
-"""metrics.jsonl, the progress bar, the curves, and the loggers that mirror them."""
+"""Writes each step's metrics to metrics.jsonl, the progress bar, the curves and the loggers."""
 
 import math
 import time
@@ -14,19 +14,19 @@ from torchtune_neuron.training.loggers import Loggers
 from torchtune_neuron.utils.console import log, progress
 from torchtune_neuron.utils.errors import TuneError
 
-# Called in every process, with each line. The Ray launcher listens here.
+# Every process calls these with each line of metrics. The Ray launcher adds its listener here.
 listeners: list[Callable[[dict[str, Any]], None]] = []
 
 
 class Metrics:
-    """Records each step. A step's numbers stay on the device until `flush`, so that the host waits for it only then."""
+    """Records each step. Results stay on the device until `flush`, so the host waits for the device only then."""
 
     def __init__(self, folder: RunFolder, loggers: Loggers, backend: Backend, steps: range, *, is_main: bool) -> None:
-        """`steps` are those that remain."""
+        """`steps` are the steps that remain to be trained."""
         self._folder, self._log, self._loggers, self._backend = folder, folder.metrics, loggers, backend
         self._writes = is_main and not backend.only_traces
         self._pending: list[Step] = []
-        self._last: Line = {}  # of the file
+        self._last: Line = {}  # the last line of metrics.jsonl
         if self._writes:
             self._log.file.touch()
             for line in self._log.lines():
@@ -36,7 +36,7 @@ class Metrics:
         self.restart_clock()
 
     def restart_clock(self) -> None:
-        """Starts timing anew, so that validation and saving do not count as a step's time."""
+        """Restarts the step timer, so that validation and saving do not count toward a step's time."""
         self._since = time.perf_counter()
 
     def add(self, step: Step) -> None:
@@ -63,9 +63,9 @@ class Metrics:
                     "without saving it. Try a lower optimizer.lr, or dtype=mixed."
                 )
             self._publish(line)
-        # A policy's loss is near 0 whether it learns or not.
-        lead = f"reward {line['reward']:.4f}" if "reward" in line else f"loss {line['loss']:.4f}"
-        self._bar.set_postfix_str(f"{lead}, {line['tokens'] / seconds:,.0f} tokens/s", refresh=False)
+        # In RL the loss stays near 0 whether or not the model learns, so show the reward instead.
+        headline = f"reward {line['reward']:.4f}" if "reward" in line else f"loss {line['loss']:.4f}"
+        self._bar.set_postfix_str(f"{headline}, {line['tokens'] / seconds:,.0f} tokens/s", refresh=False)
         self._bar.update(len(steps))
 
     def add_validation(self, step: int, values: dict[str, float]) -> None:
@@ -79,28 +79,28 @@ class Metrics:
         if not self._last:
             return
         lines = list(map(numbers, self._log.lines()))
-        lead = "reward" if "reward" in lines[0] else "loss"
-        panels = {name: {"training": curve_of(lines, name)} for name in (lead, "lr", "grad_norm")}
-        if validation := curve_of(lines, f"val_{lead}"):
-            panels[lead]["validation"] = validation
+        headline = "reward" if "reward" in lines[0] else "loss"
+        panels = {name: {"training": curve_of(lines, name)} for name in (headline, "lr", "grad_norm")}
+        if validation := curve_of(lines, f"val_{headline}"):
+            panels[headline]["validation"] = validation
         draw_curves(panels, self._folder.curves_file)
 
-    def _publish(self, news: dict[str, Any]) -> None:
-        """A validation's values join the line of their step."""
+    def _publish(self, values: dict[str, Any]) -> None:
+        """Writes a line of metrics. Validation metrics are added to the existing line of their step."""
         if self._writes:
-            line = {name: _finite(value) for name, value in news.items()}
+            line = {name: _finite(value) for name, value in values.items()}
             if self._last.get("step") == line["step"]:
                 self._log.add_to_last(self._last, line)
                 self._last |= line
             else:
                 self._log.append([line])
                 self._last = line
-        self._loggers.log_dict({name: value for name, value in news.items() if name != "step"}, news["step"])
+        self._loggers.log_dict({name: value for name, value in values.items() if name != "step"}, values["step"])
         for listener in listeners:
-            listener(news)
+            listener(values)
 
 
 def _finite(value: Any) -> Any:
-    """Returns a plain number, or None in place of NaN, which JSON lacks."""
+    """Returns a plain number, or None for NaN and infinity, which JSON cannot represent."""
     value = value.item() if hasattr(value, "item") else value
     return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,4 +1,4 @@
-"""The reference model's log-probabilities for preference training: computed once, so that it need not stay."""
+"""Precomputes the reference model's log-probabilities for preference training, so no second model stays in memory."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -29,77 +29,79 @@ _FORMAT_VERSION = "1"
 
 
 def reference_log_probs(run: Run, model: TransformerDecoder, reference: str | None = None) -> Tensor:
-    """The reference's log-probabilities of each pair's two answers: [samples, 2], by `Forest.samples`.
+    """Returns the reference model's log-probabilities of each pair's chosen and rejected answers.
 
-    `reference` is a model or an adapter; without it, the starting weights serve. They pass through `model`, which holds
-    its own again afterwards.
+    The result is [samples, 2], indexed by `Forest.samples`. `reference` names a model or an adapter, and defaults to
+    the starting weights. The reference is loaded into `model` temporarily, and its own weights are then restored.
     """
     data, config, saved = run.data, run.config, run.saved or TrainerState()
     stream, order = None if run.batches.has_fixed_indices else run.batches, []
     if stream:
         if not config.global_batch_size:
-            raise UserError("The reference's values are kept for each pair, so a stream needs global_batch_size.")
+            raise UserError(
+                "Reference log-probabilities are stored for each pair, so a streamed dataset needs global_batch_size. "
+                "Set that key."
+            )
         stream.seek(saved.step, saved.stream)
-        # Its samples are numbered as they come.
+        # A stream's samples are numbered in the order that they arrive, which these settings determine.
         order = [stream.sample_count, config.global_batch_size, config.seed, config.shuffle, config.drop_last]
     key = repr((run.batches.fingerprint, data.validation and data.validation.fingerprint, reference, *order))
     is_renumbered = stream and saved.settings.get("global_batch_size") != config.global_batch_size
-    table = stored = None if is_renumbered or run.changed else _stored(run, key)
-    if table is None:
-        table = torch.full((run.batches.sample_count + len(data.validation or ()), 2), torch.nan)
-    batches: Any = None if stream else list(_batches_lacking(run, table))
+    log_probs = stored = None if is_renumbered or run.changed else _stored(run, key)
+    if log_probs is None:
+        log_probs = torch.full((run.batches.sample_count + len(data.validation or ()), 2), torch.nan)
+    batches: Any = None if stream else list(_batches_to_compute(run, log_probs))
     if stream and stored is None:
         batches = (stream.batch(step).samples for step in range(saved.step + 1, stream.total_steps + 1))
     if batches:
-        borrows = bool(reference or run.checkpoint)
-        if borrows:
+        swaps_weights = bool(reference or run.checkpoint)
+        if swaps_weights:
             run.runtime.load(model, _weights(run, reference) if reference else run.runtime.starting_weights())
-        _fill(table, run, model, batches)
-        if borrows:
+        _fill(log_probs, run, model, batches)
+        if swaps_weights:
             run.load_weights(model)
     if run.group.is_main and not run.backend.only_traces:
         with atomic_file(run.folder.reference_file) as partial:
-            partial.write_bytes(save({"log_probs": table}, {"format_version": _FORMAT_VERSION, "key": key}))
-    return table.nan_to_num().to(run.backend.device)
+            partial.write_bytes(save({"log_probs": log_probs}, {"format_version": _FORMAT_VERSION, "key": key}))
+    return log_probs.nan_to_num().to(run.backend.device)
 
 
 def _stored(run: Run, key: str) -> Tensor | None:
     file = RunFolder(run.checkpoint.parent).reference_file if run.checkpoint else None
-    table = None
+    log_probs = None
     if file and file.is_file() and run.group.is_main:
-        with suppress(SafetensorError), safe_open(file, "pt") as opened:  # a damaged one is computed again
+        with suppress(SafetensorError), safe_open(file, "pt") as opened:  # a damaged file is recomputed
             if opened.metadata() == {"format_version": _FORMAT_VERSION, "key": key}:
-                table = opened.get_tensor("log_probs").clone()
-    return run.group.broadcast(table)
+                log_probs = opened.get_tensor("log_probs").clone()
+    return run.group.broadcast(log_probs)
 
 
-def _batches_lacking(run: Run, table: Tensor) -> Iterator[np.ndarray]:
-    """Yields the batches whose values the table lacks.
+def _batches_to_compute(run: Run, log_probs: Tensor) -> Iterator[np.ndarray]:
+    """Yields the batches that have a sample whose log-probabilities are missing.
 
-    The run's own steps, so that the first loss is exactly ln 2 in any dtype.
+    These are the run's own training batches, so that the first loss is exactly ln 2 in any dtype.
     """
-    lacking = table[: len(run.data.train), 0].isnan().numpy()
+    is_missing = log_probs[: len(run.data.train), 0].isnan().numpy()
     for batch in run.batches:
-        if lacking[batch.samples].any():
-            lacking[batch.samples] = False
+        if is_missing[batch.samples].any():
+            is_missing[batch.samples] = False
             yield batch.samples
 
 
-def _fill(table: Tensor, run: Run, model: TransformerDecoder, batches: Iterable[np.ndarray]) -> None:
+def _fill(log_probs: Tensor, run: Run, model: TransformerDecoder, batches: Iterable[np.ndarray]) -> None:
     training = (run.training_batch(batch) for batch in progress(batches, desc="Reference", leave=False))
-    found = torch.zeros(len(table), 3, dtype=torch.float64)  # the two sums, and how often they were computed
+    computed = torch.zeros(len(log_probs), 3, dtype=torch.float64)  # two sums, and a count of computations
     with Engine(run.runtime, model).evaluating():
-        for forest in (
-            forest for work in chain(training, run.validation_batches()) for forest in run.runtime.forests(work)
-        ):
+        batches_to_score = chain(training, run.validation_batches())
+        for forest in chain.from_iterable(map(run.runtime.forests, batches_to_score)):
             by_answer = forest.sum_by_answer(model(forest))
             run.backend.flush()
             samples, sums = forest.samples.cpu().numpy(), by_answer.cpu().double().numpy()
-            # A pair that an earlier step held keeps that step's value.
-            is_new = (samples >= 0) & (found.numpy()[samples, 2] == 0)
-            found.numpy()[samples[is_new]] = np.c_[sums[is_new], np.ones(is_new.sum())]
-    found = run.group.sum(run.runtime.placement.reported(found))
-    table.copy_(torch.where(table.isnan(), (found[:, :2] / found[:, 2:]).float(), table))
+            # A pair that also appeared in an earlier step keeps the value from that step.
+            is_new = (samples >= 0) & (computed.numpy()[samples, 2] == 0)
+            computed.numpy()[samples[is_new]] = np.c_[sums[is_new], np.ones(is_new.sum())]
+    computed = run.group.sum(run.runtime.placement.reported(computed))
+    log_probs.copy_(torch.where(log_probs.isnan(), (computed[:, :2] / computed[:, 2:]).float(), log_probs))
 
 
 def _weights(run: Run, name: str) -> Read:
@@ -115,7 +117,8 @@ def _weights(run: Run, name: str) -> Read:
             getattr(adapter.lora_spec, key) != getattr(lora_spec, key) for key in ("rank", "alpha", "targets", "dora")
         ):
             raise UserError(
-                f"dpo.reference: the adapter {name} must have this run's rank, alpha and targets. Or merge it."
+                f"dpo.reference: the adapter {name} must have this run's rank, alpha and targets. "
+                "Match them, or name a model with that adapter merged in."
             )
         return AdaptedWeights(base, lora_spec, adapter).read
     other = ModelSource(files)

@@ -18,16 +18,16 @@ Recipe = Callable[[Any], None]
 
 
 def launch(main: Recipe, arguments: Sequence[str] | None = None) -> None:
-    """Calls `main` in this process, with the config that `[--config FILE] [key=value ...]` gives."""
+    """Calls `main` in this process, with the config from the command line: `[--config FILE] [key=value ...]`."""
     with command_line():
         config = load_config(schema_of(main), *config_and_overrides(arguments))
         if config.ray:
-            raise UserError("The ray section needs the launcher. Start the recipe with `tune run`.")
+            raise UserError("The ray section needs the launcher. Start the recipe with `tune run`, not with python.")
         main(config)
 
 
 def find_recipe(name: str) -> Path:
-    """Finds a recipe's file by a built-in name, one of torchtune's, or a path."""
+    """Returns a recipe's file, given a built-in recipe's name, a torchtune recipe's name, or a path."""
     if name not in RECIPES.built_in() and not Path(name).is_file() and not name.endswith(".py"):
         torchtune.refuse_missing_recipe(name)
     return RECIPES.find(torchtune.RECIPE_ALIASES.get(name, name))
@@ -50,7 +50,10 @@ def schema_of(main: Recipe) -> type[Config]:
     first = next(iter(inspect.signature(main).parameters), "")
     schema = typing.get_type_hints(main).get(first)
     if not (isinstance(schema, type) and issubclass(schema, Config)):
-        raise UserError("A recipe's main must say which keys it takes: def main(config: Config), or a subclass of it.")
+        raise UserError(
+            "A recipe's main needs a type annotation to declare its config keys: def main(config: Config). "
+            "A subclass of Config also works."
+        )
     return schema
 
 

@@ -1,4 +1,4 @@
-"""When and where a run's checkpoints and its final model are written."""
+"""Writes a run's checkpoints and its final model, and copies them to `remote_dir`."""
 
 import copy
 import os
@@ -31,40 +31,42 @@ class Saver:
         self._folder, self._background, self._mirror, self._trained_on = folder, background, mirror, trained_on
         self._merges = bool(self._config.lora and self._config.lora.merge)
         self._copies = HostCopies(backend, 0 if backend.has_own_memory else memory.gradients + memory.activations)
-        self._has_expected = False
+        self._has_preallocated = False
         self.stored_optimizer = StoredOptimizer(engine.optimizer, runtime.placement, engine.writer.weight_map)
         if backend.offloads_well and self._config.save_in_background and not self._may_copy(self._writer.shards()):
-            log.info("The host has no room for a copy of a checkpoint, so training will wait while one is written.")
+            log.info(
+                "Host memory cannot hold a copy of a checkpoint, so training will pause while each one is written."
+            )
 
-    def expect_checkpoint(self) -> None:
-        """Has the first save's buffers made in the background, which takes ten times as long as filling them."""
-        if self._has_expected:
+    def preallocate_buffers(self) -> None:
+        """Allocates the first save's host buffers in the background, which takes ten times as long as filling them."""
+        if self._has_preallocated:
             return
-        self._has_expected, shards = True, dict(self._writer.shards())
+        self._has_preallocated, shards = True, dict(self._writer.shards())
         if self._may_copy(shards):
             if not self._config.save_only_model:
                 self.stored_optimizer.snapshot(shards.setdefault)
             self._background.start(then=lambda: self._copies.allocate(shards))
 
     def _may_copy(self, weights: dict[str, Shard]) -> bool:
-        sizes = [each.values.nbytes for each in weights.values() if each.is_primary]
-        is_short = not self._copies.can_hold(sizes if self._config.save_only_model else sizes * 3)
-        return self._config.save_in_background and not self._group.any(is_short)[0]
+        sizes = [shard.values.nbytes for shard in weights.values() if shard.is_primary]
+        lacks_memory = not self._copies.can_hold(sizes if self._config.save_only_model else sizes * 3)
+        return self._config.save_in_background and not self._group.any(lacks_memory)[0]
 
     def save_checkpoint(self, state: TrainerState) -> Path:
         """Writes `step_N/`, with the weights in the dtype that they are trained in, so that a resume is exact.
 
-        If the host has room for a copy, it returns once that is made, and a background thread does the rest.
+        If host memory can hold a copy, this returns once the copy is made, and a background thread writes the files.
         """
         self._background.wait()
         config, folder, state = self._config, self._folder.checkpoint(state.step), copy.deepcopy(state)
         state.optimizer = None if config.save_only_model or state.is_finished else self._optimizer_name
         shards = self._writer.shards()
-        copies = not state.is_finished and self._may_copy(shards)
-        keep = self._copies.keep if copies else lambda name, shard: shard
+        in_background = not state.is_finished and self._may_copy(shards)
+        keep = self._copies.keep if in_background else lambda name, shard: shard
         shards = {name: keep(name, shard) for name, shard in shards.items()}
         write_optimizer = self.stored_optimizer.snapshot(keep) if state.optimizer else None
-        group = self._threads_group if copies else self._group
+        group = self._background_group if in_background else self._group
 
         def write() -> None:
             with atomic_folder(folder, group) as partial:
@@ -75,7 +77,7 @@ class Saver:
                 if group.is_main:
                     state.write(partial)
 
-        def keep_and_copy() -> None:
+        def prune_and_mirror() -> None:
             best = state.best_step if keeps_best(config) else None
             if group.is_disk_leader and config.keep_last_n:
                 for step, old in list(self._folder.checkpoints().items())[: -config.keep_last_n]:
@@ -86,18 +88,18 @@ class Saver:
                 self._mirror.send(folder)
                 self._mirror.prune(state.step, config.keep_last_n, best)
 
-        if copies:
-            self._background.start(write=write, then=keep_and_copy)
+        if in_background:
+            self._background.start(write=write, then=prune_and_mirror)
             return folder
         write()
         if not state.is_finished:
-            self._background.start(then=keep_and_copy)
+            self._background.start(then=prune_and_mirror)
             if not self._mirror:
                 self._background.wait()
         return folder
 
     def adopt(self, checkpoint: Path) -> None:
-        """Copies a checkpoint from another output folder, so that this run does not depend on that one."""
+        """Copies a checkpoint from another output folder, so that this run no longer depends on that folder."""
         own = self._folder.path / checkpoint.name
         with atomic_folder(own, self._group) as partial:
             if self._group.is_main:
@@ -105,12 +107,12 @@ class Saver:
         self.mirror(own)
 
     def mirror(self, *folders: Path) -> None:
-        """Copies the run's records and those of these folders that exist to `remote_dir`, if there is one."""
+        """Copies the run's logs and configs to `remote_dir`, if it is set, along with any of `folders` that exist."""
         self._background.wait()
         self._group.on_main(lambda: self._mirror.send(*filter(Path.is_dir, folders)) if self._mirror else None)
 
     @cached_property
-    def _threads_group(self) -> HostGroup:
+    def _background_group(self) -> HostGroup:
         return self._group.twin()
 
     def export_epoch(self, epoch: int, step: int) -> None:
@@ -126,10 +128,10 @@ class Saver:
         self.mirror(folder)
 
     def save_final(self, step: int, spare: Path | None = None) -> None:
-        """Writes `adapter/` and `final/`. `spare` is a checkpoint of the same weights, whose files can be reused."""
+        """Writes `adapter/` and `final/`. `spare` is a checkpoint of the same weights, whose files may be linked."""
         writer, is_adapter, summary = self._writer, self._job.regime == "lora", self._summary(step)
         first = self._folder.adapter if is_adapter else self._folder.final
-        for file in (self._folder.scores_file, self._folder.result_file):  # they describe the model that is replaced
+        for file in (self._folder.scores_file, self._folder.result_file):  # they describe the old model
             file.unlink(missing_ok=True)
         with atomic_folder(first, self._group) as partial:
             is_same = (is_adapter or writer.exports_as_trained) and len(self._group.disk_leaders) == 1
@@ -144,8 +146,8 @@ class Saver:
             log.info(f"Saved {self._folder.final}, with the adapter merged in.")
             if error:
                 log.info(
-                    f"Stochastic rounding to {writer.final_dtype} keeps the update on average, "
-                    f"and moved its weights by {error:.2%}."
+                    f"Stochastic rounding to {writer.final_dtype} changed the merged weights by {error:.2%}. "
+                    "It keeps the update on average."
                 )
 
     def _summary(self, step: int) -> str:
@@ -161,7 +163,7 @@ def _link_or_copy(source: str, target: str) -> None:
 
 
 def _link_weights(source: Path, target: Path) -> bool:
-    """Hard-links the weights, and says whether the file system allowed it."""
+    """Hard-links the weight files into `target`. Returns False if the file system does not allow it."""
     files = [file for file in source.glob("*.safetensors*") if is_own_file(file.name)]
     try:
         for file in files:

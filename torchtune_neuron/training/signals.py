@@ -1,4 +1,4 @@
-"""SIGTERM and Ctrl-C ask a run to stop after its current pass."""
+"""Turns SIGTERM and Ctrl-C into a request to stop the run after its current pass."""
 
 import signal
 import threading
@@ -15,8 +15,8 @@ class Signals:
 
     @contextmanager
     def deferred(self) -> Iterator[None]:
-        """Notes SIGTERM and Ctrl-C, and lets the block go on. A second Ctrl-C stops at once."""
-        if threading.current_thread() is not threading.main_thread():  # only there can handlers be set
+        """Records SIGTERM and Ctrl-C without interrupting the block. A second Ctrl-C interrupts it at once."""
+        if threading.current_thread() is not threading.main_thread():  # only the main thread can set handlers
             yield
             return
         previous = {number: signal.signal(number, self._note) for number in (signal.SIGTERM, signal.SIGINT)}
@@ -27,7 +27,7 @@ class Signals:
                 signal.signal(number, handler)
 
     def agree_to_stop(self) -> bool:
-        """Whether any process has had a signal. Every process must ask at the same point."""
+        """Returns whether any process has received a signal. Every process must call this at the same point."""
         return self._group.any(self.received is not None)[0]
 
     def _note(self, number: int, frame: object) -> None:

@@ -136,7 +136,7 @@ def test_two_steps_equal_trls_on_the_same_completions(job, tmp_path, ours, their
     assert (max(column(lines, "clipped")) > 0) == (updates > 1)
 
 
-def test_it_learns_and_validation_shows_it(job, tmp_path):
+def test_grpo_raises_the_validation_reward(job, tmp_path):
     held_out = tiny.write_rows(tmp_path / "held_out.jsonl", [{"prompt": tiny.chat(x), "number": 0} for x in tiny.WORDS])
     settings = job(group_size=8) | {"dataset_val": held_out, "run_val_every_n_steps": 2}
     lines = train(tmp_path, **settings, max_steps=20, lr_scheduler="constant")
@@ -161,15 +161,15 @@ def test_any_layout_and_any_resume_give_the_same_run(job, model_of, tmp_path):
 
 
 @pytest.mark.parametrize("dtype", ["bf16", "mixed", "fp16"])
-def test_narrow_dtypes_sample_from_the_model_that_they_train(job, tmp_path, dtype):
+def test_16_bit_runs_sample_from_the_model_that_they_train(job, tmp_path, dtype):
     lines = train(tmp_path, **job(updates_per_rollout=2), max_steps=2, dtype=dtype)
     assert max(column(lines, "sampler_gap")) < 0.03
     assert len(rollouts(tmp_path)) == 2 * 16
 
 
-def test_ties_are_warned_of_and_change_nothing(job, tmp_path, caplog):
+def test_tied_rewards_warn_and_change_no_weight(job, tmp_path, caplog):
     (line,) = train(tmp_path, **job("same", group_size=3), max_steps=1)
-    assert "every group ties" in caplog.text
+    assert "within every group are equal" in caplog.text
     assert (line["tied_groups"], line["grad_norm"], line["rewards/same"]) == (1, 0, pytest.approx(0.1))
     torch.testing.assert_close(tensors(tmp_path / "final"), tensors(job()["model"]), rtol=0, atol=0)
 
@@ -242,7 +242,7 @@ def test_tune_data_shows_the_prompts_as_they_are_sampled_from(job, capsys):
     assert [json.loads(line)["input_ids"] for line in capsys.readouterr().out.splitlines()] == expected
 
 
-def test_the_plan_counts_the_cache(job, capsys):
+def test_the_plan_counts_the_kv_cache(job, capsys):
     def plan(*settings):
         main(
             [
@@ -266,6 +266,6 @@ def test_the_plan_counts_the_cache(job, capsys):
 
 
 @pytest.mark.parametrize("settings", [{"packing": "concat"}, {"parallel.tensor": 2}, {"grpo.group_size": 1}], ids=str)
-def test_what_cannot_work_is_refused(job, tmp_path, settings):
+def test_unsupported_settings_are_refused(job, tmp_path, settings):
     with pytest.raises(UserError, match=re.escape(next(iter(settings)))):
         train(tmp_path, **job() | settings)

@@ -96,7 +96,7 @@ def test_only_the_answer_has_to_be_json():
 
 
 @pytest.mark.parametrize("has_schema", [False, True])
-def test_built_in_rewards_get_the_answer_and_functions_what_trl_gives(tmp_path, monkeypatch, has_schema):
+def test_built_in_rewards_get_the_answer_and_custom_ones_get_trls_format(tmp_path, monkeypatch, has_schema):
     model = tiny.write_model(tmp_path / "model", "llama", template=real.template("gemma4_v10"))
     theirs = transformers.AutoTokenizer.from_pretrained(model)
     theirs.add_tokens(["<|channel>", "<channel|>"], special_tokens=True)
@@ -143,7 +143,7 @@ class Constant:
         return [self.value] * len(completions)
 
 
-def test_two_objects_methods_are_two_rewards(model_of, tmp_path):
+def test_the_same_method_of_two_objects_gives_two_rewards(model_of, tmp_path):
     section = {"rewards": [Constant(1).score, Constant(10).score], "group_size": 2, "max_new_tokens": 1}
     result = finetune(model_of(), [{"prompt": "red"}], grpo=section, output_dir=tmp_path, device="cpu", max_steps=1)
     assert result.metrics[0]["reward"] == 11

@@ -1,4 +1,4 @@
-"""A resume refuses other data or another model, and goes on where only paths, file times or tokens differ."""
+"""A resume refuses other data or another model, and continues if only paths, file times or tokens differ."""
 
 import json
 import os
@@ -70,7 +70,7 @@ def assert_refused(here, monkeypatch, message, **changes):
 
 
 @pytest.mark.parametrize("file", ["rows.jsonl", "val.jsonl"])
-def test_an_edited_row_is_refused_unless_the_key_asks_for_it(here, monkeypatch, file):
+def test_an_edited_row_is_refused_without_resume_with_changed(here, monkeypatch, file):
     (here / file).write_text((here / file).read_text().replace("cat", "dog", 1))
     assert_refused(here, monkeypatch, "the data that dataset.* changed.*resume_with_changed=data")
     assert_refused(here, monkeypatch, "resume_with_changed=data", resume_with_changed="model")
@@ -111,7 +111,7 @@ def test_a_changed_teacher_or_reference_is_refused(model_of, pairs, tmp_path, re
         train(tmp_path / "run", recipe, **job, resume_from_checkpoint=True)
 
 
-def test_an_adapter_goes_on_over_another_base_only_on_request(model_of, chats, tmp_path):
+def test_an_adapter_resumes_on_another_base_only_on_request(model_of, chats, tmp_path):
     job = {"dataset": chats, "max_steps": 1, "save_every_n_steps": 1, "lora": True, "resume_from_checkpoint": True}
     train(tmp_path, model=model_of(), **job)
     with pytest.raises(UserError, match="resume_with_changed=model"):

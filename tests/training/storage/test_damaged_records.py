@@ -1,4 +1,4 @@
-"""A damaged record gives a message or is passed over, and never a traceback."""
+"""A damaged log or state file gives a message or is skipped, and never causes a traceback."""
 
 import json
 import shutil
@@ -36,7 +36,7 @@ def run(tmp_path):
     ],
     ids=repr,
 )
-def test_a_state_of_the_wrong_shape_is_damage(run, fault):
+def test_a_malformed_state_file_counts_as_damage(run, fault):
     file = run / "step_2/resume/state.json"
     assert damage(run / "step_2") is None
     file.write_text(fault if isinstance(fault, str) else json.dumps(json.loads(file.read_text()) | fault))
@@ -66,11 +66,11 @@ def test_damaged_scores_are_left_out_and_then_set_aside(run, caplog, text):
 
 
 @pytest.mark.parametrize("text", [*NOT_RECORDS, "{}", '{"files": ["a"]}', '{"files": {"README.md": []}}'], ids=repr)
-def test_a_folder_with_a_damaged_manifest_is_passed_over(tmp_path, text):
+def test_a_folder_with_a_damaged_manifest_is_skipped(tmp_path, text):
     remote = shutil.copytree(RELEASED / "remote", tmp_path / "remote")
     (remote / "adapter/manifest.json").write_text(text)
     mirror = Mirror(str(remote), tmp_path / "run")
-    assert (mirror.holds("step_2"), mirror.holds("adapter")) == (True, False)
+    assert (mirror.has_folder("step_2"), mirror.has_folder("adapter")) == (True, False)
 
 
 def test_a_run_resumes_and_compares_past_damaged_metrics_and_reference_values(model_of, pairs, tmp_path):

@@ -41,7 +41,7 @@ def before(monkeypatch, owner, name, action):
     monkeypatch.setattr(owner, name, lambda *arguments: (action(*arguments), original(*arguments))[1])
 
 
-def test_training_goes_on_while_a_save_is_written_and_the_save_is_of_its_own_step(job, whole, tmp_path, monkeypatch):
+def test_training_continues_during_a_save_without_changing_it(job, whole, tmp_path, monkeypatch):
     two_steps_later, waits = threading.Event(), []
     before(monkeypatch, Step, "update", lambda step: step.number == 6 and two_steps_later.set())
     before(monkeypatch, writing, "_write_at", lambda *arguments: waits.append(two_steps_later.wait(20)))
@@ -51,7 +51,7 @@ def test_training_goes_on_while_a_save_is_written_and_the_save_is_of_its_own_ste
         assert (tmp_path / file.relative_to(whole)).read_bytes() == file.read_bytes()
 
 
-def test_no_buffer_is_made_while_training_waits(job, tmp_path, monkeypatch):
+def test_host_buffers_are_allocated_before_the_save(job, tmp_path, monkeypatch):
     first_asked_by = {}
     before(
         monkeypatch, HostCopies, "_buffer", lambda _, name, like: first_asked_by.setdefault(name, threading.get_ident())
@@ -61,7 +61,7 @@ def test_no_buffer_is_made_while_training_waits(job, tmp_path, monkeypatch):
     assert threading.get_ident() not in first_asked_by.values()
 
 
-def test_without_room_for_a_copy_the_run_waits(job, tmp_path, monkeypatch):
+def test_without_memory_for_a_copy_training_waits_for_the_save(job, tmp_path, monkeypatch):
     threads = set()
     monkeypatch.setattr(HostCopies, "has_room", lambda self, size: False)
     before(monkeypatch, writing, "_write_at", lambda *arguments: threads.add(threading.current_thread()))
@@ -83,10 +83,10 @@ def test_a_failed_write_stops_the_run_with_its_cause(job, whole, tmp_path, monke
     assert_same_run(tmp_path, whole, 0)
 
 
-def test_any_store_serves_and_a_damaged_checkpoint_is_passed_over(job, whole, tmp_path):
+def test_any_fsspec_store_works_and_a_damaged_checkpoint_is_skipped(job, whole, tmp_path):
     remote = tmp_path / "remote"
     train(tmp_path / "first", **job, remote_dir=f"file://{remote}")
-    with pytest.raises(UserError, match="holds another run"):
+    with pytest.raises(UserError, match="contains another run"):
         train(tmp_path / "second", **job, remote_dir=remote)
     (remote / "step_6/resume/exp_avg.safetensors").write_text("cut short")
     shutil.rmtree(remote / "final")
@@ -95,7 +95,7 @@ def test_any_store_serves_and_a_damaged_checkpoint_is_passed_over(job, whole, tm
     assert sorted(each.parent.name for each in remote.glob("*/manifest.json")) == ["final", "step_6"]
 
     shutil.rmtree(remote / "step_6")
-    with pytest.raises(UserError, match="holds a finished run"):
+    with pytest.raises(UserError, match="contains a finished run"):
         train(tmp_path / "third", **job, remote_dir=remote, resume_from_checkpoint=True)
     assert_same_run(tmp_path / "third", whole, 0)
 
@@ -112,7 +112,7 @@ def test_a_fresh_machine_keeps_the_checkpoints_that_it_never_had(job, tmp_path, 
     assert remote_steps(tmp_path / "remote") == kept
 
 
-def test_the_best_checkpoint_is_fetched_though_the_newest_is_here(job, tmp_path):
+def test_the_best_checkpoint_is_fetched_even_if_the_newest_is_local(job, tmp_path):
     job = job | {"remote_dir": tmp_path / "remote", "save_every_n_steps": 1, "keep_last_n": None, "max_steps": 3}
     train(tmp_path / "run", **job)
     state = TrainerState.read(tmp_path / "run/step_3")
@@ -127,7 +127,7 @@ def test_a_resume_does_not_overwrite_another_runs_copy(job, tmp_path, saves):
     train(tmp_path / "theirs", **job | {"save_every_n_steps": saves}, remote_dir=tmp_path / "remote", max_steps=3)
     train(tmp_path / "ours", **job, max_steps=3)
     for asked in (True, tmp_path / "ours/step_3"):
-        with pytest.raises(UserError, match="holds another run than"):
+        with pytest.raises(UserError, match="contains a different run from"):
             train(tmp_path / "ours", **job, remote_dir=tmp_path / "remote", resume_from_checkpoint=asked)
 
 

@@ -25,7 +25,7 @@ def job(model_of, chats):
 
 
 def signal_during(monkeypatch, number, kind=signal.SIGTERM):
-    """After the first pass of a step."""
+    """Sends a signal after the first pass of a step."""
     backward = Step.backward
 
     def signalling(step, sums):
@@ -53,7 +53,6 @@ def signal_during(monkeypatch, number, kind=signal.SIGTERM):
     ids=str,
 )
 def test_stopping_in_the_second_epoch_and_resuming_is_bit_identical(job, tmp_path, monkeypatch, settings):
-    """Failures 27 and 28."""
     train(tmp_path / "whole", **job, **settings)
     signal_during(monkeypatch, 7)
     with pytest.raises(Stopped, match="after step 6") as stopped:
@@ -117,7 +116,6 @@ def test_the_best_model_outlives_rotation_and_training_stops_early(model_of, tmp
 
 
 def test_resuming_says_what_is_missing_or_changed(job, tmp_path, caplog):
-    """Failure 28."""
     train(tmp_path / "a", **job, save_every_n_steps=5, save_only_model=True, resume_from_checkpoint=True)
     assert "holds no checkpoint, so the run starts afresh" in caplog.text
     assert not tensors(tmp_path / "a/step_5/resume")
@@ -134,13 +132,13 @@ def test_resuming_says_what_is_missing_or_changed(job, tmp_path, caplog):
         assert words in caplog.text
 
 
-def test_checkpoints_that_cannot_be_resumed_are_named(job, model_of, tmp_path):
+def test_checkpoints_that_cannot_be_resumed_are_refused_with_a_reason(job, model_of, tmp_path):
     train(tmp_path / "a", **job, save_every_n_steps=5)
     first = tmp_path / "a/step_5"
     mistakes = {
         "is not a checkpoint": {"resume_from_checkpoint": tmp_path / "a/final"},
         "saved without lora": {"resume_from_checkpoint": first, "lora": True},
-        "another architecture": {"resume_from_checkpoint": first, "model": model_of()},
+        "different architecture": {"resume_from_checkpoint": first, "model": model_of()},
         "not of torch.optim.SGD": {"resume_from_checkpoint": first, "optimizer": {"_component_": "torch.optim.SGD"}},
     }
     for message, settings in mistakes.items():
@@ -154,7 +152,7 @@ def test_checkpoints_that_cannot_be_resumed_are_named(job, model_of, tmp_path):
         train(tmp_path / "b", **job, resume_from_checkpoint=first)
 
 
-def test_a_resume_keeps_the_dtype_and_date_that_were_found(job, tmp_path, monkeypatch):
+def test_a_resume_keeps_the_saved_runs_dtype_and_date(job, tmp_path, monkeypatch):
     monkeypatch.setattr("torchtune_neuron.backends.CPU.auto_dtype", lambda self: "bf16")
     train(tmp_path / "a", **job, dtype="auto", chat_template_date="2020-02-02", save_every_n_steps=5)
     monkeypatch.setattr("torchtune_neuron.backends.CPU.auto_dtype", lambda self: "fp32")
@@ -164,12 +162,12 @@ def test_a_resume_keeps_the_dtype_and_date_that_were_found(job, tmp_path, monkey
 
 
 class Killed(BaseException):
-    """Passes every handler, and the folder is copied before any can tidy it."""
+    """Simulates a kill: no handler catches it, and the folder is copied before any cleanup runs."""
 
 
 @pytest.mark.parametrize("fault", ["kill", "full disk"])
 def test_a_fault_at_any_stage_of_a_save_leaves_a_checkpoint_that_resumes(model_of, chats, tmp_path, monkeypatch, fault):
-    """Failure 25. tests/launcher/test_launcher.py kills a real process."""
+    """tests/launcher/test_launcher.py kills a real process."""
     job = {
         "model": model_of(num_hidden_layers=1),
         "dataset": chats,
@@ -231,7 +229,6 @@ def test_a_fault_at_any_stage_of_a_save_leaves_a_checkpoint_that_resumes(model_o
 
 
 def test_free_space_is_checked_before_step_1(job, tmp_path, monkeypatch):
-    """Failure 25."""
     size = (job["model"] / "model.safetensors").stat().st_size
     monkeypatch.setattr(shutil, "disk_usage", lambda path: shutil._ntuple_diskusage(0, 0, 5 * size))
     with pytest.raises(UserError, match=r"The run will write .* which has .* free"):

@@ -1,4 +1,4 @@
-"""The first save has room, on the disk and in the host's memory."""
+"""The checks that the first save fits on the disk and in host memory."""
 
 import shutil
 from types import SimpleNamespace
@@ -18,7 +18,7 @@ def test_a_disk_without_room_for_the_first_timed_save_is_refused(model_of, chats
     size = (model_of() / "model.safetensors").stat().st_size
     monkeypatch.setattr(shutil, "disk_usage", lambda path: shutil._ntuple_diskusage(0, 0, 3 * size))
     job = {"model": model_of(), "dataset": chats, "max_steps": 1}
-    with pytest.raises(UserError, match=r"first checkpoint, after 30 minutes.*save_every_n_minutes=null"):
+    with pytest.raises(UserError, match=r"first checkpoint \(due after 30 minutes.*save_every_n_minutes=null"):
         train(tmp_path / "run", **job)
     assert train(tmp_path / "run", **job, save_every_n_minutes=None)
 
@@ -26,7 +26,7 @@ def test_a_disk_without_room_for_the_first_timed_save_is_refused(model_of, chats
 @pytest.mark.parametrize(
     ("room", "can_pin", "taken"), [(3 * 2048, True, 3 * 2048), (3 * 2048, False, 3 * SIZE), (4000, True, 3 * SIZE)]
 )
-def test_the_copies_take_no_more_than_was_checked_for(monkeypatch, room, can_pin, taken):
+def test_host_copies_use_no_more_memory_than_was_checked_for(monkeypatch, room, can_pin, taken):
     empty, blocks = torch.empty, []
 
     def allocate(shape, pin_memory=False, **options):

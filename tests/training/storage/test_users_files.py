@@ -48,7 +48,7 @@ def test_an_output_dir_in_which_a_users_file_has_one_of_our_names_is_refused(job
     assert contents(tmp_path) == {file: b"mine"}
 
 
-def test_a_users_files_outlive_the_folders_that_they_lie_in(job, tmp_path):
+def test_a_users_files_survive_when_their_folder_is_replaced_or_removed(job, tmp_path):
     run, remote = tmp_path / "run", tmp_path / "remote"
     files = put(run, "step_notes.txt")
     train(run, **job, remote_dir=remote)
@@ -68,7 +68,7 @@ def test_a_kill_while_a_folder_is_replaced_loses_no_users_file(tmp_path):
 
 @pytest.mark.parametrize("resumes", [False, True])
 @pytest.mark.parametrize("kind", ["an output_dir", "a copied run's output_dir", "documents", "a file"])
-def test_a_remote_dir_that_holds_files_and_no_mark_is_refused(job, tmp_path, kind, resumes):
+def test_a_remote_dir_with_files_but_no_marker_is_refused(job, tmp_path, kind, resumes):
     remote = tmp_path / "remote"
     if kind.endswith("output_dir"):
         shutil.copytree(RELEASED / "outputs" / ("dpo" if "copied" not in kind else "full_finetune_distributed"), remote)
@@ -80,7 +80,7 @@ def test_a_remote_dir_that_holds_files_and_no_mark_is_refused(job, tmp_path, kin
     assert {file: text for file, text in contents(tmp_path).items() if file.name != ".lock"} == before
 
 
-def test_a_released_copy_that_has_no_checkpoint_yet_is_taken_up(tmp_path, monkeypatch):
+def test_an_older_releases_remote_copy_without_a_checkpoint_is_accepted(tmp_path, monkeypatch):
     shutil.copytree(RELEASED / "remote", tmp_path / "remote", ignore=shutil.ignore_patterns("manifest.json"))
     monkeypatch.chdir(tmp_path)
     Mirror("remote", tmp_path / "run").claim("a run")
@@ -94,7 +94,7 @@ def test_a_run_stops_when_another_has_taken_its_remote_dir(tmp_path):
         first.send()
 
 
-def test_a_record_that_is_cut_off_leaves_the_earlier_copy(tmp_path, monkeypatch):
+def test_an_interrupted_upload_of_a_log_leaves_the_earlier_copy(tmp_path, monkeypatch):
     def cut_off(store, path, content):
         Path(path).write_bytes(content[:2])
         raise OSError("cut off")
@@ -109,7 +109,7 @@ def test_a_record_that_is_cut_off_leaves_the_earlier_copy(tmp_path, monkeypatch)
     assert (tmp_path / "remote/resolved.yaml").read_text() == "mine"
 
 
-def test_a_delete_that_does_nothing_does_not_pass_as_done(job, tmp_path, monkeypatch):
+def test_a_delete_that_silently_fails_is_an_error(job, tmp_path, monkeypatch):
     job |= {"remote_dir": tmp_path / "remote", "max_steps": 2}
     for name in ("rm", "rm_file"):
         monkeypatch.setattr(LocalFileSystem, name, lambda *arguments, **options: None)

@@ -1,6 +1,6 @@
-"""The rewards that `grpo.rewards` knows by name. Each gives 1 or 0, or None for a row that has no answer.
+"""The rewards that `grpo.rewards` accepts by name. Each returns 1 or 0, or None for a row that has no answer.
 
-All but `regex` judge a completion's answer, and not its thought. They take a `Reply`, text or messages.
+All but `regex` judge only a completion's answer, not its reasoning. A completion may be a `Reply`, text or messages.
 """
 
 import json
@@ -19,28 +19,28 @@ _ANY_TEMPLATE = ReplyReader()
 
 
 def exact_match(completions: list[Any], answer: list[Any], reader: ReplyReader = _ANY_TEMPLATE) -> list[float | None]:
-    """Whether a completion's answer is the row's: the same text, or the same number, list or object."""
+    """Rewards an answer that equals the row's `answer`: the same text, or the same number, list or object."""
     pairs = zip(map(_reply, completions), map(_unwrapped, answer), strict=True)
-    return [None if right is None else float(_is_exact(reply, right, reader)) for reply, right in pairs]
+    return [None if expected is None else float(_is_exact(reply, expected, reader)) for reply, expected in pairs]
 
 
 def last_number(completions: list[Any], answer: list[Any]) -> list[float | None]:
-    """Whether the last number of a completion's answer is that of the row's, or of any in a list."""
-    pairs = zip(map(_reply, completions), map(_right_numbers, answer), strict=True)
-    return [float(last_number_in(reply.answer or "") in right) if right else None for reply, right in pairs]
+    """Rewards an answer whose last number equals the row's `answer`, or any number in a list of answers."""
+    pairs = zip(map(_reply, completions), map(_accepted_numbers, answer), strict=True)
+    return [float(last_number_in(reply.answer or "") in expected) if expected else None for reply, expected in pairs]
 
 
 def valid_json(completions: list[Any]) -> list[float]:
-    """Whether a completion's answer is one JSON object or array."""
-    return [float(_is_json(_reply(each).answer or "")) for each in completions]
+    """Rewards an answer that is one JSON object or array."""
+    return [float(_is_json(_reply(completion).answer or "")) for completion in completions]
 
 
 def regex(pattern: str) -> Callable[..., list[float]]:
-    """Makes a reward for completions in which a pattern is found. Its dot also matches line breaks."""
+    """Returns a reward for completions that contain a match of `pattern`. A dot also matches line breaks."""
     compiled = re.compile(pattern, re.DOTALL)
 
     def regex(completions: list[Any]) -> list[float]:
-        return [float(bool(compiled.search(text_of(each)))) for each in completions]
+        return [float(bool(compiled.search(text_of(completion)))) for completion in completions]
 
     return regex
 
@@ -63,7 +63,7 @@ def _reply(completion: Any) -> Reply:
 
 
 def _unwrapped(answer: Any) -> Any:
-    """A row's answer, out of a chat or of `{"ground_truth": ...}`. None if it is empty."""
+    """Extracts a row's answer from a chat or from `{"ground_truth": ...}`. Returns None if the answer is empty."""
     value = value_or_text(answer) if isinstance(answer, str) else answer
     if isinstance(value, dict) and "ground_truth" in value:
         return _unwrapped(value["ground_truth"])
@@ -71,29 +71,29 @@ def _unwrapped(answer: Any) -> Any:
         return _unwrapped(text_of(answer))
     if isinstance(answer, list | dict):
         parts = answer.values() if isinstance(answer, dict) else answer
-        return answer if any(_unwrapped(each) is not None for each in parts) else None
+        return answer if any(_unwrapped(part) is not None for part in parts) else None
     is_empty = not answer.strip() if isinstance(answer, str) else isinstance(answer, float) and math.isnan(answer)
     return None if is_empty else answer
 
 
-def _is_exact(reply: Reply, right: Any, reader: ReplyReader) -> bool:
+def _is_exact(reply: Reply, answer: Any, reader: ReplyReader) -> bool:
     if reply.answer is None:
         return False
-    if isinstance(right, str):
-        expected = reader.read(right)
+    if isinstance(answer, str):
+        expected = reader.read(answer)
         if reply.matches(expected):
             return True
         if expected.calls or not expected.answer:
             return False
-        right = value_or_text(expected.answer)
-    if any(_is_exact(reply, each, reader) for each in _alternatives(right)):
+        answer = value_or_text(expected.answer)
+    if any(_is_exact(reply, option, reader) for option in _alternatives(answer)):
         return True
-    found, wanted = (as_values(json.dumps([each], default=str)) for each in (value_or_text(reply.answer), right))
-    return not reply.calls and right is not None and found == wanted
+    found, wanted = (as_values(json.dumps([value], default=str)) for value in (value_or_text(reply.answer), answer))
+    return not reply.calls and answer is not None and found == wanted
 
 
 def _alternatives(answer: Any) -> list[Any]:
-    """The answers that a list or an object accepts besides itself. A list of several numbers is one answer."""
+    """Returns the other answers that a list or an object accepts. A list of several numbers is a single answer."""
     if isinstance(answer, dict) and {"text", "answer_start"} <= answer.keys():  # as in SQuAD
         parts = as_list(answer["text"])
     elif isinstance(answer, dict) and {"value", "aliases"} <= answer.keys():  # as in TriviaQA
@@ -102,21 +102,21 @@ def _alternatives(answer: Any) -> list[Any]:
         parts = answer
     else:
         return []
-    return [each for each in map(_unwrapped, parts) if each is not None]
+    return [part for part in map(_unwrapped, parts) if part is not None]
 
 
 def _is_an_alternative(value: Any) -> bool:
     return isinstance(value, str) or (isinstance(value, dict) and bool(_alternatives(value)))
 
 
-def _right_numbers(answer: Any) -> set[Fraction]:
-    """The numbers that a row accepts. An object of an unknown shape does not tell which of its numbers it means."""
+def _accepted_numbers(answer: Any) -> set[Fraction]:
+    """Returns the numbers that a row accepts. An unknown kind of object has none, since any field could be meant."""
     answer = _unwrapped(answer)
-    if isinstance(answer, str) and isinstance(value := value_or_text(answer), list | dict):  # as a CSV cell holds them
+    if isinstance(answer, str) and isinstance(value := value_or_text(answer), list | dict):  # as in a CSV cell
         answer = value
     if isinstance(answer, list | dict):
         parts = answer if isinstance(answer, list) else _alternatives(answer)
-        return {number for each in parts for number in _right_numbers(each)}
+        return {number for part in parts for number in _accepted_numbers(part)}
     if answer is None or isinstance(answer, bool):
         return set()
     number = last_number_in(_reply(answer).answer or "")
@@ -125,6 +125,6 @@ def _right_numbers(answer: Any) -> set[Fraction]:
 
 def _is_json(text: str) -> bool:
     try:
-        return isinstance(json.loads(text, parse_constant=int), dict | list)  # int refuses NaN, as JSON does
+        return isinstance(json.loads(text, parse_constant=int), dict | list)  # `int` rejects NaN, as JSON does
     except (ValueError, RecursionError):
         return False

@@ -1,4 +1,4 @@
-"""Reads the last number of a text by value: a decimal, a fraction or scientific notation, plain or in LaTeX."""
+"""Parses the last number in a text: a decimal, a fraction or scientific notation, in plain text or LaTeX."""
 
 import re
 import unicodedata
@@ -19,7 +19,7 @@ _NUMBER = re.compile(
     """,
     re.VERBOSE,
 )
-# Each spelling on the left is read as the one on the right.
+# Each pattern on the left is replaced with the text on the right before parsing.
 _SPELLINGS = (
     (r"[\u2212\u2013]", "-"),
     (r"\u2044", "/"),
@@ -34,7 +34,7 @@ _SPELLINGS = (
     (r"(?<![a-z])([ckm]?m|ft|in|yd|mi|s|units?)\}?\^\{?[23]\}?", r" \1"),  # the power belongs to the unit
 )
 _OPERAND = r"(?:[)}\u03c0]|(?<![A-Za-z'])[a-z]|\^\d+)"
-# What stands just before, or just after, a number that is only a part of a formula.
+# Text just before or just after a number which shows that the number is only part of a formula.
 _FORMULA_BEFORE = re.compile(
     rf"""
     (?: [\^/\u00f7\u221a] | \\div | \\pm | \\frac | [}}\]]\{{ | \d[eE]\+?
@@ -49,7 +49,7 @@ _CHARACTERS_BEFORE = 24
 
 
 def last_number_in(text: str) -> Fraction | None:
-    """None if there is no number, or if the last one is part of a formula, as in `x^2` and `\\sqrt{2}`."""
+    """Returns None if there is no number, or if the last one is part of a formula, as in `x^2` and `\\sqrt{2}`."""
     text = _respelled(text)
     if not (found := list(_NUMBER.finditer(text))):
         return None

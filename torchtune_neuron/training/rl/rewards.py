@@ -28,13 +28,13 @@ from torchtune_neuron.training.rl import built_in_rewards
 from torchtune_neuron.utils.errors import UserError, suggest
 
 _BUILT_IN = ("exact_match", "last_number", "valid_json")
-_FORMS = "A reward is also FILE.py:FUNCTION, MODULE:FUNCTION, regex:PATTERN or model:FOLDER."
-_given: dict[str, Callable[..., Any]] = {}  # the functions that `finetune` got, which may have no name to import
+_FORMS = "A reward can also be FILE.py:FUNCTION, MODULE:FUNCTION, regex:PATTERN or model:FOLDER."
+_given: dict[str, Callable[..., Any]] = {}  # functions passed to `finetune`, which may not be importable
 
 
 @dataclass(frozen=True)
 class Reward:
-    name: str  # in the config
+    name: str  # as written in the config
     function: Callable[..., Any]
 
     @classmethod
@@ -51,14 +51,14 @@ class Reward:
         except UserError:
             raise
         except Exception as error:
-            raise UserError(f"grpo.rewards: cannot use '{name}': {_told(error)}") from None
+            raise UserError(f"grpo.rewards: cannot use '{name}': {_described(error)}") from None
         if not callable(function):
             raise UserError(f"grpo.rewards: '{name}' is not a function. {_FORMS}")
         return cls(name, function)
 
     @property
     def judges_answers(self) -> bool:
-        """Whether it takes replies that have been read. Any other gets completions as TRL gives them."""
+        """Whether the function takes parsed `Reply` objects. Other rewards get completions in TRL's format."""
         return any(self.function is getattr(built_in_rewards, name) for name in _BUILT_IN)
 
     @property
@@ -78,19 +78,19 @@ class Reward:
                 )
 
     def __call__(self, lists: dict[str, list[Any]], others: dict[str, Any], rows: list[str]) -> list[float]:
-        """Returns each completion's reward, or NaN where it gives None. `rows` name the completions' rows."""
+        """Returns each completion's reward, with NaN in place of None. `rows` names each completion's dataset row."""
         try:
             values = self._call(lists | others)
         except Exception as error:
             raise UserError(
-                f"The reward {self.name} failed on {self._culprit(lists, others, rows)}: {_told(error)}"
+                f"The reward {self.name} failed on {self._culprit(lists, others, rows)}: {_described(error)}"
             ) from None
         values = values.tolist() if hasattr(values, "tolist") else values
         if not isinstance(values, list | tuple) or len(values) != len(rows):
             given = f"{len(values)} values" if isinstance(values, list | tuple) else repr(values)[:60]
             raise UserError(
                 f"The reward {self.name} returned {given} for the {len(rows)} completions of {_listed(rows)}. "
-                "It must return a list with a number or None for each."
+                "It must return a list with a number or None for each completion."
             )
         for value, row in zip(values, rows, strict=True):
             if value is not None and not (hasattr(value, "__float__") and math.isfinite(value)):
@@ -102,15 +102,15 @@ class Reward:
 
     def _call(self, arguments: dict[str, Any]) -> Any:
         parameters = inspect.signature(self.function).parameters
-        if not any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
+        if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
             arguments = {name: value for name, value in arguments.items() if name in parameters}
         result = self.function(**arguments)
         return _awaited(result) if inspect.iscoroutine(result) else result
 
     def _culprit(self, lists: dict[str, list[Any]], others: dict[str, Any], rows: list[str]) -> str:
-        """Finds the first row on whose completions alone the function fails."""
+        """Returns the first row whose completions make the function fail on their own."""
         for row in dict.fromkeys(rows):
-            places = [place for place, each in enumerate(rows) if each == row]
+            places = [place for place, name in enumerate(rows) if name == row]
             try:
                 self._call({name: [values[place] for place in places] for name, values in lists.items()} | others)
             except Exception:
@@ -119,7 +119,7 @@ class Reward:
 
 
 def names_of(rewards: list[Any]) -> list[Any]:
-    """The config's names for the rewards that Python code gives. Each function gets one of its own."""
+    """Returns config names for the rewards passed to `finetune`. Each function is registered under a unique name."""
     names, functions = [], 0
     for reward in rewards:
         name = reward
@@ -128,7 +128,7 @@ def names_of(rewards: list[Any]) -> list[Any]:
                 "[<>]", "", f"{getattr(reward, '__module__', '')}:{getattr(reward, '__qualname__', 'reward')}"
             )
             is_nameless = "lambda" in name or "locals" in name or not hasattr(reward, "__qualname__")
-            if is_nameless or name in names or name in [each for each in rewards if isinstance(each, str)]:
+            if is_nameless or name in names or name in [other for other in rewards if isinstance(other, str)]:
                 name += f"_{functions}"
             _given[name], functions = reward, functions + 1
         names.append(name)
@@ -136,7 +136,7 @@ def names_of(rewards: list[Any]) -> list[Any]:
 
 
 def require_importable(names: list[str]) -> None:
-    """Refuses a function that `finetune` got, if another process would find nothing, or another one, by its name."""
+    """Refuses a function passed to `finetune` if another process could not import that same function by its name."""
     for name in filter(_given.__contains__, names):
         module, _, path = name.partition(":")
         found = reduce(lambda owner, part: getattr(owner, part, None), path.split("."), sys.modules.get(module))
@@ -156,7 +156,7 @@ def _imported(name: str) -> Any:
     check_file(path, name, "grpo.rewards")
     module = _module_at(path, path.stat().st_mtime_ns)
     if not hasattr(module, function):
-        names = [each for each, value in vars(module).items() if callable(value)]
+        names = [attribute for attribute, value in vars(module).items() if callable(value)]
         raise UserError(f"grpo.rewards: {file} has no function '{function}'. {suggest(function, names)}")
     return checked(getattr(module, function), name, "grpo.rewards")
 
@@ -165,7 +165,7 @@ def _imported(name: str) -> Any:
 def _module_at(path: Path, modified: int) -> Any:
     spec: Any = importlib.util.spec_from_file_location(f"rewards_{path.stem}", path)
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    sys.path.append(str(path.parent))  # for the files beside it, as for a script
+    sys.path.append(str(path.parent))  # so that it can import the files beside it, as a script can
     spec.loader.exec_module(module)
     return module
 
@@ -177,10 +177,10 @@ def _reward_model(name: str, device: str, dtype: str) -> Callable[..., list[floa
     @torch.no_grad()
     def score(prompts: list[Any], completions: list[Any]) -> list[float]:
         chats = (
-            [{"role": "user", "content": asked}, {"role": "assistant", "content": said}]
-            if isinstance(asked, str)
-            else asked + said
-            for asked, said in zip(prompts, completions, strict=True)
+            [{"role": "user", "content": prompt}, {"role": "assistant", "content": completion}]
+            if isinstance(prompt, str)
+            else prompt + completion
+            for prompt, completion in zip(prompts, completions, strict=True)
         )
         encode, render = loaded.chat_format.tokenizer.encode, loaded.chat_format.render
         samples = [prompt_sample(n, before_padding(encode(render(chat)), padding)) for n, chat in enumerate(chats)]
@@ -197,7 +197,10 @@ def _reward_model(name: str, device: str, dtype: str) -> Callable[..., list[floa
 
 @cache
 def _event_loop() -> tuple[ThreadPoolExecutor, asyncio.AbstractEventLoop]:
-    """One loop serves all steps, since a client may be bound to it. It has a thread, since a notebook runs its own."""
+    """Returns the event loop for async rewards, and the thread that runs it.
+
+    All steps share one loop, because a client may be bound to it. It needs a thread, because a notebook runs its own.
+    """
     return ThreadPoolExecutor(1), asyncio.new_event_loop()
 
 
@@ -206,7 +209,7 @@ def _awaited(coroutine: Any) -> Any:
     return thread.submit(loop.run_until_complete, coroutine).result()
 
 
-def _told(error: Exception) -> str:
+def _described(error: Exception) -> str:
     frame = traceback.extract_tb(error.__traceback__)[-1]
     return f"{type(error).__name__}: {error} ({Path(frame.filename).name}, line {frame.lineno})"
 

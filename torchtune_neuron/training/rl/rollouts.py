@@ -1,4 +1,4 @@
-"""A step's completions: sampled, scored, recorded, and turned into samples to train on."""
+"""Samples, scores and records a step's completions, and turns them into training samples."""
 
 import json
 import math
@@ -27,8 +27,8 @@ from torchtune_neuron.training.run import Run
 from torchtune_neuron.utils.console import log
 from torchtune_neuron.utils.seeds import derive_seed
 
-_FROM_US = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric")
-_ROWS_LOOKED_AT, _STEPS_BETWEEN_WARNINGS = 1000, 10
+_PROVIDED_ARGUMENTS = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric")
+_ROWS_SAMPLED_FOR_COLUMNS, _STEPS_BETWEEN_WARNINGS = 1000, 10
 
 
 @dataclass
@@ -41,10 +41,10 @@ class Rollout:
     text: str
     prompt: Any  # text or messages
     columns: dict[str, Any]
-    notes: dict[str, Any] = field(default_factory=dict)  # for its line in rollouts.jsonl
+    notes: dict[str, Any] = field(default_factory=dict)  # extra fields for its line in rollouts.jsonl
 
     def sample(self, weight: float = 1.0, **values: Any) -> Sample:
-        """A sample whose targets are the sampled tokens. Each of `values` is a number, or one for each token."""
+        """Returns a sample that trains on the sampled tokens. Each of `values` is one number, or one per token."""
         tokens, new = np.r_[self.prompt_ids, self.completion.tokens], len(self.completion.tokens)
         return Sample(
             [TokenSequence(tokens, np.r_[np.zeros(len(self.prompt_ids)), np.full(new, weight)], values=values)]
@@ -52,10 +52,10 @@ class Rollout:
 
 
 class Rollouts:
-    """Every process makes the same calls. The main one runs the rewards, on all of a step's completions at once."""
+    """Every process must make the same calls. The main process runs the rewards, on a whole step's completions."""
 
     def __init__(self, run: Run) -> None:
-        """Finds the rewards, so that a mistake in them shows before weights load."""
+        """Loads the reward functions now, so that a mistake in one is reported before any weights load."""
         assert isinstance(run.config, GRPOConfig)
         self._run, self._grpo = run, run.config.grpo
         self._sampling = Sampling(temperature=self._grpo.temperature, top_k=self._grpo.top_k, top_p=self._grpo.top_p)
@@ -70,7 +70,7 @@ class Rollouts:
         run.group.on_main(self._start)
 
     def sample(self, engine: Engine, prompts: Sequence[Sample], step: int) -> list[Rollout]:
-        """Samples a group for each prompt, one after the other. They follow from the weights, the seed and `step`."""
+        """Returns each prompt's group of completions in turn. They depend only on the weights, the seed and `step`."""
         run, grpo, requests = self._run, self._grpo, []
         for place, ids in enumerate(sample.sequences[0].inputs for sample in prompts):
             seeds = [derive_seed(run.config.seed, "rollout", step, place, member) for member in range(grpo.group_size)]
@@ -81,8 +81,10 @@ class Rollouts:
             dataset: Any = run.data.validation if is_held_out else run.data.train
             index = sample.index - len(run.data.train) if is_held_out else sample.index
             for completion in group:
-                said = completion.tokens[: -1 if completion.ending == "stop" else None]
-                text = run.job.chat_format.tokenizer.decode([token for token in said if token not in self._special])
+                generated = completion.tokens[: -1 if completion.ending == "stop" else None]
+                text = run.job.chat_format.tokenizer.decode(
+                    [token for token in generated if token not in self._special]
+                )
                 rollouts.append(
                     Rollout(
                         int(dataset.rows[index]), sample.sequences[0].inputs, completion, text, **dataset.extra(index)
@@ -91,11 +93,11 @@ class Rollouts:
         return rollouts
 
     def score(self, rollouts: list[Rollout], step: int) -> Tensor:
-        """The weighted sum of the rewards, [prompts, group_size]. It is NaN where every reward gave None."""
-        each, metrics = self._run.group.on_main(lambda: self._call_rewards(rollouts, step))
+        """Returns the weighted sum of the rewards, [prompts, group_size], with NaN where every reward returned None."""
+        by_reward, metrics = self._run.group.on_main(lambda: self._call_rewards(rollouts, step))
         self._metrics = metrics
-        weights = torch.tensor(self._grpo.reward_weights or [1.0] * len(each), dtype=torch.float64)
-        total = torch.where(each.isnan().all(0), torch.nan, (each * weights[:, None]).nansum(0))
+        weights = torch.tensor(self._grpo.reward_weights or [1.0] * len(by_reward), dtype=torch.float64)
+        total = torch.where(by_reward.isnan().all(0), torch.nan, (by_reward * weights[:, None]).nansum(0))
         return total.view(-1, self._grpo.group_size)
 
     def record(self, step: Step, rollouts: list[Rollout], rewards: Tensor, advantages: Tensor) -> None:
@@ -105,16 +107,17 @@ class Rollouts:
         if tied == 1 and step.number >= self._warned_at + _STEPS_BETWEEN_WARNINGS:
             self._warned_at = step.number
             log.warning(
-                f"Step {step.number}: every group ties, so its rewards teach nothing. Read {self._log.file.name}, "
-                "and try a reward with partial credit, a higher grpo.max_new_tokens or a larger grpo.group_size."
+                f"Step {step.number}: the rewards within every group are equal, so there is nothing to learn from. "
+                f"Read {self._log.file.name}, and try a reward with partial credit, a higher grpo.max_new_tokens "
+                "or a larger grpo.group_size."
             )
         if self._run.group.is_main:
             self._log.append(_lines(step.number, rollouts, rewards.flatten().tolist(), advantages.flatten().tolist()))
 
     def validate(self, engine: Engine) -> dict[str, float]:
-        """The mean reward on the validation prompts, under the same noise each time. The loss is its negative."""
+        """Returns the mean reward on the validation prompts, with the same seeds every time. The loss is -reward."""
         batches = enumerate(self._run.validation_batches(), 1)
-        rollouts = [each for number, batch in batches for each in self.sample(engine, batch.samples, -number)]
+        rollouts = [rollout for number, batch in batches for rollout in self.sample(engine, batch.samples, -number)]
         summary = self._summary(rollouts, self.score(rollouts, 0))
         return {
             "reward": summary["reward"],
@@ -126,24 +129,27 @@ class Rollouts:
         run = self._run
         dtype = {"mixed": "bf16"}.get(run.config.dtype, run.config.dtype)
         self._rewards = [Reward.find(name, run.config.device, dtype) for name in as_list(self._grpo.rewards)]
-        for index in np.unique(np.linspace(0, len(run.data.train) - 1, _ROWS_LOOKED_AT).astype(int)):
+        for index in np.unique(np.linspace(0, len(run.data.train) - 1, _ROWS_SAMPLED_FOR_COLUMNS).astype(int)):
             self._columns |= dict.fromkeys(run.data.train.extra(index)["columns"])
         for reward in self._rewards:
-            reward.require_arguments([*_FROM_US, *self._columns])
+            reward.require_arguments([*_PROVIDED_ARGUMENTS, *self._columns])
 
     def _replies(self, rollouts: list[Rollout]) -> list[Reply]:
-        """Reads completions with their special tokens, which mark thoughts and channels. None stays in an answer."""
+        """Parses completions with their special tokens, which mark reasoning, then strips those from the answers."""
         decode, replies, prompt, ids = self._run.job.chat_format.tokenizer.decode, [], "", None
-        for each in rollouts:
-            if each.prompt_ids is not ids:  # once for a group
-                prompt = decode((ids := each.prompt_ids).tolist())
-            said = each.completion.tokens[: -1 if each.completion.ending == "stop" else None]
-            reply = self._reader.read(decode(said), prompt)
+        for rollout in rollouts:
+            if rollout.prompt_ids is not ids:  # decode the prompt once per group
+                prompt = decode((ids := rollout.prompt_ids).tolist())
+            generated = rollout.completion.tokens[: -1 if rollout.completion.ending == "stop" else None]
+            reply = self._reader.read(decode(generated), prompt)
             replies.append(replace(reply, answer=reply.answer and self._special_text.sub("", reply.answer).strip()))
         return replies
 
     def _as_in_trl(self, rollout: Rollout, reply: Reply) -> Any:
-        """A completion for a user's function. TRL takes a chat's apart only if the tokenizer's files say how."""
+        """Returns a completion in the form that TRL passes to a reward function.
+
+        TRL splits a chat completion into reasoning, content and tool calls only if the tokenizer has a response schema.
+        """
         if not isinstance(rollout.prompt, list):
             return rollout.text
         settings = self._run.job.chat_format.tokenizer.settings
@@ -157,16 +163,16 @@ class Rollouts:
         return [message]
 
     def _call_rewards(self, rollouts: list[Rollout], step: int) -> tuple[Tensor, dict[str, list[float]]]:
-        names = {name: None for each in rollouts for name in each.columns} | self._columns
+        names = {name: None for rollout in rollouts for name in rollout.columns} | self._columns
         lists = {
-            name: [each.columns.get(name) for each in rollouts]
+            name: [rollout.columns.get(name) for rollout in rollouts]
             for name in names
-            if name not in ("completion", *_FROM_US)
+            if name not in ("completion", *_PROVIDED_ARGUMENTS)
         }
-        lists["prompts"] = [each.prompt for each in rollouts]
+        lists["prompts"] = [rollout.prompt for rollout in rollouts]
         replies = self._replies(rollouts)
         lists["completions"] = list(map(self._as_in_trl, rollouts, replies))
-        lists["completion_ids"] = [list(each.completion.tokens) for each in rollouts]
+        lists["completion_ids"] = [list(rollout.completion.tokens) for rollout in rollouts]
         metrics: dict[str, list[float]] = defaultdict(list)
 
         def log_extra(column: str, values: list[Any]) -> None:
@@ -182,7 +188,7 @@ class Rollouts:
             global_step=done, max_steps=batches.total_steps, epoch=batches.epochs * done / batches.total_steps
         )
         others = {"trainer_state": state, "log_extra": log_extra, "log_metric": log_metric}
-        rows = [f"row {each.row}" for each in rollouts]
+        rows = [f"row {rollout.row}" for rollout in rollouts]
         found = [
             reward(
                 {"completions": replies, "answer": lists.get("answer", [None] * len(rows))},
@@ -201,14 +207,14 @@ class Rollouts:
         return torch.tensor(found, dtype=torch.float64), metrics
 
     def _summary(self, rollouts: list[Rollout], rewards: Tensor) -> dict[str, float]:
-        completions, scored = [each.completion for each in rollouts], rewards[~rewards.isnan()]
+        completions, scored = [rollout.completion for rollout in rollouts], rewards[~rewards.isnan()]
         return {
             "reward": scored.mean().nan_to_num().item(),
             "reward_std": scored.std().item() if len(scored) > 1 else 0.0,
             **{name: float(np.mean(values)) for name, values in self._metrics.items() if values},
-            "completion_length": float(np.mean([len(each.tokens) for each in completions])),
-            "truncated": float(np.mean([each.ending == "length" for each in completions])),
-            "entropy": -float(np.concatenate([each.log_probs for each in completions]).mean()),
+            "completion_length": float(np.mean([len(completion.tokens) for completion in completions])),
+            "truncated": float(np.mean([completion.ending == "length" for completion in completions])),
+            "entropy": -float(np.concatenate([completion.log_probs for completion in completions]).mean()),
         }
 
 

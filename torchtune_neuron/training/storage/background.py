@@ -1,4 +1,4 @@
-"""Lets a checkpoint be written while training goes on: copies of its tensors on the host, and a thread."""
+"""Writes a checkpoint while training continues, from a thread and from copies of its tensors in host memory."""
 
 import os
 import threading
@@ -17,17 +17,17 @@ _MARGIN = 1.25
 
 
 class HostCopies:
-    """Buffers that serve every save, since new memory takes longer to touch than to fill."""
+    """Host buffers that are reused by every save, because touching new memory takes longer than filling it."""
 
     def __init__(self, backend: Backend, reserve: int) -> None:
-        """`reserve` is what a step may need of the host's memory beyond what is held between steps."""
+        """`reserve` is the host memory that a step may need on top of what is in use between steps."""
         self._may_pin, self._pins, self._reserve = backend.offloads_well, False, reserve
         self._buffers: dict[str, Tensor] = {}
 
     def can_hold(self, sizes: Sequence[int]) -> bool:
-        """Whether buffers of these sizes fit. They are pinned only if they fit that way too.
+        """Returns whether buffers of these sizes fit. They will be pinned only if they also fit when pinned.
 
-        torch rounds each pinned block up to a power of two, which can nearly double it.
+        torch rounds each pinned block up to a power of two, which can nearly double its size.
         """
         if self._buffers:
             return True
@@ -40,7 +40,7 @@ class HostCopies:
         return _MARGIN * size + self._reserve < min(available, within_limit)
 
     def allocate(self, shards: dict[str, Shard]) -> None:
-        """Makes and touches the buffers for these shards. It reads no values, so a step may run beside it."""
+        """Allocates and touches the buffers for these shards. It reads no values, so a step can run meanwhile."""
         for name, shard in shards.items():
             if shard.is_primary:
                 self._buffer(name, shard.values).zero_()
@@ -48,7 +48,7 @@ class HostCopies:
     @torch.no_grad()
     def keep(self, name: str, shard: Shard) -> Shard:
         values = shard.values
-        if not shard.is_primary:  # only its dtype is asked for
+        if not shard.is_primary:  # the writer needs only its dtype
             return Shard(torch.empty(0, dtype=values.dtype), shard.region, is_primary=False)
         source = values if self._may_pin else shard.to_host(values)
         return Shard(self._buffer(name, values).copy_(source), shard.region)
@@ -57,7 +57,7 @@ class HostCopies:
         if name not in self._buffers and self._pins:
             try:
                 self._buffers[name] = torch.empty(like.shape, dtype=like.dtype, device="cpu", pin_memory=True)
-            except RuntimeError:  # the system limits pinned memory apart from the rest
+            except RuntimeError:  # the system has a separate limit on pinned memory
                 self._pins = False
         if name not in self._buffers:
             self._buffers[name] = torch.empty(like.shape, dtype=like.dtype, device="cpu")
@@ -65,7 +65,7 @@ class HostCopies:
 
 
 class Background:
-    """Runs a write and what follows it in a thread, and raises its failure in the caller's."""
+    """Runs a write and its follow-up work in a thread, and raises any failure again in the calling thread."""
 
     def __init__(self) -> None:
         self._thread: threading.Thread | None = None
@@ -89,9 +89,10 @@ class Background:
 
     @contextmanager
     def finishing(self, *, holds_up_others: bool) -> Iterator[None]:
-        """Waits for the thread after a block.
+        """Waits for the thread when the block ends.
 
-        After an error, which stays the one that is told, other processes are kept waiting for the write alone.
+        If the block raises, that error is the one reported. With `holds_up_others`, other processes are waiting for
+        this one, so it then waits only for the write and not for the follow-up work.
         """
         try:
             yield

@@ -1,4 +1,4 @@
-"""Which checkpoint a run goes on from. A damaged one is passed over."""
+"""Finds the checkpoint that a run resumes from, skipping damaged ones."""
 
 from pathlib import Path
 from typing import NamedTuple
@@ -18,16 +18,16 @@ from torchtune_neuron.utils.hub import WEIGHT_FILES
 
 class Start(NamedTuple):
     checkpoint: Path | None = None  # or an `adapter/` that was never merged
-    damaged: tuple[tuple[Path, str], ...] = ()  # the later ones in the output folder, each with what is wrong
+    damaged: tuple[tuple[Path, str], ...] = ()  # the newer, damaged checkpoints, each with what is wrong
 
 
 def find_start(config: Config, folder: Path) -> Start:
-    """Finds the checkpoint to go on from, and refuses a folder whose contents the run would overwrite."""
-    asked, run = config.resume_from_checkpoint, RunFolder(folder)
+    """Finds the checkpoint to resume from. Refuses a folder whose contents the run would overwrite."""
+    requested, run = config.resume_from_checkpoint, RunFolder(folder)
     refuse_foreign_files(folder)
-    if asked is True:
+    if requested is True:
         return _newest_start(run) or _without_checkpoint(config, run)
-    checkpoint = Path(asked).expanduser().resolve() if asked else None
+    checkpoint = Path(requested).expanduser().resolve() if requested else None
     if (
         checkpoint
         and run.step_of(checkpoint.name) is not None
@@ -39,26 +39,26 @@ def find_start(config: Config, folder: Path) -> Start:
         if (start := _newest_start(run)) and start.checkpoint == checkpoint:
             return start
         raise UserError(
-            f"{folder} holds checkpoints after {checkpoint.name}. Give a new output_dir, so that they stay."
+            f"{folder} has checkpoints after {checkpoint.name}. Choose a new output_dir, so that they are kept."
         )
     if run.holds_a_run() and not (checkpoint and checkpoint.parent == folder):
-        raise UserError(f"{folder} holds another run. Choose a new output_dir, or set resume_from_checkpoint=true.")
+        raise UserError(f"{folder} contains another run. Choose a new output_dir, or set resume_from_checkpoint=true.")
     return Start(checkpoint)
 
 
 def keeps_best(config: Config) -> bool:
-    """Whether the final model is the one with the lowest validation loss, whose checkpoint must then stay."""
+    """Returns whether the final model is the one with the lowest validation loss, whose checkpoint must be kept."""
     return bool(config.load_best_model_at_end or config.early_stopping_patience)
 
 
 def damage(checkpoint: Path) -> str | None:
-    """A sentence that says what is missing or cut short, if anything is. No tensor is read."""
+    """Returns a sentence that says what is missing or truncated in a checkpoint, or None. It reads no tensor."""
     resume = checkpoint / RESUME_FOLDER
     is_adapter = any(is_own_file(file.name) for file in checkpoint.glob("adapter_*"))
     try:
         version = read_json(resume / STATE_FILE).get("format_version")
         if type(version) is int and version > STATE_FORMAT:
-            return None  # it is refused by name when it is read
+            return None  # a newer format is not damage, and gets its own error when it is read
         state = TrainerState.read(checkpoint)
         read_json(checkpoint / (ADAPTER_CONFIG if is_adapter else "config.json"))
         StoredTensors.find(checkpoint, [ADAPTER_WEIGHTS] if is_adapter else WEIGHT_FILES)
@@ -77,8 +77,8 @@ def damage(checkpoint: Path) -> str | None:
     return None
 
 
-def newest_whole(run: RunFolder) -> Path | None:
-    return next((each for each in reversed(run.checkpoints().values()) if not damage(each)), None)
+def newest_intact(run: RunFolder) -> Path | None:
+    return next((checkpoint for checkpoint in reversed(run.checkpoints().values()) if not damage(checkpoint)), None)
 
 
 def _newest_start(run: RunFolder) -> Start | None:
@@ -89,7 +89,7 @@ def _newest_start(run: RunFolder) -> Start | None:
         damaged.append((checkpoint, fault))
     if damaged:
         raise UserError(
-            f"{run.path} holds no whole checkpoint: {damaged[0][1]} Restore that file, or choose a new output_dir."
+            f"{run.path} has no intact checkpoint: {damaged[0][1]} Restore that file, or choose a new output_dir."
         )
     return None
 
@@ -98,5 +98,7 @@ def _without_checkpoint(config: Config, run: RunFolder) -> Start:
     if run.result() == run.adapter and config.lora and config.lora.merge:
         return Start(run.adapter)
     if run.result():
-        raise UserError(f"{run.path} holds a finished run, and no checkpoint to go on from. Choose a new output_dir.")
+        raise UserError(
+            f"{run.path} contains a finished run, with no checkpoint to resume from. Choose a new output_dir."
+        )
     return Start()

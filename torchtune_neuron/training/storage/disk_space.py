@@ -1,4 +1,4 @@
-"""Checks before step 1 that the disk has room for what the run will write."""
+"""Checks before the first step that the disk has space for what the run will write."""
 
 import shutil
 from pathlib import Path
@@ -15,37 +15,37 @@ from torchtune_neuron.utils.errors import UserError
 def require_disk_space(job: Job, plan: Plan, epochs: int, folder: Path) -> None:
     """Refuses a run whose files will not fit.
 
-    The first checkpoint by the clock must fit too. Later ones may never be due, so those are only warned about.
+    The first checkpoint of `save_every_n_minutes` must also fit. Later ones may never be due, so they only warn.
     """
     config, stored = job.config, job.base.architecture.hf_config
     size = 4 if config.lora else PRECISIONS[config.dtype][0].itemsize
     checkpoint = plan.trained_parameters * size * (1 if config.save_only_model else 3)
-    is_narrow = "16" in str(stored.get("dtype") or stored.get("torch_dtype"))
-    model = job.base.architecture.parameters * (2 if is_narrow else 4)
+    is_16_bit = "16" in str(stored.get("dtype") or stored.get("torch_dtype"))
+    model = job.base.architecture.parameters * (2 if is_16_bit else 4)
     results = model
     if config.lora:
         results = plan.trained_parameters * size + (model if config.lora.merge else 0)
     if config.export_every_epoch:
         results *= 1 + epochs
-    if not config.lora and size != (2 if is_narrow else 4):  # the weights as trained are kept until the export is whole
+    if not config.lora and size != (2 if is_16_bit else 4):  # a copy in the training dtype stays until the export ends
         results += plan.trained_parameters * size
     periods = ((plan.steps, config.save_every_n_steps), (epochs, config.save_every_n_epochs))
     due = sum(total // period for total, period in periods if period)
     if keeps_best(config):  # any validation may be the best so far
         due += epochs + (plan.steps // config.run_val_every_n_steps if config.run_val_every_n_steps else 0)
-    # An old checkpoint goes only once the new one is whole.
+    # An old checkpoint is deleted only after the new one is complete.
     most = config.keep_last_n + (2 if keeps_best(config) else 1) if config.keep_last_n else due
     present = len(RunFolder(folder).checkpoints())
     free = shutil.disk_usage(next(path for path in (folder, *folder.parents) if path.exists())).free
     needed = results + checkpoint * min(due, max(1, most - present))
-    remedy = "Free some, choose another output_dir, lower keep_last_n, or set save_only_model=true."
+    remedy = "Free some space, choose another output_dir, lower keep_last_n, or set save_only_model=true."
     if free < needed:
         raise UserError(f"The run will write {gib(needed)} to {folder}, which has {gib(free)} free. {remedy}")
     if config.save_every_n_minutes and free < results + checkpoint:
         raise UserError(
-            f"{folder} has {gib(free)} free, and the run's result and its first checkpoint, after "
-            f"{config.save_every_n_minutes:g} minutes, take {gib(results + checkpoint)}. Free some, choose another "
-            "output_dir, or set save_only_model=true. To save none by the clock, set save_every_n_minutes=null."
+            f"{folder} has {gib(free)} free, but the final model and the first checkpoint (due after "
+            f"{config.save_every_n_minutes:g} minutes) take {gib(results + checkpoint)}. Free some space, choose "
+            "another output_dir, or set save_only_model=true. To turn timed saves off, set save_every_n_minutes=null."
         )
     if config.save_every_n_minutes and free < results + checkpoint * (most - present):
         log.warning(

@@ -1,4 +1,4 @@
-"""Digests of what a run reads: its data and its models. No path, file time, tokenizer or template changes them."""
+"""Digests of a run's data and models. They do not depend on paths, file times, the tokenizer or the template."""
 
 import hashlib
 import json
@@ -17,18 +17,18 @@ from torchtune_neuron.job.job import Job
 from torchtune_neuron.utils.errors import UserError
 from torchtune_neuron.utils.hub import ModelFiles
 
-_VALUES_READ = 1 << 25  # of one model, whatever its size
-_STREAM_BLOCKS, _BLOCK_BYTES = 64, 1 << 18  # that are read of a streamed file
+_VALUES_READ = 1 << 25  # from each model, whatever its size
+_STREAM_BLOCKS, _BLOCK_BYTES = 64, 1 << 18  # how much of a streamed file is read
 
 
 def data_digests(job: Job, data: Data) -> dict[str, str]:
-    """A digest of the sources under each data key, and under "KEY samples" one of what they gave.
+    """Returns a digest of the source files under each dataset key, and under "KEY samples" a digest of the samples.
 
-    The second kind does change with the tokenizer. Where it is equal, a file that was saved anew has the same rows.
+    The samples' digest does depend on the tokenizer. If it is unchanged, a rewritten file still has the same rows.
     """
     streams = is_streamed(job.config)
     digests = {"dataset": _digest(_source_digest(part, streams) for part in data.train.parts)}
-    if not streams:  # of which only the start is tokenized
+    if not streams:  # only the start of a stream is tokenized in advance
         digests["dataset samples"] = _samples_digest(data.train, job)
     if data.validation:
         digests["dataset_val samples"] = _samples_digest(data.validation, job)
@@ -38,12 +38,12 @@ def data_digests(job: Job, data: Data) -> dict[str, str]:
 
 
 def model_digests(job: Job) -> dict[str, str]:
-    """A digest of each model's weights, by the key that names it. This fetches the weights."""
+    """Returns a digest of each model's weights, by the config key that names the model. It may download them."""
     digests = {"model": weights_digest(job.base.stored)}
     for role, model in job.frozen_models.items():
         digests[job.method.frozen_models[role].name_key] = weights_digest(model.stored)
     digests["lora.init_from"] = weights_digest(job.first_adapter.tensors if job.first_adapter else None)
-    with suppress(UserError):  # a resumed run has the reference's values, and needs its weights no more
+    with suppress(UserError):  # a resumed run has the reference's log-probabilities, so its weights may be gone
         digests["dpo.reference"] = weights_digest(weights_at(job.method.reference) if job.method.reference else None)
     return digests
 
@@ -54,7 +54,7 @@ def weights_at(name: str) -> StoredTensors | None:
 
 
 def weights_digest(stored: StoredTensors | None) -> str:
-    """Covers every tensor, however it is sharded: all of a small one, and the first and last rows of a large one."""
+    """Hashes each tensor, however the files are sharded: a small one in full, a large one's first and last rows."""
     if stored is None:
         return "none"
     digest = hashlib.sha256()
@@ -94,7 +94,7 @@ def _samples_digest(dataset: Dataset, job: Job) -> str:
     digest = hashlib.sha256(dataset.digests.tobytes() + dataset.trained.tobytes())
     if job.method.row_kind.has_more_than_tokens:  # such as labels, answers and margins
         for index in range(len(dataset)):
-            rejected = [each.rejected for each in dataset[index].sequences]
+            rejected = [sequence.rejected for sequence in dataset[index].sequences]
             digest.update(json.dumps([rejected, dataset.extra(index)], sort_keys=True).encode())
     return digest.hexdigest()[:16]
 

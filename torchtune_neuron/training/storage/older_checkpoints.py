@@ -1,7 +1,7 @@
-"""Whether the data or a model has plainly changed, for a checkpoint that holds no digests of them.
+"""Detects clear changes of data or model for an older checkpoint, which has no digests of them.
 
-Such a one has only its settings, a fingerprint of its tokens, its model card and its metrics. Tokens differ between
-releases on the same files, so another fingerprint proves nothing by itself.
+Such a checkpoint has only its settings, a fingerprint of its tokens, its model card and its metrics. Different releases
+tokenize the same files differently, so a changed fingerprint proves nothing by itself.
 """
 
 from contextlib import suppress
@@ -24,29 +24,29 @@ from torchtune_neuron.utils.seeds import derive_seed
 
 
 def has_same_tokens(saved: TrainerState, prepared: Prepared) -> bool:
-    return saved.data in (prepared.batches.fingerprint, _split_as_then(saved, prepared).fingerprint)
+    return saved.data in (prepared.batches.fingerprint, _dataset_as_saved(saved, prepared).fingerprint)
 
 
 def has_other_rows(saved: TrainerState, folder: Path, prepared: Prepared) -> bool:
-    """Whether the training files were written after `folder`, and do not fit what it records of them."""
+    """Returns whether the training files are newer than `folder` and disagree with what it records about them."""
     parts = prepared.data.train.parts
     written = (folder / "README.md").stat().st_mtime if (folder / "README.md").is_file() else 0
     are_older = all(part.files and all(file.stat().st_mtime <= written for file in part.files) for part in parts)
-    sources = [each.get("source") for each in as_list(saved.settings.get("dataset"))]
-    are_in_place = sources == [each.source for each in as_list(prepared.job.config.dataset)]
+    sources = [section.get("source") for section in as_list(saved.settings.get("dataset"))]
+    are_in_place = sources == [section.source for section in as_list(prepared.job.config.dataset)]
     if (are_older and are_in_place) or is_streamed(prepared.job.config) or not (count := card_counts(folder)[1]):
         return False
-    dataset = _split_as_then(saved, prepared)
+    dataset = _dataset_as_saved(saved, prepared)
     if count == len(dataset):
         return _has_other_lengths(saved, RunFolder(folder.parent), dataset, prepared.job)
     reports = [part.store.report for part in parts]
     left_out = sum(report.rows + sum(rows for rows, _ in report.skipped.values()) for report in reports)
     left_out -= sum(len(part.store.samples) for part in parts)
-    return not len(dataset) < count <= len(dataset) + left_out  # rows that are left out now may have been trained
+    return not len(dataset) < count <= len(dataset) + left_out  # rows dropped now may have been kept then
 
 
 def is_other_source(then: Any, now: Any, part: Part) -> bool:
-    """Whether a dataset's `source` names other data than it did. If the old file is gone, it may have moved."""
+    """Returns whether a dataset's `source` now names different data. If the old file is gone, it may have moved."""
     if then == now:
         return False
     if isinstance(then, str) and (old := Path(then).expanduser()).exists():
@@ -57,7 +57,7 @@ def is_other_source(then: Any, now: Any, part: Part) -> bool:
 
 
 def is_other_model(then: Any, now: Any, digest: str) -> bool:
-    """Whether a key names another model than it did. `digest` is that of the model that it names now."""
+    """Returns whether a config key now names a different model. `digest` is that of the model it names now."""
     if then == now:
         return False
     if not (isinstance(then, str) and isinstance(now, str)):
@@ -65,11 +65,11 @@ def is_other_model(then: Any, now: Any, digest: str) -> bool:
     if Path(then).expanduser().is_dir():
         with suppress(UserError):
             return weights_digest(weights_at(then)) != digest
-    return not Path(now).expanduser().is_dir()  # a folder may be the old one moved, or a download
+    return not Path(now).expanduser().is_dir()  # a local folder may be the old model, moved or downloaded
 
 
-def _split_as_then(saved: TrainerState, prepared: Prepared) -> Dataset:
-    """The training samples as those releases chose them, which kept the copies of validation samples."""
+def _dataset_as_saved(saved: TrainerState, prepared: Prepared) -> Dataset:
+    """Returns the training samples as the older releases chose them: copies of validation samples stayed in."""
     fraction, parts = saved.settings.get("dataset_val"), []
     for number, part in enumerate(prepared.data.train.parts):
         positions = np.arange(len(part.store.samples))
@@ -82,7 +82,10 @@ def _split_as_then(saved: TrainerState, prepared: Prepared) -> Dataset:
 
 
 def _has_other_lengths(saved: TrainerState, run: RunFolder, dataset: Dataset, job: Job) -> bool:
-    """Whether some logged steps were longer than they are now, and some shorter. A new template moves all one way."""
+    """Returns whether some logged steps had more tokens than they would now, and others had fewer.
+
+    That points to different rows, because a changed template moves every step's count in the same direction.
+    """
     keys = ("seed", "shuffle", "global_batch_size", "max_steps_per_epoch", "max_seq_len", "drop_last")
     is_same_order = all(saved.settings.get(key) == getattr(job.config, key) for key in keys)
     if not is_same_order or not job.config.global_batch_size or job.method.generation:

@@ -1,4 +1,4 @@
-"""The output folder: who may write to it, and what it already holds."""
+"""Chooses and locks a run's output folder, and refuses one whose contents the run would overwrite."""
 
 import os
 import re
@@ -18,29 +18,29 @@ from torchtune_neuron.utils.errors import UserError
 from torchtune_neuron.utils.files import write_text
 from torchtune_neuron.utils.redaction import hidden
 
-_LOCK_SECONDS = 2  # for a process that is still dying
+_LOCK_SECONDS = 2  # how long to wait for a previous process that is still exiting
 
 
 def refuse_foreign_files(folder: Path) -> None:
-    """Refuses a folder in which something that no run wrote has a name that a run would write to."""
+    """Refuses a folder that has a file which no run wrote, under a name that a run would write to."""
     if folder.is_file():
         raise UserError(f"output_dir {folder} is a file. Choose a folder.")
     run = RunFolder(folder)
     newest = max(run.checkpoints(), default=-1)
-    # A run never goes back to a step that it has passed.
+    # A run never rewrites a step that it has passed, so older step_N folders cannot clash.
     named = [path for path in run.model_folders() if (step := run.step_of(path.name)) is None or step > newest]
     foreign = [path for path in named if path.is_symlink() or not run.is_ours(path)]
     records = [file for file in (*run.records, run.scores_file) if os.path.lexists(file)]
-    is_a_runs = newest >= 0 or len(foreign) < len(named) or _has_valid_settings(run)
-    foreign += [path for path in records if not is_a_runs or path.is_dir()]
+    belongs_to_a_run = newest >= 0 or len(foreign) < len(named) or _has_valid_settings(run)
+    foreign += [path for path in records if not belongs_to_a_run or path.is_dir()]
     if foreign:
         raise UserError(
-            f"output_dir {folder} holds a {foreign[0].name} that no run wrote. Move it away, or choose another folder."
+            f"output_dir {folder} has a {foreign[0].name} that no run wrote. Move it away, or choose another folder."
         )
 
 
 def remove_partial_records(folder: Path) -> None:
-    """Removes the hidden files of a process that was killed while it wrote a record."""
+    """Removes the temporary files left by a process that was killed while it wrote a log or a config."""
     for record in RunFolder(folder).records:
         for file in folder.glob(f".{record.name}.{'[0-9a-f]' * 8}.partial"):
             file.unlink(missing_ok=True)
@@ -56,15 +56,15 @@ def choose_output_dir(config: Config) -> Path:
 
 
 def make_new_output_dir(config: Config) -> Path:
-    """Makes the folder of a run without `output_dir`. Runs that start in the same second get one each."""
+    """Creates the folder for a run without `output_dir`. Runs that start in the same second get separate folders."""
     while True:
         try:
             (folder := choose_output_dir(config)).mkdir(parents=True)
         except FileExistsError as error:
             if error.filename != str(folder):
-                raise UserError(f"Cannot make {folder}, since {error.filename} is a file. Set output_dir.") from None
+                raise UserError(f"Cannot create {folder}, since {error.filename} is a file. Set output_dir.") from None
         except OSError as error:
-            raise UserError(f"Cannot make {folder}: {error.strerror}. Set output_dir.") from None
+            raise UserError(f"Cannot create {folder}: {error.strerror}. Set output_dir.") from None
         else:
             return folder
 
@@ -85,16 +85,16 @@ def refuse_overlap(folder: Path, source: Path) -> None:
 
 
 def lock(folder: Path) -> FileLock:
-    """Locks the folder against other runs, until it is released or this process ends."""
-    held = FileLock(RunFolder(folder).lock_file)
+    """Locks the folder against other runs, until the lock is released or this process ends."""
+    file_lock = FileLock(RunFolder(folder).lock_file)
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        held.acquire(timeout=_LOCK_SECONDS)
+        file_lock.acquire(timeout=_LOCK_SECONDS)
     except Timeout:
         raise UserError(f"Another run is writing to {folder}. Stop it, or choose another output_dir.") from None
     except OSError as error:
         raise UserError(f"Cannot write to output_dir {folder}: {error.strerror}.") from None
-    return held
+    return file_lock
 
 
 def _has_valid_settings(run: RunFolder) -> bool:

@@ -1,4 +1,4 @@
-"""The files under an fsspec URL, by their names there. Each appears whole, and a delete that was denied is an error."""
+"""Reads and writes files under an fsspec URL. A write is atomic, and a denied delete is an error."""
 
 import os
 import re
@@ -27,13 +27,13 @@ class RemoteStore:
         self.local_folder = Path(root).resolve() if "file" in self._files.protocol else None
 
     def is_at(self, url: str) -> bool:
-        """Whether `url` is a way to write this place."""
+        """Returns whether `url` refers to this store's location."""
         if self.local_folder:
             return Path(url.removeprefix("file://")).expanduser().resolve() == self.local_folder
         return url.rstrip("/") == self.url.rstrip("/")
 
     def names(self) -> list[str]:
-        """What lies at the top."""
+        """Returns the names of the top-level files and folders."""
         try:
             paths = self._files.ls(self._root, detail=False)
         except FileNotFoundError:
@@ -41,7 +41,7 @@ class RemoteStore:
         return [path.rstrip("/").rpartition("/")[2] for path in paths if path.rstrip("/") != self._root]
 
     def any_file(self) -> str | None:
-        """The name of some file here, if there is any. One that a kill left half written does not count."""
+        """Returns the name of any one file, or None. A temporary file left by a killed process does not count."""
         if self._files.isfile(self._root) and (self.local_folder or self._files.size(self._root)):
             return self._root
         names = (name for _, _, files in self._files.walk(self._root) for name in files)
@@ -50,13 +50,13 @@ class RemoteStore:
     def sizes(self, folder: str) -> dict[str, int]:
         prefix = self._path(f"{folder}/")
         found = self._files.find(prefix, detail=True)
-        return {path.removeprefix(prefix): each["size"] for path, each in found.items() if path.startswith(prefix)}
+        return {path.removeprefix(prefix): entry["size"] for path, entry in found.items() if path.startswith(prefix)}
 
     def has(self, name: str) -> bool:
         return self._files.isfile(self._path(name))
 
     def read(self, name: str) -> bytes:
-        """Empty if there is no such file."""
+        """Returns a file's content, or empty bytes if it does not exist."""
         return self._files.cat_file(self._path(name)) if self.has(name) else b""
 
     def download(self, name: str, file: Path) -> None:
@@ -65,47 +65,47 @@ class RemoteStore:
             self._files.get_file(self._path(name), str(partial))
 
     def write(self, name: str, content: bytes) -> None:
-        with self._appearing_whole(name) as path:
+        with self._atomic_path(name) as path:
             self._files.pipe_file(path, content)
 
     def upload(self, file: Path, name: str) -> None:
-        """Copies a file into a folder that does not count yet, so that it may appear bit by bit."""
+        """Uploads a file, not atomically. That is safe because its folder has no manifest yet."""
         self._make_parents(path := self._path(name))
         self._files.put_file(str(file), path)
 
     def delete(self, name: str) -> None:
         if self.has(name):
             with suppress(FileNotFoundError):
-                self._files.rm_file(self._path(name))  # `rm` passes over what S3 denies
+                self._files.rm_file(self._path(name))  # `rm` ignores deletes that S3 denies
             if self.has(name):
                 raise PermissionError(f"{name} is still there after it was deleted")
 
     def delete_empty_folders(self, folder: str) -> None:
         if not self._files.async_impl:
-            for path in sorted((each[0] for each in self._files.walk(self._path(folder))), reverse=True):
+            for path in sorted((entry[0] for entry in self._files.walk(self._path(folder))), reverse=True):
                 with suppress(OSError):
                     self._files.rmdir(path)
 
     @contextmanager
     def failing(self, verb: str, failure: type[TuneError], remedy: str = "") -> Iterator[None]:
-        """Turns whatever the store's client raises into one message."""
+        """Turns any exception from the store's client into one message, with secrets hidden."""
         try:
             yield
         except TuneError:
             raise
-        except Exception as error:  # each store's client has its own
+        except Exception as error:  # each client has its own exception types
             cause = f"{type(error).__name__}: {error}".rstrip(".")
             for name, value in os.environ.items():
                 cause = cause.replace(value, HIDDEN) if _SECRET_VARIABLE.search(name) and len(value) > 7 else cause
             raise failure(f"Cannot {verb} remote_dir {self.url} ({cause}). {remedy}".strip()) from None
 
     @contextmanager
-    def _appearing_whole(self, name: str) -> Iterator[str]:
+    def _atomic_path(self, name: str) -> Iterator[str]:
         self._make_parents(path := self._path(name))
         if self.local_folder:
             with atomic_file(Path(path)) as partial:
                 yield str(partial)
-        elif self._files.async_impl:  # an object store shows an object only once it is whole
+        elif self._files.async_impl:  # an object store shows an object only once it is complete
             yield path
         else:
             folder, _, last = path.rpartition("/")
@@ -113,7 +113,7 @@ class RemoteStore:
             self._files.mv(hidden, path)
 
     def _make_parents(self, path: str) -> None:
-        if not self._files.async_impl:  # an object store has no folders, and would take this for a new bucket
+        if not self._files.async_impl:  # an object store has no folders, and would try to create a bucket
             self._files.makedirs(path.rpartition("/")[0], exist_ok=True)
 
     def _path(self, name: str) -> str:

@@ -1,4 +1,4 @@
-"""`.result.json`: which weights a run's `final/` and `adapter/` hold, and how they did in validation."""
+"""`.result.json`: which step's weights are in a run's `final/` and `adapter/`, and their validation metrics."""
 
 import dataclasses
 import re
@@ -18,8 +18,8 @@ _FORMAT = 1
 
 @dataclass(frozen=True)
 class Result:
-    step: int | None  # whose weights these are
-    validation: dict[str, float]  # val_loss and the like, at that step
+    step: int | None  # the step that the weights come from
+    validation: dict[str, float]  # val_loss and the other validation metrics at that step
     run_id: str = ""
     inputs: dict[str, str] = field(default_factory=dict)  # as in `state.json`
 
@@ -28,13 +28,13 @@ class Result:
 
     @classmethod
     def of(cls, run: RunFolder) -> "Result | None":
-        """None for a run that has not finished. Where the file is missing or damaged, the model card gives the step."""
+        """Returns None for an unfinished run. If the file is missing or damaged, the model card supplies the step."""
         if not (folders := run.results()):
             return None
         with suppress(UserError):
             stored = read_json(run.result_file)
             kinds = {"step": int, "validation": dict, "run_id": str, "inputs": dict}
-            if stored.get("format_version") == _FORMAT and all(type(stored.get(x)) is kinds[x] for x in kinds):
+            if stored.get("format_version") == _FORMAT and all(type(stored.get(key)) is kinds[key] for key in kinds):
                 return cls(stored["step"], numbers(stored["validation"]), stored["run_id"], stored["inputs"])
         step = next(filter(None, (card_counts(folder)[0] for folder in folders)), None)
         return cls(step, validation_at(run, step))
@@ -46,16 +46,16 @@ def validation_at(run: RunFolder, step: int | None) -> dict[str, float]:
 
 
 def card_counts(folder: Path) -> tuple[int | None, int | None]:
-    """The steps and the samples that a folder's model card gives."""
+    """Returns the numbers of steps and of samples from a folder's model card, for runs that recorded no others."""
     with suppress(UserError):
         if found := re.search(r" for (\d[\d,]*) steps on (\d[\d,]*)?", read_text(folder / "README.md")):
-            steps, samples = (int(each.replace(",", "")) if each else None for each in found.groups())
+            steps, samples = (int(text.replace(",", "")) if text else None for text in found.groups())
             return steps, samples
     return None, None
 
 
 def state_of_finished_run(run: RunFolder) -> TrainerState:
-    """Rebuilds the state of a run that kept no checkpoint, from its records."""
+    """Rebuilds the state of a run that kept no checkpoint, from its logs and settings."""
     result, settings = Result.of(run) or Result(None, {}), read_record(run.settings_file)
     if not are_settings(settings):
         raise UserError(f"{run.settings_file} is damaged. Restore it, or choose a new output_dir.")

@@ -1,4 +1,4 @@
-"""What a resumed run keeps from the saved one, what it refuses as changed, and what it only reports."""
+"""Compares a resumed run with the saved one: which settings carry over, and which changes are refused or reported."""
 
 import copy
 import json
@@ -18,22 +18,22 @@ from torchtune_neuron.utils.console import log
 from torchtune_neuron.utils.errors import UserError
 from torchtune_neuron.utils.redaction import hidden
 
-# Any other key counts as changing it, a recipe's own too.
-_LEAVE_THE_RESULT = (
+# Keys that do not affect the trained weights. Every other key is assumed to, including a recipe's own.
+_DO_NOT_AFFECT_RESULT = (
     "device", "hardware", "parallel", "compile", "activation_checkpointing", "activation_offloading", "ray",
     "output_dir", "save_every_n_steps", "save_every_n_epochs", "save_every_n_minutes", "keep_last_n", "save_only_model",
     "export_every_epoch", "resume_from_checkpoint", "log_every_n_steps", "metric_logger", "on_bad_row",
     "max_lost_share", "val_answers", "remote_dir", "save_in_background", "resume_with_changed",
 )  # fmt: skip
-# The keys of a dataset that choose its rows and their text.
-_READING = (
+# The dataset keys that select its rows and their text.
+_READING_KEYS = (
     "name", "split", "revision", "load_options", "columns", "format", "system_prompt", "sheet", "encoding", "quoting",
     "hidden_rows",
 )  # fmt: skip
 
 
 def with_pins(config: Config, saved: dict[str, Any]) -> Config:
-    """A copy of the config with the revisions, date, dtype and defaults of the saved run, which may differ now."""
+    """Returns a copy of the config, with revisions, date, dtype and defaults pinned to the saved run's values."""
     config = copy.deepcopy(config)
     if saved["model"] == unstructure(config.model):
         config.model_revision = config.model_revision or saved.get("model_revision")
@@ -46,7 +46,9 @@ def with_pins(config: Config, saved: dict[str, Any]) -> Config:
     if is_auto and COMPONENT_KEY not in saved["optimizer"] and type(saved["optimizer"].get("lr")) in (int, float):
         set_key(config, "optimizer.lr", saved["optimizer"]["lr"])
     for key in ("dataset", "dataset_val"):
-        revisions = {str(each.get("source")): each.get("revision") for each in _sections(saved, key)}
+        revisions = {
+            str(saved_section.get("source")): saved_section.get("revision") for saved_section in _sections(saved, key)
+        }
         for section in as_list(getattr(config, key)):
             if not isinstance(section, float):
                 section.revision = section.revision or revisions.get(str(section.source))
@@ -58,7 +60,7 @@ def with_pins(config: Config, saved: dict[str, Any]) -> Config:
 
 
 def changed_inputs(saved: TrainerState, folder: Path, prepared: Prepared, inputs: dict[str, str]) -> dict[str, Change]:
-    """The keys whose data or model is another than the one that `folder` was trained with. `inputs` are today's."""
+    """Returns the keys whose data or model changed after `folder` was trained. `inputs` are the current digests."""
     config = prepared.job.config
     then, now = _with_defaults(hidden(saved.settings), config), recorded(config)
     changed: dict[str, Change] = {}
@@ -67,8 +69,9 @@ def changed_inputs(saved: TrainerState, folder: Path, prepared: Prepared, inputs
     is_a_file_in_both = _sections(then, "dataset_val") and _sections(now, "dataset_val")
     if is_a_file_in_both and _has_other_data("dataset_val", then, now, saved, folder, prepared, inputs):
         changed["dataset_val"] = "data"
-    fractions = [each if isinstance(each := x.get("dataset_val"), float) else None for x in (then, now)]
-    if fractions[0] != fractions[1]:  # rows would pass between training and validation
+    held_out = (then.get("dataset_val"), now.get("dataset_val"))
+    fractions = [value if isinstance(value, float) else None for value in held_out]
+    if fractions[0] != fractions[1]:  # rows would move between training and validation
         changed["dataset_val"] = "data"
     for key, digest in inputs.items():
         if not key.startswith("dataset") and _is_other_model(key, digest, then, now, saved, prepared.job):
@@ -80,16 +83,18 @@ def require_allowed(changed: dict[str, Change], config: Config, checkpoint: Path
     kinds = sorted(set(changed.values()))
     if refused := [key for key, kind in changed.items() if kind not in as_list(config.resume_with_changed)]:
         value = kinds[0] if len(kinds) == 1 else f"[{','.join(kinds)}]"
-        what = " and ".join(f"the {changed[key]} that {key} gives" for key in refused)
+        what = " and ".join(f"the {changed[key]} that {key} names" for key in refused)
         raise UserError(
-            f"Since {checkpoint} was saved, {what} changed. To train anew, choose a new output_dir and remote_dir, and "
-            f"remove resume_from_checkpoint. To go on from it all the same, add resume_with_changed={value}."
+            f"Since {checkpoint} was saved, {what} changed. To start over, choose a new output_dir and remote_dir, and "
+            f"remove resume_from_checkpoint. To resume anyway, add resume_with_changed={value}."
         )
 
 
 def report_changes(saved: TrainerState, config: Config, batches: Batches, changed: dict[str, Change]) -> None:
-    """Warns of every difference from the saved run that changes the result."""
-    then, now = (_deciding(each) for each in (_with_defaults(hidden(saved.settings), config), recorded(config)))
+    """Warns about every difference from the saved run that changes the result."""
+    then, now = (
+        _affecting_result(settings) for settings in (_with_defaults(hidden(saved.settings), config), recorded(config))
+    )
     changes = [line for key in now if key in then for line in _differences(key, then[key], now[key])]
     if saved.total_steps != batches.total_steps:
         changes.append(f"the number of steps ({saved.total_steps} then, {batches.total_steps} now)")
@@ -97,13 +102,13 @@ def report_changes(saved: TrainerState, config: Config, batches: Batches, change
         changes.append("the training data")
     elif saved.data != batches.fingerprint:
         changes.append("the training data's tokens")
-    changes += [f"the {kind} that {key} gives" for key, kind in changed.items() if key != "dataset"]
+    changes += [f"the {kind} that {key} names" for key, kind in changed.items() if key != "dataset"]
     if changes:
         log.warning(f"This will not repeat the saved run exactly, since these changed: {'; '.join(changes)}.")
 
 
 def recorded(config: Config) -> dict[str, Any]:
-    """Its values as `state.json` holds them."""
+    """Returns the config's values in the form that `state.json` stores."""
     return json.loads(json.dumps(hidden(unstructure(config)), default=str))
 
 
@@ -125,7 +130,7 @@ def _has_other_data(
         return True
     pairs = list(zip(old, new, strict=True))
     default = unstructure(DatasetSection(source=""))
-    if any(a.get(name, default[name]) != b[name] for a, b in pairs for name in _READING):
+    if any(a.get(name, default[name]) != b[name] for a, b in pairs for name in _READING_KEYS):
         return True
     if key in saved.inputs:
         return saved.inputs[key] != inputs[key]
@@ -143,12 +148,12 @@ def _is_other_model(
     if key in saved.inputs:
         return saved.inputs[key] != digest
     revision_keys = {"model": "model_revision", **dict(job.method.frozen_models.values())}
-    revisions = {_at(each, revision_keys.get(key, "")) for each in (then, now)} - {None}
+    revisions = {_at(settings, revision_keys.get(key, "")) for settings in (then, now)} - {None}
     return len(revisions) > 1 or older_checkpoints.is_other_model(_at(then, key), _at(now, key), digest)
 
 
 def _sections(settings: dict[str, Any], key: str) -> list[dict[str, Any]]:
-    return [each for each in as_list(settings.get(key)) if isinstance(each, dict)]
+    return [section for section in as_list(settings.get(key)) if isinstance(section, dict)]
 
 
 def _at(values: Any, key: str) -> Any:
@@ -158,7 +163,7 @@ def _at(values: Any, key: str) -> Any:
 
 
 def _with_defaults(saved: Any, section: Any) -> Any:
-    """Saved values, with the default of each key that their release did not have yet."""
+    """Returns the saved values, plus defaults for the keys that did not exist in the release that saved them."""
     if not (isinstance(saved, dict) and field_types(type(section))) or COMPONENT_KEY in saved:
         return saved
     filled = {}
@@ -170,18 +175,18 @@ def _with_defaults(saved: Any, section: Any) -> Any:
     return filled
 
 
-def _deciding(settings: dict[str, Any]) -> dict[str, Any]:
-    """The values that decide the result by more than rounding."""
+def _affecting_result(settings: dict[str, Any]) -> dict[str, Any]:
+    """Returns the settings that affect the result by more than rounding."""
     settings = copy.deepcopy(settings)
     lora = settings["lora"] if isinstance(settings.get("lora"), dict) else {}
     lora.pop("merge", None)
-    # Cuts decide which samples share a row under `concat`, and which noise dropout draws.
+    # The split into passes decides which samples share a sequence under `concat`, and which noise dropout draws.
     if settings.get("packing") != "concat" and not lora.get("dropout"):
         settings |= {"packing": "auto", "tokens_per_pass": "auto"}
     for section in (*_sections(settings, "dataset"), *_sections(settings, "dataset_val")):
-        for key in ("source", "on_bad_row", "max_lost_share", *_READING):  # `changed_inputs` judges the rows
+        for key in ("source", "on_bad_row", "max_lost_share", *_READING_KEYS):  # `changed_inputs` covers these
             section.pop(key, None)
-    return {key: value for key, value in settings.items() if key not in _LEAVE_THE_RESULT}
+    return {key: value for key, value in settings.items() if key not in _DO_NOT_AFFECT_RESULT}
 
 
 def _differences(key: str, then: Any, now: Any) -> list[str]:

@@ -1,4 +1,4 @@
-"""`state.json`: what a checkpoint holds besides tensors."""
+"""`state.json`: everything in a checkpoint other than tensors."""
 
 import dataclasses
 from dataclasses import dataclass, field
@@ -24,16 +24,16 @@ class TrainerState:
     data: str = ""  # a fingerprint of the tokens
     inputs: dict[str, str] = field(default_factory=dict)  # digests of the data's sources and of the models
     total_steps: int = 0
-    optimizer: str | None = None  # its name, if its state was saved
-    optimizer_starts_after: int = 0  # the step of a model-only checkpoint that the run went on from
+    optimizer: str | None = None  # the optimizer's name, if its state was saved
+    optimizer_starts_after: int = 0  # the step of the model-only checkpoint that the run resumed from
     loss_scale: float = 1.0
     steps_at_this_scale: int = 0
     owes_validation: bool = False
     best_step: int | None = None
     best_loss: float | None = None
     validations_since_best: int = 0
-    stream: dict[str, Any] | None = None  # where streamed data stands
-    is_finished: bool = False  # only the export is left, and after it this checkpoint goes
+    stream: dict[str, Any] | None = None  # the position in a streamed dataset
+    is_finished: bool = False  # only the export is left, after which this checkpoint is deleted
 
     def write(self, checkpoint: Path) -> None:
         write_json(
@@ -52,13 +52,13 @@ class TrainerState:
         require_format(state, STATE_FORMAT, checkpoint)
         if name := _faulty_field(state):
             raise UserError(f"{file} has no valid '{name}'.")
-        return cls(**{each.name: state[each.name] for each in dataclasses.fields(cls) if each.name in state})
+        return cls(**{item.name: state[item.name] for item in dataclasses.fields(cls) if item.name in state})
 
 
 def are_settings(values: dict[str, Any]) -> bool:
-    """Whether these are a run's resolved settings, as far as a resume reads them."""
+    """Returns whether `values` are a run's resolved settings, checking only the keys that resuming reads."""
     sections = [*as_list(values.get("dataset")), values.get("optimizer")]
-    if not values.get("model") or len(sections) < 2 or not all(isinstance(each, dict) for each in sections):
+    if not values.get("model") or len(sections) < 2 or not all(isinstance(section, dict) for section in sections):
         return False
     try:
         for key in values.keys() & set(_REUSED_SETTINGS):
@@ -81,7 +81,7 @@ def _faulty_field(state: dict[str, Any]) -> str | None:
 
 
 def _is_a(value: Any, expected: Any) -> bool:
-    kinds = {get_origin(each) or each for each in options(expected)}
+    kinds = {get_origin(option) or option for option in options(expected)}
     if type(value) is int:
         return float in kinds or (int in kinds and value >= 0)
     return type(value) in kinds
