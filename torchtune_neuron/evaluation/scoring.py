@@ -68,7 +68,7 @@ class Scores:
         return scores | {"intervals": intervals}
 
     def _exact_match(self) -> tuple[float, list[float]]:
-        """Returns the fraction of correct turns and its interval. Turns are correlated, so whole chats are resampled."""
+        """Returns the fraction of correct turns and its interval. Turns are correlated, so chats are resampled."""
         chats = np.unique([turn.sample for turn in self.turns], return_inverse=True)[1]
         turns, right = np.bincount(chats), np.bincount(chats, [turn.answered.is_right for turn in self.turns])
 
