@@ -260,4 +260,4 @@ def test_a_users_own_dataset_gives_its_tokens_and_labels(file, model_of, capsys,
 
 def test_torchtune_beside_us_is_warned_of(tmp_path):
     (tmp_path / "torchtune.py").touch()
-    assert "torchtune is installed too" in tune("ls", PYTHONPATH=str(tmp_path)).stderr
+    assert "torchtune is also installed" in tune("ls", PYTHONPATH=str(tmp_path)).stderr
