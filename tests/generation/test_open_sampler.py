@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from torchtune_neuron import UserError
-from torchtune_neuron.generation.decoding import Request, SamplingModel
 from torchtune_neuron.generation.loading import SavedModel
+from torchtune_neuron.generation.request import Request, SamplingModel
 from torchtune_neuron.generation.sampler import Sampler
 from torchtune_neuron.generation.sampling import Sampling, TokenPicker
 from torchtune_neuron.generation.stop_strings import before_stop_string, reached_stop_string

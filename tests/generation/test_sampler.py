@@ -11,8 +11,9 @@ from tests.support import tiny
 from tests.support.running import their_model
 from torchtune_neuron import UserError
 from torchtune_neuron.generation.answering import complete
-from torchtune_neuron.generation.decoding import Decoding, Request, SamplingModel
+from torchtune_neuron.generation.decoding import Decoding
 from torchtune_neuron.generation.loading import SavedModel
+from torchtune_neuron.generation.request import Request, SamplingModel
 from torchtune_neuron.generation.sampler import Sampler
 from torchtune_neuron.generation.sampling import Sampling, TokenPicker
 

@@ -46,16 +46,16 @@ def test_one_table_line_trains_saves_and_opens_it(model_of, pairs, tmp_path, mon
     with blank_curves():
         load_recipe(find_recipe("reward_model"))(load_config(RatingConfig, None, overrides(settings)))
 
-    final = tmp_path / "final"
-    stored = tensors(final)[PEFT_PREFIX + "ratings.weight" if lora else "ratings.weight"]
+    folder = tmp_path / ("adapter" if lora else "final")
+    stored = tensors(folder)[PEFT_PREFIX + "ratings.weight" if lora else "ratings.weight"]
     start = ModelSource(ModelFiles.find(str(model_of()))).with_head("rating").read("ratings.weight")
     assert stored.shape == start.shape == (3, 32)
     assert (stored[0] - start[0]).abs().max() > 1e-3  # the recipe's loss reads the first output
-    assert "pipeline_tag: token-classification" in (final / "README.md").read_text()
+    assert "pipeline_tag: token-classification" in (folder / "README.md").read_text()
     if lora:
-        config = json.loads((final / "adapter_config.json").read_text())
+        config = json.loads((folder / "adapter_config.json").read_text())
         assert (config["task_type"], config["modules_to_save"]) == ("TOKEN_CLS", ["ratings"])
-    saved = SavedModel(str(final))
+    saved = SavedModel(str(folder))
     assert saved.base.architecture.head == RatingHead()
     assert saved.load("cpu", "fp32", scores=True).model.score.weight.equal(stored)
     with pytest.raises(UserError, match="writes no text"):

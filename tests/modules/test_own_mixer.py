@@ -1,7 +1,13 @@
-"""A kind of mixer that the package does not know, in a model with layers of one half and no attention."""
+"""Two mixers defined outside the package train, are planned for, and sample.
+
+`RunningSum` is recurrent, and `LatentAttention` has its own kind of KV cache. The toy model also has layers without a
+mixer and layers without an MLP.
+"""
 
 import json
 from dataclasses import dataclass, replace
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -14,18 +20,30 @@ from torchtune_neuron import UserError
 from torchtune_neuron.backends import backend_for
 from torchtune_neuron.checkpoint.weight_map import Shard, WeightMap
 from torchtune_neuron.config import DistributedConfig, load_config
+from torchtune_neuron.engine.assembly import compile_and_recompute
 from torchtune_neuron.forest.forest import build_forest
-from torchtune_neuron.generation.answering import complete
+from torchtune_neuron.generation.answering import complete, sampler_for
 from torchtune_neuron.generation.loading import SavedModel
+from torchtune_neuron.generation.request import Request
 from torchtune_neuron.job.job import prepare
 from torchtune_neuron.models.families import FAMILIES, read_architecture
 from torchtune_neuron.models.family import Family
 from torchtune_neuron.models.hf_config import shared_architecture, with_layers
 from torchtune_neuron.modules import TransformerDecoder, local
+from torchtune_neuron.modules.attention.cached import KVCache
 from torchtune_neuron.modules.block import MIXERS
-from torchtune_neuron.modules.cache_size import group_bytes
+from torchtune_neuron.modules.cache_size import CacheShape, bytes_per_token, group_bytes
 from torchtune_neuron.modules.linear import add_projections
-from torchtune_neuron.modules.mixer import CacheBytes, Mixer, MixerSpec, Projection
+from torchtune_neuron.modules.mixer import (
+    AttendingMixer,
+    AttendingSpec,
+    CacheBytes,
+    CacheEntry,
+    Mixer,
+    MixerSpec,
+    Projection,
+)
+from torchtune_neuron.modules.rope import RoPE
 from torchtune_neuron.planning.planner import found_dtype, plan_ahead
 from torchtune_neuron.training import token_loss
 
@@ -93,16 +111,76 @@ class RunningSum(Mixer):
         return self.out_proj((sums * local(self.gain)).sin()).view(x.shape)
 
 
+@dataclass(frozen=True, kw_only=True)
+class LatentSpec(AttendingSpec):
+    name = "latent"
+
+    @property
+    def cache_entry(self):
+        return CacheEntry(tensors=1, heads=1, width=self.head_dim)
+
+    def projections(self, hidden):
+        queries = self.num_heads * self.head_dim
+        return {
+            "q_proj": Projection(queries, hidden),
+            "latent_proj": Projection(self.head_dim, hidden),
+            "o_proj": Projection(hidden, queries),
+        }
+
+    def other_parameters(self, hidden):
+        return 0
+
+    def flops(self, hidden, keys):
+        return 4 * keys * self.num_heads * self.head_dim
+
+    def kept_bytes(self, hidden, training):
+        return (2 * self.num_heads + 1) * self.head_dim * training.itemsize + self.num_heads * training.score_bytes
+
+    def backward_bytes(self, hidden, training):
+        return 0
+
+    def heads(self, hidden):
+        return self.num_heads
+
+    def exchanged_numbers(self, hidden, ranks):
+        return 2 * (self.num_heads + ranks) * self.head_dim
+
+
+class LatentAttention(AttendingMixer):
+    """One vector for each token is the key and the value of every head, so only that vector is cached."""
+
+    def __init__(self, architecture, spec, index):
+        super().__init__(spec, index)
+        add_projections(self, spec.projections(architecture.hidden_size), architecture.init_std)
+
+    def forward(self, x, rotation, attend):
+        q, latent = (
+            rotation.apply(layer(x).unflatten(-1, (-1, self.head_dim))).transpose(1, 2)
+            for layer in (self.q_proj, self.latent_proj)
+        )
+        return self.o_proj(attend(q, latent, latent, self).transpose(1, 2).flatten(2))
+
+    def to_cache(self, k, v):
+        return k
+
+    def from_cache(self, cached):
+        return cached[0], cached[0]
+
+
 def read_toy(config):
     plain = shared_architecture(config)
     whole = replace(plain.layers[0], mixer=SumSpec(width=WIDTH))
-    attention = [replace(plain.layers[0], mlp=None)] if config["attends"] else []
+    attention = []
+    if config["attends"]:
+        latent = LatentSpec(num_heads=4, num_kv_heads=1, head_dim=8, rope=RoPE(dim=8))
+        attention = [replace(plain.layers[0], mlp=None), replace(whole, mixer=latent)]
     return with_layers(plain, [replace(whole, mlp=None), *attention, replace(whole, mixer=None), whole])
 
 
-@pytest.fixture(params=[True, False], ids=["with attention", "alone"])
+@pytest.fixture(params=[True, False], ids=["with attention", "without attention"])
 def toy(request, tmp_path, monkeypatch):
-    """A model folder. These two table lines are all that the package is told."""
+    """A model folder. The package learns of the mixers and the family only through these table entries."""
+    monkeypatch.setitem(MIXERS, LatentSpec, LatentAttention)
     monkeypatch.setitem(MIXERS, SumSpec, RunningSum)
     monkeypatch.setitem(FAMILIES, "toy", Family("toy", "ToyForCausalLM", read_toy))
     config, folder = CONFIG | {"attends": request.param}, tmp_path / "toy"
@@ -164,12 +242,46 @@ def test_sampling_equals_a_forward_pass_without_a_cache(toy):
         assert completion.tokens == logits.argmax(1).tolist()
 
 
-def test_a_kind_that_is_not_in_the_table_is_refused():
+def test_a_continued_request_equals_one_that_starts_afresh(toy):
+    sampler = sampler_for(SavedModel(str(toy)).load("cpu", "fp32"))
+    first = sampler.add(Request([*range(5, 17)], 3, keep_cache=True))
+    generated = [token.id for tokens in iter(sampler.step, []) for token in tokens]
+    later = Request([*range(5, 17), *generated, *range(40, 49)], 6)
+    sampler.add(later._replace(continues=(first, 0)))
+    continued = [token for tokens in iter(sampler.step, []) for token in tokens]
+    ((expected,),) = sampler.complete([later])
+    assert [token.id for token in continued] == expected.tokens
+    assert [token.log_prob for token in continued] == pytest.approx(expected.log_probs, abs=1e-4)
+
+
+def test_the_kv_cache_has_the_size_that_each_mixer_specifies():
+    architecture = read_toy(CONFIG | {"attends": True})
+    cache = KVCache(architecture, torch.empty(0), CacheShape(groups=1, size=1, common=1, prompt=0, own=0))
+    allocated = [stored.common.nbytes for stored in cache.layers.values()]
+    assert allocated == [2 * 4 * 8 * 4, 8 * 4]  # keys and values for four heads, then one latent vector
+    assert bytes_per_token(architecture, 4) == sum(allocated)
+
+
+@pytest.mark.parametrize("toy", [True], indirect=True)
+def test_only_mixers_that_compile_whole_are_compiled_whole(toy):
+    """Compiling a recurrent loop whole would compile again for every new number of chunks."""
+    model, config = our_model(toy), load_config(DistributedConfig, None, overrides({"model": toy, "dataset": "x"}))
+    backend, plan = backend_for("cpu"), SimpleNamespace(compile=True, recompute=False)
+    with (
+        mock.patch.object(backend, "compile_half", lambda function, trains: "compiled"),
+        mock.patch.object(RunningSum, "compile_parts") as compile_parts,
+    ):
+        compile_and_recompute(model, config, plan, backend, fp8=False)
+    assert [block.mixer_name for block in model.layers if block.attend == "compiled"] == ["attention"]
+    assert compile_parts.call_count == 2
+
+
+def test_a_mixer_that_is_not_in_the_table_is_refused():
     with pytest.raises(UserError, match="Layer 0 has an unknown kind of mixer, SumSpec"):
         TransformerDecoder(read_toy(CONFIG | {"attends": False}))
 
 
-def test_a_kind_must_state_every_cost():
+def test_a_mixer_spec_must_state_every_cost():
     methods = {name: value for name, value in vars(SumSpec).items() if name in MixerSpec.__abstractmethods__}
     del methods["flops"]
     with pytest.raises(TypeError, match="flops"):

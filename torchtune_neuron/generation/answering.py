@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from torchtune_neuron.forest import Forest, Sample
-from torchtune_neuron.generation.decoding import Request, SamplingModel
 from torchtune_neuron.generation.forests import host_forest, to_device
 from torchtune_neuron.generation.loading import LoadedModel
+from torchtune_neuron.generation.request import Request, SamplingModel
 from torchtune_neuron.generation.sampler import Completion, Sampler
 from torchtune_neuron.generation.sampling import Sampling
 from torchtune_neuron.tokenizers.template import Message

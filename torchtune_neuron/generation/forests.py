@@ -2,15 +2,20 @@
 
 from collections.abc import Sequence
 
-import torch
+import numpy as np
 
 from torchtune_neuron.backends import Backend
-from torchtune_neuron.forest import Forest, Sample, build_forest
+from torchtune_neuron.forest import Forest, Sample, TokenSequence, build_forest
 from torchtune_neuron.forest.forest import Shape
 from torchtune_neuron.modules import TransformerDecoder
 from torchtune_neuron.parallel.forests import forest_on_device
 from torchtune_neuron.parallel.mesh import MeshShape
 from torchtune_neuron.parallel.placement import Placement
+
+
+def prompt_sample(index: int, prompt: Sequence[int]) -> Sample:
+    """Returns a prompt as a sample. Its one target is a placeholder, which marks where to predict from."""
+    return Sample([TokenSequence(np.r_[prompt, 0], np.r_[np.zeros(len(prompt)), 1])], index)
 
 
 def host_forest(samples: Sequence[Sample], backend: Backend) -> Forest:
@@ -25,7 +30,3 @@ def host_forest(samples: Sequence[Sample], backend: Backend) -> Forest:
 def to_device(forest: Forest, model: TransformerDecoder, backend: Backend) -> Forest:
     """Moves a forest to the one device that holds all of `model`."""
     return forest_on_device([forest], Placement(backend, MeshShape()), [model.architecture], model.layer_dtype)
-
-
-def compute_dtype(model: TransformerDecoder) -> torch.dtype:
-    return model.layer_dtype

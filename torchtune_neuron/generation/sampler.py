@@ -11,8 +11,9 @@ import numpy as np
 import torch
 
 from torchtune_neuron.forest.sample import shared_length
-from torchtune_neuron.generation.decoding import Decoding, Ending, Request, Row, SamplingModel, Token, rounded_up
-from torchtune_neuron.generation.forests import compute_dtype
+from torchtune_neuron.generation.batch_cache import BatchCache, CachedSequence, rounded_up
+from torchtune_neuron.generation.decoding import Decoding
+from torchtune_neuron.generation.request import Ending, Request, SamplingModel, Token
 from torchtune_neuron.modules.cache_size import CacheShape
 from torchtune_neuron.utils.errors import UserError
 
@@ -30,22 +31,23 @@ class Completion:
 
 @dataclass(eq=False)
 class _Batch:
+    cache: BatchCache
     decoding: Decoding
     first_prompt: np.ndarray  # the common prefix is its start
     shortest: int  # of the prompts that it was made for
     queue: dict[int, Request]  # by id. They fit the cache's shape, and wait for a free group.
 
     def suits(self, request: Request) -> bool:
-        shape, length = self.decoding.shape, len(request.prompt)
+        shape, length = self.cache.shape, len(request.prompt)
         is_similar = _is_similar(self.shortest, length) and _is_similar(length, shape.common + shape.prompt)
         return is_similar and len(request.seeds) <= shape.size
 
     def step(self) -> list[Token]:
-        groups = self.decoding.shape.groups
-        free = groups - len(self.decoding.groups)
+        groups = self.cache.shape.groups
+        free = groups - len(self.cache.groups)
         if self.queue and free >= min(len(self.queue), max(1, _REFILL_SHARE * groups)):
             return self.decoding.start({id: self.queue.pop(id) for id in list(islice(self.queue, free))})
-        return self.decoding.advance() if self.decoding.is_running else []
+        return self.decoding.advance() if self.cache.is_running else []
 
 
 class Sampler:
@@ -61,12 +63,12 @@ class Sampler:
     @property
     def is_busy(self) -> bool:
         """Whether any request has tokens to come."""
-        return bool(self._waiting) or any(batch.queue or batch.decoding.is_running for batch in self._batches)
+        return bool(self._waiting) or any(batch.queue or batch.cache.is_running for batch in self._batches)
 
     @property
     def reserved_bytes(self) -> int:
         """What the caches take if every completion runs to its limit."""
-        return sum(self._bytes(batch.decoding.shape) for batch in self._batches)
+        return sum(self._bytes(batch.cache.shape) for batch in self._batches)
 
     def add(self, request: Request) -> int:
         """Queues a request, and returns the id that its tokens will carry.
@@ -103,8 +105,12 @@ class Sampler:
         if member is None:
             for queue in (self._waiting, *(batch.queue for batch in self._batches)):
                 queue.pop(id, None)
-        for decoding in (batch.decoding for batch in self._batches):
-            decoding.drop(row for row in decoding.rows if row.name[0] == id and member in (None, row.name[1]))
+        for cache in (batch.cache for batch in self._batches):
+            cache.drop(
+                sequence
+                for sequence in cache.sequences
+                if sequence.name[0] == id and member in (None, sequence.name[1])
+            )
         self._close_empty_batches()
 
     def complete(
@@ -139,22 +145,27 @@ class Sampler:
                     self.cancel(id)
                 raise
 
-    def _kept(self) -> list[tuple[_Batch, Row]]:
-        return [(batch, row) for batch in self._batches for row in batch.decoding.rows if row.state == "kept"]
+    def _kept(self) -> list[tuple[_Batch, CachedSequence]]:
+        return [
+            (batch, sequence)
+            for batch in self._batches
+            for sequence in batch.cache.sequences
+            if sequence.state == "kept"
+        ]
 
     def _resume(self, id: int, request: Request) -> bool:
         """Gives a request the cache that it continues, or frees that cache if it cannot be used."""
         if request.continues is None:
             return False
-        for batch, row in self._kept():
-            if row.name == tuple(request.continues):
-                shape, own = batch.decoding.shape, len(request.prompt) - len(row.group.prompt) + request.limit
+        for batch, sequence in self._kept():
+            if sequence.name == tuple(request.continues):
+                shape, own = batch.cache.shape, len(request.prompt) - len(sequence.group.prompt) + request.limit
                 if own > shape.own:
                     shape = shape._replace(own=rounded_up(own))
-                if len(request.seeds) == 1 and row.is_start_of(request.prompt) and self._resize(batch, shape):
-                    batch.decoding.resume(row, id, request)
+                if len(request.seeds) == 1 and sequence.is_start_of(request.prompt) and self._resize(batch, shape):
+                    batch.cache.resume(sequence, id, request)
                     return True
-                self.cancel(*row.name)
+                self.cancel(*sequence.name)
         return False
 
     def _assign(self) -> None:
@@ -167,9 +178,9 @@ class Sampler:
     def _join(self, batch: _Batch, oldest: int) -> bool:
         if not batch.suits(self._waiting[oldest]):
             return False
-        start = old = batch.decoding.shape
+        start = old = batch.cache.shape
         if batch.queue:  # it is short of groups, so it gives up lengths that only ended requests needed
-            start = batch.decoding.shape_in_use()
+            start = batch.cache.shape_in_use()
         for ids in ([id for id, request in self._waiting.items() if batch.suits(request)], [oldest]):
             shape = _widened(start, batch.first_prompt, [*batch.queue.values(), *(self._waiting[id] for id in ids)])
             if shape.prompt != old.prompt:  # rounded, so that the next request is less likely to change the shape
@@ -187,34 +198,36 @@ class Sampler:
             shape = CacheShape(len(ids), max(len(each.seeds) for each in requests), len(first), 0, 0)
             shape = _widened(shape, first, requests)
             if groups := self._fitting_groups(shape, self._batches):
-                decoding = Decoding(self._model, shape._replace(groups=groups), self._tokens_per_pass)
+                cache = BatchCache(self._model, shape._replace(groups=groups))
+                decoding = Decoding(self._model, cache, self._tokens_per_pass)
                 shortest = min(len(each.prompt) for each in requests)
-                self._batches.append(_Batch(decoding, first, shortest, {id: self._waiting.pop(id) for id in ids}))
+                queue = {id: self._waiting.pop(id) for id in ids}
+                self._batches.append(_Batch(cache, decoding, first, shortest, queue))
                 return True
         return False
 
     def _resize(self, batch: _Batch, shape: CacheShape, joining: int = 0) -> bool:
         """Gives a batch these lengths, and groups for its queue as memory allows. False if its own no longer fit."""
-        in_use = len(batch.decoding.groups)
+        in_use = len(batch.cache.groups)
         if (wanted := in_use + len(batch.queue) + joining) > shape.groups:
             shape = shape._replace(groups=max(wanted, 2 * shape.groups))
         groups = self._fitting_groups(shape, [other for other in self._batches if other is not batch])
         if groups < max(1, in_use):
             return False
-        if (shape := shape._replace(groups=groups)) != batch.decoding.shape:
-            batch.decoding.resize(shape)
+        if (shape := shape._replace(groups=groups)) != batch.cache.shape:
+            batch.cache.resize(shape)
         return True
 
     def _fitting_groups(self, shape: CacheShape, others: Collection[_Batch]) -> int:
         """How many of a shape's groups fit beside other batches."""
         common = self._bytes(shape._replace(groups=0))
-        free = self._budget - common - sum(self._bytes(batch.decoding.shape) for batch in others)
+        free = self._budget - common - sum(self._bytes(batch.cache.shape) for batch in others)
         fitting = free // (self._bytes(shape._replace(groups=1)) - common)
         most = max(1, self._model.backend.most_sequences // shape.size)
         return max(0 if others else 1, min(shape.groups, fitting, most))
 
     def _bytes(self, shape: CacheShape) -> int:
-        return shape.bytes(self._model.model.architecture, compute_dtype(self._model.model).itemsize)
+        return shape.bytes(self._model.model.architecture, self._model.model.layer_dtype.itemsize)
 
     def _evict(self) -> None:
         """Frees one group's kept caches, when they are all that holds up the waiting requests.
@@ -222,14 +235,14 @@ class Sampler:
         It is the oldest, in a batch that has a queue if there is one.
         """
         batch, oldest = min(self._kept(), key=lambda each: (not each[0].queue, each[1].name))
-        batch.decoding.drop(row for row in batch.decoding.rows if row.group is oldest.group)
+        batch.cache.drop(sequence for sequence in batch.cache.sequences if sequence.group is oldest.group)
 
     def _close_empty_batches(self) -> None:
-        in_use = [batch for batch in self._batches if batch.queue or batch.decoding.rows]
+        in_use = [batch for batch in self._batches if batch.queue or batch.cache.sequences]
         if len(in_use) < len(self._batches):
             self._batches = in_use
             for batch in in_use:  # which may now have memory for more of its queue
-                self._resize(batch, batch.decoding.shape)
+                self._resize(batch, batch.cache.shape)
 
 
 def _require_prompt(request: Request) -> None:

@@ -54,10 +54,6 @@ class Architecture:
         return replace(self, head=head, tied=True, logit_cap=None, logit_scale=1.0, renames=renames)
 
     @property
-    def has_score(self) -> bool:
-        return not self.head.writes_text
-
-    @property
     def num_layers(self) -> int:
         return len(self.layers)
 

@@ -8,10 +8,9 @@ from torch import Tensor, nn
 
 from torchtune_neuron.forest.slots import select
 from torchtune_neuron.modules.architecture import Architecture
-from torchtune_neuron.modules.attention.layer import Attend
 from torchtune_neuron.modules.attention.variant import build_attention
 from torchtune_neuron.modules.layer_specs import AttentionSpec, ConvSpec, DeltaSpec
-from torchtune_neuron.modules.mixer import Mixer, MixerSpec
+from torchtune_neuron.modules.mixer import Attend, Mixer, MixerSpec
 from torchtune_neuron.modules.mlp import GatedMLP
 from torchtune_neuron.modules.norm import NoNorm, RMSNorm
 from torchtune_neuron.modules.recurrent.conv import ShortConv

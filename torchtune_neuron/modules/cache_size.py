@@ -3,41 +3,40 @@
 from typing import NamedTuple
 
 from torchtune_neuron.modules.architecture import Architecture
-from torchtune_neuron.modules.layer_specs import ConvSpec, DeltaSpec
+from torchtune_neuron.modules.mixer import FP32, CacheBytes
 
-_FP32, _LOGIT_COPIES, _SCORE_COPIES = 4, 4, 3
+_LOGIT_COPIES, _SCORE_COPIES = 4, 3
 
 
 class CacheShape(NamedTuple):
-    """A group is a prompt with its completions, each of which has a row. The last three fields count tokens."""
+    """The size of a batch's cache. A group is one prompt with its completions, and each completion has a cache row."""
 
     groups: int
     size: int  # rows in a group
-    common: int  # that all prompts start with
-    prompt: int  # past the common part
-    own: int  # of a row, past its prompt
+    common: int  # tokens that all prompts start with
+    prompt: int  # tokens of a prompt after the common prefix
+    own: int  # tokens of a row after its prompt
 
     @property
     def rows(self) -> int:
         return self.groups * self.size
 
     def bytes(self, model: Architecture, itemsize: int) -> int:
-        each = group_bytes(model, itemsize, self.size, self.common, self.prompt, self.own)
-        return self.common * bytes_per_token(model, itemsize) + self.groups * each
+        per_group = group_bytes(model, itemsize, self.size, self.common, self.prompt, self.own)
+        return self.common * bytes_per_token(model, itemsize) + self.groups * per_group
 
 
 def bytes_per_token(model: Architecture, itemsize: int) -> int:
-    return sum(2 * each.num_kv_heads * each.head_dim * itemsize for each in model.attentions if each.kv_source is None)
+    return sum(cache.per_token for cache in _layer_caches(model, itemsize))
 
 
 def group_bytes(model: Architecture, itemsize: int, size: int, common: int, prompt: int, own: int) -> int:
-    """What one prompt and its `size` completions take. The lengths are those of the cache's three parts."""
-    row = _LOGIT_COPIES * _FP32 * model.vocab_size + _SCORE_COPIES * itemsize * model.num_heads * (
-        common + prompt + own
-    )
-    for mixer in (layer.mixer for layer in model.layers):
-        if isinstance(mixer, DeltaSpec):
-            row += _FP32 * mixer.value_heads * mixer.key_dim * mixer.value_dim + itemsize * mixer.taps * mixer.channels
-        elif isinstance(mixer, ConvSpec):
-            row += itemsize * mixer.taps * model.hidden_size
-    return bytes_per_token(model, itemsize) * (prompt + size * own) + size * row
+    """Returns the memory for one prompt and its `size` completions. The lengths are as in `CacheShape`."""
+    logits = _LOGIT_COPIES * FP32 * model.vocab_size
+    scores = _SCORE_COPIES * itemsize * model.num_heads * (common + prompt + own)
+    states = sum(cache.per_sequence for cache in _layer_caches(model, itemsize))
+    return bytes_per_token(model, itemsize) * (prompt + size * own) + size * (logits + scores + states)
+
+
+def _layer_caches(model: Architecture, itemsize: int) -> list[CacheBytes]:
+    return [layer.mixer.cache_bytes(model.hidden_size, itemsize) for layer in model.layers if layer.mixer]

@@ -11,12 +11,12 @@ from torchtune_neuron.forest import Forest, Targets
 from torchtune_neuron.forest.slots import select
 from torchtune_neuron.modules.architecture import Architecture
 from torchtune_neuron.modules.attention.dense import CausalAttention, DenseAttention
-from torchtune_neuron.modules.attention.layer import Attend
 from torchtune_neuron.modules.embedding import Embedding
 from torchtune_neuron.modules.experts.balance import Routing, routing_of, with_routes
 from torchtune_neuron.modules.layer_inputs import LayerInputs
 from torchtune_neuron.modules.linear import Linear, local
 from torchtune_neuron.modules.linked import LinkedBlock, Links, build_block
+from torchtune_neuron.modules.mixer import Attend
 from torchtune_neuron.modules.norm import RMSNorm, UnitNorm
 from torchtune_neuron.modules.recurrent.paths import Paths
 from torchtune_neuron.modules.shares import AllSlots, Stage, StandInLogits

@@ -60,10 +60,6 @@ class AttentionSpec(AttendingSpec):
     def backward_bytes(self, hidden: int, training: Training) -> float:
         return 2 * training.score_bytes * self.num_heads / training.tensor_degree if training.scores_at_once else 0
 
-    def cache_bytes(self, hidden: int, itemsize: int) -> CacheBytes:
-        per_token = 2 * self.num_kv_heads * self.head_dim * itemsize if self.kv_source is None else 0
-        return CacheBytes(per_token=per_token, per_sequence=0)
-
     def heads(self, hidden: int) -> int:
         return self.num_heads
 

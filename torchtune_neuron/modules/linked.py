@@ -10,12 +10,12 @@ from torch import Tensor, nn
 
 from torchtune_neuron.forest.slots import last_target_at, select
 from torchtune_neuron.modules.architecture import Architecture
-from torchtune_neuron.modules.attention.layer import Attend
 from torchtune_neuron.modules.attention.variant import Borrowed
 from torchtune_neuron.modules.block import Block
 from torchtune_neuron.modules.experts.routed import Route, RoutedExperts
 from torchtune_neuron.modules.layer_inputs import LayerInput
 from torchtune_neuron.modules.linear import local
+from torchtune_neuron.modules.mixer import Attend
 from torchtune_neuron.modules.rope import Rotation
 
 FIXED = "layer_scalar"  # the one parameter that is never trained

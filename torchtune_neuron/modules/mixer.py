@@ -3,12 +3,14 @@
 A kind is a `MixerSpec`, which answers from sizes alone, and a `Mixer`, which computes. `block.MIXERS` pairs the two.
 """
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from torchtune_neuron.modules.rope import RoPE
 
@@ -45,6 +47,14 @@ class CacheBytes(NamedTuple):
 
     per_token: int
     per_sequence: int
+
+
+class CacheEntry(NamedTuple):
+    """The shape of what an attention layer caches for one token."""
+
+    tensors: int  # usually 2, a key and a value
+    heads: int
+    width: int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -114,6 +124,15 @@ class AttendingSpec(MixerSpec):
     def attention(self) -> "AttendingSpec":
         return self
 
+    @property
+    def cache_entry(self) -> CacheEntry:
+        """The shape of one token in the KV cache. It must match what the module's `to_cache` returns."""
+        return CacheEntry(tensors=2, heads=self.num_kv_heads, width=self.head_dim)
+
+    def cache_bytes(self, hidden: int, itemsize: int) -> CacheBytes:
+        per_token = math.prod(self.cache_entry) * itemsize if self.kv_source is None else 0
+        return CacheBytes(per_token=per_token, per_sequence=0)
+
 
 class Mixer(nn.Module):
     """Its `forward` takes the normalised stream, [b, n, hidden], the `Rotation`, and a way to reach earlier tokens.
@@ -126,3 +145,30 @@ class Mixer(nn.Module):
 
     def compile_parts(self, compile: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
         """Compiles the parts of `forward` that are the same for every pass."""
+
+
+class AttendingMixer(Mixer):
+    """The module of an `AttendingSpec`. The attention kernels and the KV cache use only what this class defines."""
+
+    repeats_kv_heads = False  # repeat keys and values for SDPA, instead of using `enable_gqa`; a backend may set it
+
+    def __init__(self, spec: AttendingSpec, index: int) -> None:
+        super().__init__()
+        self.spec, self.index = spec, index
+        self.head_dim, self.window, self.cap = spec.head_dim, spec.window, spec.cap
+        self.scale = spec.scale or spec.head_dim**-0.5
+        self.sinks: nn.Parameter | None = None
+
+    def to_cache(self, k: Tensor, v: Tensor) -> Tensor:
+        """Returns what to cache, [tensors, heads, n, width], for keys and values of [1, kv heads, n, head_dim]."""
+        return torch.cat([k, v])
+
+    def from_cache(self, cached: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns the keys and values, [..., kv heads, n, head_dim], from [tensors, ..., heads, n, width]."""
+        keys, values = cached.unbind()
+        return keys, values
+
+
+# An attention kernel. It takes queries [b, heads, n, head_dim], keys and values [b, kv heads, n, head_dim], and the
+# layer that calls it.
+Attend = Callable[[Tensor, Tensor, Tensor, AttendingMixer], Tensor]

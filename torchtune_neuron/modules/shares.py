@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchtune_neuron.modules.attention.layer import Attend
+from torchtune_neuron.modules.mixer import Attend
 from torchtune_neuron.modules.recurrent.paths import Paths
 from torchtune_neuron.modules.target_logits import TargetLogits
 

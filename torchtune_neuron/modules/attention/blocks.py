@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from torchtune_neuron.modules.attention.dense import visible
-from torchtune_neuron.modules.attention.layer import Attention
 from torchtune_neuron.modules.linear import local
+from torchtune_neuron.modules.mixer import AttendingMixer
 from torchtune_neuron.modules.target_logits import soft_cap
 
 _FEWEST_QUERIES, MOST_QUERIES = 96, 192
@@ -56,7 +56,7 @@ class _QueryBlock:
             total[..., span].add_(part)
 
     def probs(
-        self, queries: Tensor, key_columns: Tensor, sinks: Tensor | None, layer: Attention
+        self, queries: Tensor, key_columns: Tensor, sinks: Tensor | None, layer: AttendingMixer
     ) -> tuple[Tensor, Tensor | None]:
         """Each query's probability for each key, and under a soft cap the capped scores."""
         scores = queries.new_empty(*queries.shape[:2], self._key_count)
@@ -97,7 +97,13 @@ class _Attend(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, blocks: list[_QueryBlock], layer: Attention
+        ctx: Any,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        sinks: Tensor | None,
+        blocks: list[_QueryBlock],
+        layer: AttendingMixer,
     ) -> Tensor:
         """`q`, `k` and `v` are [n, heads, head_dim]."""
         if k.dtype != torch.float32 and not layer.cap and sinks is None:
@@ -146,11 +152,11 @@ class BlockAttention:
         self._bounds = [*_block_starts(self._positions.numpy()), positions.numel()]
         self._blocks: dict[int | None, list[_QueryBlock]] = {}  # by window
 
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor, layer: Attention) -> Tensor:
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, layer: AttendingMixer) -> Tensor:
         # As a decorator, `disable` would import the compiler into every run.
         return (torch.compiler.disable(self._attend) if torch.compiler.is_compiling() else self._attend)(q, k, v, layer)
 
-    def _attend(self, q: Tensor, k: Tensor, v: Tensor, layer: Attention) -> Tensor:
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor, layer: AttendingMixer) -> Tensor:
         if layer.window not in self._blocks:
             self._blocks[layer.window] = [
                 _QueryBlock(start, end, self._positions, self._subtree_end, layer.window)

@@ -10,19 +10,18 @@ import torch
 from torch import Tensor
 
 from torchtune_neuron.modules.architecture import Architecture
-from torchtune_neuron.modules.attention.layer import Attend, Attention
 from torchtune_neuron.modules.cache_size import CacheShape
-from torchtune_neuron.modules.layer_specs import AttentionSpec
 from torchtune_neuron.modules.linear import local
+from torchtune_neuron.modules.mixer import Attend, AttendingMixer
 from torchtune_neuron.modules.target_logits import soft_cap
 
 
 class _Stored(NamedTuple):
-    """One layer's keys and values. The first dimension of each tells the two apart."""
+    """One layer's cache. `tensors`, `heads` and `width` are those of its spec's `cache_entry`."""
 
-    common: Tensor  # [2, kv heads, length, head_dim]
-    prompts: Tensor  # [2, groups, kv heads, length, head_dim]
-    own: Tensor  # [2, rows, kv heads, length, head_dim]
+    common: Tensor  # [tensors, heads, length, width]
+    prompts: Tensor  # [tensors, groups, heads, length, width]
+    own: Tensor  # [tensors, rows, heads, length, width]
 
 
 class KVCache:
@@ -30,10 +29,11 @@ class KVCache:
         """`like` gives the dtype and the device."""
         self.shape = shape
         self.layers: dict[int, _Stored] = {}
-        for index, spec in enumerate(layer.mixer for layer in model.layers):
-            if isinstance(spec, AttentionSpec) and spec.kv_source is None:
+        for index, spec in enumerate(layer.attention for layer in model.layers):
+            if spec and spec.kv_source is None:
+                tensors, heads, width = spec.cache_entry
                 parts = ((), shape.common), ((shape.groups,), shape.prompt), ((shape.rows,), shape.own)
-                zeros = (like.new_zeros(2, *count, spec.num_kv_heads, length, spec.head_dim) for count, length in parts)
+                zeros = (like.new_zeros(tensors, *count, heads, length, width) for count, length in parts)
                 self.layers[index] = _Stored(*zeros)
 
     def resize(self, shape: CacheShape) -> None:
@@ -67,11 +67,11 @@ class RecordingAttention:
         """`common`, [length], and `slots`, [prompts, length], say where each part lies in the forest."""
         self._attend, self._cache, self._first, self._common, self._slots = attend, cache, first, common, slots
 
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor, layer: Attention) -> Tensor:
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, layer: AttendingMixer) -> Tensor:
         if stored := self._cache.layers.get(layer.index):
-            both, (count, length) = torch.cat([k, v]), self._slots.shape
-            stored.common.copy_(both[:, :, self._common])
-            stored.prompts[:, self._first : self._first + count, :, :length] = both[:, :, self._slots].transpose(1, 2)
+            new, (count, length) = layer.to_cache(k, v), self._slots.shape
+            stored.common.copy_(new[:, :, self._common])
+            stored.prompts[:, self._first : self._first + count, :, :length] = new[:, :, self._slots].transpose(1, 2)
         return self._attend(q, k, v, layer)
 
 
@@ -93,7 +93,7 @@ class SteppingAttention:
         self._rows = torch.arange(len(counts), device=counts.device)
         self._masks: dict[int | None, Tensor] = {}  # by window
 
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor, layer: Attention) -> Tensor:
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, layer: AttendingMixer) -> Tensor:
         index, stored = self._index, _with_new_tokens(self._cache, layer, k, v, self._rows, self._counts)
         if layer.window not in self._masks:
             lengths = self._cache.shape.common, index.longest_prompt, index.longest_own
@@ -136,7 +136,7 @@ class ExtendingAttention:
         self._places = extension.rows[extension.row_of], extension.counts[extension.row_of] + extension.offset_of
         self._masks: dict[int | None, Tensor] = {}  # by window
 
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor, layer: Attention) -> Tensor:
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, layer: AttendingMixer) -> Tensor:
         new, stored = self._new, _with_new_tokens(self._cache, layer, k, v, *self._places)
         width, kv_heads = new.slot_at.shape[1], k.shape[1]
         if layer.window not in self._masks:
@@ -155,21 +155,23 @@ class ExtendingAttention:
         return mixed[new.row_of, :, new.offset_of].transpose(0, 1)[None]
 
 
-def _with_new_tokens(cache: KVCache, layer: Attention, k: Tensor, v: Tensor, rows: Tensor, places: Tensor) -> _Stored:
+def _with_new_tokens(
+    cache: KVCache, layer: AttendingMixer, k: Tensor, v: Tensor, rows: Tensor, places: Tensor
+) -> _Stored:
     """The keys and values that a layer reads. If they are its own, each slot's are first stored in its row."""
     if layer.spec.kv_source is not None:
         return cache.layers[layer.spec.kv_source]
     stored = cache.layers[layer.index]
-    stored.own[:, rows, :, places] = torch.cat([k, v]).permute(2, 0, 1, 3)
+    stored.own[:, rows, :, places] = layer.to_cache(k, v).permute(2, 0, 1, 3)
     return stored
 
 
-def _attention(queries: Tensor, parts: list[Any], mask: Tensor, layer: Attention) -> Tensor:
+def _attention(queries: Tensor, parts: list[Any], mask: Tensor, layer: AttendingMixer) -> Tensor:
     """`queries` are scaled, and [rows, kv heads, query heads of each * tokens, head_dim]. So is the result.
 
     Each part is its stored keys and values, with the function that multiplies every row by that row's matrices.
     """
-    parts = [(part.unbind(), matmul) for part, matmul in parts if part.shape[-2]]
+    parts = [(layer.from_cache(part), matmul) for part, matmul in parts if part.shape[-2]]
     scores = [matmul(queries, keys.mT) for (keys, _), matmul in parts]
     joined = soft_cap(torch.cat(scores, -1), layer.cap).masked_fill_(mask, -torch.inf)
     lengths = [each.shape[-1] for each in scores]

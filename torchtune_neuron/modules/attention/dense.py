@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from torchtune_neuron.modules.attention.layer import Attention
 from torchtune_neuron.modules.linear import local
+from torchtune_neuron.modules.mixer import AttendingMixer
 from torchtune_neuron.modules.target_logits import soft_cap
 
 
@@ -14,7 +14,7 @@ def visible(queries: Tensor, keys: Tensor, subtree_end: Tensor) -> Tensor:
     return (keys <= queries) & (queries < subtree_end)
 
 
-def masked_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, layer: Attention) -> Tensor:
+def masked_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, layer: AttendingMixer) -> Tensor:
     """Computes attention under an explicit mask. `mask` is [b, 1, queries, keys], true where a key is seen."""
     if not layer.cap and layer.sinks is None:
         return _fused(q, k, v, mask, layer)
@@ -28,7 +28,7 @@ def masked_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, layer: Atten
     return (probs.to(v.dtype) @ v[:, :, None]).flatten(1, 2)
 
 
-def _fused(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, layer: Attention) -> Tensor:
+def _fused(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, layer: AttendingMixer) -> Tensor:
     """SDPA, which without a mask is causal."""
     if repeats := layer.repeats_kv_heads:
         k, v = (each.repeat_interleave(q.shape[1] // k.shape[1], 1) for each in (k, v))
@@ -43,7 +43,7 @@ class DenseAttention:
         self._positions = positions
         self._mask = visible(slots[:, None], slots, subtree_end[:, None, None])
 
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor, layer: Attention) -> Tensor:
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, layer: AttendingMixer) -> Tensor:
         mask, positions = self._mask, self._positions
         if layer.window and layer.window < q.shape[2]:
             mask = mask & (positions[:, None, :, None] - layer.window < positions[:, None, None])
@@ -56,7 +56,7 @@ class CausalAttention:
     def __init__(self, positions: Tensor) -> None:
         self._device = positions.device
 
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor, layer: Attention) -> Tensor:
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, layer: AttendingMixer) -> Tensor:
         length = q.shape[2]
         if not layer.cap and layer.sinks is None and (layer.window or length) >= length:
             return _fused(q, k, v, None, layer)

@@ -12,9 +12,9 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 
 from torchtune_neuron.modules.attention.dense import visible
-from torchtune_neuron.modules.attention.layer import Attention
 from torchtune_neuron.modules.attention.tiles import kernel_options
 from torchtune_neuron.modules.linear import local
+from torchtune_neuron.modules.mixer import AttendingMixer
 from torchtune_neuron.utils.compiling import compiled, vary
 
 TILE = 128
@@ -29,7 +29,7 @@ class FlexAttention:
         self.masks = {window: block_mask(positions, subtree_end, window) for window in set(windows)}
         self._capability = capability
 
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor, layer: Attention) -> Tensor:
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, layer: AttendingMixer) -> Tensor:
         return _run(q, k, v, self.masks[layer.window], layer, self._capability)
 
 
@@ -65,7 +65,7 @@ def _listing(partly: Tensor, wholly: Tensor, sees: _Sees) -> BlockMask:
     return BlockMask((partly.shape[1] * TILE, partly.shape[2] * TILE), *lists, BLOCK_SIZE=(TILE, TILE), mask_mod=sees)  # type: ignore[misc,arg-type]
 
 
-def _run(q: Tensor, k: Tensor, v: Tensor, mask: BlockMask, layer: Attention, capability: float | None) -> Tensor:
+def _run(q: Tensor, k: Tensor, v: Tensor, mask: BlockMask, layer: AttendingMixer, capability: float | None) -> Tensor:
     settings = mask, local(layer.sinks), layer.scale, layer.cap, capability
     if torch.compiler.is_compiling():
         return _attend(q, k, v, *settings)

@@ -1,36 +1,27 @@
 """Grouped-query attention."""
 
-from collections.abc import Callable
-
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
 from torchtune_neuron.modules.architecture import Architecture
 from torchtune_neuron.modules.layer_specs import AttentionSpec
 from torchtune_neuron.modules.linear import Linear, add_projections, fuse
-from torchtune_neuron.modules.mixer import Mixer
+from torchtune_neuron.modules.mixer import Attend, AttendingMixer
 from torchtune_neuron.modules.norm import RMSNorm
 from torchtune_neuron.modules.rope import Rotation
 
-# A path takes queries [b, heads, n, head_dim], keys and values [b, kv heads, n, head_dim], and the layer.
-Attend = Callable[[Tensor, Tensor, Tensor, "Attention"], Tensor]
 
-
-class Attention(Mixer):
+class Attention(AttendingMixer):
     compiles_whole = True
-    repeats_kv_heads = False  # for SDPA; a backend may set it
+    spec: AttentionSpec
     q_proj: Linear
     k_proj: Linear
     v_proj: Linear
     o_proj: Linear
 
     def __init__(self, architecture: Architecture, spec: AttentionSpec, index: int) -> None:
-        super().__init__()
-        self.spec, self.head_dim, self.window, self.cap = spec, spec.head_dim, spec.window, spec.cap
-        self.index = index
-        self.scale = spec.scale or self.head_dim**-0.5
+        super().__init__(spec, index)
         self.qkv_proj: Linear | None = None
-        self.sinks: nn.Parameter | None = None
         add_projections(self, spec.projections(architecture.hidden_size), architecture.init_std)
         self.fusable = ("q_proj", "k_proj", "v_proj") if hasattr(self, "v_proj") else ()
         self.q_norm = self._norm(architecture, spec.num_heads)

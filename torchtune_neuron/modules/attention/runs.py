@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from torchtune_neuron.forest.slots import parents_of
-from torchtune_neuron.modules.attention.layer import Attention
+from torchtune_neuron.modules.mixer import AttendingMixer
 from torchtune_neuron.utils import transfers
 
 _TILE = 128  # the kernels keep the statistic of query i at [i % 128, i // 128]
@@ -35,7 +35,7 @@ class RunAttention:
             x: transfers.to_device(torch.from_numpy(key_runs(depths, calls, x)), device) for x in set(windows)
         }
 
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor, layer: Attention) -> Tensor:
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, layer: AttendingMixer) -> Tensor:
         # With bounds, the kernel takes no scale.
         return _Attend.apply(q * layer.scale, k, v, self._runs[layer.window], self._kernels)
 

@@ -7,9 +7,10 @@ from torch import Tensor, nn
 
 from torchtune_neuron.forest.slots import select
 from torchtune_neuron.modules.architecture import Architecture
-from torchtune_neuron.modules.attention.layer import Attend, Attention
+from torchtune_neuron.modules.attention.layer import Attention
 from torchtune_neuron.modules.layer_specs import AttentionSpec
 from torchtune_neuron.modules.linear import Linear
+from torchtune_neuron.modules.mixer import Attend
 from torchtune_neuron.modules.norm import RMSNorm, UnitNorm
 from torchtune_neuron.modules.rope import Rotation
 

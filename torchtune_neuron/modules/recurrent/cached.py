@@ -7,8 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchtune_neuron.modules.recurrent import delta_rule
-from torchtune_neuron.modules.recurrent.paths import Paths
+from torchtune_neuron.modules.recurrent.paths import Paths, Rule
 
 States = dict[nn.Module, Tensor]  # each with a row for each sequence
 
@@ -27,8 +26,8 @@ class RecordingPaths:
         self.states[layer] = nn.functional.pad(x[0], (0, 0, 0, 1))[torch.stack(slots, 1)]  # [rows, taps, channels]
         return self._paths.convolve(x, weight, layer)
 
-    def delta_rule(self, rule: delta_rule.DeltaRule, layer: nn.Module, *inputs: Any) -> Tensor:
-        output, states = rule(self._paths.chunks, *inputs, self._last)  # type: ignore[call-arg]
+    def scan(self, rule: Rule, layer: nn.Module, *inputs: Any) -> Tensor:
+        output, states = rule(self._paths.chunks, *inputs, exits=self._last)
         assert states is not None
         self.states[layer] = states
         return output
@@ -45,9 +44,9 @@ class SteppingPaths:
             recent.copy_(torch.cat([recent[:, 1:], x[0, :, None]], 1))
             return (recent * weight).sum(1)[None]
 
-    def delta_rule(self, rule: delta_rule.DeltaRule, layer: nn.Module, *inputs: Any) -> Tensor:
+    def scan(self, rule: Rule, layer: nn.Module, *inputs: Any) -> Tensor:
         with self._advancing(layer, len(inputs[0])) as state:
-            return delta_rule.step(state, *inputs)
+            return rule.step(state, *inputs)
 
     @contextmanager
     def _advancing(self, layer: nn.Module, rows: int) -> Iterator[Tensor]:
@@ -74,10 +73,10 @@ class ExtendingPaths:
         with self._stepping(layer) as paths:
             return torch.cat([paths.convolve(each, weight, layer) for each in x.split(self._counts, 1)], 1)
 
-    def delta_rule(self, rule: delta_rule.DeltaRule, layer: nn.Module, *inputs: Any) -> Tensor:
+    def scan(self, rule: Rule, layer: nn.Module, *inputs: Any) -> Tensor:
         steps = zip(*(each.split(self._counts) for each in inputs), strict=True)
         with self._stepping(layer) as paths:
-            return torch.cat([paths.delta_rule(rule, layer, *each) for each in steps])
+            return torch.cat([paths.scan(rule, layer, *each) for each in steps])
 
     @contextmanager
     def _stepping(self, layer: nn.Module) -> Iterator[SteppingPaths]:

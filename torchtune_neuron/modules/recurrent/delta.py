@@ -38,7 +38,7 @@ class GatedDelta(Mixer):
     def forward(self, x: Tensor, rotation: Rotation, paths: Paths) -> Tensor:
         *inputs, z = self.inputs(self, x.flatten(0, 1), paths)
         # The rule's intermediate values are fifteen times its output, and cost little to compute again.
-        mixed = checkpoint(paths.delta_rule, self.rule, self, *inputs, use_reentrant=False, preserve_rng_state=False)
+        mixed = checkpoint(paths.scan, self.rule, self, *inputs, use_reentrant=False, preserve_rng_state=False)
         return self.output(self, mixed, z).view(x.shape)
 
     def compile_parts(self, compile: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:

@@ -57,16 +57,12 @@ class DeltaRule:
             return output, None
         return output, _states(chunks.place_of[exits], *map(torch.cat, zip(*solved, strict=True)))
 
-    def step(self, state: Tensor, *inputs: Tensor) -> Tensor:
-        return step(state, *inputs)
-
-
-def step(state: Tensor, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor) -> Tensor:
-    """Advances `state`, [rows, heads, key_dim, value_dim], in place by one token a row, and returns the outputs."""
-    q, k = (_unit(each).repeat_interleave(v.shape[1] // k.shape[1], 1)[:, :, None] for each in (q, k))
-    state.mul_(g.exp()[..., None, None])
-    state.addcmul_(k.mT, (v[:, :, None] - k @ state) * beta[..., None, None])
-    return (q @ state)[:, :, 0] * k.shape[-1] ** -0.5
+    def step(self, state: Tensor, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor) -> Tensor:
+        """Advances `state`, [rows, heads, key_dim, value_dim], in place by one token a row, and returns the outputs."""
+        q, k = (_unit(each).repeat_interleave(v.shape[1] // k.shape[1], 1)[:, :, None] for each in (q, k))
+        state.mul_(g.exp()[..., None, None])
+        state.addcmul_(k.mT, (v[:, :, None] - k @ state) * beta[..., None, None])
+        return (q @ state)[:, :, 0] * k.shape[-1] ** -0.5
 
 
 def _unit(x: Tensor) -> Tensor:

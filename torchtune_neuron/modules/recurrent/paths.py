@@ -66,5 +66,3 @@ class Paths:
     def scan(self, rule: Rule, layer: nn.Module, *inputs: Any) -> Tensor:
         """Runs `rule` along every path from a root. Each input has a row for each slot."""
         return rule(self.chunks, *inputs)[0]
-
-    delta_rule = scan

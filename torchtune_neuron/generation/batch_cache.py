@@ -1,0 +1,197 @@
+"""The caches of one batch, and which sequence is in which of their rows.
+
+Running sequences fill the first rows. After them come finished sequences whose cache is kept to be continued.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchtune_neuron.generation.request import Request, SamplingModel
+from torchtune_neuron.modules.attention.cached import KVCache, RowIndex
+from torchtune_neuron.modules.cache_size import CacheShape
+from torchtune_neuron.modules.recurrent.cached import States
+from torchtune_neuron.utils import transfers
+
+LENGTH_MULTIPLE = 16  # lengths are rounded up, since a matmul library generates code for every new shape
+
+
+@dataclass(eq=False)
+class Group:
+    """A prompt, which is cached once for all of its completions."""
+
+    prompt: np.ndarray
+
+
+@dataclass(eq=False)
+class CachedSequence:
+    """One completion. A request that continues it takes it over, and it stays in the same group and cell."""
+
+    group: Group
+    cell: int  # its index within the group
+    name: tuple[int, int]  # the request's id, and the member of that request
+    request: Request
+    tokens: list[int] = field(default_factory=list)  # after the group's prompt
+    cached: int = 0  # how many of `tokens` are in the cache. The last token never is.
+    drawn: int = 0  # how many of `tokens` were generated for the current request
+    state: Literal["running", "kept", "gone"] = "running"
+
+    @property
+    def seed(self) -> int:
+        return self.request.seeds[self.name[1]]
+
+    @property
+    def unread(self) -> int:
+        """How many prompt tokens must still be added to the cache before this sequence can generate."""
+        return len(self.tokens) - 1 - self.cached
+
+    def is_start_of(self, prompt: Sequence[int]) -> bool:
+        """Whether `prompt` starts with the cached tokens, and has at least one more."""
+        known = np.r_[self.group.prompt, self.tokens][:-1]
+        return len(prompt) > len(known) and np.array_equal(prompt[: len(known)], known)
+
+
+def rounded_up(length: int) -> int:
+    return int(length + -length % LENGTH_MULTIPLE)
+
+
+class BatchCache:
+    """The KV cache and the recurrent states of a batch. `sequences[i]` is in row `i` of both."""
+
+    def __init__(self, model: SamplingModel, shape: CacheShape) -> None:
+        self.shape, self._device, self._burst = shape, model.backend.device, model.backend.tokens_between_waits
+        self.has_fixed_shapes = self._burst > 1  # every step then runs all rows at their full lengths
+        like = torch.empty(0, dtype=model.model.layer_dtype, device=self._device)
+        self.kv = KVCache(model.model.architecture, like, self._allocated(LENGTH_MULTIPLE))
+        self.states: States = {}
+        self.groups: list[Group] = []
+        self.sequences: list[CachedSequence] = []
+
+    @property
+    def is_running(self) -> bool:
+        return any(sequence.state == "running" for sequence in self.sequences)
+
+    def shape_in_use(self) -> CacheShape:
+        """Returns the shape with the shortest lengths that let every sequence reach its limit."""
+        prompt = max((len(group.prompt) - self.shape.common for group in self.groups), default=0)
+        final_lengths = (len(sequence.tokens) - sequence.drawn + sequence.request.limit for sequence in self.sequences)
+        return self.shape._replace(prompt=prompt, own=max(final_lengths, default=0))
+
+    def resize(self, shape: CacheShape) -> None:
+        """Changes to a shape that fits the current groups. The common prefix may get shorter, but not longer."""
+        old, self.shape = self.shape, shape
+        self.kv.resize(self._allocated(self.kv.shape.own))
+        if shape.rows != old.rows:
+            for layer, states in self.states.items():
+                self.states[layer] = states.new_zeros(shape.rows, *states.shape[1:])
+                self.states[layer][: len(self.sequences)] = states[: len(self.sequences)]
+
+    def reserve(self, own: int) -> None:
+        """Makes room in every row for this many tokens after the prompt."""
+        if own > (current := self.kv.shape.own):
+            self.kv.resize(self._allocated(max(2 * current, rounded_up(own))))
+
+    def add(self, id: int, request: Request) -> list[CachedSequence]:
+        """Appends a group for a request, and returns its sequences."""
+        self.groups.append(group := Group(np.asarray(request.prompt, np.int32)))
+        added = [CachedSequence(group, member, (id, member), request) for member in range(len(request.seeds))]
+        self.sequences += added
+        return added
+
+    def set_last_states(self, layer: torch.nn.Module, states: Tensor) -> None:
+        """Stores a recurrent layer's states for the sequences that were added last."""
+        if layer not in self.states:
+            self.states[layer] = states.new_zeros(self.shape.rows, *states.shape[1:])
+        self.states[layer][len(self.sequences) - len(states) : len(self.sequences)] = states
+
+    def resume(self, sequence: CachedSequence, id: int, request: Request) -> None:
+        """Hands a kept sequence to a request that continues it. The new part of the prompt is left unread."""
+        sequence.name, sequence.request, sequence.drawn, sequence.state = (id, 0), request, 0, "running"
+        sequence.tokens = [int(token) for token in request.prompt[len(sequence.group.prompt) :]]
+
+    def drop(self, sequences: Iterable[CachedSequence]) -> None:
+        for sequence in sequences:
+            sequence.state = "gone"
+        self.arrange()
+
+    def arrange(self) -> None:
+        """Puts running sequences first and kept ones next, and closes the gaps left by dropped sequences and groups."""
+        running = [sequence for sequence in self.sequences if sequence.state == "running"]
+        if len(running) == len(self.sequences):
+            return
+        kept = [sequence for sequence in self.sequences if sequence.state == "kept"]
+        if moves := _rearrange(self.sequences, [running, kept]):
+            sources, targets = self.on_device(np.array(moves).T)
+            self.kv.move("own", sources, targets, max(self.sequences[target].cached for _, target in moves))
+            for states in self.states.values():
+                states.index_copy_(0, targets, states.index_select(0, sources))
+        in_use = {sequence.group for sequence in self.sequences}
+        if moves := _rearrange(self.groups, [[group for group in self.groups if group in in_use]]):
+            sources, targets = self.on_device(np.array(moves).T)
+            longest = max(len(self.groups[target].prompt) for _, target in moves)
+            self.kv.move("prompts", sources, targets, longest - self.shape.common)
+
+    def step_inputs(self, running: list[CachedSequence]) -> tuple[RowIndex, list[Tensor]]:
+        """Returns the index of the rows that a decoding step computes, and five tensors with a value for each row.
+
+        The values are the sequence's latest token, its `cached` and `drawn` counts, its limit and its seed.
+        """
+        shape, place_of = self.shape, {group: place for place, group in enumerate(self.groups)}
+        if self.has_fixed_shapes:
+            sequences, rows, groups = self.sequences, shape.rows, shape.groups
+        else:
+            sequences, rows = running, len(running)
+            groups = 1 + max(place_of[sequence.group] for sequence in running)
+        table = np.zeros((7, rows), np.int64)
+        table[:, : len(sequences)] = np.array(
+            [
+                (
+                    place_of[sequence.group] * shape.size + sequence.cell,
+                    len(sequence.group.prompt) - shape.common,
+                    sequence.tokens[-1],
+                    sequence.cached,  # for a kept sequence, steps write after its tokens, where they do no harm
+                    sequence.drawn,
+                    sequence.request.limit if sequence.state == "running" else 0,
+                    sequence.seed,
+                )
+                for sequence in sequences
+            ]
+        ).T
+        row_at = np.zeros(groups * shape.size, np.int64)
+        row_at[table[0, : len(sequences)]] = range(len(sequences))
+        lengths = shape.prompt, self.kv.shape.own
+        if not self.has_fixed_shapes:
+            lengths = min(shape.prompt, rounded_up(table[1].max())), rounded_up(table[3].max() + 1)
+            self.reserve(lengths[1])
+        cell_of, prompt_lengths, *others = self.on_device(table)
+        return RowIndex(cell_of, self.on_device(row_at).view(groups, -1), prompt_lengths, *lengths), others
+
+    def on_device(self, array: np.ndarray) -> Tensor:
+        return transfers.to_device(torch.from_numpy(np.ascontiguousarray(array)), self._device)
+
+    def _allocated(self, own: int) -> CacheShape:
+        """Returns the shape to allocate when rows need `own` tokens.
+
+        With fixed shapes, rows get their full length at once, plus room to overrun it between two waits for the device.
+        """
+        if self.has_fixed_shapes:
+            return self.shape._replace(own=self.shape.own + self._burst)
+        return self.shape._replace(own=min(own, rounded_up(self.shape.own)))
+
+
+def _rearrange(items: list[Any], sections: list[list[Any]]) -> list[tuple[int, int]]:
+    """Reorders `items` into consecutive sections with the fewest moves, and returns each move's source and target."""
+    place_of = {item: place for place, item in enumerate(items)}
+    before, moves, start = list(items), [], 0
+    for section in sections:
+        sources, targets = {place_of[item] for item in section}, set(range(start, start + len(section)))
+        moves += zip(sorted(sources - targets), sorted(targets - sources), strict=True)
+        start += len(section)
+    for source, target in moves:
+        items[target] = before[source]
+    del items[start:]
+    return moves
