@@ -99,7 +99,7 @@ def compile_and_recompute(
         block.transform = compiled(type(block)._transform, trains)
         if block.mixer is None or block.mixer.compiles_whole:
             block.attend = compiled(type(block)._attend, trains)
-        elif plan.compile:
+        elif block.mixer and plan.compile:
             block.mixer.compile_parts(compiled_part)
         if plan.recompute == "selective":
             block.transform = partial(recompute, block.transform)

@@ -9,8 +9,8 @@ from torch import nn
 
 from torchtune_neuron.engine.assembly import assemble
 from torchtune_neuron.engine.runtime import Runtime
-from torchtune_neuron.generation.decoding import Request, SamplingModel
 from torchtune_neuron.generation.loading import stop_tokens
+from torchtune_neuron.generation.request import Request, SamplingModel
 from torchtune_neuron.generation.sampler import Completion, Sampler
 from torchtune_neuron.generation.sampling import Sampling
 from torchtune_neuron.modules import TransformerDecoder

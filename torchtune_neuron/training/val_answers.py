@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from torchtune_neuron.engine import Engine
-from torchtune_neuron.generation.decoding import Request
+from torchtune_neuron.generation.request import Request
 from torchtune_neuron.generation.sampler import Completion
 from torchtune_neuron.generation.sampling import Sampling
 from torchtune_neuron.generation.thinking import Answered, Answerer

@@ -20,7 +20,7 @@ from torchtune_neuron.config.component import check_file, checked, import_announ
 from torchtune_neuron.forest.passes import cut_into_passes
 from torchtune_neuron.forest.sample import before_padding
 from torchtune_neuron.generation.answering import on_device
-from torchtune_neuron.generation.decoding import prompt_sample
+from torchtune_neuron.generation.forests import prompt_sample
 from torchtune_neuron.generation.loading import SavedModel
 from torchtune_neuron.generation.sampler import TOKENS_PER_PASS
 from torchtune_neuron.modules import TargetLogits

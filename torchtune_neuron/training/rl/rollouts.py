@@ -17,7 +17,7 @@ from torchtune_neuron.config.schema import as_list
 from torchtune_neuron.engine import Engine
 from torchtune_neuron.engine.step import Step
 from torchtune_neuron.forest import Sample, TokenSequence
-from torchtune_neuron.generation.decoding import Request
+from torchtune_neuron.generation.request import Request
 from torchtune_neuron.generation.sampler import Completion
 from torchtune_neuron.generation.sampling import Sampling
 from torchtune_neuron.tokenizers.base import any_of
