@@ -60,7 +60,7 @@ def test_a_sorted_stream_is_detected_by_its_answers_and_not_their_reasoning(mode
 
 
 def test_only_a_sorted_stream_is_refused_for_its_size(model_of, tmp_path, monkeypatch):
-    monkeypatch.setattr(sorted_streams, "MOST_BYTES", 1 << 17)
+    monkeypatch.setattr(sorted_streams, "MAX_BYTES", 1 << 17)
 
     def prepare(label_of, **settings):
         return batches_of(model_of(), dataset=labelled(tmp_path / "rows.jsonl", label_of, 2000), **JOB, **settings)
@@ -73,7 +73,7 @@ def test_only_a_sorted_stream_is_refused_for_its_size(model_of, tmp_path, monkey
         assert len(prepare(label_of)[1](1)) == 30
 
 
-def test_a_stored_place_that_names_no_order_keeps_its_windows(model_of, tmp_path):
+def test_a_checkpoint_without_an_order_resumes_with_window_shuffling(model_of, tmp_path):
     file = labelled(tmp_path / "rows.jsonl", lambda row: "cat" if row < 450 else "dog")
     batches, texts = batches_of(model_of(), dataset=file, **JOB)
     batches.seek(1, {"streams": [{"lap": 0, "window": 0, "row": 30, "rows": 0, "used": 0}], "samples": 30, "laps": 0})
@@ -94,7 +94,7 @@ def test_a_hub_stream_is_shuffled_by_us_and_from_several_files(model_of, tmp_pat
     files = [numbered(tmp_path / f"{part}.jsonl", range(1000 * part, 1000 * part + 25)) for part in range(12)]
     table = datasets.load_dataset("json", data_files=files, streaming=True, split="train")
     monkeypatch.setattr(arrow_source, "_hub_revision", lambda name: "abc")
-    monkeypatch.setattr(arrow_source, "_ROWS_A_TURN", 5)
+    monkeypatch.setattr(arrow_source, "_ROWS_PER_TURN", 5)
     monkeypatch.setattr(stream, "_WINDOW_ROWS", 30)
     monkeypatch.setattr(datasets, "load_dataset", lambda *names, **options: table)
     monkeypatch.delattr(datasets.IterableDataset, "shuffle")

@@ -1,4 +1,4 @@
-"""`dataset.streaming`, against the same data read whole."""
+"""Compares `dataset.streaming` with the same data tokenized in advance."""
 
 import gzip
 import json
@@ -53,7 +53,7 @@ def batches_of(model, **settings):
     ],
     ids=str,
 )
-def test_in_file_order_it_equals_the_unstreamed_run(model_of, chats, pairs, tmp_path, settings):
+def test_an_unshuffled_stream_equals_the_unstreamed_run(model_of, chats, pairs, tmp_path, settings):
     rows = pairs if "recipe" in settings or settings.get("global_batch_size") == 7 else chats
     job = {"model": model_of(), "dataset": rows, "shuffle": False, "max_steps": 8} | settings
     job["dataset_val"] = {"source": str(rows), "split": "train[2:4]"}
@@ -125,7 +125,8 @@ def test_a_resume_at_any_step_is_exact_and_tokenizes_almost_nothing_again(
 ):
     texts = [{"text": " ".join(tiny.WORDS[: number % 12]) + "." * number} for number in range(40)]  # some are split
     sources = [{"source": str(tiny.write_rows(tmp_path / "a.jsonl", texts)), "streaming": True}]
-    sources += [{"source": numbered(tmp_path / "b.jsonl", range(30))}] * mixed
+    if mixed:
+        sources.append({"source": numbered(tmp_path / "b.jsonl", range(30))})
     job = {"dataset": sources, "max_steps": 30, "max_seq_len": 32, "drop_last": drop_last}
     batches, whole = batches_of(model_of(), **job)
     steps = [(whole(step), json.loads(json.dumps(batches.place(step)))) for step in range(1, 31)]
@@ -136,11 +137,11 @@ def test_a_resume_at_any_step_is_exact_and_tokenizes_almost_nothing_again(
         tokenized.clear()
         resumed.seek(step, steps[step - 1][1])
         assert texts(step + 1) == steps[step][0]
-        assert len(tokenized) <= 2 * 9 * (1 + mixed)
+        assert len(tokenized) <= 2 * 9 * len(sources)
         assert (texts(step + 2), json.loads(json.dumps(resumed.place(step + 2)))) == steps[step + 1]
 
 
-def test_a_late_bad_row_saves_the_run_which_goes_on_and_counts_it(model_of, tmp_path, caplog):
+def test_a_late_bad_row_saves_a_checkpoint_and_the_resumed_run_counts_it(model_of, tmp_path, caplog):
     rows = [{"prompt": str(number), "answer": "" if number == 3 else "cat"} for number in range(40)]
     file = tiny.write_rows(tmp_path / "rows.jsonl", [*rows[:20], 5, *rows[20:]])
     job = {"model": model_of(), "dataset": file, "dataset.streaming": True, "shuffle": False, "max_steps": 9}
@@ -156,8 +157,8 @@ def test_a_late_bad_row_saves_the_run_which_goes_on_and_counts_it(model_of, tmp_
     assert_same_run(tmp_path / "run", tmp_path / "whole")
 
 
-def test_it_resumes_on_another_number_of_devices(model_of, chats, tmp_path, monkeypatch):
-    monkeypatch.undo()  # the other processes have the real sizes
+def test_a_streamed_run_resumes_on_another_number_of_devices(model_of, chats, tmp_path, monkeypatch):
+    monkeypatch.undo()  # the other processes use the real window sizes
     job = {"model": model_of(), "dataset": chats, "dataset.streaming": True, "max_steps": 7, "save_every_n_steps": 3}
     train(tmp_path / "whole", DISTRIBUTED, **job)
     train_on_ranks(tmp_path, 2, {"resumed": job | {"resume_from_checkpoint": tmp_path / "whole/step_3"}})
@@ -165,7 +166,7 @@ def test_it_resumes_on_another_number_of_devices(model_of, chats, tmp_path, monk
 
 
 def test_a_hub_dataset_streams_through_datasets(model_of, chats, tmp_path, monkeypatch):
-    """The library's own streaming reader, on a local file in place of a repository."""
+    """Uses the streaming reader of `datasets`, on a local file instead of a Hub repository."""
     load = datasets.load_dataset
     monkeypatch.setattr("torchtune_neuron.data.readers.arrow_source._hub_revision", lambda name: "abc")
     monkeypatch.setattr(
@@ -192,6 +193,6 @@ def test_a_hub_dataset_streams_through_datasets(model_of, chats, tmp_path, monke
         ({"dataset.weight": 0.5, "shuffle": False}, "whole number"),
     ],
 )
-def test_what_needs_the_length_is_refused(model_of, chats, settings, message):
+def test_options_that_need_the_streams_length_are_refused(model_of, chats, settings, message):
     with pytest.raises(UserError, match=message):
         batches_of(model_of(), **{"dataset": chats, "dataset.streaming": True, "max_steps": 2} | settings)

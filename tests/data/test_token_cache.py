@@ -1,4 +1,4 @@
-"""The token cache is keyed by all code that decides tokens."""
+"""The token cache's key covers all code that affects the tokens."""
 
 import re
 import subprocess

@@ -1,4 +1,4 @@
-"""The reader of replies gives back what stock templates were given."""
+"""Parsing a reply recovers the reasoning, answer and calls that a stock template rendered."""
 
 import pytest
 
@@ -13,7 +13,7 @@ ONE_OF_EACH = [
     "qwen2_5", "qwen3", "qwen3_5_think", "llama3_1", "gptoss", "gemma4_v10", "mistral_medium_3_5", "muse_glimmer",
     "lfm2_2_5", "olmo3_instruct", "glm4moe", "deepseekv3", "deepseekv4_1_flash", "cohere2", "smollm2",
 ]  # fmt: skip
-# They write only content that is a list of blocks, and their models are not text models.
+# These templates render only content that is a list of blocks, and their models are not text models.
 NO_TEXT = ("idefics", "llava", "smolvlm")
 AWKWARD = {
     "quotes": 'it\'s "ripe", (so) it is',
@@ -53,7 +53,7 @@ def format_of(tmp_path_factory):
 
 
 def written(chat_format, content="", calls=(), **more):
-    """A prompt and the reply that follows it. None if the template refuses the message."""
+    """Returns a prompt and the reply that follows it, or None if the template refuses the message."""
     functions = [{"id": "abcdefghi", "type": "function", "function": each._asdict()} for each in calls]
     message = {"role": "assistant", "content": content, **more} | ({"tool_calls": functions} if calls else {})
     try:
@@ -62,7 +62,7 @@ def written(chat_format, content="", calls=(), **more):
         return None
     prompt = chat_format.render(QUESTION, prompt=True, variables={"enable_thinking": True})
     whole, prompt = (each.rpartition("Which fruit?")[2] for each in (whole, prompt))
-    while not whole.startswith(prompt):  # it opens a thought that this reply does not have
+    while not whole.startswith(prompt):  # the prompt opens a reasoning block that this reply does not have
         prompt = prompt[: max(prompt.rfind("<"), 0)].rstrip()
     return QUESTION[0]["content"] + prompt, whole[len(prompt) :]
 
@@ -94,7 +94,7 @@ def check_round_trip(chat_format):
 
 
 @pytest.mark.parametrize("name", [*ONE_OF_EACH, *BUILT_IN_TEMPLATES])
-def test_a_reply_is_read_as_it_was_given(format_of, name):
+def test_a_rendered_reply_parses_back_to_its_parts(format_of, name):
     check_round_trip(format_of(name))
 
 
@@ -132,14 +132,14 @@ CALLED = [Call("f", {"a": 1})]
         ("llama3_1", "", '{"name": "f", "parameters": {}}', ("", '{"name": "f", "parameters": {}}', [])),
     ],
 )  # fmt: skip
-def test_what_models_write_and_templates_do_not(format_of, name, opening, text, parts):
+def test_replies_that_differ_from_the_templates_own_output_are_parsed(format_of, name, opening, text, parts):
     chat_format = format_of(name)
     reply = ReplyReader(chat_format).read(text, chat_format.render(QUESTION, prompt=True) + opening)
     assert (reply.thought, reply.answer, reply.calls) == parts
 
 
 @pytest.mark.parametrize("name", ["qwen3_5_think", "gemma4", "lfm2_2_5", "gptoss", "muse_glimmer"])
-def test_a_call_that_is_cut_anywhere_is_whole_or_is_text(format_of, name):
+def test_a_truncated_call_is_parsed_completely_or_not_at_all(format_of, name):
     calls = [Call("look_up", {"count": 12, "nested": {"a": ["b"]}, "digits": "007"})]
     (prompt, text), reader = written(format_of(name), "", calls), ReplyReader(format_of(name))
     assert all(reader.read(text[:end], prompt, TOOLS).calls in ([], calls) for end in range(len(text)))

@@ -1,4 +1,4 @@
-"""Stock chat templates, against transformers' rendering of them."""
+"""Compares our rendering of stock chat templates with transformers'."""
 
 import json
 import random
@@ -60,7 +60,7 @@ def tool_chat(arguments, content=""):
 
 @pytest.fixture
 def encoded(model_of, tmp_path):
-    """Returns transformers' tokenizer with a template, and each turn's (context ids, trained ids) as we find them."""
+    """Returns transformers' tokenizer with a template, our records, and each turn's (context ids, trained ids)."""
 
     def encode(name, rows):
         folder = shutil.copytree(model_of(max_position_embeddings=40960), tmp_path / name, dirs_exist_ok=True)
@@ -91,7 +91,7 @@ def assert_each_turn_follows_its_inference_prompt(theirs, turns, messages, **opt
 
 @pytest.mark.parametrize("name", ENDS)
 def test_a_chat_has_transformers_ids_and_trains_only_its_answers(encoded, name):
-    """Failures 6 and 8, with repeated content."""
+    """The messages repeat their content, so an answer cannot be found by searching for its text."""
     messages = chat(
         "red cat",
         "red cat",
@@ -110,7 +110,7 @@ def test_a_chat_has_transformers_ids_and_trains_only_its_answers(encoded, name):
 
 @pytest.mark.parametrize("name", ["llama3_1", "llama3_2", "mistral_medium_3_5", "qwen2_5", "qwen3"])
 def test_tool_calls_are_trained_and_results_are_not(encoded, name):
-    """Failure 9. The log has null content, and arguments as a string."""
+    """The row has null content, and arguments as a string."""
     tools, messages = [tool("weather", "city")], tool_chat({"city": "Zürich"})
     theirs, records, turns = encoded(name, [{"messages": tool_chat('{"city": "Zürich"}', None), "tools": tools}])
     assert records[-1]["input_ids"] == ids_of(theirs, messages, tools=tools)
@@ -147,8 +147,7 @@ def test_the_newer_templates_train_calls_and_reasoning(encoded, name, call_end, 
 
 
 @pytest.mark.parametrize("kind", ["jsonl", "parquet"])
-def test_a_row_renders_the_same_beside_rows_with_other_tools(encoded, tmp_path, kind):
-    """Failure 41."""
+def test_a_row_renders_the_same_next_to_rows_with_other_tools(encoded, tmp_path, kind):
     rows = [{"messages": tool_chat({key: "x"}), "tools": [tool("weather", key)]} for key in ("city", "zone")]
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "rows.parquet")
     theirs, records, _ = encoded("qwen2_5", rows if kind == "jsonl" else tmp_path / "rows.parquet")
@@ -160,7 +159,6 @@ def test_a_row_renders_the_same_beside_rows_with_other_tools(encoded, tmp_path, 
 @pytest.mark.parametrize("inline", [False, True], ids=["reasoning_content", "think tags"])
 @pytest.mark.parametrize("name", ["qwen3", "qwen3_thinking_2507", "deepseek_r1_distill"])
 def test_each_turns_reasoning_is_trained_once_in_its_inference_context(encoded, name, inline):
-    """Failure 10."""
     messages = chat("First?", "One.", "Second?", "Two.")
     for message, thought in zip(messages[1::2], ("thought-a", "thought-b"), strict=True):
         message |= (
@@ -201,7 +199,6 @@ def test_a_base_model_gets_a_template_that_suits_its_vocabulary(model_of, chats,
 
 @pytest.mark.parametrize("name", ["llama3", "gemma", "chatml", "inst", "llama2", "plain"])
 def test_the_exported_tokenizer_renders_what_was_trained_and_stops_there(model_of, chats, tmp_path, name):
-    """Failures 7 and 24."""
     settings = {"model": model_of(vocab_size=318), "dataset": chats, "chat_template": name}
     train(tmp_path, **settings, max_steps=1)
     exported = transformers.AutoTokenizer.from_pretrained(tmp_path / "final")
@@ -222,7 +219,7 @@ def test_a_template_that_wants_null_content_or_arguments_as_text_gets_them(encod
         arguments if isinstance(arguments, str) else '{"city": "Zürich"}', None if "r1" in name else ""
     )
     theirs, records, turns = encoded(name, [{"messages": tool_chat(arguments, None)}])
-    # In transformers' own environment, since `apply_chat_template` now takes a null out of its message.
+    # Rendered directly in transformers' Jinja environment, since `apply_chat_template` removes null content.
     expected = _compile_jinja_template(theirs.chat_template).render(messages=messages, bos_token=theirs.bos_token)
     assert theirs.decode(records[-1]["input_ids"]) == expected
     assert messages[1]["tool_calls"][0]["function"]["arguments"] in theirs.decode(turns[0][1])
@@ -241,9 +238,10 @@ def long_chat(seed, answers, has_calls):
     messages = chat(system="Be brief.")
     while sum(message["role"] == "assistant" for message in messages) < answers:
         question, answer = chat(*(" ".join(draw.choices(tiny.WORDS, k=2)) for _ in "qa"))
-        rounds = tool_chat({"city": "x"})[1:3] * draw.choice([0, 0, 1, 6]) * has_calls
+        calls = draw.choice([0, 0, 1, 6])
+        rounds = tool_chat({"city": "x"})[1:3] * calls if has_calls else []
         messages += [question, *rounds, answer | {"weight": draw.choice([0, 1, 1, 2])}]
-    return messages + chat("More?") * (seed % 2)
+    return messages + chat("More?") if seed % 2 else messages
 
 
 @pytest.mark.parametrize("name", [*sorted(ENDS.keys() - {"gemma", "mistral_v3"}), "gptoss", "phi3", "deepseekv3"])
@@ -257,7 +255,7 @@ def test_a_long_chat_found_by_segments_equals_one_found_turn_by_turn(encoded, tm
 
 
 @pytest.mark.parametrize("name", ["llama3_1", "qwen2_5", "smollm2", "gemma3"])
-def test_the_messages_rendered_grow_as_the_turns_do(encoded, monkeypatch, name):
+def test_rendering_work_is_linear_in_the_number_of_turns(encoded, monkeypatch, name):
     counts, render = [], Template.render
     monkeypatch.setattr(
         Template, "render", lambda *given, **named: counts.append(len(given[1])) or render(*given, **named)
@@ -290,7 +288,7 @@ def test_a_template_past_a_limit_is_refused_even_if_bad_rows_are_skipped(
 
 
 def test_a_turn_that_cannot_be_located_is_an_error(model_of, tmp_path):
-    """Failure 8. This template writes only the last message."""
+    """This template writes only the last message."""
     (tmp_path / "last.jinja").write_text("{{ messages[-1].content }}{{ '?' if add_generation_prompt else eos_token }}")
     rows = tiny.write_rows(tmp_path / "rows.jsonl", [{"messages": chat("Q", "A")}])
     with pytest.raises(UserError, match="no way to tell where message 2 starts"):

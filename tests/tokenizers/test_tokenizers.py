@@ -1,4 +1,4 @@
-"""Ids against each tokenizer's maker."""
+"""Compares our token ids with those of each tokenizer's reference implementation."""
 
 import random
 
@@ -98,7 +98,7 @@ def test_encoding_each_distinct_word_once_changes_nothing(splitter, tmp_path):
 @pytest.mark.parametrize(("name", "content"), [("tokenizer.json", "{"), ("tokenizer.model", "junk"), ("other", "")])
 def test_a_broken_or_missing_tokenizer_is_named(tmp_path, name, content):
     (tmp_path / name).write_text(content)
-    with pytest.raises(UserError, match=r"not a tokenizer|holds no tokenizer"):
+    with pytest.raises(UserError, match=r"not a tokenizer|has no tokenizer"):
         load_tokenizer(tmp_path)
 
 

@@ -1,4 +1,4 @@
-"""From rows to samples, and from samples to steps. Recipes import the forest's types from here."""
+"""Turns dataset rows into samples, and samples into batches. Recipes import the sample and forest types from here."""
 
 from torchtune_neuron.forest import Forest, Sample, Targets, TokenSequence, build_forest
 

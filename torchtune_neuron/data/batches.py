@@ -1,4 +1,4 @@
-"""What a run asks of its training data, whether that is stored or streamed."""
+"""The interface between a run and its training data, whether the data is tokenized in advance or streamed."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple, Protocol
@@ -7,13 +7,13 @@ import numpy as np
 
 from torchtune_neuron.forest.sample import Sample
 
-Place = dict[str, Any]  # where reading stands, as a checkpoint stores it
+Place = dict[str, Any]  # a read position, as a checkpoint stores it
 
 
 class Batch(NamedTuple):
     step: int  # from 1
     epoch: int  # from 0
-    samples: np.ndarray  # their indices
+    samples: np.ndarray  # the samples' indices
     ends_epoch: bool
 
 
@@ -22,29 +22,30 @@ class Batches(Protocol):
 
     total_steps: int
     epochs: int
-    sample_count: int  # every sample's index lies below it
-    has_fixed_indices: bool  # a sample has one index for the whole run; if not, samples are numbered as they are read
+    sample_count: int  # an upper bound on sample indices
+    # Whether a sample keeps one index for the whole run; otherwise samples are numbered as they are read.
+    has_fixed_indices: bool
     description: str  # for a model card, such as "1,200 samples"
 
     @property
     def fingerprint(self) -> str:
-        """Changes when the data does."""
+        """A hash that changes when the data does."""
 
     def batch(self, step: int) -> Batch: ...
 
     def samples(self, indices: np.ndarray) -> list[Sample]:
-        """The samples of a batch. Without fixed indices, it must be the latest batch."""
+        """Returns the samples of a batch. Without fixed indices, only the latest batch is available."""
 
     def __iter__(self) -> Iterator[Batch]: ...
 
     def spread(self, count: int) -> list[Batch]:
-        """About `count` typical batches to plan by, with indices into `Data.train`."""
+        """Returns about `count` typical batches for planning. Their indices refer to `Data.train`."""
 
     def place(self, step: int) -> Place | None:
-        """Where reading stood after `step`, or None if the step's number says it all."""
+        """Returns the read position after `step`, or None if the step's number determines it."""
 
     def seek(self, step: int, place: Place | None) -> None:
-        """Prepares to read the steps after `step`. `place` is what `place(step)` gave."""
+        """Prepares to read the steps after `step`. `place` is the result of an earlier `place(step)`."""
 
     def announce(self) -> None:
         """Logs the rows that were dropped or changed, if that was not known before training."""

@@ -19,18 +19,21 @@ from torchtune_neuron.tokenizers import ChatFormat
 
 @dataclass
 class Part:
-    """The samples that one source gives."""
+    """The samples that are used from one source."""
 
     store: Store
-    positions: np.ndarray  # in the store
-    weight: float = 1.0  # how often an epoch holds each of them
-    files: Sequence[Path] = ()  # that were read
+    positions: np.ndarray  # the samples' indices in the store
+    weight: float = 1.0  # how many times each sample occurs in an epoch
+    files: Sequence[Path] = ()  # the files that were read
     revision: str | None = None  # of a Hub dataset
     content: str = ""  # the source's fingerprint, which no tokenizer or template changes
 
     @property
     def size(self) -> float:
-        """How many samples an epoch holds of it. For a long stream that is an estimate, or 0 if nothing tells."""
+        """The number of samples that an epoch takes from this source.
+
+        For a long stream it is an estimate, or 0 if the length is unknown.
+        """
         report = self.store.report
         scale = 1 if report.estimated_rows is None else report.estimated_rows / report.rows
         return self.weight * len(self.positions) * scale
@@ -54,21 +57,24 @@ class Dataset:
         return int(self.starts[-1])
 
     def __getitem__(self, index: int) -> Sample:
-        store, position = self._place(index)
+        store, position = self._locate(index)
         sample = Sample(store.sequences_of(position), int(index), store.extra_of(position).get("values", {}))
         return with_prompt_targets(sample) if self.kind.trains_prompts else sample
 
     def extra(self, index: int) -> dict[str, Any]:
-        """What a method's encoder kept of a sample's row."""
-        store, position = self._place(index)
+        """Returns what a method's encoder kept of a sample's row besides its tokens."""
+        store, position = self._locate(index)
         return store.extra_of(position)
 
     def samples(self, indices: np.ndarray, first_index: int = 0) -> list[Sample]:
-        """The samples at these places, numbered from `first_index`, which tells validation's from training's."""
+        """Returns samples with `first_index` added to their indices, which keeps validation indices distinct."""
         return [replace(self[index], index=first_index + int(index)) for index in indices]
 
     def largest(self, measure: Callable[[Sample], int]) -> int:
-        """The largest value of `measure`, which must be below a sample's token count, so that few need reading."""
+        """Returns the largest value of `measure` over all samples.
+
+        `measure` must be below a sample's token count, so that only the longest samples need to be read.
+        """
         largest = 0
         for index in np.argsort(-self.tokens):
             if self.tokens[index] <= largest + 1:
@@ -79,7 +85,7 @@ class Dataset:
     def part_of(self, index: int) -> int:
         return int(np.searchsorted(self.starts, index, side="right")) - 1
 
-    def _place(self, index: int) -> tuple[Store, int]:
+    def _locate(self, index: int) -> tuple[Store, int]:
         part = self.parts[number := self.part_of(index)]
         return part.store, part.positions[index - self.starts[number]]
 
@@ -90,7 +96,7 @@ class Dataset:
     @cached_property
     def fingerprint(self) -> str:
         weights = np.array([part.weight for part in self.parts])
-        content = b"".join(each.tobytes() for each in (self.digests, self.trained, weights))
+        content = b"".join(array.tobytes() for array in (self.digests, self.trained, weights))
         return hashlib.sha256(content).hexdigest()[:16]
 
 
@@ -98,11 +104,12 @@ class Dataset:
 class Data:
     train: Dataset
     validation: Dataset | None
-    revisions: dict[str, str | None]  # of each source, by its section's dotted key
-    chat_format: ChatFormat  # with what all training chats share as its defaults
-    replaces_system_prompt: bool  # all got one system prompt, or none, in place of their own
+    revisions: dict[str, str | None]  # each source's Hub revision, by its section's dotted key
+    chat_format: ChatFormat  # its defaults are the system prompt and variables that all training chats share
+    replaces_system_prompt: bool  # whether every chat's own system prompt was replaced by the same one, or removed
 
     def tokens_in_reports(self, field: str) -> list[int]:
+        """Returns the union of one list of token ids, such as `end_tokens`, over the training sources' reports."""
         return sorted({token for part in self.train.parts for token in getattr(part.store.report, field)})
 
     @property
@@ -111,5 +118,5 @@ class Data:
 
 
 def is_streamed(config: Config) -> bool:
-    """Whether the training data is read as the steps need it. If one source is, all are."""
-    return any(each.streaming for each in as_list(config.dataset))
+    """Whether the training data is read as the steps need it. If one source is streamed, all are."""
+    return any(section.streaming for section in as_list(config.dataset))

@@ -1,4 +1,4 @@
-"""Rows that a Python program holds: a list of dicts, a `datasets.Dataset` or a pandas DataFrame."""
+"""Rows that a Python program passes in: a list of dicts, a `datasets.Dataset` or a pandas DataFrame."""
 
 import hashlib
 import json
@@ -15,6 +15,7 @@ from torchtune_neuron.config.typed import field_types, structure
 from torchtune_neuron.data.options import encoder_for, most_lost, unknown_token
 from torchtune_neuron.data.readers.arrow_source import without_nulls
 from torchtune_neuron.data.readers.rows import Row
+from torchtune_neuron.data.token_cache import cache_not_writable
 from torchtune_neuron.forest.sample import Sample
 from torchtune_neuron.tokenizers import ChatFormat
 from torchtune_neuron.utils.errors import UserError, suggest
@@ -24,27 +25,27 @@ _ROW_OPTIONS = ("columns", "format", "system_prompt", "prompt_style", "train_on"
 
 
 def with_rows_in_files(value: Any, key: str) -> Any:
-    """The value of `dataset` or `dataset_val`, with a file in the cache in place of any rows.
+    """Returns the value of `dataset` or `dataset_val` with any in-memory rows replaced by a file in the cache.
 
-    Every rank can then read them, and the run's config.yaml repeats the run. Equal rows give the same file.
+    Every rank can then read the rows, and the run's config.yaml reproduces the run. Equal rows give the same file.
     """
     if isinstance(value, str | os.PathLike) or not isinstance(value, Iterable):
         return value
     if isinstance(value, Mapping) and _is_section(value):
         return {**value, "source": with_rows_in_files(value["source"], key)}
     if isinstance(value, Mapping):
-        if all(hasattr(each, "features") for each in value.values()) and value:
+        if all(hasattr(split, "features") for split in value.values()) and value:
             raise UserError(f"{key} has several splits. Choose one, as in rows['{next(iter(value))}'].")
         return value
     if isinstance(value, list | tuple) and not any(map(_is_row, value)):
-        return [with_rows_in_files(each, key) for each in value]
-    return str(_written(_plain_rows(value), key))
+        return [with_rows_in_files(entry, key) for entry in value]
+    return str(_write_to_cache(_plain_rows(value), key))
 
 
 def tokenize_rows(
     rows: Iterable[Any], chat_format: ChatFormat, config: Config, vocab_size: int, options: dict[str, Any]
 ) -> list[Sample]:
-    """Turns rows into samples, with no cache. What is lost or changed is reported as for a dataset."""
+    """Turns rows into samples without using the cache. Dropped and changed rows are reported as for a dataset."""
     if isinstance(rows, str | Mapping) or not isinstance(rows, Iterable):
         raise UserError(f"rows must be a list of dicts, a Dataset or a DataFrame, not {type(rows).__name__}.")
     if unused := sorted(options.keys() - _ROW_OPTIONS):
@@ -55,7 +56,9 @@ def tokenize_rows(
     samples = encoder.samples((number, Row(f"row {number}", json.loads(line))) for number, line in lines)
     encoder.report.refuse_if_too_few("The input", most_lost(section, config))
     encoder.report.announce("The input")
-    if (largest := max(int(each.tokens.max()) for sample in samples for each in sample.sequences)) >= vocab_size:
+    if (
+        largest := max(int(sequence.tokens.max()) for sample in samples for sequence in sample.sequences)
+    ) >= vocab_size:
         raise unknown_token(chat_format.tokenizer.decode([largest]))
     return samples
 
@@ -64,7 +67,7 @@ def _plain_rows(rows: Iterable[Any]) -> Iterator[Any]:
     if hasattr(rows, "itertuples"):  # pandas, which need not be installed
         names = list(map(str, rows.columns))  # type: ignore[attr-defined]
         if len(set(names)) < len(names):
-            raise UserError(f"Two columns of the DataFrame have one name: {names}. Rename one.")
+            raise UserError(f"Two columns of the DataFrame have the same name: {names}. Rename one.")
         return (dict(zip(names, row, strict=True)) for row in rows.itertuples(index=False, name=None))
     if hasattr(rows, "with_format"):
         return map(without_nulls, rows.with_format(None))
@@ -83,7 +86,7 @@ def _is_section(value: Any) -> bool:
 
 
 def _is_row(value: Any) -> bool:
-    """Whether an entry of a list is a row, which may be a bare list of messages, and not a dataset of its own."""
+    """Whether a list's entry is a row, and not a whole dataset. A row may be a bare list of messages."""
     if isinstance(value, list | tuple):
         return bool(value) and isinstance(value[0], Mapping) and bool(value[0].keys() & {"role", "from"})
     return isinstance(value, Mapping) and not _is_section(value) and COMPONENT_KEY not in value
@@ -101,7 +104,7 @@ def _plain_value(value: Any) -> Any:
     return str(value)  # such as a date
 
 
-def _written(rows: Iterable[Any], key: str) -> Path:
+def _write_to_cache(rows: Iterable[Any], key: str) -> Path:
     folder, digest = cache_dir() / "rows", hashlib.sha256()
     try:
         make_private(folder)
@@ -112,4 +115,4 @@ def _written(rows: Iterable[Any], key: str) -> Path:
                     digest.update(line)
             return partial.replace(folder / f"{key}-{digest.hexdigest()[:16]}.jsonl")
     except OSError as error:
-        raise UserError(f"Cannot write to {folder}: {error.strerror}. TORCHTUNE_NEURON_CACHE moves it.") from None
+        raise cache_not_writable(folder, error) from None

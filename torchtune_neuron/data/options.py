@@ -1,4 +1,4 @@
-"""What the config says about each of its datasets."""
+"""Resolves the config's options for each of its datasets."""
 
 from dataclasses import replace
 
@@ -15,7 +15,7 @@ from torchtune_neuron.utils.errors import UserError
 def encoder_for(
     section: DatasetSection, name: str, config: Config, chat_format: ChatFormat, max_seq_len: int, kind: RowKind
 ) -> Encoder:
-    """The encoder for a kind of rows. `name` is the section's dotted key."""
+    """Returns the encoder for a kind of rows. `name` is the section's dotted key."""
     skip = (section.on_bad_row or config.on_bad_row) == "skip"
     options = EncodingOptions(max_seq_len, "last" if kind.is_labelled else section.train_on, skip)
     shapes = ShapeReader(section, kind=kind, key=name)
@@ -27,19 +27,19 @@ def most_lost(section: DatasetSection, config: Config) -> float:
 
 
 def sections_of(config: Config, key: str) -> list[tuple[DatasetSection, str]]:
-    """The datasets under a key, each with its own dotted key."""
+    """Returns the dataset sections under a key, each with its own dotted key."""
     sections = as_list(getattr(config, key))
     if key == "dataset" and is_streamed(config):
-        sections = [replace(each, streaming=True) for each in sections]
+        sections = [replace(section, streaming=True) for section in sections]
     is_list = isinstance(getattr(config, key), list)
-    return [(each, f"{key}.{index}" if is_list else key) for index, each in enumerate(sections)]
+    return [(section, f"{key}.{index}" if is_list else key) for index, section in enumerate(sections)]
 
 
 def format_for(section: DatasetSection, chat_format: ChatFormat) -> ChatFormat:
-    """An empty `system_prompt` turns the model's default one off too."""
+    """Returns the chat format for a section. An empty `system_prompt` also turns off the model's default one."""
     return chat_format.with_defaults(None) if section.system_prompt == "" else chat_format
 
 
 def unknown_token(text: str) -> UserError:
-    """For data that is read after the embedding's size was chosen."""
+    """Returns the error for a new token in data that is read after the embedding's size was fixed."""
     return UserError(f"The data has the token {text}, which is not in the model's vocabulary. List it in added_tokens.")

@@ -1,4 +1,4 @@
-"""From the config's datasets to training and validation samples."""
+"""Turns the config's datasets into training and validation samples."""
 
 from dataclasses import replace
 from functools import partial
@@ -16,7 +16,10 @@ from torchtune_neuron.tokenizers import ChatFormat
 def prepare_data(
     config: Config, chat_format: ChatFormat, max_seq_len: int, rows: Rows, *, to_score: bool = False
 ) -> Data:
-    """Tokenizes the config's datasets, or finds them in the cache. With `to_score`, `dataset` is held-out data too."""
+    """Tokenizes the config's datasets, or finds them in the cache.
+
+    With `to_score`, `dataset` is treated as held-out data too, so its test split is read.
+    """
     kind = ROW_KINDS[rows]
 
     def part_of(section: DatasetSection, name: str, chat_format: ChatFormat, is_held_out: bool) -> Part:
@@ -28,11 +31,11 @@ def prepare_data(
         return part
 
     train = [part_of(section, name, chat_format, to_score) for section, name in sections_of(config, "dataset")]
-    chat_format, replaces = shared_defaults(chat_format, as_list(config.dataset), train)
+    chat_format, replaces_system_prompt = shared_defaults(chat_format, as_list(config.dataset), train)
     held_out: list[Part] = []
     if not isinstance(config.dataset_val, float):
         for section, name in sections_of(config, "dataset_val"):
-            if replaces and section.system_prompt is None:
+            if replaces_system_prompt and section.system_prompt is None:
                 section = replace(section, system_prompt=chat_format.system_prompt or "")
             read = partial(part_of, name=name, chat_format=chat_format, is_held_out=True)
             held_out.append(read_as_training(section, config, read))
@@ -48,4 +51,4 @@ def prepare_data(
         announce_overlap_of_stream(train, validation)
     elif validation:
         train = without_validation(train, validation)
-    return Data(Dataset(train, kind), validation, revisions, chat_format, replaces)
+    return Data(Dataset(train, kind), validation, revisions, chat_format, replaces_system_prompt)

@@ -1,4 +1,4 @@
-"""Prepared data as a person can check it."""
+"""Shows prepared data so that a person can check it."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -34,6 +34,7 @@ def trained_samples(data: Data) -> Dataset:
 
 
 def records(dataset: Dataset) -> Iterator[dict[str, Any]]:
+    """Yields each token sequence as `tune data --json` prints it."""
     for index in range(len(dataset)):
         sequences = _sequences(dataset, index)
         for sequence in sequences:
@@ -43,11 +44,12 @@ def records(dataset: Dataset) -> Iterator[dict[str, Any]]:
                 "trained": (sequence.weights > 0).astype(int).tolist(),
             }
             record |= {"dataset": dataset.part_of(index)} if len(dataset.parts) > 1 else {}
-            is_pair = any(each.rejected for each in sequences)
+            is_pair = any(sequence.rejected for sequence in sequences)
             yield record | ({"answer": "rejected" if sequence.rejected else "chosen"} if is_pair else {})
 
 
 def describe(data: Data, schedule: Batches, tokenizer: Tokenizer, shown: int, in_colour: bool) -> Iterator[str]:
+    """Yields the lines of a preview: `shown` samples, a histogram of lengths, and token counts."""
     train = trained_samples(data)
     yield f"Trained tokens are {_OPEN}in double brackets{_CLOSE}."
     for index in np.unique(np.linspace(0, len(train) - 1, min(shown, len(train))).astype(int)):
@@ -67,7 +69,7 @@ def describe(data: Data, schedule: Batches, tokenizer: Tokenizer, shown: int, in
     batches = schedule.spread(_STEPS_SAMPLED)
     total = sum(int(data.train.tokens[batch.samples].sum()) for batch in batches)
     computed = sum(slots_needed([data.train[index] for index in batch.samples]) for batch in batches)
-    yield f"\n{len(train):,} samples hold {train.tokens.sum():,} tokens, of which {train.trained.sum():,} are trained."
+    yield f"\n{len(train):,} samples have {train.tokens.sum():,} tokens, of which {train.trained.sum():,} are trained."
     yield (
         f"With shared prefixes merged, a step computes {computed // len(batches):,} of its "
         f"{total // len(batches):,} tokens ({computed / total:.0%})."
@@ -86,7 +88,7 @@ def _source_sizes(data: Data) -> list[float]:
 def _sequences(dataset: Dataset, index: int) -> list[TokenSequence]:
     sequences = dataset[index].sequences
     if dataset.has_placeholders:
-        return [TokenSequence(each.tokens[:-1], each.weights[:-1], each.rejected) for each in sequences]
+        return [TokenSequence(sequence.tokens[:-1], sequence.weights[:-1], sequence.rejected) for sequence in sequences]
     return sequences
 
 

@@ -1,4 +1,4 @@
-"""What in sound rows still spoils a result: repeats, contradictions, and one answer that crowds out the others."""
+"""Warns of valid rows that still spoil a result: duplicates, contradictions, and one answer that dominates."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ _FEWEST_ANSWERS, _MOST_LABELS = 10, 1000
 
 
 def quality_warnings(dataset: Dataset, tokenizer: Tokenizer) -> Iterator[str]:
-    """Looks at all rows of a dataset's sources, those held out for validation too."""
+    """Yields warnings about all rows of a dataset's sources, including those held out for validation."""
     whole = Dataset([Part(part.store, np.arange(len(part.store.samples))) for part in dataset.parts])
 
     def row(index: int) -> str:
@@ -21,40 +21,42 @@ def quality_warnings(dataset: Dataset, tokenizer: Tokenizer) -> Iterator[str]:
     def answer(index: int) -> str:
         exchange = whole[index].last_exchange()
         assert exchange is not None
-        return tokenizer.decode([each for each in exchange[1].tolist() if each not in ends])
+        return tokenizer.decode([token for token in exchange[1].tolist() if token not in ends])
 
     ends = {token for part in whole.parts for token in part.store.report.end_tokens}
     _, firsts, groups = np.unique(whole.digests, return_index=True, return_inverse=True)
     if len(repeats := np.flatnonzero(firsts[groups] != np.arange(len(whole)))):
         yield (
             f"{len(repeats):,} of {len(whole):,} samples are duplicates (first: {row(repeats[0])} repeats "
-            f"{row(firsts[groups[repeats[0]]])}). They count several times."
+            f"{row(firsts[groups[repeats[0]]])}). Each copy is trained."
         )
     if dataset.has_placeholders:
         return
-    asked: dict[int, tuple[int, int]] = {}  # by the hash of a prompt: its first sample, and the hash of that answer
+    prompts: dict[int, tuple[int, int]] = {}  # prompt hash -> its first sample, and the hash of that sample's answer
     conflicts: dict[int, int] = {}
-    examples: dict[int, int] = {}  # by the hash of an answer: its first sample
+    examples: dict[int, int] = {}  # answer hash -> its first sample
     counts = Counter[int]()
     for index in range(len(whole)):
         if exchange := whole[index].last_exchange():
-            prompt, said = (hash(each.tobytes()) for each in exchange)
-            counts[said] += 1
-            examples.setdefault(said, index)
-            first, earlier = asked.setdefault(prompt, (index, said))
-            if earlier != said:
+            prompt, answer_hash = (hash(tokens.tobytes()) for tokens in exchange)
+            counts[answer_hash] += 1
+            examples.setdefault(answer_hash, index)
+            first, earlier = prompts.setdefault(prompt, (index, answer_hash))
+            if earlier != answer_hash:
                 conflicts.setdefault(first, index)
-    for first, other in list(conflicts.items())[:1]:
+    if conflicts:
+        first, other = next(iter(conflicts.items()))
         yield (
             f"{len(conflicts):,} prompt{'s have' if len(conflicts) > 1 else ' has'} conflicting answers (first: "
             f"{answer(first)[:60]!r} in {row(first)}, and {answer(other)[:60]!r} in {row(other)})."
         )
     if counts.total() >= _FEWEST_ANSWERS:
-        (said, count), even = counts.most_common(1)[0], 1 / len(counts)
-        if (share := count / counts.total()) >= min(1, max(0.5, 1.6 * even), max(0.2, 10 * even)):
+        (answer_hash, count), uniform_share = counts.most_common(1)[0], 1 / len(counts)
+        if (share := count / counts.total()) >= min(1, max(0.5, 1.6 * uniform_share), max(0.2, 10 * uniform_share)):
             yield (
-                f"One answer dominates: {answer(examples[said])[:60]!r} is that of {share:.0%} of the rows. A model "
-                "that always gives it scores as much, so judge yours by macro F1, and add rows of the others."
+                f"One answer dominates: {answer(examples[answer_hash])[:60]!r} is in {share:.0%} of the rows. "
+                f"A model that always gives it would score {share:.0%}, so judge yours by macro F1, and add rows with "
+                "other answers."
             )
     spellings: dict[str, str] = {}
     if len(counts) > _MOST_LABELS:

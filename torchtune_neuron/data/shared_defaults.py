@@ -1,4 +1,4 @@
-"""What all training datasets have in common, which becomes the trained model's default."""
+"""Finds what all training datasets have in common, which becomes the trained model's default."""
 
 from typing import Any
 
@@ -11,7 +11,10 @@ from torchtune_neuron.tokenizers import ChatFormat
 def shared_defaults(
     chat_format: ChatFormat, sections: list[DatasetSection], parts: list[Part]
 ) -> tuple[ChatFormat, bool]:
-    """Makes what all chats share the default, and says whether that system prompt took the place of their own."""
+    """Makes the system prompt and template variables that all chats share the chat format's defaults.
+
+    Returns that format, and whether the shared system prompt replaced the chats' own.
+    """
     chats = [(section, part.store.report) for section, part in zip(sections, parts, strict=True)]
     chats = [(section, report) for section, report in chats if report.has_chats]
     prompts = {
@@ -27,12 +30,12 @@ def shared_defaults(
     if len(prompts) == 1:
         replaces = any(report.replaces_system_prompts for _, report in chats)
         return chat_format.with_defaults(prompts.pop(), variables), replaces
-    if any(section.system_prompt == "" for section, _ in chats):  # those chats were trained without any
+    if any(section.system_prompt == "" for section, _ in chats):  # those chats were trained without a system prompt
         return chat_format.with_defaults(None, variables), False
     return chat_format.with_defaults(chat_format.system_prompt, variables), False
 
 
 def shared_row_options(sections: list[DatasetSection]) -> dict[str, Any]:
-    """The options that make a chat out of a row, as far as all sections agree on them."""
-    values = {name: [getattr(each, name) for each in sections] for name in ("prompt_style", "columns", "format")}
-    return {name: first for name, (first, *others) in values.items() if all(each == first for each in others)}
+    """Returns those options for building a chat from a row on which all sections agree."""
+    values = {name: [getattr(section, name) for section in sections] for name in ("prompt_style", "columns", "format")}
+    return {name: first for name, (first, *others) in values.items() if all(value == first for value in others)}

@@ -1,4 +1,4 @@
-"""A stream that is sorted by its answers would give steps of one answer, so it is shuffled as a whole, on disk."""
+"""Detects a stream that is sorted by its answers, and shuffles it on disk. Otherwise a step would see one answer."""
 
 import pickle
 import tempfile
@@ -17,32 +17,33 @@ from torchtune_neuron.data.shapes.examples import Chat, Pair
 from torchtune_neuron.data.shapes.marks import LeftOut, Refused
 from torchtune_neuron.data.shapes.shape_reader import ShapeReader
 
-MOST_BYTES = 1 << 29
-_FEWEST_ROWS, _ROWS_SAMPLED = 100, 10_000
-_SHORTEST_MEAN_RUN = 20  # of rows with one label, for them to count as sorted
+MAX_BYTES = 1 << 29
+_MIN_ROWS, _ROWS_SAMPLED = 100, 10_000
+_SHORTEST_MEAN_RUN = 20  # rows count as sorted if runs of one label are this long on average
 
 
 class Labels:
-    """How the answers of some rows, and the labels beside them, follow one another."""
+    """Whether the answers of some rows, or their `label` column, are sorted (`are_sorted`) or nearly all equal."""
 
     def __init__(self, rows: Iterable[Row], shapes: ShapeReader) -> None:
         self.are_sorted = self.are_alike = False
         for labels in zip(*filter(None, (_labels_of(row, shapes) for row in rows)), strict=True):
             counts, total = Counter(labels), len(labels)
-            if total < _FEWEST_ROWS or counts.keys() == {None}:
+            if total < _MIN_ROWS or counts.keys() == {None}:
                 continue
             changes = sum(first != second for first, second in pairwise(labels))
             changes_if_shuffled = total - sum(count * count for count in counts.values()) / total
             if changes_if_shuffled < _SHORTEST_MEAN_RUN:
-                self.are_alike = True  # so only later rows can tell
+                self.are_alike = True  # only later rows can show whether the source is sorted
             elif changes * _SHORTEST_MEAN_RUN <= total and changes * 5 <= changes_if_shuffled:
                 self.are_sorted = True
 
 
 def _labels_of(row: Row, shapes: ShapeReader) -> tuple[int | None, str | None] | None:
+    """Returns a hash of a row's last answer without its reasoning, and the row's label. None if it is not a chat."""
     try:
         example = shapes.read(row.values)[0]
-    except (BadRow, LeftOut, Refused):  # it is dealt with when a step meets it
+    except (BadRow, LeftOut, Refused):  # the row is reported when a step reads it
         return None
     chat = example.chosen if isinstance(example, Pair) else example
     if not isinstance(chat, Chat) or not chat.messages:
@@ -53,21 +54,21 @@ def _labels_of(row: Row, shapes: ShapeReader) -> tuple[int | None, str | None] |
 
 
 class RowsOnDisk:
-    """A source's rows, up to `MOST_BYTES`, in a temporary file from which they are read in any order."""
+    """A source's rows, up to `MAX_BYTES`, copied to a temporary file from which they can be read in any order."""
 
     def __init__(self, source: Any, is_header: HeaderTest) -> None:
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
         self._starts, self._skipped, self._seed = array("q"), list[tuple[str, str]](), 0
-        self.is_whole = False
+        self.is_complete = False
         for numbered in source.rows(is_header, lambda reason, place: self._skipped.append((reason, place))):
-            if (start := self._file.tell()) > MOST_BYTES:
+            if (start := self._file.tell()) > MAX_BYTES:
                 return
             self._starts.append(start)
             pickle.dump(numbered, self._file)
-        self.is_whole = True
+        self.is_complete = True
 
     def spread(self) -> Iterator[Row]:
-        """Some rows, evenly spaced and in their order."""
+        """Yields an evenly spaced sample of the rows, in their original order."""
         return (self._at(start)[1] for start in self._starts[:: max(1, len(self._starts) // _ROWS_SAMPLED)])
 
     def shuffle_parts(self, seed: int) -> None:

@@ -1,4 +1,4 @@
-"""Which samples each step holds: a pure function of the data, the seed and the step's number."""
+"""Chooses each step's samples, as a pure function of the data, the seed and the step's number."""
 
 import math
 from bisect import bisect_left
@@ -16,11 +16,11 @@ from torchtune_neuron.utils.seeds import derive_seed
 
 LARGEST_DEFAULT_BATCH = 64
 MAX_STEPS = 10_000_000
-MAX_REPEATS = 50_000_000  # samples that weights add to an epoch
+MAX_REPEATS = 50_000_000  # a limit on the samples that dataset weights add to an epoch
 
 
 class StoredBatches:
-    """The `Batches` of a dataset that is tokenized whole."""
+    """The `Batches` of a dataset that is tokenized in advance."""
 
     has_fixed_indices = True
 
@@ -29,8 +29,8 @@ class StoredBatches:
         self._epoch = lru_cache(maxsize=1)(self._plan_epoch)
         if (repeats := sum(max(0, part.weight - 1) * len(part.positions) for part in dataset.parts)) > MAX_REPEATS:
             raise UserError(
-                f"A dataset's weight repeats {repeats:.3g} samples an epoch, and the limit is {MAX_REPEATS:,}. "
-                "Lower it, and raise epochs."
+                f"A dataset's weight repeats {repeats:.3g} samples per epoch, and the limit is {MAX_REPEATS:,}. "
+                "Lower the weight, and raise epochs."
             )
         self._steps_before = self._epoch_starts()
         self.total_steps = min(self._steps_before[-1], config.max_steps or self._steps_before[-1])
@@ -51,7 +51,7 @@ class StoredBatches:
         return Batch(step, epoch, samples, ends_epoch=step == self._steps_before[epoch + 1])
 
     def spread(self, count: int) -> list[Batch]:
-        """About `count` steps from all over the first epoch, its short last one included."""
+        """Returns about `count` batches from all over the first epoch, including its last, which may be short."""
         steps = min(self.total_steps, self._steps_before[1])
         return [self.batch(step) for step in np.unique(np.linspace(1, steps, count).round().astype(int)).tolist()]
 
@@ -62,22 +62,22 @@ class StoredBatches:
         return None
 
     def seek(self, step: int, place: Place | None) -> None:
-        """Does nothing, since any step can be read at once."""
+        """Does nothing, since any step can be read directly."""
 
     def announce(self) -> None:
         """Does nothing, since the rows were reported when they were tokenized."""
 
     def _epoch_starts(self) -> Sequence[int]:
-        """The number of steps before each epoch, and after the last."""
+        """Returns the number of steps before each epoch, and the number after the last epoch."""
         config, first = self._config, len(self._epoch(0))
-        epochs, most = config.epochs or (math.inf if config.max_steps else 1), config.max_steps or math.inf
-        if (steps := min(epochs * first, most)) > MAX_STEPS:
-            key = "max_steps" if steps == most else "epochs"
+        epochs, max_steps = config.epochs or (math.inf if config.max_steps else 1), config.max_steps or math.inf
+        if (steps := min(epochs * first, max_steps)) > MAX_STEPS:
+            key = "max_steps" if steps == max_steps else "epochs"
             raise UserError(f"The run would take {steps:,} steps, and the limit is {MAX_STEPS:,}. Lower {key}.")
         if not config.global_batch_tokens:  # every epoch has as many steps as the first
             return range(0, int(steps) + first, first)
         starts = [0]
-        while len(starts) <= epochs and starts[-1] < most:
+        while len(starts) <= epochs and starts[-1] < max_steps:
             starts.append(starts[-1] + len(self._epoch(len(starts) - 1)))
         return starts
 
@@ -88,7 +88,7 @@ class StoredBatches:
         for start, part in zip(self.dataset.starts, self.dataset.parts, strict=False):
             size = len(part.positions)
             repeats, extra = divmod(max(1, round(part.weight * size)), size)
-            chosen += [start + np.arange(size)] * repeats + [start + np.sort(random.permutation(size)[:extra])]
+            chosen += [np.tile(start + np.arange(size), repeats), start + np.sort(random.permutation(size)[:extra])]
         order = np.concatenate(chosen)
         order = random.permutation(order) if self._config.shuffle else order
         batches = cut_into_batches(self.dataset, order, self._config)
@@ -99,9 +99,9 @@ class StoredBatches:
 
 
 def cut_into_batches(dataset: Dataset, order: np.ndarray, config: Config) -> list[np.ndarray]:
-    """Cuts an order of samples into batches.
+    """Cuts a list of sample indices into batches, of which the last may be short.
 
-    The last batch may be short. Counted in tokens, a batch holds as many samples as fit, and at least one.
+    With `global_batch_tokens`, a batch has as many samples as fit, and at least one.
     """
     if not config.global_batch_tokens:
         size = config.global_batch_size or LARGEST_DEFAULT_BATCH

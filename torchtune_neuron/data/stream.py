@@ -1,4 +1,4 @@
-"""One source's samples, tokenized as they are asked for, from a place that can be stored."""
+"""Reads one source's samples, tokenizing them on demand, from a position that a checkpoint can store."""
 
 import copy
 from collections.abc import Iterator
@@ -13,42 +13,50 @@ from torchtune_neuron.data.encoding.encoder import Encoder
 from torchtune_neuron.data.encoding.report import Report
 from torchtune_neuron.data.readers.arrow_source import ArrowSource
 from torchtune_neuron.data.readers.rows import Row, first_rows
-from torchtune_neuron.data.sorted_streams import MOST_BYTES, Labels, RowsOnDisk
+from torchtune_neuron.data.sorted_streams import MAX_BYTES, Labels, RowsOnDisk
 from torchtune_neuron.data.validation import Overlap
 from torchtune_neuron.forest.sample import Sample
 from torchtune_neuron.utils.console import log
 from torchtune_neuron.utils.errors import UserError
 from torchtune_neuron.utils.seeds import derive_seed
 
-# Rows are shuffled within a window, before they are tokenized. A stored place counts on these numbers.
+# Rows are shuffled within a window, before they are tokenized. Stored positions depend on these numbers.
 _WINDOW_ROWS, _WINDOW_CHARACTERS = 10_000, 1 << 25
-_ROWS_THAT_SHOW_LOSSES = 1000
+_ROWS_BEFORE_CHECKING_LOST_SHARE = 1000
 
-# How a run shuffles, from its first step to its last: the files and then each window, or all rows at once.
-# A stored place that names no order has "windows", with a Hub dataset's files in the order of `datasets`.
+# How a run shuffles throughout. "windows" shuffles the files and then each window; "whole" shuffles all rows at once.
+# A stored position without an order is read as "windows", with a Hub dataset's files shuffled by `datasets`.
 Order = Literal["undecided", "windows", "whole"] | None
 
 
 @dataclass
 class Place:
-    lap: int = 0  # times that the source has been read to its end
-    window: int = 0  # the rows before the current window
-    row: int = 0  # of the window, in its shuffled order
-    rows: int = 0  # from there, which are tokenized and in use
-    used: int = 0  # of their samples
-    report: Report = field(default_factory=Report)  # of the first lap, up to `row`
+    """A read position. Its fields are stored in checkpoints. A lap is one reading of the source from start to end."""
+
+    lap: int = 0  # how many times the source has been read to its end
+    window: int = 0  # the number of rows before the current window
+    row: int = 0  # an index into the shuffled window
+    rows: int = 0  # how many rows from `row` on are tokenized and in use
+    used: int = 0  # how many samples of those rows are consumed
+    report: Report = field(default_factory=Report)  # covers the first lap, up to `row`
     order: Order = None
-    held_out: int = 0  # samples of the first lap that were passed over, since validation has them
-    has_given: bool = False  # any sample
+    held_out: int = 0  # samples that the first lap skipped because they overlap the validation data
+    has_given: bool = False  # whether any sample has been consumed
 
 
 class Stream:
     def __init__(
-        self, name: str, source: Any, encoder: Encoder, seed: int | None, most_lost: float, overlap: Overlap | None
+        self, name: str, source: Any, encoder: Encoder, seed: int | None, max_lost_share: float, overlap: Overlap | None
     ) -> None:
         """Without a seed, rows keep their order. Samples that `overlap` includes are skipped."""
         self._overlap = overlap
-        self._name, self._source, self._encoder, self._seed, self._most_lost = name, source, encoder, seed, most_lost
+        self._name, self._source, self._encoder, self._seed, self._max_lost_share = (
+            name,
+            source,
+            encoder,
+            seed,
+            max_lost_share,
+        )
         self.seek(None)
 
     @property
@@ -59,7 +67,7 @@ class Stream:
         return copy.deepcopy(vars(self._place) | {"report": vars(self._place.report)})
 
     def seek(self, stored: dict[str, Any] | None) -> None:
-        """Goes to a stored place, or the start. The rows before it are read past, and not tokenized."""
+        """Moves to a stored position, or to the start. Earlier rows are read again, but not tokenized."""
         stored = copy.deepcopy(stored or {"order": "undecided"})
         stored["report"] = Report(**stored.get("report", {}))
         self._place = Place(**stored)
@@ -67,10 +75,13 @@ class Stream:
         self._window: list[tuple[int, Row]] = []
         self._tokenized_rows: dict[int, Row] = {}  # by row number
         self._ready: list[Sample] = []
-        self._report = self._place.report  # with the rows in use
+        self._report = self._place.report  # also covers the rows that are in use
 
     def peek(self, wanted: int = 1) -> Sample | None:
-        """The next sample, or None at the end of a lap. It tokenizes up to `wanted` rows at once."""
+        """Returns the next sample without consuming it, or None at the end of a lap.
+
+        Up to `wanted` rows are tokenized at once.
+        """
         while (sample := self._next(wanted)) and self._is_held_out(sample):
             self._place.used += 1
             if not self.lap:
@@ -89,16 +100,12 @@ class Stream:
         if self._rows is None:
             self._open()
         while place.used == len(self._ready):
-            place.row, place.rows, place.used, place.report, self._ready = (
-                place.row + place.rows,
-                0,
-                0,
-                self._report,
-                [],
-            )
+            place.row += place.rows
+            place.rows = place.used = 0
+            place.report, self._ready = self._report, []
             if place.row == len(self._window):
                 place.window, place.row = place.window + len(self._window), 0
-                self._read_window(counts=True)
+                self._read_window(reports_skips=True)
                 if not self._window:
                     return None
             self._tokenize(min(wanted, len(self._window) - place.row))
@@ -109,7 +116,7 @@ class Stream:
         self._place.has_given = True
 
     def next_lap(self) -> None:
-        self._report.refuse_if_too_few(self._name, self._most_lost)
+        self._report.refuse_if_too_few(self._name, self._max_lost_share)
         if self._place.held_out and not self._place.has_given:
             raise UserError(f"Every sample of {self._name} is also in dataset_val. Validate on other rows.")
         kept = {name: getattr(self._place, name) for name in ("order", "held_out", "has_given")}
@@ -118,10 +125,10 @@ class Stream:
     def announce(self) -> None:
         self._report.announce(f"{self._name}, as far as it was read")
         if self._place.held_out:
-            log.warning(f"{self._name}: {self._place.held_out:,} samples were not trained, since dataset_val has them.")
+            log.warning(f"{self._name}: {self._place.held_out:,} samples were not trained: they overlap dataset_val.")
 
     def decide_order(self) -> None:
-        """Refuses a source that is sorted, and too large to shuffle as a whole."""
+        """Chooses how a new run shuffles. Refuses a source that is sorted and too large to shuffle as a whole."""
         if self._place.order == "undecided":
             self._place.order = self._order_of_a_new_run
 
@@ -138,7 +145,7 @@ class Stream:
         first = Labels((row for _, row in window), shapes)
         if not (first.are_sorted or first.are_alike):
             return "windows"
-        if self._on_disk.is_whole:
+        if self._on_disk.is_complete:
             log.info(f"{self._name} has long runs of rows with one answer, so it is shuffled as a whole, on disk.")
             return "whole"
         if first.are_sorted or Labels(self._on_disk.spread(), shapes).are_sorted:
@@ -152,12 +159,14 @@ class Stream:
         try:
             return RowsOnDisk(self._source, self._encoder.shapes.is_header)
         except OSError as error:
-            raise UserError(f"Cannot shuffle {self._name} on disk: {error.strerror}. TMPDIR says where.") from None
+            raise UserError(
+                f"Cannot shuffle {self._name} on disk: {error.strerror}. Set TMPDIR to another folder."
+            ) from None
 
     def _too_large(self) -> UserError:
         return UserError(
-            f"{self._name} is sorted by its answers or labels, so a step would hold only one or a few of them, and it "
-            f"is past the {MOST_BYTES >> 20} MiB that a stream can shuffle as a whole. Shuffle its rows beforehand, or "
+            f"{self._name} is sorted by its answers or labels, so each step would see only a few different answers. "
+            f"A stream can be shuffled as a whole only up to {MAX_BYTES >> 20} MiB. Shuffle its rows beforehand, or "
             "remove dataset.streaming. To train in this order, set shuffle=false."
         )
 
@@ -169,7 +178,7 @@ class Stream:
         source, order = self._source, self._place.order
         if self._seed is None:
             return source
-        if order == "whole" and not (source := self._on_disk).is_whole:
+        if order == "whole" and not (source := self._on_disk).is_complete:
             raise self._too_large()
         if order is None and isinstance(source, ArrowSource):
             source.shuffle_through_datasets(self._lap_seed(self.lap))
@@ -178,22 +187,22 @@ class Stream:
         return source
 
     def _open(self) -> None:
-        place, self._counts = self._place, False
+        place, self._reports_skips = self._place, False
         self.decide_order()
         rows = self._shuffled_source().rows(self._encoder.shapes.is_header, self._skip)
         self._rows = islice(rows, place.window, None)
-        self._read_window(counts=not (place.window or place.row or place.rows))
-        place.row = min(place.row, len(self._window))  # the file may have changed, which a resume warns of
+        self._read_window(reports_skips=not (place.window or place.row or place.rows))
+        place.row = min(place.row, len(self._window))  # the file may have changed; resuming warns of that
         self._tokenize(min(place.rows, len(self._window) - place.row))
         place.used = min(place.used, len(self._ready))
 
     def _skip(self, reason: str, where: str) -> None:
-        if self._counts and not self.lap:
+        if self._reports_skips and not self.lap:
             self._report.skip(reason, where)
 
-    def _read_window(self, *, counts: bool) -> None:
+    def _read_window(self, *, reports_skips: bool) -> None:
         assert self._rows is not None
-        self._counts, self._window = counts, []
+        self._reports_skips, self._window = reports_skips, []
         self._window = first_rows(self._rows, _WINDOW_ROWS, _WINDOW_CHARACTERS)
         if self._seed is not None:
             random = np.random.RandomState(derive_seed(self._seed, self.lap, self._place.window) % 2**32)
@@ -206,5 +215,5 @@ class Stream:
         self._tokenized_rows, self._ready, place.rows = dict(rows), self._encoder.samples(rows), count
         if not self.lap:
             self._report = self._encoder.report
-            if self._report.rows >= _ROWS_THAT_SHOW_LOSSES:
-                self._report.refuse_if_too_few(self._name, self._most_lost)
+            if self._report.rows >= _ROWS_BEFORE_CHECKING_LOST_SHARE:
+                self._report.refuse_if_too_few(self._name, self._max_lost_share)

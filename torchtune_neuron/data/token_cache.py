@@ -1,4 +1,4 @@
-"""Each source is tokenized once, into a folder named by a hash of all that decides its tokens."""
+"""Tokenizes each source once, into a folder that is named by a hash of everything that affects the tokens."""
 
 import hashlib
 import shutil
@@ -25,14 +25,17 @@ from torchtune_neuron.utils.files import cache_dir, make_private
 
 _START_ROWS, _START_CHARACTERS = 1024, 1 << 21
 _PACKAGE = Path(__file__).parents[1]
-_FOLDERS = ("data", "forest", "tokenizers", "config", "utils")  # all that data/ may import
+_FOLDERS = ("data", "forest", "tokenizers", "config", "utils")  # every package that data/ may import
 _LIBRARIES = ("tokenizers", "sentencepiece", "tiktoken", "jinja2")
 
 
 def tokenized_part(
     section: DatasetSection, name: str, encoder: Encoder, chat_format: ChatFormat, *, is_held_out: bool, to_score: bool
 ) -> Part:
-    """Tokenizes a source into the cache, or finds it there. Of a stream it takes only the start, to plan by."""
+    """Tokenizes a source into the cache, or finds it there.
+
+    For a stream it stores only the first rows, for planning.
+    """
     shapes = encoder.shapes
     source = open_source(section, chat_format.tokenizer, held_out=is_held_out, to_score=to_score)
     content = source.fingerprint()
@@ -62,11 +65,13 @@ def tokenized_part(
                 finally:
                     shutil.rmtree(unfinished, ignore_errors=True)
     except OSError as error:
-        raise UserError(
-            f"Cannot write to {folder.parent}: {error.strerror}. TORCHTUNE_NEURON_CACHE moves it."
-        ) from None
+        raise cache_not_writable(folder.parent, error) from None
     store = Store(folder)
     return Part(store, np.arange(len(store.samples)), section.weight, source.files, source.revision, content)
+
+
+def cache_not_writable(folder: Path, error: OSError) -> UserError:
+    return UserError(f"Cannot write to {folder}: {error.strerror}. Set TORCHTUNE_NEURON_CACHE to another folder.")
 
 
 def _start_of(rows: Iterator[tuple[int, Row]], source: Any, encoder: Encoder) -> Iterator[tuple[int, Row]]:
@@ -79,7 +84,7 @@ def _start_of(rows: Iterator[tuple[int, Row]], source: Any, encoder: Encoder) ->
 
 @cache
 def _code_fingerprint(package: Path = _PACKAGE) -> str:
-    """Hashes the code that reads and tokenizes, so that an upgrade is never served the old code's tokens."""
+    """Hashes the code that reads and tokenizes, so that an upgrade never reuses the old code's tokens."""
     digest = hashlib.sha256(repr([_installed_version(name) for name in _LIBRARIES]).encode())
     for file in sorted(file for name in _FOLDERS for file in (package / name).rglob("*.py")):
         digest.update(file.read_bytes())

@@ -1,4 +1,4 @@
-"""Validation data: read like the training data or split from it, and kept out of training."""
+"""Reads validation data like the training data, or splits it off, and keeps it out of training."""
 
 import hashlib
 from collections.abc import Callable, Iterable

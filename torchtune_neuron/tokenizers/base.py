@@ -1,4 +1,4 @@
-"""What every kind of tokenizer offers."""
+"""The interface that every kind of tokenizer implements."""
 
 import re
 from abc import ABC, abstractmethod
@@ -18,7 +18,7 @@ class Encoded(NamedTuple):
         return bisect_right(self.ends, character)
 
     def tokens_through(self, end: int) -> int:
-        """How many tokens it takes to cover the first `end` characters."""
+        """Returns how many tokens it takes to cover the first `end` characters."""
         last = bisect_left(self.ends, end)
         # Several tokens can share one character.
         return bisect_right(self.ends, self.ends[last]) if last < len(self.ends) else last
@@ -28,12 +28,12 @@ class Tokenizer(ABC):
     """Turns text into ids and back. `settings` is the model's tokenizer_config.json."""
 
     vocab_size: int
-    whole_tokens: dict[str, int]  # matched in the text before it is split: the added and the special tokens
+    whole_tokens: dict[str, int]  # the added and special tokens, which are matched before the text is split
     special_tokens: set[str]
     adds_bos: bool  # whether plain text starts with the BOS token
     is_final = False  # once a chat format uses it, no token can be added
     file_name = "tokenizer.model"  # in an exported folder
-    template_name: str | None = None  # the built-in one that goes with it
+    template_name: str | None = None  # the built-in chat template that goes with this tokenizer
 
     def __init__(self, file: Path, settings: dict[str, Any]) -> None:
         self.file = file
@@ -49,7 +49,7 @@ class Tokenizer(ABC):
 
     @abstractmethod
     def encode_continuation(self, text: str) -> list[int]:
-        """Encodes text that goes on from other tokens, so without the space that some tokenizers put at the start."""
+        """Encodes text that follows other tokens, without the space that some tokenizers add at the start."""
 
     @abstractmethod
     def decode(self, ids: Sequence[int]) -> str: ...
@@ -63,14 +63,14 @@ class Tokenizer(ABC):
     def encode_ranges(
         self, texts: Sequence[str], ranges: Sequence[Sequence[Range]]
     ) -> list[tuple[list[int], list[Range]]]:
-        """Each text's ids, with the tokens that cover each of its ranges of characters."""
+        """Returns each text's ids, and the range of tokens that covers each of its ranges of characters."""
         return [
             (encoded.ids, [(encoded.token_at(start), encoded.tokens_through(end)) for start, end in marked])
             for encoded, marked in zip(self.encode_batch(texts), ranges, strict=True)
         ]
 
     def named_id(self, name: str) -> int | None:
-        """The id of `bos_token`, `eos_token` and the like."""
+        """Returns the id of a named token such as `bos_token` or `eos_token`."""
         return self.whole_tokens.get(self.named_tokens.get(name, ""))
 
     def add_tokens(self, texts: Iterable[str], *, special: bool) -> None:
@@ -84,14 +84,14 @@ class Tokenizer(ABC):
                     self.special_tokens.add(text)
 
     def save_changes(self, folder: Path) -> None:  # noqa: B027
-        """Rewrite the tokenizer's own file, if it is of a kind that lists added tokens."""
+        """Rewrites the tokenizer's own file, if that kind of file lists added tokens."""
 
     def declared_tokens(self) -> dict[int, dict[str, Any]]:
         return {int(token): entry for token, entry in self.settings.get("added_tokens_decoder", {}).items()}
 
 
 def any_of(texts: Iterable[str]) -> re.Pattern[str]:
-    """Matches the longest of `texts`, as its one group."""
+    """Returns a pattern that matches the longest of `texts`, and captures it as its only group."""
     return re.compile("(" + ("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)") + ")")
 
 

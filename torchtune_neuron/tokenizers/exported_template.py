@@ -1,7 +1,7 @@
-"""Lines before an exported chat template that make other programs ask the model as training did.
+"""Adds lines to an exported chat template, so that other programs prompt the model as training did.
 
-They give the default system prompt to a chat that has none, set the template's variables unless the caller does, and
-fix the date. A template that needs none of that is exported as it is.
+The lines add the default system prompt to a chat that has none, set the template's variables unless the caller does,
+and fix the date. A template that needs none of them is exported unchanged.
 """
 
 import re
@@ -11,11 +11,12 @@ from typing import Any
 _FIRST, _LAST = "{# The defaults that this model was trained with. #}\n", "{# Its chat template follows. #}\n"
 _SYSTEM = "{%- if messages[0]['role'] != 'system' %}{%- set messages = [{'role': 'system', 'content': "
 _SYSTEM_END = "}] + messages %}{%- endif %}"
-# Folders whose prompting.json has no `replaces_system_prompt` hold the system prompt's line alone.
+# If a folder's prompting.json has no `replaces_system_prompt`, its template has only the system prompt's line.
 _LONE_SYSTEM_LINE = rf'{re.escape(_SYSTEM)}"(?:[^"\\]|\\.)*"{re.escape(_SYSTEM_END)}\{{\{{- \'\' \}}\}}'
 _DEFAULTS = re.compile(rf"\A(?:{re.escape(_FIRST)}.*?\n{re.escape(_LAST)}|{_LONE_SYSTEM_LINE})", re.DOTALL)
 _DATE_FORMAT = re.compile(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""")
-_ESCAPES = str.maketrans({"\\": r"\\", '"': r"\"", "\n": r"\n", "\r": r"\r", "\t": r"\t"})  # all that llama.cpp knows
+# The only escapes that llama.cpp reads.
+_ESCAPES = str.maketrans({"\\": r"\\", '"': r"\"", "\n": r"\n", "\r": r"\r", "\t": r"\t"})
 
 
 def with_defaults(source: str, system_prompt: str | None, variables: dict[str, Any], date: datetime) -> str:
@@ -25,7 +26,9 @@ def with_defaults(source: str, system_prompt: str | None, variables: dict[str, A
             is_missing = f"{name} is not defined or {name} is none"
             lines.append(f"{{%- if {is_missing} %}}{{%- set {name} = {literal(value)} %}}{{%- endif %}}")
     if dates := {pattern: date.strftime(pattern) for _, pattern in _DATE_FORMAT.findall(source)}:
-        choices = "".join(f"{{{{ {literal(text)} if pattern == {literal(each)} }}}}" for each, text in dates.items())
+        choices = "".join(
+            f"{{{{ {literal(text)} if pattern == {literal(pattern)} }}}}" for pattern, text in dates.items()
+        )
         lines.append(f"{{%- macro strftime_now(pattern) %}}{choices}{{%- endmacro %}}")
     return _FIRST + "\n".join(lines) + "\n" + _LAST + source if lines else source
 
@@ -35,11 +38,12 @@ def without_defaults(source: str) -> str:
 
 
 def reads(source: str, variable: str) -> bool:
+    """Whether a template's source mentions a variable."""
     return variable.isidentifier() and bool(re.search(rf"\b{variable}\b", source))
 
 
 def literal(value: Any) -> str:
-    """A JSON value as a Jinja expression. Text stays text, whatever braces and quotes it holds."""
+    """Returns a JSON value as a Jinja expression. A string stays a string, whatever braces and quotes it contains."""
     if isinstance(value, dict):
         return "{ " + ", ".join(f"{literal(key)}: {literal(item)}" for key, item in value.items()) + " }"
     if isinstance(value, list):

@@ -1,4 +1,4 @@
-"""tokenizer.json, through the `tokenizers` library."""
+"""Reads tokenizer.json through the `tokenizers` library."""
 
 import json
 import re
@@ -20,7 +20,7 @@ from torchtune_neuron.utils.files import write_text
 _WORD = re.compile(r"\s*\S+(?:[^\S ]\s*\S*)*|\s+")
 _PATTERNS_THAT_KEEP_WORDS_APART = (LLAMA3_PATTERN, LLAMA3_PATTERN.replace(r"\p{N}{1,3}", r"\p{N}"))
 _MAX_REMEMBERED_TOKENS = 1_000_000
-_IDS = itemgetter(0)  # of an `Encoded`
+_IDS = itemgetter(0)  # gets `Encoded.ids`
 
 
 class JsonTokenizer(Tokenizer):
@@ -35,17 +35,17 @@ class JsonTokenizer(Tokenizer):
         for token, entry in sorted(self.declared_tokens().items()):
             if token not in known:
                 self._backend.add_tokens([tokenizers.AddedToken(**entry)])
-        texts = {each.content for each in self._backend.get_added_tokens_decoder().values()}
+        texts = {added_token.content for added_token in self._backend.get_added_tokens_decoder().values()}
         for text in self.named_tokens.values():
             if text not in texts and self._backend.token_to_id(text) is not None:
                 self._backend.add_special_tokens([text])
 
         added = self._backend.get_added_tokens_decoder()
-        self.whole_tokens = {each.content: token for token, each in added.items()}
-        self.special_tokens = {each.content for each in added.values() if each.special}
+        self.whole_tokens = {added_token.content: token for token, added_token in added.items()}
+        self.special_tokens = {added_token.content for added_token in added.values() if added_token.special}
         self.vocab_size = max(self._backend.get_vocab_size(), max(added, default=0) + 1)
         self.adds_bos = self._backend.encode("a").ids[:1] == [self.named_id("bos_token")]
-        # It would trim the spaces off each token's offsets.
+        # The post-processor is set aside, because it would trim the spaces off each token's offsets.
         self._post_processor, self._backend.post_processor = self._backend.post_processor, None
         self._words: dict[str, Encoded] = {}
         self._remembered_tokens = 0
@@ -53,7 +53,7 @@ class JsonTokenizer(Tokenizer):
 
     def encode_batch(self, texts: Sequence[str]) -> list[Encoded]:
         encodings = self._backend.encode_batch(list(texts), add_special_tokens=False)
-        return [Encoded(each.ids, [end for _, end in each.offsets]) for each in encodings]
+        return [Encoded(encoding.ids, [end for _, end in encoding.offsets]) for encoding in encodings]
 
     def encode_continuation(self, text: str) -> list[int]:
         if self._continuing is None:
@@ -66,9 +66,9 @@ class JsonTokenizer(Tokenizer):
     def encode_ranges(
         self, texts: Sequence[str], ranges: Sequence[Sequence[Range]]
     ) -> list[tuple[list[int], list[Range]]]:
-        """Encodes texts, with the tokens that cover their ranges.
+        """Returns each text's ids, and the range of tokens that covers each of its ranges of characters.
 
-        Where words are independent, each distinct word is encoded once, which is several times faster.
+        If words encode independently, each distinct word is encoded only once, which is several times faster.
         """
         if not self.keeps_words_apart():
             return super().encode_ranges(texts, ranges)
@@ -97,12 +97,12 @@ class JsonTokenizer(Tokenizer):
         return reduce(iadd, pieces, []), covered
 
     def keeps_words_apart(self) -> bool:
-        """Whether each word encodes alone as it does in a text. That is known of GPT-2's, Llama 3's and Qwen's."""
+        """Whether a word encodes the same alone as within a text, as it does for GPT-2, Llama 3 and Qwen."""
         normalizers, splitters = _stages(self._backend.normalizer), _stages(self._backend.pre_tokenizer)
         added = self._backend.get_added_tokens_decoder().values()
         if any(stage["type"] != "NFC" for stage in normalizers):
             return False
-        if any(each.rstrip or " " in each.content.lstrip(" ") for each in added):
+        if any(token.rstrip or " " in token.content.lstrip(" ") for token in added):
             return False
         match [stage for stage in splitters if stage["type"] != "Digits"]:
             case [{"type": "ByteLevel", "add_prefix_space": False, "use_regex": True}]:
@@ -128,7 +128,7 @@ class JsonTokenizer(Tokenizer):
 
 
 def _without_opening_space(backend: tokenizers.Tokenizer) -> tokenizers.Tokenizer:
-    """The same tokenizer, or a copy if it puts a space before a text."""
+    """Returns a tokenizer that adds no space before a text: `backend` itself, or else a changed copy."""
     normalizers, splitters = _stages(backend.normalizer), _stages(backend.pre_tokenizer)
     kept = [stage for stage in normalizers if stage["type"] != "Prepend"]
     off = {"prepend_scheme": "never", "add_prefix_space": False}

@@ -1,4 +1,4 @@
-"""Reads values as JSON, Python or Gemma writes them. Templates mix the three within one call."""
+"""Parses values in the syntax of JSON, Python or Gemma. Templates mix the three within one tool call."""
 
 import ast
 import json
@@ -14,7 +14,7 @@ _BARE_KEY = re.compile(r"[^:=,(){}\[\]]+")
 
 
 class Literals:
-    """A position in a text, which moves on as values are read. What is no value raises ValueError."""
+    """A cursor in a text, which advances as values are read. Text that is not a value raises ValueError."""
 
     def __init__(self, text: str, position: int = 0, quote: str = "") -> None:
         """`quote` is a token that encloses strings in which nothing is escaped."""
@@ -34,14 +34,14 @@ class Literals:
         return json.loads(self.match(_SCALAR).lower().replace("none", "null"))
 
     def key(self, sign: str) -> str:
-        """A key, with or without quotes, and the sign after it."""
+        """Reads a key, with or without quotes, and the `sign` after it."""
         is_quoted = self.text.startswith(("'", '"', self._quote or '"'), self.position)
         key = self.value() if is_quoted else self.match(_BARE_KEY).strip()
         self.require(sign)
         return str(key)
 
     def entries(self, closing: str) -> Iterator[None]:
-        """Yields at the start of each entry between commas, and ends past `closing`."""
+        """Yields at the start of each comma-separated entry, and stops after `closing`."""
         while not self.takes(closing):
             yield
             if not self.takes(","):
@@ -49,7 +49,7 @@ class Literals:
                 return
 
     def takes(self, expected: str) -> bool:
-        """Moves past white space, and past `expected` if that comes next."""
+        """Skips white space. If `expected` comes next, skips that too and returns True."""
         self.skip_space()
         if found := self.text.startswith(expected, self.position):
             self.position += len(expected)
@@ -70,7 +70,7 @@ class Literals:
 
 
 def value_or_text(text: str) -> Any:
-    """The number, truth value, null, list or object that a whole text spells. Any other text stays as it is."""
+    """Parses a text that is a number, boolean, null, list or object. Any other text is returned unchanged."""
     literals = Literals(text)
     try:
         value = literals.value()
@@ -85,7 +85,7 @@ def _unescaped(quoted: str) -> str:
     except ValueError:
         try:
             with warnings.catch_warnings():
-                warnings.simplefilter("ignore")  # of an escape that Python does not know, and keeps
+                warnings.simplefilter("ignore")  # Python warns about an unknown escape, and keeps it
                 return str(ast.literal_eval(quoted.replace("\n", r"\n").replace("\r", r"\r")))
         except SyntaxError as error:
             raise ValueError(error.msg) from None

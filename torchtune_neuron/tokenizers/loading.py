@@ -1,4 +1,4 @@
-"""Finds a model's tokenizer and tells its kind."""
+"""Finds a model's tokenizer file and detects its kind."""
 
 import re
 from pathlib import Path
@@ -25,7 +25,7 @@ def load_tokenizer(path: Path | str) -> Tokenizer:
     file = path if path.is_file() else next((file for name in _SEARCH_ORDER for file in sorted(path.glob(name))), None)
     if file is None:
         raise UserError(
-            f"{path} holds no tokenizer.json, tokenizer.model or tekken.json. Set tokenizer= to a folder or file."
+            f"{path} has no tokenizer.json, tokenizer.model or tekken.json. Set tokenizer= to a folder or file."
         )
     folder = tokenizer_folder(file)
     settings = read_json_if_present(folder / "special_tokens_map.json")
@@ -43,12 +43,9 @@ def load_tokenizer(path: Path | str) -> Tokenizer:
     except UserError:
         raise
     except Exception as error:  # `tokenizers` raises bare Exceptions
-        raise UserError(f"{file} is not a tokenizer that can be read ({error}). Download it again.") from None
+        raise UserError(f"{file} is not a tokenizer file, or is damaged ({error}). Download it again.") from None
 
 
 def tokenizer_folder(file: Path) -> Path:
-    """The folder with a tokenizer's settings.
-
-    Meta keeps tokenizer.model one folder below the files that describe it.
-    """
+    """Returns the folder that has a tokenizer's settings. Meta keeps tokenizer.model one level below it."""
     return file.parent.parent if file.parent.name == "original" else file.parent

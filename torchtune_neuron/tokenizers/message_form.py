@@ -1,4 +1,4 @@
-"""The forms in which a chat template wants reasoning and a tool's result. They are found by trying each."""
+"""Finds how a chat template expects reasoning and tool results to be passed, by trying each known form."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -9,15 +9,15 @@ Render = Callable[[list[Message]], str]
 
 _MARK = "Zq7markZq7"
 _CALL = {"id": "abcdefghi", "type": "function", "function": {"name": "f", "arguments": {"a": "b"}}}
-# Messages to try a template with
+# Messages for probing a template.
 QUESTION: Message = {"role": "user", "content": "Hello"}
 CALLING: Message = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
 
 
 class ObjectResult(str):
-    """A tool's result that a row gave as an object or a list, written as JSON."""
+    """The JSON text of a tool result that a row gave as an object or a list. It keeps the original value too."""
 
-    _value: Any  # the sandbox hides such a name
+    _value: Any  # the sandbox hides names with a leading underscore from templates
 
     @classmethod
     def of(cls, value: Any, text: str) -> Self:
@@ -27,7 +27,7 @@ class ObjectResult(str):
 
 
 class ReasoningForm(NamedTuple):
-    key: str | None = "reasoning_content"  # None for a block of the content, as Ministral 3 reads it
+    key: str | None = "reasoning_content"  # None means a content block, as in Ministral 3
 
     def apply(self, message: Message) -> Message:
         if not (reasoning := message.get("reasoning_content")):
@@ -39,29 +39,30 @@ class ReasoningForm(NamedTuple):
 
 
 def find_reasoning_form(render: Render, refusal: type[Exception]) -> ReasoningForm:
-    """The first form in which `render` writes reasoning. The usual one, if there is none."""
+    """Returns the first form with which `render` writes reasoning, or the usual form if none works."""
     answer = {"role": "assistant", "content": "Hi", "reasoning_content": _MARK, "thinking": _MARK}
     for form in map(ReasoningForm, ("reasoning_content", "reasoning", "thought", None)):
         with suppress(refusal):
             text = render([QUESTION, form.apply(answer)])
-            if _MARK in text and f'"{_MARK}"' not in text and f"'{_MARK}'" not in text:  # not the printed block
+            # Quotes mean that the raw block was printed.
+            if _MARK in text and f'"{_MARK}"' not in text and f"'{_MARK}'" not in text:
                 return form
     return ReasoningForm()
 
 
 class ResultForm(NamedTuple):
     role: str = "tool"
-    as_object: bool = False  # for a template that writes every result as JSON, so that text would be encoded twice
-    in_the_call: bool = False  # for one that reads `tool_responses` in the message that made the call
+    as_object: bool = False  # for a template that writes every result as JSON, which would encode JSON text twice
+    in_the_call: bool = False  # for a template that reads `tool_responses` in the message that made the call
 
     def apply(self, messages: list[Message]) -> list[Message]:
         formed: list[Message] = []
         for message in messages:
-            host = formed[-1] if self.in_the_call and formed and formed[-1]["role"] == "assistant" else {}
-            if host and "tool_responses" in message:
-                formed[-1] = host | {"tool_responses": host.get("tool_responses", []) + message["tool_responses"]}
-            elif "tool_responses" in host and not host["content"] and _is_plain_answer(message):
-                formed[-1] = host | {"content": message["content"]}
+            caller = formed[-1] if self.in_the_call and formed and formed[-1]["role"] == "assistant" else {}
+            if caller and "tool_responses" in message:
+                formed[-1] = caller | {"tool_responses": caller.get("tool_responses", []) + message["tool_responses"]}
+            elif "tool_responses" in caller and not caller["content"] and _is_plain_answer(message):
+                formed[-1] = caller | {"content": message["content"]}
             elif message["role"] == "tool":
                 content = message["content"]
                 is_object = self.as_object and isinstance(content, ObjectResult)
@@ -72,7 +73,7 @@ class ResultForm(NamedTuple):
 
 
 def find_result_form(render: Render, source: str, refusal: type[Exception]) -> ResultForm:
-    """The first form in which `render` writes a tool's result once. The usual one, if there is none."""
+    """Returns the first form with which `render` writes a tool result unescaped, or the usual form if none works."""
     content = ObjectResult.of({_MARK: 1}, f'{{"{_MARK}": 1}}')
     result = {"role": "tool", "content": content, "tool_call_id": _CALL["id"], "name": "f"}
     in_the_call = "tool_responses" in source

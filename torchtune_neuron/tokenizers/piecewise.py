@@ -1,4 +1,7 @@
-"""SentencePiece, tiktoken and Tekken files. Their libraries find no special tokens, so the text is cut at them."""
+"""Reads SentencePiece, tiktoken and Tekken files.
+
+Their libraries do not match special tokens, so text is split at those tokens and encoded piece by piece.
+"""
 
 import base64
 import re
@@ -16,7 +19,7 @@ LLAMA3_PATTERN = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+"
     r"|\s+(?!\S)|\s+"
 )
-# Protocol buffers merge when joined. This one sets normalizer_spec.add_dummy_prefix to false.
+# Concatenated protocol buffers merge. This one sets normalizer_spec.add_dummy_prefix to false.
 _NO_DUMMY_PREFIX = b"\x1a\x02\x18\x00"
 _LLAMA3_RANKS = 128_000
 _LLAMA3_SPECIAL = (
@@ -105,7 +108,7 @@ class SentencePieceTokenizer(PiecewiseTokenizer):
         from sentencepiece import SentencePieceProcessor
 
         super().__init__(file, settings)
-        # The start of a text gets a space put before it. Text after a special token does not, unless `legacy`.
+        # A space is added at the start of a text. After a special token it is added only with `legacy`.
         self._opening = model = SentencePieceProcessor(model_file=str(file))
         self._continuing = SentencePieceProcessor(model_proto=file.read_bytes() + _NO_DUMMY_PREFIX)
         self._after_special = model if settings.get("legacy") else self._continuing
@@ -156,11 +159,11 @@ class _RankedTokenizer(PiecewiseTokenizer):
 
 
 class TiktokenTokenizer(_RankedTokenizer):
-    """Llama 3's. Such a file holds neither its splitting pattern nor its special tokens."""
+    """Llama 3's tokenizer. Its file contains neither the splitting pattern nor the special tokens."""
 
     def __init__(self, file: Path, settings: dict[str, Any]) -> None:
         super().__init__(file, settings)
-        # tiktoken's own loader caches by path, and would serve an edited file stale.
+        # The loader in tiktoken caches by path, so it would return the old contents of an edited file.
         lines = map(bytes.split, filter(bytes.strip, file.read_bytes().splitlines()))
         ranks = {base64.b64decode(token): int(rank) for token, rank in lines}
         if len(ranks) > _LLAMA3_RANKS:
@@ -173,7 +176,7 @@ class TiktokenTokenizer(_RankedTokenizer):
 
 
 class TekkenTokenizer(_RankedTokenizer):
-    """Mistral's. Its special tokens take the first ids, and its file lists more tokens than the model uses."""
+    """Mistral's tokenizer. Special tokens take the first ids, and the file lists more tokens than the model uses."""
 
     file_name = "tekken.json"
 
@@ -183,10 +186,10 @@ class TekkenTokenizer(_RankedTokenizer):
         config = content["config"]
         size, reserved = config["default_vocab_size"], config["default_num_special_tokens"]
         if not 0 < reserved < min(size, len(content["vocab"])):
-            raise UserError(f"{file} reserves {reserved:,} of its {size:,} ids for special tokens, which cannot be.")
-        ranks = {base64.b64decode(each["token_bytes"]): each["rank"] for each in content["vocab"][: size - reserved]}
+            raise UserError(f"{file} is invalid: it reserves {reserved:,} of its {size:,} ids for special tokens.")
+        ranks = {base64.b64decode(entry["token_bytes"]): entry["rank"] for entry in content["vocab"][: size - reserved]}
         self._set_ranks(ranks, config["pattern"], reserved)
-        listed = [each["token_str"] for each in content.get("special_tokens") or ()] or _TEKKEN_SPECIAL
+        listed = [entry["token_str"] for entry in content.get("special_tokens") or ()] or _TEKKEN_SPECIAL
         special = {token: f"<SPECIAL_{token}>" for token in range(reserved)} | dict(enumerate(listed))
         self._set_vocabulary(size, special, "<s>", "</s>")
         self.template_name = "tekken_v3" if config.get("version") == "v3" else "tekken"

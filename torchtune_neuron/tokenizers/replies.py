@@ -1,4 +1,7 @@
-"""The one reader of a model's replies. It learns where their parts lie by rendering marker messages."""
+"""Splits a model's reply into reasoning, answer and tool calls.
+
+The markers around each part are learned by rendering probe messages with the model's chat template.
+"""
 
 import json
 import re
@@ -13,7 +16,7 @@ from torchtune_neuron.tokenizers.reply_markers import (
     ANY_NAME,
     NAME,
     QUESTION,
-    THOUGHT,
+    REASONING,
     after_marker,
     pattern_of,
     pieces,
@@ -22,7 +25,7 @@ from torchtune_neuron.tokenizers.reply_markers import (
 )
 from torchtune_neuron.utils.errors import UserError
 
-# gpt-oss heads a call, and its remarks before one, in other ways than its template does.
+# The gpt-oss models write the headers of calls, and of remarks before a call, differently from their template.
 _SAMPLED_CALL = re.compile(
     rf"(?:to=({ANY_NAME})\s*<\|channel\|>commentary|<\|channel\|>commentary\s+to=({ANY_NAME}))"
     r"\s*(?:<\|constrain\|>\s*)?(?:json\s*)?(?=<\|message\|>)"
@@ -31,16 +34,16 @@ _SAMPLED_REMARK = "<|channel|>commentary<|message|>"
 _JSON_START = re.compile(r"[{\[]")
 
 
-class _Thought(NamedTuple):
+class _ReasoningMarkers(NamedTuple):
     opening: str
     closing: str
 
 
-# These are thoughts on any template, since many templates never write what their models think.
-_COMMON_THOUGHTS = (
-    _Thought("<think>", "</think>"),
-    _Thought("[THINK]", "[/THINK]"),
-    _Thought("<|channel>thought", "<channel|>"),
+# These mark reasoning with any template, since many templates never write their model's reasoning.
+_COMMON_REASONING_MARKERS = (
+    _ReasoningMarkers("<think>", "</think>"),
+    _ReasoningMarkers("[THINK]", "[/THINK]"),
+    _ReasoningMarkers("<|channel>thought", "<channel|>"),
 )
 
 
@@ -49,38 +52,38 @@ class Reply:
     """The parts of a reply, without their markers and the white space around them."""
 
     thought: str = ""
-    answer: str | None = ""  # None if the reply ends within its thought
+    answer: str | None = ""  # None if the reply ends inside its reasoning
     calls: list[Call] = field(default_factory=list)
-    text: str = ""  # all that follows the thought: the answer, and the calls as they were written
+    text: str = ""  # everything after the reasoning: the answer, and the calls as they were written
 
     def matches(self, expected: "Reply") -> bool:
-        """Whether it gives the same answer and makes the same calls, in order. JSON is compared by value."""
+        """Whether both replies give the same answer and make the same calls, in order. JSON is compared by value."""
         if self.answer is None or expected.answer is None:
             return False
-        ours, theirs = (as_values(json.dumps(each.calls)) for each in (self, expected))
+        ours, theirs = (as_values(json.dumps(reply.calls)) for reply in (self, expected))
         return ours == theirs and as_values(self.answer) == as_values(expected.answer)
 
 
 class ReplyReader:
-    """Splits a reply into its thought, its answer and its tool calls."""
+    """Splits a reply into its reasoning, its answer and its tool calls."""
 
     def __init__(self, chat_format: ChatFormat | None = None) -> None:
-        """Without a chat format, it knows the common kinds of thought and nothing else."""
-        self._thoughts = list(_COMMON_THOUGHTS)
-        self._header = ""  # between a question and the reply
-        self._openings: list[str] = []  # of an answer
+        """Without a chat format, the reader recognises only the common reasoning markers."""
+        self._reasoning_markers = list(_COMMON_REASONING_MARKERS)
+        self._header = ""  # the text between a question and the reply
+        self._openings: list[str] = []  # texts that may come before an answer
         self._endings: list[str] = []
         self._calls: CallReader | None = None
         if chat_format:
             self._learn(lambda message: _after_question(chat_format, message))
 
     def read(self, text: str, prompt: str = "", tools: Tools = None) -> Reply:
-        """Reads a reply that was decoded with its special tokens. It may end in its stop token.
+        """Parses a reply that was decoded with its special tokens, and may end in its stop token.
 
-        `prompt`, or just its end, tells whether a thought is already open. `tools` give the types of arguments that
-        are written without quotes. A call that does not parse stays in the answer.
+        `prompt`, or just its end, shows whether a reasoning block is already open. `tools` provide the types of
+        arguments that are written without quotes. A call that does not parse stays in the answer.
         """
-        thought, rest = self._split_thought(text, prompt)
+        thought, rest = self._split_reasoning(text, prompt)
         if rest is None:
             return Reply(self._bare(thought), None)
         rest = _SAMPLED_CALL.sub(lambda found: f"to={found[1] or found[2]}<|channel|>commentary json", rest)
@@ -88,39 +91,45 @@ class ReplyReader:
         return Reply(thought, self._bare(answer), calls, self._bare(rest))
 
     def is_thinking(self, start: str, prompt: str = "") -> bool:
-        """Whether a reply that has got this far is within a thought, or within the marker that opens one."""
+        """Whether an unfinished reply is inside a reasoning block, or inside the marker that opens one."""
         begun = "".join(start.split())
-        if begun and any("".join(each.opening.split()).startswith(begun) for each in self._thoughts):
+        if begun and any("".join(markers.opening.split()).startswith(begun) for markers in self._reasoning_markers):
             return True
-        return self._split_thought(start, prompt)[1] is None
+        return self._split_reasoning(start, prompt)[1] is None
 
-    def _split_thought(self, text: str, prompt: str) -> tuple[str, str | None]:
-        """The thoughts that lead a reply, and what follows them. That is None if the last one is not closed."""
-        thoughts: list[str] = []
+    def _split_reasoning(self, text: str, prompt: str) -> tuple[str, str | None]:
+        """Returns the reasoning at the start of a reply, and the text after it (None if the block is never closed)."""
+        blocks: list[str] = []
         position, kind = 0, self._left_open(prompt)
         while True:
-            for each in [kind] if kind else self._thoughts:
-                if (start := after_marker(text, each.opening, position)) is not None:
-                    kind, position = each, start
+            for markers in [kind] if kind else self._reasoning_markers:
+                if (start := after_marker(text, markers.opening, position)) is not None:
+                    kind, position = markers, start
                     break
             if not kind:
-                return "\n".join(thoughts).strip(), text[position:]
+                return "\n".join(blocks).strip(), text[position:]
             closing = re.compile(pattern_of(kind.closing)).search(text, position)
-            thoughts.append(text[position : closing.start() if closing else None].strip())
+            blocks.append(text[position : closing.start() if closing else None].strip())
             if not closing:
-                return "\n".join(thoughts).strip(), None
+                return "\n".join(blocks).strip(), None
             kind, position = None, closing.end()
 
-    def _left_open(self, prompt: str) -> _Thought | None:
-        """The thought that a prompt ends in. What a user writes about thoughts opens none."""
+    def _left_open(self, prompt: str) -> _ReasoningMarkers | None:
+        """Returns the markers of the reasoning block that a prompt leaves open.
+
+        Markers in a user's text are ignored.
+        """
         turn = prompt.rpartition(self._header)[2] if self._header and self._header in prompt else ""
-        for each in self._thoughts:
-            is_begun = after_marker(turn, each.opening) is not None and not re.search(pattern_of(each.closing), turn)
-            if is_begun or prompt.rstrip().endswith(each.opening):
-                return each
+        for markers in self._reasoning_markers:
+            is_begun = after_marker(turn, markers.opening) is not None and not re.search(
+                pattern_of(markers.closing), turn
+            )
+            if is_begun or prompt.rstrip().endswith(markers.opening):
+                return markers
         return None
 
     def _bare(self, text: str) -> str:
+        """Removes the template's text from before and after an answer."""
         for opening in self._openings:
             text = text[after_marker(text, opening) or 0 :]
         for ending in self._endings:
@@ -131,32 +140,32 @@ class ReplyReader:
         plain = render({"content": ANSWER})
         if ANSWER not in plain:
             return
-        thinking = render({"content": ANSWER, "reasoning_content": THOUGHT, "thinking": THOUGHT})
+        thinking = render({"content": ANSWER, "reasoning_content": REASONING, "thinking": REASONING})
         self._header = shared_start(plain.partition(ANSWER)[0], render(None))
-        for each in _COMMON_THOUGHTS:
-            self._header = self._header.partition(each.opening)[0].partition(each.closing)[0].rstrip()
+        for markers in _COMMON_REASONING_MARKERS:
+            self._header = self._header.partition(markers.opening)[0].partition(markers.closing)[0].rstrip()
 
         def reply(text: str) -> str:
             return text[after_marker(text, self._header) or 0 :] if self._header else text
 
         opening, _, ending = reply(plain).partition(ANSWER)
-        before, _, between = reply(thinking).partition(ANSWER)[0].partition(THOUGHT)
+        before, _, between = reply(thinking).partition(ANSWER)[0].partition(REASONING)
         self._endings = [ending]
         if before.strip() and between.strip() and not self.is_thinking(before):
-            # Each part is a message on a channel of its own, and the answer's opening is no part of the thought's end.
+            # Each part is a message on its own channel. The answer's opening does not belong to the closing marker.
             closing = between.removesuffix(opening).strip() or between.strip()
-            self._thoughts.append(_Thought(before.strip(), closing))
+            self._reasoning_markers.append(_ReasoningMarkers(before.strip(), closing))
             self._endings.append(closing)
             self._openings.append(_SAMPLED_REMARK)
 
-        def after_thought(text: str) -> str:
-            return self._split_thought(reply(text), "")[1] or ""
+        def after_reasoning(text: str) -> str:
+            return self._split_reasoning(reply(text), "")[1] or ""
 
         def with_calls(calls: list[Call], content: str = "") -> str:
-            functions = [{"id": "abcdefghi", "type": "function", "function": each._asdict()} for each in calls]
-            return after_thought(render({"content": content, "tool_calls": functions}))
+            functions = [{"id": "abcdefghi", "type": "function", "function": call._asdict()} for call in calls]
+            return after_reasoning(render({"content": content, "tool_calls": functions}))
 
-        self._openings.append(after_thought(plain).partition(ANSWER)[0])
+        self._openings.append(after_reasoning(plain).partition(ANSWER)[0])
         remark, is_written, _ = with_calls([Call(NAME, {})], ANSWER).partition(ANSWER)
         if is_written and NAME not in remark:
             self._openings.append(remark)
@@ -171,7 +180,10 @@ class ReplyReader:
 
 
 def _after_question(chat_format: ChatFormat, message: dict[str, Any] | None) -> str:
-    """What the template writes after a question: this reply, or else the rest of the prompt. Empty if it refuses."""
+    """Returns what the template writes after a question, or an empty string if it refuses.
+
+    That is the reply `message`, or the generation prompt if `message` is None.
+    """
     messages = [{"role": "user", "content": QUESTION}, *([{"role": "assistant", **message}] if message else [])]
     try:
         return chat_format.render(messages, prompt=not message).rpartition(QUESTION)[2]
@@ -180,7 +192,7 @@ def _after_question(chat_format: ChatFormat, message: dict[str, Any] | None) -> 
 
 
 def as_values(text: str) -> list[str]:
-    """The text with each JSON object or array in one spelling."""
+    """Splits a text into plain runs and JSON values, and normalizes each object or array for comparison."""
     decoder = json.JSONDecoder(
         parse_float=lambda digits: int(value) if (value := float(digits)).is_integer() else value
     )

@@ -1,4 +1,4 @@
-"""Reads tool calls in a template's own syntax, which is learned from calls that it renders with marker names."""
+"""Parses tool calls in a template's own syntax, which is learned by rendering calls with probe names."""
 
 import json
 import re
@@ -20,10 +20,10 @@ from torchtune_neuron.tokenizers.reply_markers import (
 
 _KEY, _VALUE, _NUMBER = "Zq7keyZq7", "Zq7valueZq7", 7007007
 _ANY_NAME, _JSON = re.compile(ANY_NAME), json.JSONDecoder(strict=False)
-# The last quote of a string in which nothing is escaped: another argument follows it, or the call's end.
+# What follows the closing quote of an unescaped string: another argument, or the end of the call.
 _AFTER_A_STRING = rf"(?=\s*,\s*[\w-]+=|\)\s*(?:\]\s*(?:<|\Z)|<|\Z|,?\s*{ANY_NAME}\((?:[\w-]+=|\))))"
 
-Tools = Sequence[Any] | None  # their JSON schemas
+Tools = Sequence[Any] | None  # the tools' JSON schemas
 
 
 class Call(NamedTuple):
@@ -42,12 +42,15 @@ class CallReader:
 
     syntax: Syntax
     opening: str
-    separator: str | None  # None if the template writes one call a turn
-    closing: str  # with the end of the turn
+    separator: str | None  # None if the template writes one call per turn
+    closing: str  # includes the end of the turn
 
     @classmethod
     def derive(cls, render: Callable[[list[Call]], str]) -> "CallReader | None":
-        """`render` gives the text of a reply with these calls. None if the template writes none that can be read."""
+        """Learns the syntax, or returns None if the template writes no calls that can be parsed.
+
+        `render` returns the text of a reply that makes the given calls.
+        """
         call = Call(NAME, {_KEY: _VALUE})
         if NAME not in (one := render([call])) or _VALUE not in one:
             return None
@@ -63,9 +66,9 @@ class CallReader:
         return cls(syntax, one[:start], two[end:second], two[second + end - start :])
 
     def split(self, text: str, tools: Tools) -> tuple[str, list[Call]]:
-        """The text around the calls, and the calls. From a call that cannot be read on, all is text."""
+        """Returns the text around the calls, and the calls. After a call that does not parse, the rest is text."""
         opening = pattern_of(self.opening)
-        if not (opening or tools):  # nothing marks a call, so JSON is one only where there are tools to call
+        if not (opening or tools):  # without a marker, JSON counts as a call only if there are tools
             return text, []
         finder, kept, calls, done = re.compile(opening or r"\A"), [], [], 0
         while found := finder.search(text, done):
@@ -95,7 +98,7 @@ class CallReader:
 
 
 def _syntax_of(one: str, render: Callable[[list[Call]], str]) -> tuple[Syntax, int]:
-    """The syntax of a rendered call, and where that call starts. Some templates name the tool before that too."""
+    """Returns the syntax of a rendered call, and where the call starts. Some templates also name the tool earlier."""
     for brace in re.finditer("{", one):
         with suppress(ValueError):
             found = _JSON.raw_decode(one, brace.start())[0]
@@ -132,7 +135,7 @@ class _JsonObject:
         name, arguments = found.get(self.name_key), found.get(self.arguments_key)
         arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
         if not (isinstance(name, str) and isinstance(arguments, dict)):
-            raise ValueError("the object is no call")
+            raise ValueError("the object is not a call")
         return Call(name, arguments)
 
 
@@ -144,7 +147,7 @@ class _NameThenJson:
 
     def read(self, at: Literals, tools: Tools) -> Call:
         name = _name(at)
-        _pass(at, self.between)
+        _skip_marker(at, self.between)
         return Call(name, _json_object(at))
 
 
@@ -152,7 +155,7 @@ class _NameThenJson:
 class _Python:
     """`f(a='x')`"""
 
-    escapes: bool  # whether the template escapes what a string holds
+    escapes: bool  # whether the template escapes the contents of strings
 
     def read(self, at: Literals, tools: Tools) -> Call:
         name = _name(at)
@@ -183,17 +186,20 @@ class _Gemma:
 
 @dataclass(frozen=True)
 class _Tags:
-    """`<function=f><parameter=a>x</parameter>`. A value has no quotes, so the tool's schema tells if it is a string."""
+    """`<function=f><parameter=a>x</parameter>`.
+
+    Values have no quotes, so the tool's schema decides which are strings.
+    """
 
     after_name: str
     before_key: str
     before_string: str
-    before_other: str  # which differs if the template marks strings itself
+    before_other: str  # differs from `before_string` if the template marks which values are strings
     after_value: str
 
     def read(self, at: Literals, tools: Tools) -> Call:
         call = Call(_name(at), {})
-        _pass(at, self.after_name)
+        _skip_marker(at, self.after_name)
         while position := after_marker(at.text, self.before_key, at.position):
             at.position = position
             key = at.match(re.compile(r'[^<>"\n]+'))
@@ -206,15 +212,15 @@ class _Tags:
         return call
 
     def _text(self, at: Literals, before: str) -> str:
-        """A value, without the white space that the template puts around it, and with its own."""
-        _pass(at, before)
+        """Reads a value. White space that the template adds is removed, and the value's own is kept."""
+        _skip_marker(at, before)
         closing = self.after_value.lstrip()
         end = at.text.index(closing, at.position)
         text, at.position = at.text[at.position : end], end + len(closing)
         return text.removeprefix(before[len(before.rstrip()) :]).removesuffix(self.after_value.removesuffix(closing))
 
 
-def _pass(at: Literals, marker: str) -> None:
+def _skip_marker(at: Literals, marker: str) -> None:
     if (position := after_marker(at.text, marker, at.position)) is None:
         raise ValueError(f"expected {marker}")
     at.position = position
@@ -234,13 +240,13 @@ def _json_object(at: Literals) -> dict[str, Any]:
 
 
 def _types_of(tools: Tools, name: str, key: str) -> list[Any]:
-    """The JSON types that a tool's schema allows for an argument."""
+    """Returns the JSON types that a tool's schema allows for an argument."""
     for tool in tools or ():
-        with suppress(AttributeError, KeyError, TypeError):  # a schema need not tell
+        with suppress(AttributeError, KeyError, TypeError):  # a schema may omit the type
             if (function := tool.get("function", tool))["name"] == name:
                 schema = function["parameters"]["properties"][key]
-                found = [each.get("type") for each in (schema, *schema.get("anyOf", ()), *schema.get("oneOf", ()))]
-                types = [kind for each in found for kind in (each if isinstance(each, list) else [each])]
+                found = [option.get("type") for option in (schema, *schema.get("anyOf", ()), *schema.get("oneOf", ()))]
+                types = [kind for listed in found for kind in (listed if isinstance(listed, list) else [listed])]
                 return [*types, "null"] if schema.get("nullable") else types
     return []
 

@@ -1,4 +1,4 @@
-"""Jinja's sandbox, with limits on time and size, since a model's files may hold any template."""
+"""Jinja's sandbox with limits on time and size, since a downloaded model may contain any template."""
 
 import re
 import time
@@ -12,13 +12,13 @@ from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 MAX_SECONDS, MAX_CHARACTERS = 10, 64 << 20  # for one chat
-_DEADLINE = "the deadline"  # no name that a template can write
+_DEADLINE = "the deadline"  # a template cannot name this variable, since it has a space
 _GROWING = ("center", "indent", "ljust", "rjust", "zfill", "expandtabs", "batch", "slice", "wordwrap", "tojson")
 _HUGE_WIDTH = re.compile(r"[%:][^\s%}a-zA-Z]{0,4}\d{8}")
 
 
 class PastLimit(Exception):
-    """Says which limit a template went past."""
+    """Says which limit a template exceeded."""
 
 
 class Sandbox(ImmutableSandboxedEnvironment):
@@ -41,7 +41,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
 
     def render(self, template: jinja2.Template, variables: dict[str, Any]) -> str:
         variables[_DEADLINE] = time.monotonic() + MAX_SECONDS
-        # `shared` spares Jinja merging in its globals, which takes longer than rendering a short chat.
+        # With `shared`, Jinja skips merging in its globals, which takes longer than rendering a short chat.
         return self.concat(template.root_render_func(template.new_context(variables, shared=True)))
 
     def concat(self, pieces: Iterable[str]) -> str:
@@ -87,7 +87,8 @@ def _within_limits(context: Context, value: Any) -> Any:
 def _checking(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(function)
     def call(*arguments: Any, **named: Any) -> Any:
-        given = [*arguments[hasattr(function, "jinja_pass_arg") :], *named.values()]
+        positional = arguments[1:] if hasattr(function, "jinja_pass_arg") else arguments
+        given = [*positional, *named.values()]
         _require_room(name, *(given[1::-1] if name == "join" else given))
         return function(*arguments, **named)
 
@@ -95,9 +96,9 @@ def _checking(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _require_room(name: str, value: Any, *arguments: Any) -> None:
-    """Refuses a call of a method or a filter whose result would be past the limit."""
+    """Refuses a method or filter call whose result would exceed the size limit."""
     if name in _GROWING:
-        _require_size(max((each for each in arguments if isinstance(each, int)), default=0))
+        _require_size(max((argument for argument in arguments if isinstance(argument, int)), default=0))
     elif name == "replace" and isinstance(value, str) and len(arguments) > 1:
         _require_size(value.count(str(arguments[0])) * _length(arguments[1]))
     elif name == "join" and arguments:

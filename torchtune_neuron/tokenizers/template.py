@@ -49,14 +49,14 @@ class Template:
     ) -> str:
         """Renders a chat.
 
-        With `prompt`, the text ends where the assistant's answer starts. `variables` are one chat's own.
+        With `prompt`, the text ends where the assistant's answer starts. `variables` apply to this chat only.
         """
         if any(len(message) > 2 or message["role"] == "tool" for message in messages):
-            messages = self._in_its_own_form(list(messages))
+            messages = self._in_expected_form(list(messages))
         own = {**(variables or {}), "messages": messages, "add_generation_prompt": prompt}
         return self._render(own | {"tools": tools} if tools else own)
 
-    def _in_its_own_form(self, messages: list[Message]) -> list[Message]:
+    def _in_expected_form(self, messages: list[Message]) -> list[Message]:
         if any(message["role"] == "tool" for message in messages):
             messages = self._result_form.apply(messages)
         if any("tool_calls" in message for message in messages):
@@ -84,14 +84,14 @@ class Template:
     def _render(self, own: dict[str, Any]) -> str:
         try:
             return self._sandbox.render(self._compiled, {"tools": None, **self._variables, **own})
-        except PastLimit as limit:  # no bad row, or on_bad_row=skip would wait as long for each
+        except PastLimit as limit:  # not a TemplateRefusal, or on_bad_row=skip would hit the limit again for every row
             raise UserError(f"The chat template in {self._origin} {limit} for one chat.") from None
         except Exception as error:  # a template can raise anything
             raise TemplateRefusal(f"the chat template refuses it: {error}") from None
 
 
 class _GenerationTag(Extension):
-    """`{% generation %}` marks answers for transformers. Answers are found by position here, so it only renders."""
+    """Renders the body of `{% generation %}`, which marks answers for transformers. We find answers by position."""
 
     tags: ClassVar[set[str]] = {"generation"}  # type: ignore[misc]
 

@@ -14,7 +14,7 @@ _GENERIC_CLASSES = ("PreTrainedTokenizerFast", "TokenizersBackend")
 
 
 def save_tokenizer(tokenizer: Tokenizer, folder: Path, templates: dict[str, str] | None, *, keeps_class: bool) -> None:
-    """Files are copied byte for byte, except those that must change. `templates` replace the tokenizer's own."""
+    """Copies the tokenizer's files byte for byte, except those that must change. `templates` replace its own."""
     source = tokenizer_folder(tokenizer.file)
     for pattern in TOKENIZER_FILES:
         for file in own_files(source, pattern, namesakes=True):
@@ -44,13 +44,14 @@ def save_tokenizer(tokenizer: Tokenizer, folder: Path, templates: dict[str, str]
 
 
 def _with_generic_class(settings: dict[str, Any]) -> dict[str, Any]:
-    """Has transformers read tokenizer.json as it is written, as training did.
+    """Names a generic tokenizer class, so that transformers reads tokenizer.json exactly as training did.
 
-    Given a family's class, transformers 5 takes only the vocabulary from the file, and may split text otherwise.
+    Given a family's class, transformers 5 takes only the vocabulary from the file, and may split text differently.
     """
     if (name := str(settings.get("tokenizer_class"))) in _GENERIC_CLASSES:
         return settings
-    defaults: dict[str, Any] = {"model_input_names": ["input_ids", "attention_mask"]}  # which the class would give
+    # What the family's class would set.
+    defaults: dict[str, Any] = {"model_input_names": ["input_ids", "attention_mask"]}
     if name.startswith(("Llama", "CodeLlama", "Gemma")):
         defaults["padding_side"] = "left"
     kept = {key: value for key, value in settings.items() if key != "auto_map"}

@@ -1,4 +1,4 @@
-"""The form in which a chat template wants a tool call. DeepSeek's want its arguments as text, or null content."""
+"""Finds how a chat template expects tool calls to be passed. DeepSeek's need arguments as text, or null content."""
 
 import json
 from collections.abc import Callable
@@ -9,11 +9,11 @@ _NAME, _ARGUMENTS = "Zq7nameZq7", {"Zq7keyZq7": "Zq7valueZq7"}
 
 
 class ParsedArguments(dict[str, Any]):
-    """Arguments that a row gave as JSON text. A template that wants text gets it as it was written."""
+    """Arguments that a row gave as JSON text. A template that expects text gets the original text."""
 
     def __init__(self, values: dict[str, Any], text: str) -> None:
         super().__init__(values)
-        self._text = text  # the sandbox hides such a name, so it cannot shadow an argument's
+        self._text = text  # the sandbox hides names with a leading underscore, so this cannot shadow an argument
 
 
 class CallForm(NamedTuple):
@@ -28,7 +28,7 @@ class CallForm(NamedTuple):
 
 
 def find_call_form(render: Callable[[list[dict[str, Any]]], str], refusal: type[Exception]) -> CallForm:
-    """The first form in which `render` writes a call whole. The usual one, if there is none."""
+    """Returns the first form with which `render` writes a complete call, or the usual form if none works."""
     call = {"id": "abcdefghi", "type": "function", "function": {"name": _NAME, "arguments": _ARGUMENTS}}
     question, answer = {"role": "user", "content": "Hello"}, {"role": "assistant", "content": "", "tool_calls": [call]}
     for form in (CallForm(as_text, null) for null in (False, True) for as_text in (False, True)):

@@ -73,7 +73,7 @@ def test_a_doubtful_file_is_refused_by_name(tmp_path, sure, doubtful):
         ("a.jsonl b.jsonl", "a.jsonl b.jsonl", "a.jsonl b.jsonl"),
     ],
 )
-def test_held_out_data_is_a_folders_held_out_split(tmp_path, names, for_validation, for_scoring):
+def test_validation_and_scoring_choose_a_folders_held_out_split(tmp_path, names, for_validation, for_scoring):
     assert chosen(tmp_path, names, held_out=True) == for_validation
     assert chosen(tmp_path, names, "[:5]", held_out=True, to_score=True) == for_scoring
 
@@ -98,7 +98,7 @@ def test_a_folder_with_only_a_training_split_is_held_out_only_on_purpose(tmp_pat
 
 
 @pytest.mark.parametrize("kind", ["saved", "hub", "hub stream"])
-def test_held_out_data_is_a_datasets_held_out_split(tmp_path, monkeypatch, caplog, kind):
+def test_validation_and_scoring_choose_a_datasets_held_out_split(tmp_path, monkeypatch, caplog, kind):
     caplog.set_level(logging.INFO, "torchtune_neuron")
     load = datasets.load_dataset
     monkeypatch.setattr("torchtune_neuron.data.readers.arrow_source._hub_revision", lambda name: None)
@@ -128,10 +128,13 @@ def test_held_out_data_is_a_datasets_held_out_split(tmp_path, monkeypatch, caplo
 
 
 @pytest.mark.parametrize("is_saved", [False, True])
-def test_a_fingerprint_follows_the_content_alone(tmp_path, is_saved):
+def test_a_fingerprint_depends_only_on_the_content(tmp_path, is_saved):
     def written(name, text):
         rows = datasets.Dataset.from_list([{"text": text}])
-        rows.save_to_disk(tmp_path / name) if is_saved else rows.to_json(tmp_path / name / "rows.jsonl")
+        if is_saved:
+            rows.save_to_disk(tmp_path / name)
+        else:
+            rows.to_json(tmp_path / name / "rows.jsonl")
         return tmp_path / name
 
     folders = written("a", "red"), shutil.copytree(tmp_path / "a", tmp_path / "moved"), written("b", "tan")

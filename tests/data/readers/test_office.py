@@ -1,4 +1,4 @@
-"""Workbooks, encodings, `dataset.format`, and what `tune data` warns of."""
+"""Workbooks, encodings, `dataset.format`, and the warnings of `tune data`."""
 
 import datetime
 import re
@@ -90,7 +90,7 @@ def test_a_cell_without_a_value_spoils_its_row_only_if_it_is_used(read, tmp_path
     file = workbook(tmp_path / "rows.xlsx", Data=[HEADER, [cell, *ROWS[0][1:]]])
     assert read(file, format=FORMAT) == SHOWN[:1]
     for options in ({"format": FORMAT | {"completion": "{ID}"}}, {"columns": {"prompt": "Body", "completion": "ID"}}):
-        with pytest.raises(UserError, match=f"sheet 'Data', row 2: 'ID' holds {message}"):
+        with pytest.raises(UserError, match=f"sheet 'Data', row 2: 'ID' contains {message}"):
             read(file, **options)
 
 
@@ -107,7 +107,7 @@ def test_a_cell_without_a_value_spoils_its_row_only_if_it_is_used(read, tmp_path
         ({"format": {"prompt": "{Body}"}}, "needs prompt and completion"),
     ],
 )
-def test_a_mistake_is_named(read, tmp_path, options, message):
+def test_a_wrong_sheet_or_format_option_is_explained(read, tmp_path, options, message):
     file = workbook(tmp_path / "rows.xlsx", Train=[HEADER, *ROWS], Test=[HEADER, ROWS[1]])
     assert read(file, format=FORMAT, sheet="test") == SHOWN[1:]
     with pytest.raises(UserError, match=message):
@@ -116,7 +116,7 @@ def test_a_mistake_is_named(read, tmp_path, options, message):
 
 def test_a_damaged_workbook_is_refused(read, tmp_path):
     (tmp_path / "rows.xlsx").write_text("prompt,answer\nred,cat\n")
-    with pytest.raises(UserError, match="not a whole Excel workbook"):
+    with pytest.raises(UserError, match="not a valid Excel workbook"):
         read(tmp_path / "rows.xlsx")
 
 
@@ -156,7 +156,7 @@ def test_the_suggested_mapping_works(model_of, chats, tmp_path, capsys, key, con
     assert (expected in shown and "[[cat<" in shown) if key == "dataset" else "samples are for validation" in shown
 
 
-def test_labels_beside_plain_text_are_not_dropped_without_a_word(model_of, tmp_path, capsys):
+def test_a_label_column_next_to_plain_text_is_not_silently_ignored(model_of, tmp_path, capsys):
     (file := tmp_path / "rows.csv").write_text("text,category\nblue bird,cat\n")
     with pytest.raises(SystemExit):
         main(words := ["data", *overrides({"model": model_of(), "dataset": file})])
@@ -183,7 +183,7 @@ def test_tune_data_warns_of_what_spoils_a_result(model_of, tmp_path, capsys):
     assert not warnings(*clean)
     assert "1 of 13 samples are duplicates (first: row 12 repeats row 3)" in warnings(*clean, clean[3])
     assert "'cat' in row 0, and 'dog' in row 12" in warnings(*clean, ("red", "dog"))
-    assert "'cat' is that of 86%" in warnings(*clean, *((str(number), "cat") for number in range(30)))
+    assert "'cat' is in 86%" in warnings(*clean, *((str(number), "cat") for number in range(30)))
     assert "'cat' and 'Cat'" in warnings(*clean, ("1", "Cat"))
 
 

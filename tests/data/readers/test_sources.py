@@ -1,4 +1,4 @@
-"""Files as people save them give what a clean one gives, or a message that names the cause."""
+"""Files as people really save them give the same rows as a clean file, or an error that names the cause."""
 
 import csv
 import gzip
@@ -76,7 +76,6 @@ VARIANTS = {
 
 @pytest.mark.parametrize("name", VARIANTS)
 def test_a_file_gives_the_clean_result(texts, tmp_path, name):
-    """Failures 40 and 42."""
     content = VARIANTS[name].encode()
     (tmp_path / name).write_bytes(gzip.compress(content) if name.endswith(".gz") else content)
     assert texts(tmp_path / name) == CLEAN
@@ -123,7 +122,7 @@ def test_rows_can_come_from_code(texts):
 
 
 def test_text_is_split_so_that_each_token_is_predicted_once(model_of, tmp_path):
-    """Failure 6: one BOS and one EOS, whether or not the text has them."""
+    """The text gets one BOS and one EOS, even though it already has them."""
     text = " ".join(tiny.WORDS * 9)
     (tmp_path / "a.txt").write_text(f"<bos>{text}<eos>")
     job = prepared(model=model_of(), dataset=tmp_path / "a.txt", max_seq_len=25)
@@ -164,10 +163,10 @@ BROKEN = {
         for orient in ("columns", "index", "split", "table")
     },
     "j.jsonl": ("\n", "holds no rows"),
-    "k.jsonl.gz": (gzip.compress(JSONL.encode())[:-9], "not a whole gzip file"),
-    "l.parquet": (b"PAR1", "not a whole Parquet file"),
-    "m.xlsx": (b"PK", "not a whole Excel workbook"),
-    "m.ods": (b"PK", "Cannot tell the format"),
+    "k.jsonl.gz": (gzip.compress(JSONL.encode())[:-9], "not a valid gzip file"),
+    "l.parquet": (b"PAR1", "not a valid Parquet file"),
+    "m.xlsx": (b"PK", "not a valid Excel workbook"),
+    "m.ods": (b"PK", "Cannot detect the format"),
     "n.jsonl": ('{"text": "a", "x": ' + "[" * 100 + "]" * 100 + "}", "nested deeper than the limit of 64"),
     "o.jsonl": ('{"text": ' + "[" * 1_000_000, "nested deeper"),
     "p.jsonl": ('{"input_ids": [1, 2, 9999]}', "9999 is outside the vocabulary"),
@@ -177,7 +176,6 @@ BROKEN = {
 
 @pytest.mark.parametrize("name", BROKEN)
 def test_a_broken_file_names_its_line_and_cause(texts, tmp_path, name):
-    """Failure 40."""
     content, message = BROKEN[name]
     (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
     with pytest.raises(UserError, match=message):
@@ -198,7 +196,7 @@ def test_broken_rows_can_be_skipped_up_to_a_share(texts, tmp_path, caplog):
         texts(tmp_path / "a.jsonl", on_bad_row="skip", max_lost_share=0.2)
 
 
-def test_rows_are_tokenized_once_even_by_rival_runs_and_never_served_stale(texts, tmp_path, monkeypatch):
+def test_concurrent_runs_tokenize_once_and_never_get_stale_tokens(texts, tmp_path, monkeypatch):
     file, calls, write = tmp_path / "a.jsonl", [], encoding.Encoder.write
     monkeypatch.setattr(encoding.Encoder, "write", lambda *arguments: calls.append(write(*arguments)))
     file.write_text(JSONL)
@@ -231,10 +229,10 @@ def test_mixtures_validation_and_order(model_of, chats, tmp_path):
     assert [index for batch in in_order for index in batch.samples] == list(range(22))
 
 
-def test_every_line_that_is_no_row_is_counted(texts, tmp_path, caplog):
+def test_every_skipped_line_is_counted(texts, tmp_path, caplog):
     (tmp_path / "a.csv").write_text("Tickets\nof March\n" + table() + table())
     assert texts(tmp_path / "a.csv") == CLEAN * 2
-    assert "2 rows skipped: it lies above the header" in caplog.text
+    assert "2 rows skipped: it is above the header" in caplog.text
     assert "1 row skipped: it repeats the header" in caplog.text
 
 
@@ -245,7 +243,7 @@ def test_a_folder_leaves_out_only_its_notes(texts, tmp_path, caplog):
     for name in ("README.md", "LICENSE-MIT.txt", "licence.txt", "notes.txt"):
         (tmp_path / name).write_text("no data")
     assert texts(tmp_path) == CLEAN
-    assert "not taken for data: LICENSE-MIT.txt, README.md, licence.txt, notes.txt" in caplog.text
+    assert "not read as data: LICENSE-MIT.txt, README.md, licence.txt, notes.txt" in caplog.text
 
 
 def test_a_mapped_column_must_be_in_some_row(texts, tmp_path):

@@ -41,19 +41,19 @@ def exchanges(*pairs):
         [("red", '"'), ("blue", '"'), ('a 5" nail', "no")],
     ],
 )
-def test_quotes_are_text_where_no_program_that_quotes_wrote_the_file(read, pairs, separator):
+def test_quotes_are_text_in_a_file_that_was_written_without_quoting(read, pairs, separator):
     content = "".join(separator.join(row) + "\n" for row in [("prompt", "answer"), *pairs])
     assert read("rows.tsv", content) == exchanges(*pairs)
 
 
 @pytest.mark.parametrize("name", ["rows.tsv", "rows.txt"])
 @pytest.mark.parametrize("cell", ['"Ripe" means soft', "two\nlines", "a\ttab", '"', "a\n\nb\n"])
-def test_the_quoting_of_pandas_holds(read, name, cell):
+def test_a_file_that_pandas_quoted_is_read_with_quoting(read, name, cell):
     written = exchanges((cell, "yes"), ("red", cell))
     assert read(name, pandas.DataFrame(written).to_csv(sep="\t", index=False)) == written
 
 
-def test_a_file_that_reads_both_ways_is_refused_until_a_key_says_which(read):
+def test_ambiguous_quoting_is_refused_until_the_option_is_set(read):
     content = HEADER + 'red\tno\n"Opened\tyes\na 5"\tno\n'
     with pytest.raises(UserError, match=r"line 3 opens a quote.* 2 rows .* 3 if .*dataset\.quoting"):
         read("rows.tsv", content)
@@ -143,7 +143,7 @@ def test_a_repeated_header_may_rename_columns(read, first, second, is_header):
     assert len(read("rows.csv", f"{first}\n1,red,cat\n{second}\n2,blue,dog\n")) == (2 if is_header else 3)
 
 
-def test_a_txt_table_without_known_columns_is_refused_until_a_key_says_what_it_is(read):
+def test_a_txt_table_with_unknown_columns_is_refused_until_they_are_mapped(read):
     content = "Ask\tReply\nred\tcat\nblue\tdog\n"
     with pytest.raises(UserError, match=r"looks like a table.*columns\.text=text"):
         read("rows.txt", content)
@@ -160,7 +160,7 @@ def test_a_txt_table_without_known_columns_is_refused_until_a_key_says_what_it_i
         'id,answer,prompt\n7,dog,"blue, green"\n',
     ],
 )
-def test_a_repeated_header_is_no_row_and_names_the_columns_below_it(read, second):
+def test_a_repeated_header_is_skipped_and_names_the_columns_below_it(read, second):
     found = read("rows.csv", f"prompt,answer\nred,cat\n{second}")
     assert [{name: row[name] for name in ROWS[0]} for row in found] == ROWS
 

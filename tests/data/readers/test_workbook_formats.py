@@ -1,4 +1,4 @@
-"""A workbook is read as it looks: its number formats, its hidden rows and its notes."""
+"""A workbook is read as Excel displays it, with its number formats, hidden rows and notes."""
 
 import datetime
 import tracemalloc
@@ -94,7 +94,7 @@ def test_a_note_in_the_last_column_costs_no_memory_for_the_columns_between(tmp_p
 
 
 @pytest.mark.parametrize("again", [["Body", "Team"], ["TEAM", "body"]])
-def test_notes_above_a_named_header_and_its_repeats_are_no_rows(tmp_path, again):
+def test_notes_above_a_named_header_and_its_repeats_are_skipped(tmp_path, again):
     last = ["blue", "dog"] if again[0] == "Body" else ["dog", "blue"]
     rows = [["Exported by", "Somebody"], ["On", "Monday"], ["Body", "Team"], ["red", "cat"], again, last]
     found = read(workbook(tmp_path / "rows.xlsx", Data=rows), format={"prompt": "{Body}", "completion": "{Team}"})

@@ -1,4 +1,4 @@
-"""Rows from the Hub or from a saved dataset, through `datasets`."""
+"""Reads rows from the Hub or from a saved dataset, through `datasets`."""
 
 import hashlib
 import re
@@ -14,14 +14,14 @@ import numpy as np
 from torchtune_neuron.config.schema import DatasetSection
 from torchtune_neuron.data.readers.csv_header import HeaderTest
 from torchtune_neuron.data.readers.rows import Row, Skip
-from torchtune_neuron.data.readers.splits import HeldOut, rows_within, sliced_split
+from torchtune_neuron.data.readers.splits import HeldOut, row_bounds, rows_within, sliced_split
 from torchtune_neuron.utils.console import log
 from torchtune_neuron.utils.errors import DatasetHubError, TuneError, UserError
 from torchtune_neuron.utils.hub import hub_remedy
 
-# A shuffled stream takes turns between several of its files. A stored place counts on these numbers.
-_OPEN_SHARDS, _ROWS_A_TURN = 8, 1000
-_STREAM_MARK_ROWS = 1024  # of a saved dataset that is streamed, that tell it from another
+# A shuffled stream alternates between several of its files. Stored positions depend on these numbers.
+_OPEN_SHARDS, _ROWS_PER_TURN = 8, 1000
+_FINGERPRINT_ROWS = 1024  # how many rows are hashed when a saved dataset is streamed
 
 
 class ArrowSource:
@@ -34,7 +34,7 @@ class ArrowSource:
 
         self._name, self.revision = str(section.source), section.revision
         self._section, self._is_saved = section, folder is not None
-        self._is_streamed = section.streaming and not folder  # a saved one is memory-mapped as it is
+        self._is_streamed = section.streaming and not folder  # a saved dataset is memory-mapped instead
         split, self._bounds = (section.split or "").strip(), []
         if self._is_streamed:
             split, *self._bounds = sliced_split(section)
@@ -69,7 +69,7 @@ class ArrowSource:
 
     def fingerprint(self) -> str:
         is_pinned = not self._is_saved and re.fullmatch("[0-9a-f]{40}", self.revision or "")
-        if self._is_streamed or (is_pinned and not self._section.load_options):  # a commit stands for its content
+        if self._is_streamed or (is_pinned and not self._section.load_options):  # the commit identifies the content
             options = {name: value for name, value in self._section.load_options.items() if name != "token"}
             named = (self._name, self.revision, self._section.name, self._split, sorted(options.items()))
             return hashlib.sha256(repr(named).encode()).hexdigest()
@@ -78,7 +78,7 @@ class ArrowSource:
     @cached_property
     def _digest_of_rows(self) -> str:
         digest = hashlib.sha256(f"{len(self._table)}:".encode())
-        for batch in self._table.with_format("arrow").iter(_STREAM_MARK_ROWS):
+        for batch in self._table.with_format("arrow").iter(_FINGERPRINT_ROWS):
             digest.update(repr(batch.to_pydict()).encode())
             if self._section.streaming:
                 break
@@ -87,10 +87,12 @@ class ArrowSource:
     def rows(self, is_header: HeaderTest, skip: Skip) -> Iterator[tuple[int, Row]]:
         rows = enumerate(_in_turns(shard.with_format(None) for shard in self._shards))
         try:
-            for number, row in islice(rows, *(each and int(each) for each in self._bounds or [None])):
+            for number, row in islice(rows, *row_bounds(self._bounds)):
                 yield number, Row(f"{self._name}, row {number}", without_nulls(row))
-        except Exception as error:  # of its reader or its HTTP client, whose text may quote a token
-            raise TuneError(f"Reading {self._name} failed ({type(error).__name__}). Resume to go on.") from None
+        except Exception as error:  # the error's text is not shown, since it may quote an access token
+            raise TuneError(
+                f"Reading {self._name} failed ({type(error).__name__}). Resume the run to continue."
+            ) from None
 
     def estimated_rows(self, is_header: HeaderTest) -> float | None:
         if not self._is_streamed:
@@ -99,27 +101,28 @@ class ArrowSource:
         return rows_within(known.num_examples, self._bounds) if known and known.num_examples else None
 
     def shuffle_parts(self, seed: int) -> None:
-        """Changes the order of the files, unless a slice counts on it."""
+        """Shuffles the order of the files, unless the split has a slice, which depends on that order."""
         if self._is_streamed and not any(self._bounds):
             count = self._table.num_shards
             self._shards = [
-                self._table.shard(count, int(each)) for each in np.random.RandomState(seed).permutation(count)
+                self._table.shard(count, int(index)) for index in np.random.RandomState(seed).permutation(count)
             ]
 
     def shuffle_through_datasets(self, seed: int) -> None:
-        """The library's own order, which a stored place that names no order counts on."""
+        """Shuffles the files with `datasets`, as is needed to resume from a position that has no `order`."""
         if self._is_streamed and not any(self._bounds):
             self._shards = [self._table.shuffle(seed, buffer_size=1)]
 
 
 def _in_turns(shards: Iterator[Iterable[Any]]) -> Iterator[Any]:
+    """Yields the rows of several shards, alternating between them in blocks."""
     opened = deque(map(iter, islice(shards, _OPEN_SHARDS)))
     while opened:
         shard, taken = opened.popleft(), 0
-        for row in islice(shard, _ROWS_A_TURN):
+        for row in islice(shard, _ROWS_PER_TURN):
             taken += 1
             yield row
-        opened.extend([shard] if taken == _ROWS_A_TURN else map(iter, islice(shards, 1)))
+        opened.extend([shard] if taken == _ROWS_PER_TURN else map(iter, islice(shards, 1)))
 
 
 def _hub_revision(name: str) -> str | None:
@@ -127,7 +130,7 @@ def _hub_revision(name: str) -> str | None:
 
     try:
         return huggingface_hub.dataset_info(name).sha
-    except Exception:  # offline, `datasets` may still have it; if not, its error is the one to show
+    except Exception:  # offline, `datasets` may have a cached copy; if not, it raises a better error
         return None
 
 
@@ -135,14 +138,14 @@ def _saved_split(saved: Any, split: str) -> Any:
     import datasets
 
     tables = saved if isinstance(saved, dict) else {"train": saved}
-    ranges = datasets.ReadInstruction.from_spec(split).to_absolute({name: len(each) for name, each in tables.items()})
-    return datasets.concatenate_datasets([tables[each.splitname].select(range(each.from_, each.to)) for each in ranges])
+    ranges = datasets.ReadInstruction.from_spec(split).to_absolute({name: len(table) for name, table in tables.items()})
+    return datasets.concatenate_datasets([tables[part.splitname].select(range(part.from_, part.to)) for part in ranges])
 
 
 def without_nulls(value: Any) -> Any:
     """Removes null fields at any depth.
 
-    Arrow gives every object the keys of all the others, as nulls, and they would reach the prompt.
+    Arrow gives every object in a column the keys of all the others, as nulls, which would otherwise reach the prompt.
     """
     if isinstance(value, dict):
         return {key: without_nulls(item) for key, item in value.items() if item is not None}

@@ -1,4 +1,4 @@
-"""CSV and TSV. Every cell stays text."""
+"""Reads CSV and TSV files. Every cell stays text."""
 
 import csv
 import math
@@ -12,7 +12,7 @@ from torchtune_neuron.data.readers.quoting import is_quoted
 from torchtune_neuron.data.readers.rows import MAX_ROW_CHARACTERS, TOO_LARGE, BadRow, FileOptions, Row, Skip, open_text
 from torchtune_neuron.utils.errors import UserError
 
-_STREAM_CHARACTERS_JUDGED = 1 << 25  # a stream's quoting is told from its start
+_STREAM_CHARACTERS_EXAMINED = 1 << 25  # a stream's quoting is detected from its start
 _LONGEST_HEADER = 100_000
 
 
@@ -31,17 +31,19 @@ def csv_rows(path: Path, is_header: HeaderTest, skip: Skip, options: FileOptions
             above, separator, names = find_header(first_lines, is_header, options.names_columns)
             if len(names) == 1 and path.name.lower().removesuffix(".gz").endswith(".tsv"):
                 separator = "\t"
-            # A space after a separator is part of a cell's text, unless the header is typed that way too.
+            # A space after a separator is part of the cell's text, unless the header has such spaces too.
             is_spaced = any(f"{separator} " in line for line in first_lines[above : above + 1])
             quoting = options.quoting
             if quoting is None:
-                judged = _STREAM_CHARACTERS_JUDGED if options.is_streamed else math.inf
-                quoting = separator in ",;" or is_quoted(lambda: lines(above), separator, is_spaced, above + 1, judged)
+                max_characters = _STREAM_CHARACTERS_EXAMINED if options.is_streamed else math.inf
+                quoting = separator in ",;" or is_quoted(
+                    lambda: lines(above), separator, is_spaced, above + 1, max_characters
+                )
         except BadRow as problem:
             raise UserError(f"{path}: {problem}.") from None
         for number, line in enumerate(first_lines[:above], 1):
             if line.strip(f"{separator} \t\n") and not line.lower().startswith("sep="):
-                skip("it lies above the header", f"{path}, line {number}")
+                skip("it is above the header", f"{path}, line {number}")
         reader = csv.reader(
             lines(above),
             delimiter=separator,
@@ -73,7 +75,7 @@ def csv_rows(path: Path, is_header: HeaderTest, skip: Skip, options: FileOptions
 def _named(columns: Columns, cells: list[str], separator: str) -> dict[str, str] | BadRow:
     if "".join(cells[columns.width :]).strip():
         return BadRow(
-            f"{len(cells)} cells under {columns.width} columns. Put quotes around text that holds {separator!r}"
+            f"{len(cells)} cells under {columns.width} columns. Put quotes around text that contains {separator!r}"
         )
     if sum(map(len, cells)) > MAX_ROW_CHARACTERS:
         return BadRow(TOO_LARGE)

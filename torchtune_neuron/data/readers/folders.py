@@ -1,4 +1,4 @@
-"""Which of a folder's files are the wanted data. What is plainly not is left out, and doubt is refused."""
+"""Chooses a folder's data files. Files that are clearly not wanted are left out, and doubtful ones are an error."""
 
 import glob
 import json
@@ -18,14 +18,15 @@ FORMATS = {
     ".jsonl": "json", ".json": "json", ".ndjson": "json", ".csv": "csv", ".tsv": "csv", ".txt": "text",
     ".text": "text", ".md": "text", ".parquet": "parquet", ".xlsx": "xlsx", ".xlsm": "xlsx",
 }  # fmt: skip
-OFFICE_LOCK = "~$"  # starts the name of the file that marks a workbook as open
+OFFICE_LOCK = "~$"  # the prefix of the lock file that Excel creates for an open workbook
 _UNREADABLE_DATA = re.compile(r".*\.(xls|xlsb|ods|numbers|arrow|feather|(jsonl?|[ct]sv|txt)\.(zstd?|bz2|xz|zip))", re.I)
 _SUFFIXES = re.compile(r"\.\w+(\.(gz|zstd?|bz2|xz|zip))?$", re.I)
 # README.md, LICENSE-MIT.txt and readme.zh.md, but not license_questions.txt.
 _NEVER_DATA = re.compile(
     r"((README|LICEN[CS]E).*|(?i:readme|licen[cs]e)(\.\w+)?)\.(?i:md|txt|text)|dataset_infos?\.json"
 )
-# A text file of such a name is a note beside tables or a named training split. Among other documents it is one of them.
+# A text file with such a name is a note if the folder has tables or a named training split. Among other documents it is
+# data.
 _NOTE = re.compile(
     r"notes?|todo|about|info|description|change(s|log)|citation|authors|contributing|notice|copying|requirements"
     r"|data ?sheet|(dataset|data) card|read ?me"
@@ -42,10 +43,10 @@ _FILLERS = {"set", "data", "dataset", "split", "part", "shard", "chunk", "of", "
 
 
 class _Name(NamedTuple):
-    """What a file's path says about its split."""
+    """The split that a file's path indicates."""
 
-    split: str | None = None  # the word for it
-    is_plain: bool = False  # as in test.jsonl, and unlike blood_test.jsonl
+    split: str | None = None  # the word in the path, such as "dev"
+    is_certain: bool = False  # true for test.jsonl, and false for the ambiguous blood_test.jsonl
 
 
 def format_of(path: Path) -> str | None:
@@ -53,7 +54,7 @@ def format_of(path: Path) -> str | None:
 
 
 def files_of_split(folder: Path, split: str, held_out: HeldOut | None) -> list[Path]:
-    """The files of a split. Without its name, those for training, or with `held_out` those for that purpose."""
+    """Returns the files of a split. If `split` is empty, it is the training split, or the best one for `held_out`."""
     files = [
         file.relative_to(folder)
         for file in sorted(folder.rglob("*"))
@@ -69,9 +70,9 @@ def files_of_split(folder: Path, split: str, held_out: HeldOut | None) -> list[P
     if held_out and split:
         log.info(f"{folder}: using split '{split}': {_listed(kept)}")
     if others := sorted(set(names).difference(chosen)):
-        log.info(f"{folder}: these are not of split '{split or 'train'}', and are left out: {_listed(others)}")
+        log.info(f"{folder}: these files are not in split '{split or 'train'}', and are left out: {_listed(others)}")
     if others := sorted(set(files).difference(others, kept)):
-        log.info(f"{folder}: these are not taken for data: {_listed(others)}")
+        log.info(f"{folder}: these files are not read as data: {_listed(others)}")
     return [folder / file for file in kept]
 
 
@@ -93,7 +94,7 @@ def _stem(file: Path) -> str:
 
 
 def _words(name: str) -> list[str]:
-    """The words of a name, without numbers, a shard's hash, and words such as `set` that tell nothing."""
+    """Returns the words of a name, without numbers, a shard's hash, or filler words such as `set`."""
     name = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", re.sub(r"-\d+-of-\d+.*", "", name)).lower()
     spaced = re.sub(r"\b(hold|held) out\b", r"\1out", " ".join(re.findall(r"[^\W\d_]+", name)))
     return [word for word in _JOINED.sub(r"\1", spaced).split() if word not in _FILLERS]
@@ -119,8 +120,8 @@ def _names(files: list[Path]) -> dict[Path, _Name]:
         for word, rest in mentions[file]:
             counterparts[rest].add(word)
     table_names = {tuple(parts[file][-1]) for file in files if format_of(file) != "text"}
-    mentions_training = any(part[-1:] == ["train"] for each in parts.values() for part in each)
-    has_training = any(part == ["train"] for each in parts.values() for part in each)
+    mentions_training = any(part[-1:] == ["train"] for path_words in parts.values() for part in path_words)
+    has_training = any(part == ["train"] for path_words in parts.values() for part in path_words)
 
     def name_of(file: Path) -> _Name:
         is_document = format_of(file) == "text"
@@ -136,33 +137,38 @@ def _names(files: list[Path]) -> dict[Path, _Name]:
         for part in filter(None, reversed(parts[file])):
             if part[0] in _SPLIT_WORDS and has_training:  # such as validation_matched
                 return _Name(part[0], True)
-            # In the middle of a name, or in a document's, the word is its subject: blood_test_faq.
+            # In the middle of a name, or in a document's name, the word is the file's subject: blood_test_faq.
             if not is_document and (ends := [word for word in (part[-1], part[0]) if word in _SPLIT_WORDS]):
                 return _Name(ends[0])
-        # Beside a file for training, it may mark a split wherever it stands.
+        # Next to a training file, the word may indicate a split wherever it appears in the name.
         return _Name(mentions[file][0][0]) if mentions_training and mentions[file] else _Name()
 
     return {file: name_of(file) for file in files}
 
 
 def _splits(folder: Path, names: dict[Path, _Name]) -> list[str]:
-    """The splits that held-out data may be chosen from. A doubtful name counts where no plain one is held out."""
-    plain = {name.split for name in names.values() if name.split and name.is_plain}
+    """Returns the splits from which to choose held-out data.
+
+    An ambiguous file name counts only if no file is clearly named as a held-out split.
+    """
+    plain = {name.split for name in names.values() if name.split and name.is_certain}
     if plain.difference(TRAINING):
         return sorted(plain)
     doubtful = [file for file, name in names.items() if name.split not in (None, *TRAINING)]
     if doubtful and any(name.split is None for name in names.values()):
-        raise _doubt(folder, doubtful, "may or may not be the held-out split", [])
+        raise _ambiguity_error(folder, doubtful, "may or may not be the held-out split", [])
     return sorted({name.split for name in names.values() if name.split})
 
 
 def _for_training(folder: Path, names: dict[Path, _Name]) -> list[Path]:
     named = [file for file, name in names.items() if name.split in TRAINING]
     unnamed = [file for file, name in names.items() if name.split is None]
-    if doubtful := [file for file, name in names.items() if name.split not in (None, *TRAINING) and not name.is_plain]:
-        raise _doubt(folder, doubtful, "may be training data, or another split", named + unnamed)
-    if unnamed and any(names[file].is_plain for file in named):
-        raise _doubt(folder, unnamed, f"may or may not be training data, beside {named[0]}", named)
+    if doubtful := [
+        file for file, name in names.items() if name.split not in (None, *TRAINING) and not name.is_certain
+    ]:
+        raise _ambiguity_error(folder, doubtful, "may be training data, or another split", named + unnamed)
+    if unnamed and any(names[file].is_certain for file in named):
+        raise _ambiguity_error(folder, unnamed, f"may or may not be training data, beside {named[0]}", named)
     if names and not named + unnamed:
         raise UserError(f"{folder} has no training split, only {_listed(names)}. Name a file, or set dataset.split.")
     return sorted(named + unnamed)
@@ -172,41 +178,43 @@ def _of_named_split(folder: Path, names: dict[Path, _Name], split: str) -> list[
     synonyms = next((words for words in (VALIDATION, TEST) if split in words), ())
     for word in (split, *synonyms):
         if found := [file for file, name in names.items() if name.split == word]:
-            return [file for file in found if names[file].is_plain] or found
+            return [file for file in found if names[file].is_certain] or found
     wanted = _words(split)
     if wanted and (found := [file for file in names if wanted in map(_words, (*file.parts[:-1], _stem(file)))]):
         return found
-    raise UserError(f"{folder} has no files of split '{split}'. It holds: {_listed(names) or 'no data files'}.")
+    raise UserError(f"{folder} has no files of split '{split}'. It contains: {_listed(names) or 'no data files'}.")
 
 
 def _without_copies(folder: Path, files: list[Path]) -> list[Path]:
-    """Leaves out a workbook beside its own export. Refuses files that would repeat or spoil the others."""
+    """Leaves out a workbook that is next to its own export. Refuses files that may be duplicates or may not be data."""
     exports = {_stem(file).lower() for file in files if format_of(file) in ("json", "csv", "parquet")}
     files = [file for file in files if format_of(file) not in (None, "xlsx") or _stem(file).lower() not in exports]
     kinds = {file: format_of(file) for file in files}
     tables = [file for file in files if kinds[file] in ("json", "csv", "parquet")]
     books = [file for file in files if kinds[file] == "xlsx"]
     if unreadable := [file for file in files if not kinds[file]]:
-        raise _doubt(folder, unreadable, f"may be data, but not in a format of {', '.join(FORMATS)}", tables + books)
+        raise _ambiguity_error(
+            folder, unreadable, f"may be data, but only these formats are read: {', '.join(FORMATS)}", tables + books
+        )
     if (tables or books) and (documents := [file for file in files if kinds[file] == "text"]):
-        raise _doubt(folder, documents, "may be notes, or text to train on", tables + books)
+        raise _ambiguity_error(folder, documents, "may be notes, or text to train on", tables + books)
     if tables and books:
-        raise _doubt(folder, books, f"may hold more rows, or the same ones as {tables[0]}", tables)
+        raise _ambiguity_error(folder, books, f"may contain more rows, or the same ones as {tables[0]}", tables)
     first_named: dict[Path, Path] = {}
     for file in tables:
         if (first := first_named.setdefault(file.with_name(_stem(file)), file)) != file:
-            raise _doubt(folder, [file], f"may hold the same rows as {first}", [first])
+            raise _ambiguity_error(folder, [file], f"may contain the same rows as {first}", [first])
     return files
 
 
-def _doubt(folder: Path, doubtful: list[Path], why: str, sure: list[Path]) -> UserError:
+def _ambiguity_error(folder: Path, doubtful: list[Path], why: str, sure: list[Path]) -> UserError:
     example = (sure or doubtful)[0]
     pattern = str(folder / example)
     if len(sure) > 1:
         pattern = f"{glob.escape(str(folder / example.parent))}/*{example.name.removeprefix(_stem(example))}"
     return UserError(
-        f"{folder}: {_listed(doubtful)} {why}. Move out what is not wanted, or name the files to read in place of the "
-        f"folder: one file, a list, or a pattern. For example: {shlex.quote(pattern)}"
+        f"{folder}: {_listed(doubtful)} {why}. Move the unwanted files out, or give a file, a list or a pattern "
+        f"instead of the folder. For example: {shlex.quote(pattern)}"
     )
 
 

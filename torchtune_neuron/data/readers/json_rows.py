@@ -1,4 +1,4 @@
-"""JSONL and JSON arrays, read a row at a time and with no guessing of types."""
+"""Reads JSONL files and JSON arrays one row at a time. Values keep their JSON types."""
 
 import json
 import re
@@ -31,24 +31,24 @@ def json_rows(path: Path, encoding: str | None = None) -> Iterator[Row]:
     first = list(islice(rows, 2))
     for row in chain(first, rows):
         if _is_a_table(row.values, is_alone=len(first) == 1):
-            raise UserError(f"{row.place} holds a whole table, as pandas writes it by default. {_SAVE_AS_RECORDS}.")
+            raise UserError(f"{row.place} contains a whole table, as pandas writes it by default. {_SAVE_AS_RECORDS}.")
         if len(first) == 1 and isinstance(row.values, BadRow) and str(row.values) == TOO_LARGE:
-            raise UserError(f"{row.place}: {TOO_LARGE}. If it holds a whole table: {_SAVE_AS_RECORDS}.")
+            raise UserError(f"{row.place}: {TOO_LARGE}. If it contains a whole table: {_SAVE_AS_RECORDS}.")
         yield row
 
 
 def _is_a_table(value: Any, *, is_alone: bool) -> bool:
-    """Whether a value is a whole table, in one of pandas' layouts. `is_alone` if its file holds nothing else."""
+    """Whether a value is a whole table in one of pandas' layouts. `is_alone` says that it is the file's only value."""
     if not isinstance(value, dict) or not value:
         return False
     columns = list(value.values())
-    if isinstance(first := columns[0], dict) and all(isinstance(each, dict) for each in columns):
+    if isinstance(first := columns[0], dict) and all(isinstance(column, dict) for column in columns):
         is_indexed = all(key.isdecimal() for key in first) or (is_alone and not first.keys() & _KEYS_OF_A_CELL)
-        return bool(first) and all(each.keys() == first.keys() for each in columns) and is_indexed
+        return bool(first) and all(column.keys() == first.keys() for column in columns) and is_indexed
     if not is_alone:
         return False
-    is_listed = all(isinstance(each, list) and each and len(each) == len(first) for each in columns)
-    is_listed = is_listed and any(isinstance(each[0], str | list) for each in columns)
+    is_listed = all(isinstance(column, list) and column and len(column) == len(first) for column in columns)
+    is_listed = is_listed and any(isinstance(column[0], str | list) for column in columns)
     return is_listed or ("data" in value and bool(value.keys() & {"columns", "schema"}))
 
 
@@ -61,7 +61,7 @@ def _values(path: Path, encoding: str | None) -> Iterator[Row]:
         is_array = start.startswith("[") and not (first_line.rstrip().endswith("]") and rest.strip())
         is_indented = first_line.strip() == "{" or (first_line.startswith("{") and rest[:1] in (" ", "\t"))
         spans_lines = is_array or (is_indented and not _parses(first_line))
-        yield from _streamed(file, path, is_array) if spans_lines else _lines(file, path)
+        yield from _multiline_values(file, path, is_array) if spans_lines else _lines(file, path)
 
 
 def _parses(line: str) -> bool:
@@ -87,7 +87,7 @@ def _lines(file: IO[str], path: Path) -> Iterator[Row]:
                 yield Row(place, problem)
 
 
-def _streamed(file: IO[str], path: Path, is_array: bool) -> Iterator[Row]:
+def _multiline_values(file: IO[str], path: Path, is_array: bool) -> Iterator[Row]:
     """Yields values that may span lines. A syntax error ends the file, since the next row cannot be found."""
     decode = json.JSONDecoder().raw_decode
     text = file.read(_BLOCK)

@@ -1,4 +1,4 @@
-"""Tells whether the quotes in a tab-separated file wrap its cells or are part of their text. Both kinds are common."""
+"""Detects whether the quotes in a tab-separated file wrap its cells or are part of their text. Both are common."""
 
 import csv
 from collections.abc import Callable, Iterator
@@ -10,28 +10,33 @@ from torchtune_neuron.data.readers.rows import BadRow
 
 @dataclass
 class _Reading:
+    """The result of parsing a file in one way: with quoting or without."""
+
     lines: int = 0
     rows: int = 0
-    misfits: int = 0  # rows with another number of cells than the header
+    misfits: int = 0  # rows whose number of cells differs from the header's
     is_broken: bool = False
-    # Whether a quote stands where the other reading explains it better.
+    # Whether some quote is better explained by the other way of parsing.
     has_odd_quote: bool = False
     first_long_row: int = 0  # the line on which the first row of several lines starts
 
 
 def is_quoted(
-    lines: Callable[[], Iterator[str]], separator: str, is_spaced: bool, first_line: int, most_characters: float
+    lines: Callable[[], Iterator[str]], separator: str, is_spaced: bool, first_line: int, max_characters: float
 ) -> bool:
-    """`lines` reads from the header on, which is line `first_line` of the file."""
+    """Whether quotes wrap the cells, judged from at most `max_characters`.
+
+    `lines` reads the file from its header, which is on line `first_line`.
+    """
     header = next(lines(), "")
     if any(len(cell) > 1 and cell[0] == cell[-1] == '"' for cell in map(str.strip, header.split(separator))):
         return True
-    if not any('"' in line for line in _start(lines(), most_characters)):
+    if not any('"' in line for line in _start(lines(), max_characters)):
         return True
-    quoted = _with_quoting(lines(), separator, is_spaced, most_characters)
+    quoted = _with_quoting(lines(), separator, is_spaced, max_characters)
     if quoted.is_broken:
-        # A file that has quoting and is damaged gets the error that names its line.
-        return _without_quoting(_start(lines(), most_characters), separator).has_odd_quote
+        # A damaged file with quoting is still read as quoted, so that the error names the damaged line.
+        return _without_quoting(_start(lines(), max_characters), separator).has_odd_quote
     plain = _without_quoting(islice(lines(), quoted.lines), separator)
     if quoted.misfits != plain.misfits:
         return quoted.misfits < plain.misfits
@@ -41,7 +46,8 @@ def is_quoted(
         raise BadRow(
             f"line {first_line + quoted.first_long_row} opens a quote that a later line closes, so the file has "
             f"{quoted.rows - 1:,} rows if quotes wrap cells, and {plain.rows - 1:,} if they are text. Set "
-            "dataset.quoting (or dataset_val.quoting) to true for the first, as Excel and pandas write, or to false"
+            "dataset.quoting (or dataset_val.quoting) to true if they wrap cells, as in files from Excel and "
+            "pandas, or to false if they are text"
         )
     return True
 
@@ -72,7 +78,7 @@ def _with_quoting(lines: Iterator[str], separator: str, is_spaced: bool, charact
                 width = width or len(cells)
                 reading.rows += 1
                 reading.misfits += len(cells) != width
-            # A program that quotes wraps every cell that holds a quote.
+            # A program that writes quoting wraps every cell that contains a quote.
             wrapped = ('"' + cell.replace('"', '""') + '"' for cell in cells if '"' in cell)
             reading.has_odd_quote = reading.has_odd_quote or any(cell not in written for cell in wrapped)
             if (characters := characters - len(written)) < 0:
@@ -91,6 +97,6 @@ def _without_quoting(lines: Iterator[str], separator: str) -> _Reading:
             reading.rows += 1
             if len(cells) != width:
                 reading.misfits += 1
-                # A piece of a quoted cell, which a separator or a line break has cut.
+                # Look for a fragment of a quoted cell, cut off by a separator or a line break.
                 reading.has_odd_quote |= any(cell.count('"') % 2 and '"' in (cell[0], cell[-1]) for cell in cells)
     return reading

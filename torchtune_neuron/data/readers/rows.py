@@ -16,26 +16,29 @@ NAME_THE_ENCODING = (
     "Excel's CSV in western Europe and the Americas, utf-16 for its Unicode text"
 )
 
-Skip = Callable[[str, str], None]  # is told why a line of a file is no row, and its place
+Skip = Callable[[str, str], None]  # called with the reason why a line is skipped, and its location
 
 
 class BadRow(Exception):
-    """Why one row cannot be used. Whoever catches it adds the place."""
+    """Says why one row cannot be used. The code that catches it adds the row's location."""
 
 
 class Unreadable(str):
-    """What a cell holds in place of a value, such as an error. It spoils a row only if its column is used."""
+    """Describes a cell that has no usable value, such as a spreadsheet error.
+
+    The row is bad only if the cell's column is used.
+    """
 
 
 class FileOptions(NamedTuple):
-    """What a dataset's section says about how to read its files."""
+    """A dataset section's options for reading files."""
 
     encoding: str | None = None  # None for UTF-8
     sheet: str | None = None
     quoting: bool | None = None
     hidden_rows: bool = False
-    names_columns: bool = False  # by `format` or `columns`, which settles what the header is
-    is_document: bool = False  # even if it looks like a table
+    names_columns: bool = False  # whether `format` or `columns` names columns, which identifies the header
+    is_document: bool = False  # read a text file as one document, even if it looks like a table
     is_streamed: bool = False
 
 
@@ -45,12 +48,12 @@ class Row(NamedTuple):
 
     @property
     def characters(self) -> int:
-        """About as many as it takes in a file."""
+        """The row's approximate length in a file."""
         return len(str(self.values))
 
 
 def first_rows(rows: Iterator[tuple[int, Row]], count: int, characters: int) -> list[tuple[int, Row]]:
-    """Takes that many rows, or fewer if they have that many characters."""
+    """Takes `count` rows, but stops early once they reach `characters` in total."""
     taken = []
     for numbered in islice(rows, count):
         taken.append(numbered)
@@ -62,7 +65,7 @@ def first_rows(rows: Iterator[tuple[int, Row]], count: int, characters: int) -> 
 def open_text(path: Path, encoding: str | None = None) -> IO[str]:
     """Opens a text file, which may be gzipped.
 
-    Bytes that do not decode become lone surrogates, so that `require_utf8` can blame the row that holds them.
+    Bytes that do not decode become lone surrogates, so that `require_utf8` can report the row that contains them.
     """
     opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
     return opener(path, "rt", encoding=encoding or "utf-8-sig", errors="surrogateescape")
@@ -70,7 +73,7 @@ def open_text(path: Path, encoding: str | None = None) -> IO[str]:
 
 def require_value(column: str, cell: Any) -> Any:
     if isinstance(cell, Unreadable):
-        raise BadRow(f"'{column}' holds {cell}")
+        raise BadRow(f"'{column}' contains {cell}")
     return cell
 
 

@@ -1,4 +1,4 @@
-"""Where rows come from: files, folders and globs, or a function of the user's."""
+"""Opens the source of a dataset's rows: files, folders, globs, Hub datasets, or a user's function."""
 
 import codecs
 import glob
@@ -23,28 +23,36 @@ from torchtune_neuron.data.readers.csv_rows import csv_rows
 from torchtune_neuron.data.readers.folders import FORMATS, OFFICE_LOCK, files_of_split, format_of
 from torchtune_neuron.data.readers.json_rows import json_rows
 from torchtune_neuron.data.readers.rows import NAME_THE_ENCODING, FileOptions, Row, Skip, open_text
-from torchtune_neuron.data.readers.splits import FOR_SCORING, FOR_VALIDATION, HeldOut, rows_within, sliced_split
+from torchtune_neuron.data.readers.splits import (
+    FOR_SCORING,
+    FOR_VALIDATION,
+    HeldOut,
+    row_bounds,
+    rows_within,
+    sliced_split,
+)
 from torchtune_neuron.data.readers.text_rows import text_rows
 from torchtune_neuron.tokenizers import Tokenizer
 from torchtune_neuron.utils.errors import UserError
 
-_STREAM_MARK_BYTES = 1 << 24  # of a streamed file, that tell it from another
-_SAMPLED_BYTES = 1 << 24  # to estimate the rows of a stream by
+_FINGERPRINT_BYTES = 1 << 24  # how many bytes of a streamed file are hashed
+_SAMPLED_BYTES = 1 << 24  # how many bytes are read to estimate a stream's number of rows
 
 
 def open_source(
     section: DatasetSection, tokenizer: Tokenizer, *, held_out: bool = False, to_score: bool = False
 ) -> "FileSource | ArrowSource | CodeSource":
-    """Unless the section names a split, `held_out` reads the validation split, and `to_score` the test split.
+    """Opens a section's source. The result's `fingerprint` changes only with its content.
 
-    Each takes the other's where its own is missing. A source's `fingerprint` changes only with its content.
+    Unless the section names a split, `held_out` reads the validation split and `to_score` reads the test split. If that
+    split is missing, the other one is used.
     """
     source = _opened(section, tokenizer, FOR_SCORING if to_score else FOR_VALIDATION if held_out else None)
     formats = {format_of(file) for file in source.files}
     if section.sheet is not None and "xlsx" not in formats:
-        raise UserError(f"dataset.sheet is for an Excel workbook, and {section.source} is none.")
+        raise UserError(f"dataset.sheet is for an Excel workbook, but {section.source} is not one. Remove the option.")
     if section.encoding and not formats & {"csv", "json", "text"}:
-        raise UserError(f"dataset.encoding is for text files, and {section.source} is none.")
+        raise UserError(f"dataset.encoding is for text files, but {section.source} is not one. Remove the option.")
     return source
 
 
@@ -60,7 +68,7 @@ def _opened(
         return ArrowSource(section, path, held_out)
     if path.exists() or glob.has_magic(section.source):
         if section.name or section.revision or section.load_options:
-            raise UserError(f"{path} is on this machine, and name, revision and load_options are for Hub datasets.")
+            raise UserError(f"{path} is local. Remove name, revision and load_options, which are for Hub datasets.")
         return FileSource(section, path, held_out)
     if format_of(path) or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", section.source):
         raise UserError(f"There is no file or folder {section.source} (looked for {path.absolute()}).")
@@ -93,14 +101,14 @@ class FileSource:
             raise UserError(f"No data files are at {section.source}. Data files end in {', '.join(FORMATS)}.")
         for file in self.files:
             if not format_of(file):
-                raise UserError(f"Cannot tell the format of {file}. Save it as one of {', '.join(FORMATS)}.")
+                raise UserError(f"Cannot detect the format of {file}. Save it as one of {', '.join(FORMATS)}.")
 
     def fingerprint(self) -> str:
         digest = hashlib.sha256()
         for path in self.files:
             try:
                 with path.open("rb") as file:
-                    content = io.BytesIO(file.read(_STREAM_MARK_BYTES)) if self._is_streamed else file
+                    content = io.BytesIO(file.read(_FINGERPRINT_BYTES)) if self._is_streamed else file
                     digest.update(f"{path.stat().st_size}:".encode())
                     digest.update(hashlib.file_digest(content, "sha256").digest())
             except OSError as error:
@@ -111,16 +119,13 @@ class FileSource:
         if not any(self._bounds):
             return enumerate(self._all_rows(is_header, skip))
         if self._is_streamed:
-            return islice(enumerate(self._all_rows(is_header, skip)), *(each and int(each) for each in self._bounds))
+            return islice(enumerate(self._all_rows(is_header, skip)), *row_bounds(self._bounds))
         total = sum(1 for _ in self._all_rows(is_header, lambda reason, place: None))
-        bounds = [
-            bound and (round(total * int(bound[:-1]) / 100) if bound.endswith("%") else int(bound))
-            for bound in self._bounds
-        ]
+        bounds = [_row_number(bound, total) if bound else None for bound in self._bounds]
         return islice(enumerate(self._all_rows(is_header, skip)), *slice(*bounds).indices(total))
 
     def estimated_rows(self, is_header: HeaderTest) -> float:
-        """Counts the rows of tables. Of text files it counts those in the first bytes, and scales that up."""
+        """Counts the rows of Parquet files and workbooks, and extrapolates for text files from their first bytes."""
         in_tables = in_sample = sampled = unread = 0
         for path in self.files:
             if format_of(path) == "parquet":
@@ -130,10 +135,10 @@ class FileSource:
             elif format_of(path) == "xlsx":
                 in_tables += self._readable_rows(path, is_header)
             elif sampled < _SAMPLED_BYTES / 4:
-                with tempfile.TemporaryDirectory() as folder, path.open("rb") as file, self._explaining(path):
-                    is_packed = path.suffix.lower() == ".gz"
-                    start = Path(folder, path.stem if is_packed else path.name)
-                    start.write_bytes((gzip.open(file) if is_packed else file).read(_SAMPLED_BYTES))  # noqa: SIM115
+                with tempfile.TemporaryDirectory() as folder, path.open("rb") as file, self._with_user_errors(path):
+                    is_gzipped = path.suffix.lower() == ".gz"
+                    start = Path(folder, path.stem if is_gzipped else path.name)
+                    start.write_bytes((gzip.open(file) if is_gzipped else file).read(_SAMPLED_BYTES))  # noqa: SIM115
                     in_sample, size = in_sample + max(1, self._readable_rows(start, is_header)), file.tell()
                 sampled, unread = sampled + size, unread + path.stat().st_size - size
             else:
@@ -142,31 +147,33 @@ class FileSource:
 
     def _readable_rows(self, path: Path, is_header: HeaderTest) -> int:
         count = 0
-        with suppress(UserError, UnicodeError):  # the file is cut short
+        with suppress(UserError, UnicodeError):  # the sample may end in the middle of a row
             for _ in self._file_rows(path, is_header, lambda reason, place: None):
                 count += 1
         return count
 
     def shuffle_parts(self, seed: int) -> None:
-        """Changes the order of the files, unless a slice counts on it."""
+        """Shuffles the order of the files, unless the split has a slice, which depends on that order."""
         if not any(self._bounds):
             self.files = random.Random(seed).sample(sorted(self.files), len(self.files))
 
     def _all_rows(self, is_header: HeaderTest, skip: Skip) -> Iterator[Row]:
         for path in self.files:
-            with self._explaining(path):
+            with self._with_user_errors(path):
                 yield from self._file_rows(path, is_header, skip)
 
     @contextmanager
-    def _explaining(self, path: Path) -> Iterator[None]:
+    def _with_user_errors(self, path: Path) -> Iterator[None]:
         try:
             yield
         except UnicodeError as error:
-            raise UserError(f"{path} is not in dataset.encoding={self._options.encoding}: {error}.") from None
+            raise UserError(
+                f"{path} cannot be decoded with dataset.encoding={self._options.encoding}: {error}."
+            ) from None
         except PermissionError as error:
             raise UserError(f"Cannot read {path}: {error.strerror}.") from None
         except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-            raise UserError(f"{path} is not a whole gzip file: {error}.") from None
+            raise UserError(f"{path} is not a valid gzip file: {error}.") from None
 
     def _file_rows(self, path: Path, is_header: HeaderTest, skip: Skip) -> Iterator[Row]:
         kind, encoding = format_of(path), self._options.encoding
@@ -178,16 +185,16 @@ class FileSource:
             return xlsx_rows(path, is_header, skip, self._options)
         with open_text(path, encoding) as file:
             if "\0" in (start := file.read(200)):
-                raise UserError(f"{path} holds NUL characters, so it may be UTF-16, or no text. {NAME_THE_ENCODING}.")
+                raise UserError(f"{path} contains NUL characters, so it may be UTF-16 or binary. {NAME_THE_ENCODING}.")
         if encoding and start.encode(encoding, "replace").startswith(codecs.BOM_UTF8):
-            raise UserError(f"{path} is marked as UTF-8. Remove dataset.encoding.")
+            raise UserError(f"{path} starts with a UTF-8 byte-order mark. Remove dataset.encoding.")
         if kind == "csv":
             return csv_rows(path, is_header, skip, self._options)
         return json_rows(path, encoding) if kind == "json" else text_rows(path, is_header, skip, self._options)
 
 
 class CodeSource:
-    """A `_component_` that takes the tokenizer and returns rows. Only running it tells whether they changed."""
+    """A `_component_` that takes the tokenizer and returns rows. It always runs, since its rows may have changed."""
 
     revision, files = None, ()
 
@@ -211,8 +218,12 @@ class CodeSource:
         )
 
 
+def _row_number(bound: str, total: int) -> int:
+    return round(total * int(bound[:-1]) / 100) if bound.endswith("%") else int(bound)
+
+
 def _codec(name: str | None) -> str | None:
-    """Python's name for an encoding; None for UTF-8."""
+    """Returns Python's name for an encoding, or None for UTF-8."""
     try:
         "a".encode(name or "utf-8")
     except (LookupError, ValueError):
@@ -228,4 +239,4 @@ def _parquet_rows(path: Path) -> Iterator[Row]:
             rows = (row for batch in file.iter_batches(batch_size=256) for row in batch.to_pylist())
             yield from (Row(f"{path}, row {number}", without_nulls(row)) for number, row in enumerate(rows))
     except (pyarrow.ArrowException, OSError) as error:
-        raise UserError(f"{path} is not a whole Parquet file: {error}") from None
+        raise UserError(f"{path} is not a valid Parquet file: {error}") from None

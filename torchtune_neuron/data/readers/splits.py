@@ -1,4 +1,4 @@
-"""A split's name and slice, such as `train[:1000]`, and which split is held-out data."""
+"""Parses a split's name and slice, such as `train[:1000]`, and chooses the split to use as held-out data."""
 
 import re
 from collections.abc import Collection
@@ -8,17 +8,17 @@ from torchtune_neuron.config.schema import DatasetSection
 from torchtune_neuron.utils.errors import UserError
 
 _SLICE = re.compile(r"(\w*)(?:\[(-?\d+%?)?:(-?\d+%?)?\])?")
-# The words for each kind of split. Where a dataset has two of a kind, the earlier is chosen.
+# The names of each kind of split. If a dataset has two of one kind, the earlier name wins.
 TRAINING = ("train", "training")
 VALIDATION = ("validation", "valid", "val", "dev", "eval", "evaluation")
 TEST = ("test", "testing", "holdout", "heldout")
 
 
 class HeldOut(NamedTuple):
-    """What held-out data is wanted for."""
+    """A purpose for held-out data (validation or scoring), with the splits that suit it."""
 
-    key: str  # of its section in the config
-    words: tuple[str, ...]  # for the splits that will do, the best first
+    key: str  # the config key to name in messages
+    words: tuple[str, ...]  # the names of suitable splits, the best first
 
     def choose(self, source: object, splits: Collection[str]) -> str:
         for word in self.words:
@@ -33,7 +33,7 @@ class HeldOut(NamedTuple):
             return first
         raise UserError(
             f"{source} has no test or validation split, only {', '.join(splits)}, and a score on training data "
-            f"flatters a model. Give other data, or name the split to use it anyway: {self.key}.split={first}."
+            f"overrates a model. Give other data, or name the split to use it anyway: {self.key}.split={first}."
         )
 
 
@@ -41,14 +41,21 @@ FOR_VALIDATION, FOR_SCORING = HeldOut("dataset_val", VALIDATION + TEST), HeldOut
 
 
 def sliced_split(section: DatasetSection) -> tuple[Any, ...]:
-    """A split's name, and the two bounds of its slice as they are written."""
+    """Returns a split's name, and the two bounds of its slice as text (None where one is missing)."""
     if not (sliced := _SLICE.fullmatch((section.split or "").replace(" ", ""))):
         raise UserError(f"Cannot read split '{section.split}'. Write it like train, train[:1000] or train[90%:].")
-    if section.streaming and not all(each.isdecimal() for each in filter(None, sliced.groups()[1:])):
+    if section.streaming and not all(bound.isdecimal() for bound in filter(None, sliced.groups()[1:])):
         raise UserError(f"A stream's length is unknown, so '{section.split}' must count rows from the start.")
     return sliced.groups()
 
 
+def row_bounds(bounds: list[str | None]) -> tuple[int | None, int | None]:
+    """Returns the start and stop of a stream's slice as row numbers."""
+    start, stop = bounds or (None, None)
+    return int(start) if start else None, int(stop) if stop else None
+
+
 def rows_within(rows: float, bounds: list[str | None]) -> float:
+    """Returns how many of a stream's `rows` are within its slice, and at least 1."""
     start, stop = bounds or (None, None)
     return max(1, min(rows, int(stop) if stop else rows) - int(start or 0))

@@ -1,4 +1,4 @@
-"""Text files: documents, and the tables and JSON that are saved under the same suffix."""
+"""Reads text files: documents, and tables or JSON that were saved with a text file's suffix."""
 
 import csv
 import re
@@ -21,8 +21,8 @@ from torchtune_neuron.utils.errors import UserError
 
 _DOCUMENT_CHARACTERS, _LINES_JUDGED, _TITLE_LINES = 1 << 20, 600, 5
 _OPENS_JSON_ROWS = re.compile(r'\s*(\[\s*){0,2}\{\s*"')
-_SHARE_THAT_FITS = 0.75  # of a table's first rows, so that a broken one does not make it a document
-_FEWEST_ROWS = 3  # for lines without a header to count as a table
+_SHARE_THAT_FITS = 0.75  # the share of rows that must fit, so that a broken row does not make a table a document
+_MIN_ROWS = 3  # for lines without a header to count as a table
 # Separators as prose does not write them: with no space after them, and not within a number.
 _CELL_BOUNDARIES = {
     "\t": re.compile(r"\t"),
@@ -56,17 +56,19 @@ def _is_json(lines: list[str]) -> bool:
 
 
 def _is_table(path: Path, lines: list[str], is_header: HeaderTest, options: FileOptions) -> bool:
+    """Whether the lines are a table with known columns. Refuses a table whose header has unknown ones."""
     csv.field_size_limit(MAX_ROW_CHARACTERS)
     try:
         header = find_header(lines[: rows_to_search(options.names_columns)], is_header, options.names_columns)
     except BadRow:  # two lines could be the header
         header = find_header(lines[:ROWS_SEARCHED], lambda names: False, False)
-    if header.filled < 2 or (header.separator == "|" and not header.cells[0].strip()):  # Markdown's tables start so
+    # A Markdown table starts with a bar.
+    if header.filled < 2 or (header.separator == "|" and not header.cells[0].strip()):
         return False
     above, below = sum(bool(line.strip()) for line in lines[: header.line]), lines[header.line + 1 :]
-    # A column such as `text` is usable alone, and a sentence can hold that word between two commas.
+    # A column such as `text` is a usable header by itself, but a sentence can have that word between two commas.
     is_known = is_header(header.cells) and not (header.is_spaced and any(is_header([cell]) for cell in header.cells))
-    if is_known and not above and header.is_names and not header.is_spaced:
+    if is_known and not above and header.looks_like_names and not header.is_spaced:
         return True
     rows: list[list[str]] = []
     for quoting in (csv.QUOTE_MINIMAL, csv.QUOTE_NONE):
@@ -79,7 +81,7 @@ def _is_table(path: Path, lines: list[str], is_header: HeaderTest, options: File
     full = [row for row in rows if sum(bool(cell.strip()) for cell in row) > 1]
     if options.is_document or header.is_spaced or len(full) < max(2, len(rows) / 2, above):
         return False
-    if header.separator != "\t" and not header.is_names:
+    if header.separator != "\t" and not header.looks_like_names:
         return False
     raise _unknown_columns(path, header.cells)
 
@@ -88,8 +90,8 @@ def _fits(row: list[str], header: Record, *, is_at_top: bool) -> bool:
     """Whether a row can belong under a header. Editors trim trailing tabs, so a row may lack its last cells."""
     if len(row) >= len(header.cells):
         return len(row) == len(header.cells)
-    has_plain_names = header.is_names and not header.is_spaced
-    if len(row) == 1:  # as any line of prose is
+    has_plain_names = header.looks_like_names and not header.is_spaced
+    if len(row) == 1:  # any line of prose would fit too
         return header.separator == "\t" and has_plain_names and is_at_top
     return header.separator == "\t" or has_plain_names
 
@@ -97,7 +99,7 @@ def _fits(row: list[str], header: Record, *, is_at_top: bool) -> bool:
 def _first_row_without_header(lines: list[str]) -> list[str] | None:
     """Returns the first row's cells if the lines are a table without a header, such as `sentence;label` lines."""
     filled = [line.strip() for line in lines if line.strip()]
-    needed = max(_FEWEST_ROWS, _SHARE_THAT_FITS * len(filled))
+    needed = max(_MIN_ROWS, _SHARE_THAT_FITS * len(filled))
     for separator, boundary in _CELL_BOUNDARIES.items():
         rows = [cells for line in filled if len(cells := boundary.split(line)) > 1]
         if rows and max(Counter(map(len, rows)).values()) >= needed:
@@ -126,7 +128,7 @@ def _unknown_columns(path: Path, first_row: list[str]) -> UserError:
 
 
 def _document(path: Path, encoding: str | None) -> Iterator[Row]:
-    """Yields a file as one document, cut at the end of a line every million characters."""
+    """Yields a file as one document, cut at the end of a line after every million characters."""
     with open_text(path, encoding) as file:
         line = 1
         while text := file.read(_DOCUMENT_CHARACTERS) + file.readline(MAX_ROW_CHARACTERS - _DOCUMENT_CHARACTERS):

@@ -1,4 +1,4 @@
-"""The text that each cell of a sheet shows. Only cells that hold something are visited, however far out they lie."""
+"""Reads the text that each cell of a sheet displays. Empty cells are never visited, so a distant cell costs nothing."""
 
 import re
 from collections.abc import Iterator
@@ -30,7 +30,7 @@ class SheetRow(NamedTuple):
 
 
 def sheet_rows(sheet: Any) -> Iterator[SheetRow]:
-    """The rows that hold something."""
+    """Yields the rows that are not empty."""
     book = sheet.parent
     parser = WorkSheetParser(None, sheet._shared_strings, data_only=True)
 
@@ -58,7 +58,7 @@ def sheet_rows(sheet: Any) -> Iterator[SheetRow]:
 
 
 def merged_cells(sheet: Any) -> dict[tuple[int, int], int]:
-    """The last row of each merged cell, by its first row and column."""
+    """Maps each merged range's first row and column to its last row."""
     bounds = (range_boundaries(element.get("ref", "")) for element in _elements(sheet, "mergeCell"))
     return {(first, column - 1): last for column, first, _, last in bounds}
 
@@ -79,12 +79,12 @@ def _cell_text(cell: dict[str, Any], style: str, epoch: Any) -> str:
         return Unreadable(f"the error {value}")
     if isinstance(value, str):
         text = _ESCAPED.sub(lambda code: chr(int(code[1], 16)), value).replace("\r\n", "\n")
-        return text and shown_text(text, style)
+        return shown_text(text, style) if text else ""
     if isinstance(value, bool):
         return str(value).upper()
     try:
         return shown_number(value if isinstance(value, int | float) else to_excel(value, epoch), style, epoch)
     except CannotShow:
         return Unreadable(
-            f"{value} in the number format '{style}', which cannot be shown. Change the format, or save as CSV"
+            f"{value} in the number format '{style}', which is not supported. Change the format, or save as CSV"
         )

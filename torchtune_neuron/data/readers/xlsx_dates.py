@@ -1,4 +1,4 @@
-"""Dates, times and durations in Excel's number formats. A workbook holds each as a number of days."""
+"""Formats dates, times and durations as Excel does. A workbook stores each as a number of days."""
 
 import datetime
 from typing import NamedTuple
@@ -8,21 +8,26 @@ from openpyxl.utils.datetime import from_excel
 DATE_CODE = r"am/pm|a/p|\[h+\]|\[m+\]|\[s+\]|y+|m+|d+|h+|s+"
 _MONTHS = "January February March April May June July August September October November December".split()  # noqa: SIM905
 _DAYS = "Monday Tuesday Wednesday Thursday Friday Saturday Sunday".split()  # noqa: SIM905
-_SYSTEM_DATE = ("f800", "x-sysdate")  # locales that stand for the reader's own way to write a date
+_SYSTEM_DATE = ("f800", "x-sysdate")  # locale codes that mean the reader's own date format
 _SECONDS_IN = {"h": 3600, "m": 60, "s": 1}
 
 
 class CannotShow(Exception):
-    """What Excel shows for this value in this format is not known."""
+    """We do not know what Excel displays for this value in this format."""
 
 
 class Piece(NamedTuple):
-    code: str  # in lower case; empty for fixed text
+    """One element of a number format: a code such as `yyyy` or `0`, or literal text."""
+
+    code: str  # in lower case; empty for literal text
     text: str
 
 
 def shown_date(days: float, pieces: list[Piece], locale: str, epoch: datetime.datetime) -> str:
-    """A whole date in digits is written as 2026-01-31, since its order often depends on who opens the workbook."""
+    """Returns the text that Excel displays for a date or time.
+
+    A full date in digits is always written as 2026-01-31, since Excel's order often depends on the reader's locale.
+    """
     if days < 0:
         raise CannotShow
     codes = _with_minutes([piece.code for piece in pieces])
@@ -45,7 +50,8 @@ def shown_date(days: float, pieces: list[Piece], locale: str, epoch: datetime.da
     numbers = {"h": on_clock, "n": seconds // 60 % 60, "s": seconds % 60, "d": day.day, "m": day.month}
     for code, piece in zip(codes, pieces, strict=True):
         if code in ("am/pm", "a/p"):
-            texts.append((piece.text.upper() if code == "am/pm" else piece.text).split("/")[hour >= 12])
+            morning, afternoon = (piece.text.upper() if code == "am/pm" else piece.text).split("/")
+            texts.append(afternoon if hour >= 12 else morning)
         elif code.startswith("["):
             texts.append(f"{seconds // _SECONDS_IN[code[1]]:0{len(code) - 2}}")
         elif code.startswith("y"):
@@ -65,15 +71,15 @@ def shown_date(days: float, pieces: list[Piece], locale: str, epoch: datetime.da
 
 
 def _with_minutes(codes: list[str]) -> list[str]:
-    """Writes n for each m that means minutes: one that follows hours, or comes before seconds."""
+    """Replaces m with n wherever it means minutes: after hours, or before seconds."""
     if "n" in codes:
         raise CannotShow
-    codes, units = (
-        list(codes),
-        [(at, code.lstrip("[")[0]) for at, code in enumerate(codes) if code.strip("[]").isalpha()],
-    )
+    codes = list(codes)
+    units = [(at, code.lstrip("[")[0]) for at, code in enumerate(codes) if code.strip("[]").isalpha()]
     for index, (at, _) in enumerate(units):
-        before, after = (units[each][1] if 0 <= each < len(units) else "" for each in (index - 1, index + 1))
+        before, after = (
+            units[neighbour][1] if 0 <= neighbour < len(units) else "" for neighbour in (index - 1, index + 1)
+        )
         if codes[at] in ("m", "mm") and (before == "h" or after == "s"):
             codes[at] = codes[at].replace("m", "n")
     return codes

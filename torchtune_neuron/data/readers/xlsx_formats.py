@@ -1,4 +1,4 @@
-"""Excel's number formats: the text that one makes of a value."""
+"""Applies Excel's number formats to values."""
 
 import datetime
 import operator
@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from torchtune_neuron.data.readers.xlsx_dates import DATE_CODE, CannotShow, Piece, shown_date
 
-# Quoted, escaped, in brackets, a gap or a filling, and then a code or one character.
+# The groups are quoted text, an escaped character, text in brackets, padding, and a code or a single character.
 _PIECE = re.compile(
     rf'"([^"]*)"|\\(.)|\[(?![hms]+\])([^\]]*)\]|([_*].)|(general|e[+-]|{DATE_CODE}|.)', re.IGNORECASE | re.DOTALL
 )
@@ -25,12 +25,12 @@ _COMPARE = {
 }
 _COLOUR = re.compile(r"black|blue|cyan|green|magenta|red|white|yellow|color ?\d+", re.IGNORECASE)
 _DIGITS = ("0", "#", "?")
-_UNFILLED = {"0": "0", "#": "", "?": " "}  # what a place shows that has no digit
+_UNFILLED = {"0": "0", "#": "", "?": " "}  # what a placeholder displays when it has no digit
 _EXACT = Context(prec=999, rounding=ROUND_HALF_UP)
 
 
 class _Section(NamedTuple):
-    """A format has up to four: for positive numbers, negative ones, zero, and text."""
+    """One section of a format. There are up to four: for positive numbers, negative numbers, zero, and text."""
 
     pieces: list[Piece]
     condition: tuple[str, float] | None
@@ -57,22 +57,22 @@ def shown_number(value: float, style: str, epoch: datetime.datetime) -> str:
     if not section.is_known:
         raise CannotShow
     exact = Decimal(value if isinstance(value, int) else f"{value:.15g}")  # as many digits as Excel keeps
-    codes, pieces, size = section.codes, section.pieces, exact.copy_abs()
+    codes, pieces, magnitude = section.codes, section.pieces, exact.copy_abs()
     if not exact.is_finite():
         raise CannotShow
     if any(re.fullmatch(DATE_CODE, code) for code in codes):
         return shown_date(value, pieces, section.locale, epoch).strip()
     if any(code.isalpha() and code != "general" for code in codes):
         raise CannotShow
-    size = _EXACT.multiply(size, 100 ** codes.count("%"))
+    magnitude = _EXACT.multiply(magnitude, 100 ** codes.count("%"))
     if "general" in codes or "@" in codes:
-        text = "".join(f"{size:f}" if piece.code in ("general", "@") else piece.text for piece in pieces)
+        text = "".join(f"{magnitude:f}" if piece.code in ("general", "@") else piece.text for piece in pieces)
     elif "e+" in codes or "e-" in codes:
-        text = _with_exponent(size, pieces)
+        text = _with_exponent(magnitude, pieces)
     elif re.search(r"[0#?]/[\d#?]", "".join(piece.code or "T" for piece in pieces)):
-        text = _as_fraction(size, pieces)
+        text = _as_fraction(magnitude, pieces)
     else:
-        text, rounded = _as_decimal(size, pieces)
+        text, rounded = _as_decimal(magnitude, pieces)
         has_own_sign = has_own_sign or not rounded
     return f"-{text.strip()}" if value < 0 and not has_own_sign and text.strip() else text.strip()
 
@@ -108,7 +108,7 @@ def _has_western_digits_and_calendar(locale: str) -> bool:
 
 
 def _section_for(value: float, sections: list[_Section]) -> tuple[_Section, bool]:
-    """The section that shows a number, and whether it is one for negative numbers only, which adds no minus."""
+    """Returns the section that formats a number, and whether it is only for negative numbers and so adds no minus."""
     if len(sections) > 1 and "@" in sections[-1].codes:
         sections = sections[:-1]
     sections = sections[:3]
@@ -121,27 +121,28 @@ def _section_for(value: float, sections: list[_Section]) -> tuple[_Section, bool
     raise CannotShow
 
 
-def _parted(pieces: list[Piece], *codes: str) -> tuple[list[Piece], list[Piece]]:
-    """The pieces before the first of some codes, and the rest."""
+def _split_before(pieces: list[Piece], *codes: str) -> tuple[list[Piece], list[Piece]]:
+    """Splits the pieces just before the first that has one of `codes`."""
     at = next((index for index, piece in enumerate(pieces) if piece.code in codes), len(pieces))
     return pieces[:at], pieces[at:]
 
 
-def _places(pieces: list[Piece]) -> int:
+def _placeholders(pieces: list[Piece]) -> int:
+    """Counts the digit placeholders."""
     return sum(piece.code in _DIGITS for piece in pieces)
 
 
-def _as_decimal(size: Decimal, pieces: list[Piece]) -> tuple[str, Decimal]:
-    """The text, and the number as it was rounded."""
+def _as_decimal(magnitude: Decimal, pieces: list[Piece]) -> tuple[str, Decimal]:
+    """Returns the formatted text, and the number after rounding."""
     outline = "".join(piece.code[:1] or "T" for piece in pieces)
-    if not _places(pieces):
-        return "".join(piece.text for piece in pieces), size
-    # A comma between places groups the thousands, and each one after them divides by a thousand.
+    if not _placeholders(pieces):
+        return "".join(piece.text for piece in pieces), magnitude
+    # A comma between placeholders groups the thousands. Each comma after them divides the number by a thousand.
     is_grouped = bool(re.search(r"[0#?],+[0#?]", outline.partition(".")[0]))
     thousands = sum(map(len, re.findall(r"(?<=[0#?]),+(?![,0#?])", outline)))
     silent = {index for found in re.finditer(r"(?<=[0#?]),+", outline) for index in range(*found.span())}
-    whole, decimals = _parted([piece for index, piece in enumerate(pieces) if index not in silent], ".")
-    rounded = size.scaleb(-3 * thousands, _EXACT).quantize(Decimal(10) ** -_places(decimals), context=_EXACT)
+    whole, decimals = _split_before([piece for index, piece in enumerate(pieces) if index not in silent], ".")
+    rounded = magnitude.scaleb(-3 * thousands, _EXACT).quantize(Decimal(10) ** -_placeholders(decimals), context=_EXACT)
     units, _, fraction = f"{rounded:f}".partition(".")
     digits = iter(fraction.rstrip("0"))
     after = [next(digits, _UNFILLED[piece.code]) if piece.code in _DIGITS else piece.text for piece in decimals]
@@ -151,10 +152,10 @@ def _as_decimal(size: Decimal, pieces: list[Piece]) -> tuple[str, Decimal]:
 
 
 def _filled(number: int, pieces: list[Piece], is_grouped: bool = False) -> str:
-    """Puts a whole number's digits in their places from the right. The first place takes all that are left over."""
-    if not _places(pieces):
+    """Fills the placeholders with an integer's digits from the right. The first placeholder takes all that remain."""
+    if not _placeholders(pieces):
         pieces = [*pieces, Piece("#", "#")]
-    digits, places, written, texts = list(str(number or "")), _places(pieces), 0, []
+    digits, places, written, texts = list(str(number or "")), _placeholders(pieces), 0, []
     for piece in reversed(pieces):
         if piece.code not in _DIGITS:
             texts.append(piece.text)
@@ -168,27 +169,27 @@ def _filled(number: int, pieces: list[Piece], is_grouped: bool = False) -> str:
     return "".join(reversed(texts))
 
 
-def _with_exponent(size: Decimal, pieces: list[Piece]) -> str:
-    mantissa, (mark, *rest) = _parted(pieces, "e+", "e-")
-    step = max(1, _places(_parted(mantissa, ".")[0]))  # ##0.0E+0 counts in threes
-    exponent = size.adjusted() // step * step if size else 0
-    text, rounded = _as_decimal(size.scaleb(-exponent, _EXACT), mantissa)
+def _with_exponent(magnitude: Decimal, pieces: list[Piece]) -> str:
+    mantissa, (mark, *rest) = _split_before(pieces, "e+", "e-")
+    step = max(1, _placeholders(_split_before(mantissa, ".")[0]))  # ##0.0E+0 counts in threes
+    exponent = magnitude.adjusted() // step * step if magnitude else 0
+    text, rounded = _as_decimal(magnitude.scaleb(-exponent, _EXACT), mantissa)
     if rounded >= 10**step:
         exponent += step
-        text, _ = _as_decimal(size.scaleb(-exponent, _EXACT), mantissa)
+        text, _ = _as_decimal(magnitude.scaleb(-exponent, _EXACT), mantissa)
     sign = "-" if exponent < 0 else mark.code[1].strip("-")
     return f"{text}{mark.text[0]}{sign}{_filled(abs(exponent), rest)}"
 
 
-def _as_fraction(size: Decimal, pieces: list[Piece]) -> str:
+def _as_fraction(magnitude: Decimal, pieces: list[Piece]) -> str:
     outline = "".join(piece.code[:1] or "T" for piece in pieces)
     if not (parts := re.fullmatch(r"(T*)(?:([0#?,]+)T+)?[0#?]+/([#?]+|0+|[1-9]\d*)(T*)", outline)):
         raise CannotShow
     if parts[3][0] in _DIGITS:
-        nearest = Fraction(size).limit_denominator(10 ** len(parts[3]) - 1)
+        nearest = Fraction(magnitude).limit_denominator(10 ** len(parts[3]) - 1)
         above, below = nearest.numerator, nearest.denominator
     else:
-        above, below = int(_EXACT.to_integral_value(size * int(parts[3]))), int(parts[3])
+        above, below = int(_EXACT.to_integral_value(magnitude * int(parts[3]))), int(parts[3])
     number = f"{above}/{below}"
     if parts[2]:
         units, above = divmod(above, below)

@@ -1,4 +1,4 @@
-"""Excel's workbooks."""
+"""Reads rows from Excel workbooks."""
 
 import warnings
 import zipfile
@@ -23,9 +23,9 @@ MAX_UNPACKED_BYTES = 2 << 30
 def xlsx_rows(path: Path, is_header: HeaderTest, skip: Skip, options: FileOptions) -> Iterator[Row]:
     try:
         with zipfile.ZipFile(path) as archive:
-            if sum(each.file_size for each in archive.infolist()) > MAX_UNPACKED_BYTES:
+            if sum(member.file_size for member in archive.infolist()) > MAX_UNPACKED_BYTES:
                 raise UserError(f"{path} unpacks to more than the limit of {MAX_UNPACKED_BYTES >> 30} GiB. Use CSV.")
-        with warnings.catch_warnings(action="ignore"):  # of styles and extensions, which are not read
+        with warnings.catch_warnings(action="ignore"):  # openpyxl warns about styles and extensions that we do not read
             book = openpyxl.load_workbook(path, read_only=True, data_only=True, keep_links=False)
         with closing(book):
             yield from _rows(_chosen_sheet(book, path, is_header, skip, options), path, is_header, skip, options)
@@ -33,7 +33,7 @@ def xlsx_rows(path: Path, is_header: HeaderTest, skip: Skip, options: FileOption
         raise
     except (zipfile.BadZipFile, zlib.error, ParseError, OSError, LookupError, ValueError, TypeError) as error:
         raise UserError(
-            f"{path} is not a whole Excel workbook ({error}). If it has a password or is an older .xls file, save it "
+            f"{path} is not a valid Excel workbook ({error}). If it has a password or is an older .xls file, save it "
             "again as .xlsx."
         ) from None
 
@@ -53,10 +53,13 @@ def _chosen_sheet(book: Any, path: Path, is_header: HeaderTest, skip: Skip, opti
         titles = ", ".join(repr(sheet.title) for sheet in usable)
         raise UserError(f"{path} has several sheets with data: {titles}. Name one with dataset.sheet.")
     if not usable:
-        raise UserError(f"{path} holds no rows.")
+        raise UserError(f"{path} contains no rows.")
     for sheet in book.worksheets:
         if sheet is not usable[0] and (sheet in filled or sheet not in starts):
-            skip("it starts another sheet, which dataset.sheet would choose", f"{path}, sheet '{sheet.title}'")
+            skip(
+                "it starts another sheet, which is read only if dataset.sheet names it",
+                f"{path}, sheet '{sheet.title}'",
+            )
     return usable[0]
 
 
@@ -72,23 +75,25 @@ def _rows(sheet: Any, path: Path, is_header: HeaderTest, skip: Skip, options: Fi
         place = f"{name}, row {number}"
         if number < header_row:
             if "".join(cells.values()).strip():
-                skip("it lies above the header", place)
+                skip("it is above the header", place)
         elif columns is None:
             columns = Columns({column: cell for column, cell in cells.items() if cell is not UNSAVED}, is_header, place)
         elif not columns.take_as_header(cells, skip, place):
-            repeated = {column: each for column, each in repeated.items() if number <= each[0]}
-            repeated |= {each: (merged[number, each], cell) for each, cell in cells.items() if (number, each) in merged}
+            repeated = {column: merge for column, merge in repeated.items() if number <= merge[0]}
+            repeated |= {
+                column: (merged[number, column], cell) for column, cell in cells.items() if (number, column) in merged
+            }
             if not any(cell.strip() for column, cell in cells.items() if column in columns.names):
                 continue
             if is_hidden and not options.hidden_rows:
-                skip("it is hidden or filtered out, and dataset.hidden_rows=true would read it", place)
+                skip("it is hidden or filtered out. Set dataset.hidden_rows=true to read it", place)
                 continue
             cells |= {column: cell for column, (_, cell) in repeated.items()}
             yield Row(place, {title: cells.get(column, "") for column, title in columns.names.items()})
 
 
 def _first_rows(sheet: Any, options: FileOptions) -> dict[int, list[str]]:
-    """By their numbers from 0, and without the columns that all of them leave empty."""
+    """Returns a sheet's first rows by their numbers from 0, without the columns that are empty in all of them."""
     rows = {
         row.number - 1: {column: cell for column, cell in row.cells.items() if cell is not UNSAVED}
         for row in islice(sheet_rows(sheet), rows_to_search(options.names_columns))
