@@ -9,7 +9,7 @@ from tests.support.peft_checks import assert_all_agree, with_adapter
 from tests.support.running import overrides, their_model, train
 from torchtune_neuron import Engine, UserError
 from torchtune_neuron.backends import backend_for
-from torchtune_neuron.checkpoint.adapter import AdaptedWeights
+from torchtune_neuron.checkpoint.adapted_weights import AdaptedWeights
 from torchtune_neuron.checkpoint.source import ModelSource
 from torchtune_neuron.config import DistributedConfig, load_config
 from torchtune_neuron.generation.answering import complete

@@ -22,8 +22,9 @@ def build_model(
 ) -> TransformerDecoder:
     """Builds a model whose weights are still to be loaded.
 
-    With a `compute_dtype`, layers compute in it and the residual stream is fp32. `classes` is a config's `modules`
-    section. A module's projections of one input are fused if `may_fuse(model, module's path, their names)` is true.
+    With a `compute_dtype`, layers compute in that dtype and the residual stream is fp32. `classes` is the config's
+    `modules` section. Projections that read the same input are fused into one matmul where
+    `may_fuse(model, path of their module, their names)` is true.
     """
     model = source.build()
     with torch.device("meta"):

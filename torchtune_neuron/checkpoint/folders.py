@@ -1,4 +1,4 @@
-"""Folders that appear whole or not at all. When one goes, the files that someone else put into it stay."""
+"""Writes and removes model folders atomically. Removing a folder keeps any files that the user put into it."""
 
 import os
 import re
@@ -12,23 +12,24 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from torchtune_neuron.checkpoint.run_folder import RunFolder
+from torchtune_neuron.checkpoint.run_folder import RESUME_FOLDER, STATE_FILE, RunFolder
 from torchtune_neuron.utils.errors import TuneError
 from torchtune_neuron.utils.host_group import HostGroup
 from torchtune_neuron.utils.hub import LICENCE_FILES, PROCESSOR_FILES, TOKENIZER_FILES
+from torchtune_neuron.utils.record_names import MODEL_RECORDS
 
 _PARTIAL, _REMOVED = ".partial", ".removed"
 _BYTES_AT_ONCE = 1 << 26
-_OWN_FILE = re.compile(
-    r"((adapter_|pytorch_)?model|resume/\w+)(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?"
-    r"|((adapter_|generation_)?config|adapter_base|prompting|resume/state|resume/optimizer_scalars)\.json"
-    r"|README\.md|recipe_state\.pt"
+_OWN_FILES = (*MODEL_RECORDS, f"{RESUME_FOLDER}/{STATE_FILE}", "README.md", "recipe_state.pt")
+_OWN_FILE_PATTERN = re.compile(
+    rf"((adapter_|pytorch_)?model|{RESUME_FOLDER}/\w+)(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?"
+    rf"|((adapter_|generation_)?config|{RESUME_FOLDER}/optimizer_scalars)\.json"
 )
 
 
 @contextmanager
 def atomic_folder(folder: Path, group: HostGroup) -> Iterator[Path]:
-    """Yields a hidden folder for all processes to fill, which then takes the place of `folder`."""
+    """Yields a hidden folder for all processes to fill, and then renames it to `folder`."""
     partial = folder.with_name(f".{folder.name}{_PARTIAL}")
     try:
         if group.is_disk_leader:
@@ -48,13 +49,13 @@ def atomic_folder(folder: Path, group: HostGroup) -> Iterator[Path]:
                 _discard(replaced, folder)
         group.barrier()
     except (OSError, TuneError) as error:
-        if group.size == 1:  # others may still be writing, and would fail with a cause that is not the true one
+        if group.size == 1:  # other processes may still be writing, and would fail with a misleading error
             shutil.rmtree(partial, ignore_errors=True)
         if isinstance(error, TuneError):
             raise
         raise TuneError(
             f"Cannot write {folder}: {error.strerror or error}. Earlier checkpoints are untouched. "
-            "To go on from the newest, add resume_from_checkpoint=true."
+            "To continue from the newest one, add resume_from_checkpoint=true."
         ) from None
 
 
@@ -63,7 +64,7 @@ def remove_folder(folder: Path) -> None:
 
 
 def remove_leftovers(parent: Path) -> None:
-    """Removes the hidden folders of a process that failed or was killed while it saved."""
+    """Removes the hidden folders left by a process that failed or was killed while saving."""
     for hidden in sorted(parent.glob(".*")):
         name = hidden.stem.removeprefix(".")
         if not RunFolder.is_model_name(name):
@@ -75,14 +76,17 @@ def remove_leftovers(parent: Path) -> None:
 
 
 def is_own_file(name: str) -> bool:
-    """Whether we write a file of this name into the folder of a model or a checkpoint."""
+    """Whether this package writes a file of this name into a model or checkpoint folder."""
     copied = (*TOKENIZER_FILES, *LICENCE_FILES, *PROCESSOR_FILES)
-    is_copied = any(fnmatchcase(name, each) and name.count("/") == each.count("/") for each in copied)
-    return is_copied or bool(_OWN_FILE.fullmatch(name))
+    is_copied = any(fnmatchcase(name, pattern) and name.count("/") == pattern.count("/") for pattern in copied)
+    return is_copied or name in _OWN_FILES or bool(_OWN_FILE_PATTERN.fullmatch(name))
 
 
 def complete_from_other_disks(folder: Path, group: HostGroup) -> None:
-    """Makes each disk's copy whole. A byte is written on one disk and is zero on the others, so OR joins them."""
+    """Gives every disk a complete copy of `folder`, when the nodes do not share a file system.
+
+    Each byte was written on one disk and is zero on the others, so a bitwise OR combines the copies.
+    """
     if len(group.disk_leaders) == 1 or not group.is_disk_leader:
         return
     listings: list[Any] = [None] * len(group.disk_leaders)
@@ -103,12 +107,12 @@ def complete_from_other_disks(folder: Path, group: HostGroup) -> None:
 
 
 def _hide(folder: Path) -> Path:
-    """Renames a folder that is about to be deleted. A half-deleted folder must not pass for a checkpoint."""
+    """Renames a folder before it is deleted, so that a half-deleted folder is never mistaken for a checkpoint."""
     return folder.rename(folder.with_name(f".{folder.name}{_REMOVED}"))
 
 
 def _discard(hidden: Path, home: Path) -> None:
-    """Deletes a hidden folder. What we did not write goes back to `home`, where it lay."""
+    """Deletes a hidden folder, after moving the files that we did not write back to its original path, `home`."""
     for path in list(hidden.rglob("*")):
         name = path.relative_to(hidden).as_posix()
         if (path.is_symlink() or not path.is_dir()) and not is_own_file(name) and not os.path.lexists(home / name):

@@ -25,7 +25,7 @@ _RECIPE_STATE = "recipe_state.pt"
 
 
 class ModelType(Enum):
-    """Accepted for torchtune's sake. The architecture is always read from config.json."""
+    """Accepted for compatibility with torchtune. The architecture is always read from config.json."""
 
     LLAMA2 = "llama2"
     LLAMA3 = "llama3"
@@ -54,37 +54,37 @@ class FullModelHFCheckpointer:
         keep_last_n_checkpoints: int | None = None,
         enable_dcp: bool = False,
     ) -> None:
-        """Without `checkpoint_files`, the format is found. Without `safe_serialization`, `.bin` files are written."""
+        """Detects the files unless `checkpoint_files` lists them. `safe_serialization=False` writes `.bin` files."""
         if isinstance(model_type, str) and model_type.upper() not in ModelType.__members__:
             raise UserError(
                 f"model_type {model_type} is not supported. {suggest(model_type, [m.value for m in ModelType])}"
             )
         if enable_dcp:
-            raise UserError("enable_dcp is not supported: sharded runs write Hugging Face folders themselves.")
+            raise UserError("enable_dcp is not supported. Remove it: sharded runs write Hugging Face folders directly.")
         self._folder, self._files = Path(checkpoint_dir).expanduser(), listed_files(checkpoint_files)
         self._output = Path(output_dir).expanduser() if output_dir else None
         if not self._folder.is_dir():
             raise UserError(f"There is no folder {self._folder}.")
         if self._output and self._output.resolve().is_relative_to(self._folder.resolve()):
-            raise UserError(f"output_dir {self._output} lies in the model's own folder. Choose another.")
+            raise UserError(f"output_dir {self._output} is inside the model's own folder. Choose another.")
         self._safe, self._keep = safe_serialization, keep_last_n_checkpoints
         self._resumes = resume_from_checkpoint or should_load_recipe_state
         config = read_json_if_present(self._folder / "config.json")
         self._architecture = read_architecture(config, str(self._folder / "config.json")) if config else None
 
     def load_checkpoint(self) -> dict[str, Any]:
-        """The weights under "model"; when resuming, those of the newest intermediate checkpoint, with its state."""
+        """Returns the weights under "model". A resume loads the newest intermediate checkpoint and its recipe state."""
         state: dict[str, Any] = {}
         if self._resumes:
             resumable = [folder for folder in self._saved() if (folder / _RECIPE_STATE).is_file()]
             if not resumable:
-                raise UserError(f"{self._output} holds no checkpoint with {_RECIPE_STATE} to resume from.")
+                raise UserError(f"{self._output} contains no checkpoint with {_RECIPE_STATE} to resume from.")
             stored = StoredTensors.find(resumable[-1])
             state = torch.load(resumable[-1] / _RECIPE_STATE, map_location="cpu", weights_only=True)
         else:
             stored = StoredTensors.of_model(self._folder, self._files)
         weights = hf_to_tune({name: stored.read(name).clone() for name in stored.shapes})
-        # hf_to_tune drops a head that equals the embedding, which an untied model still needs.
+        # hf_to_tune drops an output head that equals the embedding, but an untied model still needs the head.
         is_untied = self._architecture and not self._architecture.tied
         if is_untied and "head.weight" not in weights and "lm_head.weight" in stored.shapes:
             weights["head.weight"] = weights["embedding.weight"].clone()
@@ -101,11 +101,11 @@ class FullModelHFCheckpointer:
         max_shard_size: str | int = "5GB",
         dir_prefix: str = "epoch",
     ) -> Path:
-        """Writes `state_dict["model"]` as a Hugging Face folder, which it returns."""
+        """Writes `state_dict["model"]` as a Hugging Face folder, and returns the folder's path."""
         if self._output is None:
             raise UserError("save_checkpoint needs the checkpointer's output_dir.")
         if adapter_only or "adapter" in state_dict:
-            raise UserError("This checkpointer saves whole models. The recipes' `lora` section writes adapters.")
+            raise UserError("This checkpointer saves only full models. To save an adapter, run a recipe with `lora`.")
         weights = tune_to_hf(state_dict["model"])
         folder = self._output / f"{dir_prefix}_{epoch}" if step is None else RunFolder(self._output).checkpoint(step)
         with atomic_folder(folder, HostGroup()) as partial:
@@ -115,13 +115,15 @@ class FullModelHFCheckpointer:
                     (target := partial / file.relative_to(self._folder)).parent.mkdir(exist_ok=True)
                     shutil.copyfile(file, target)
             if self._architecture:
-                table = state_dict["model"]["embedding.weight"]
-                dtype = dict.fromkeys(("dtype", "torch_dtype"), str(table.dtype).removeprefix("torch."))
-                write_json(partial / "config.json", self._architecture.with_vocabulary(len(table)).hf_config | dtype)
+                embedding = state_dict["model"]["embedding.weight"]
+                dtype = dict.fromkeys(("dtype", "torch_dtype"), str(embedding.dtype).removeprefix("torch."))
+                config = self._architecture.with_vocabulary(len(embedding)).hf_config
+                write_json(partial / "config.json", config | dtype)
             if intermediate_checkpoint:
                 torch.save({key: value for key, value in state_dict.items() if key != "model"}, partial / _RECIPE_STATE)
-        for old in self._saved()[: -self._keep] if self._keep else ():
-            remove_folder(old)
+        if self._keep:
+            for old in self._saved()[: -self._keep]:
+                remove_folder(old)
         return folder
 
     def _write_weights(self, folder: Path, weights: dict[str, Tensor], limit: int) -> None:
@@ -134,9 +136,9 @@ class FullModelHFCheckpointer:
             torch.save({name: weights[name].detach().to("cpu", copy=True) for name in names}, file)
 
     def _saved(self) -> list[Path]:
-        """The saved checkpoints, oldest first."""
+        """Returns the saved checkpoints, oldest first."""
         present = self._output.glob("*_*") if self._output else ()
-        folders = [each for each in present if re.fullmatch(r"(epoch|step)_\d+", each.name)]
+        folders = [path for path in present if re.fullmatch(r"(epoch|step)_\d+", path.name)]
         return sorted(folders, key=lambda folder: (folder.stat().st_mtime_ns, int(folder.name.partition("_")[2])))
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from torchtune_neuron.checkpoint.adapter import AdaptedWeights
+from torchtune_neuron.checkpoint.adapted_weights import AdaptedWeights
 from torchtune_neuron.checkpoint.model_files import write_model
 from torchtune_neuron.checkpoint.rounding import round_stochastically
 from torchtune_neuron.checkpoint.source import ModelSource
@@ -14,7 +14,7 @@ from torchtune_neuron.utils.host_group import HostGroup
 
 
 def write_merged(folder: Path, base: ModelSource, weights: AdaptedWeights, group: HostGroup) -> float:
-    """Writes the merged weights, each process its share, and returns the relative error of their rounding."""
+    """Writes the merged weights, with the tensors divided among the processes. Returns the relative rounding error."""
     dtypes = base.dtypes(base.shapes, torch.float32)
     squares = torch.zeros(2, dtype=torch.float64)
 

@@ -1,5 +1,6 @@
-"""A model folder's config.json: read as an architecture, and written again with what training changed."""
+"""Reads a model's config.json as an `Architecture`, and writes it back with the changes that training made."""
 
+import dataclasses
 from pathlib import Path
 from typing import Any
 
@@ -24,10 +25,11 @@ def stored_architecture(files: ModelFiles) -> Architecture:
         refuse_other_folders(files.folder)
         final = RunFolder(files.folder).final
         hint = f" Did you mean {final}?" if final.is_dir() else ""
-        raise UserError(f"{files.name} holds no config.json, so it is not a Hugging Face model.{hint}")
+        raise UserError(f"{files.name} has no config.json, so it is not a Hugging Face model.{hint}")
     architecture = read_architecture(config := read_json(file), str(file))
     if config["model_type"] in WRAPPERS and not (_TIED in config and config[_TIED] == config["text_config"].get(_TIED)):
-        # A wrapper and its text model have defaults of their own, and versions of transformers heed either one.
+        # A multimodal config and its text config each have a default for tying, and versions of transformers differ
+        # on which one they follow. The stored tensors decide instead.
         has_head = _has_head(files)
         if has_head is False or (has_head and not config["text_config"].get(_TIED, config["model_type"] == "gemma3")):
             return read_architecture(config | {_TIED: not has_head}, str(file))
@@ -35,26 +37,53 @@ def stored_architecture(files: ModelFiles) -> Architecture:
 
 
 def _has_head(files: ModelFiles) -> bool | None:
-    """Whether the weights hold a head; None in a folder that has no weights."""
+    """Whether the stored weights include an output head. None if the folder has no weights."""
     index = files.folder / f"{WEIGHT_FILES[0]}.index.json"
     if index.is_file():
         return any(name.endswith(HEAD) for name in read_json(index).get("weight_map", ()))
     files.fetch_weights()
-    is_there = any(any(files.folder.glob(f"{name}*")) for name in WEIGHT_FILES)
-    return HEAD in StoredTensors.find(files.folder).shapes if is_there else None
+    has_weights = any(any(files.folder.glob(f"{name}*")) for name in WEIGHT_FILES)
+    return HEAD in StoredTensors.find(files.folder).shapes if has_weights else None
+
+
+def require_same_architecture(built: Architecture, stored: Architecture, builder: str, model_name: str) -> None:
+    """Refuses a model builder whose architecture differs from the checkpoint's config.json."""
+    if built != stored:
+        name, ours, theirs = _first_difference("architecture", built, stored)
+        raise UserError(
+            f"{builder} has {name} {ours}, but the checkpoint's config.json gives {theirs}. "
+            f"Use model={model_name}, with no checkpointer."
+        )
+
+
+def _first_difference(name: str, ours: Any, theirs: Any) -> tuple[str, Any, Any]:
+    """Returns the first field in which two unequal architectures, layers or specs differ, and its two values."""
+    if name == "layers":
+        if len(ours) != len(theirs):
+            return "num_layers", len(ours), len(theirs)
+        return _first_difference("layer", *next(pair for pair in zip(ours, theirs, strict=True) if pair[0] != pair[1]))
+    if type(ours) is type(theirs) and dataclasses.is_dataclass(ours) and name != "rope":
+        for field in dataclasses.fields(ours):
+            if field.compare and getattr(ours, field.name) != getattr(theirs, field.name):
+                label = f"{name} width" if field.name == "width" else field.name
+                return _first_difference(label, getattr(ours, field.name), getattr(theirs, field.name))
+    return name, ours, theirs
 
 
 def exported_config(
-    wrapper: dict[str, Any] | None, now: Architecture, then: Architecture, dtype: str
+    wrapper: dict[str, Any] | None, trained: Architecture, original: Architecture, dtype: str
 ) -> dict[str, Any]:
-    """The config.json of a model that started as `then`, inside the `wrapper` that it came in."""
+    """Returns the trained model's config.json. `wrapper` is the multimodal config that the original came in, if any."""
     dtypes = {"dtype": dtype, "torch_dtype": dtype}
     if wrapper is None:
-        return _kept(now.hf_config) | dtypes
-    changes = {key: value for key, value in now.hf_config.items() if value != then.hf_config.get(key)}
+        return _kept(trained.hf_config) | dtypes
+    changes = {key: value for key, value in trained.hf_config.items() if value != original.hf_config.get(key)}
     text = _kept(wrapper["text_config"]) | changes
     text |= {key: dtype for key in dtypes if text.get(key)}
-    return _kept(wrapper) | {"text_config": text} | dtypes | ({_TIED: now.tied} if then.tied and not now.tied else {})
+    config = _kept(wrapper) | {"text_config": text} | dtypes
+    if original.tied and not trained.tied:
+        config[_TIED] = False
+    return config
 
 
 def _kept(config: dict[str, Any]) -> dict[str, Any]:

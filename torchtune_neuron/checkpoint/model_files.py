@@ -1,4 +1,4 @@
-"""Writes a model's weights as its base stores them: the same names, shapes and dtypes, and what is not trained."""
+"""Writes a model's weights with the base model's names, shapes and dtypes, and copies the tensors not trained."""
 
 from collections.abc import Iterable, Iterator
 from itertools import chain
@@ -22,7 +22,7 @@ def write_model(
     dtypes: dict[str, torch.dtype],
     group: HostGroup,
 ) -> None:
-    """Writes this process's `parts`, and its share of what is carried over. The arguments have canonical names."""
+    """Writes this process's `parts`, and its portion of the copied tensors. The arguments use canonical names."""
     headers: dict[str, Header] = {}
     places = {}
     for name, shape in shapes.items():
@@ -32,10 +32,10 @@ def write_model(
 
     def by_stored_name() -> Iterator[Part]:
         for name, (rows, *columns), values in parts:
-            each = shapes[name][0] // len(places[name])
-            for index in range(rows.start // each, -(-rows.stop // each)):
-                start, stop = max(rows.start, index * each), min(rows.stop, (index + 1) * each)
-                region = slice(start - index * each, stop - index * each), *columns
+            height = shapes[name][0] // len(places[name])  # rows in each stored tensor
+            for index in range(rows.start // height, -(-rows.stop // height)):
+                start, stop = max(rows.start, index * height), min(rows.stop, (index + 1) * height)
+                region = slice(start - index * height, stop - index * height), *columns
                 yield places[name][index], region, values[start - rows.start : stop - rows.start]
 
     carried: Iterable[Part] = ()
@@ -47,9 +47,9 @@ def write_model(
 
 
 def _stored_as(base: ModelSource, name: str, shape: tuple[int, ...]) -> tuple[list[str], tuple[int, ...] | None]:
-    """The tensors that share a canonical one's rows evenly, and their shape if it is that of a stack."""
+    """Returns the stored tensors that make up a canonical tensor, and the 3-D shape if it is a stack of experts."""
     sources = base.stored.sources if base.stored else {}
-    is_prefixed = "model." in sources.get(EMBEDDING, [""])[0]  # or else they were saved from a model without a head
+    is_prefixed = "model." in sources.get(EMBEDDING, [""])[0]  # false if the base was saved without an output head
     if name in sources and is_prefixed:
         names = sources[name]
     elif name == HEAD and is_prefixed and sources[EMBEDDING][0].startswith("language_model."):

@@ -1,4 +1,4 @@
-"""What a PEFT adapter may ask for and hold. Whatever would give other results here is refused by name."""
+"""The PEFT options and tensors that we support. Any other that would change the results is refused by name."""
 
 import re
 from collections.abc import Iterable
@@ -9,7 +9,7 @@ from torchtune_neuron.models.names import PEFT_PREFIX, TRAINED_ROWS
 from torchtune_neuron.utils.errors import UserError
 
 _IMPLEMENTED = {"peft_type", "r", "lora_alpha", "lora_dropout", "use_rslora", "use_dora", "trainable_token_indices"}
-# These say which tensors there are, which the file shows too, or they change nothing once an adapter is trained.
+# These options only say which tensors exist, which the weight file shows too, or have no effect after training.
 _HARMLESS = {
     "auto_mapping", "base_model_name_or_path", "revision", "inference_mode", "target_modules", "exclude_modules",
     "layers_to_transform", "layers_pattern", "bias", "megatron_core", "qalora_group_size", "runtime_config",
@@ -22,17 +22,10 @@ _MERGE = "Merge it with PEFT first, and use the merged model."
 LORA_TENSOR = re.compile(
     rf"{re.escape(PEFT_PREFIX)}(?P<module>.+)\.(?P<kind>lora_[AB]\.weight|lora_magnitude_vector|{TRAINED_ROWS})"
 )
-# PEFT stores the base's own table beside an adapter on the head.
-TABLE_COPY = re.compile(
+# When an adapter targets the output head, PEFT also stores a copy of the base model's head or embedding.
+EMBEDDING_COPY = re.compile(
     rf"{re.escape(PEFT_PREFIX)}(?P<module>lm_head|model\.embed_tokens)(\.[\w.]*base_layer)?\.weight"
 )
-
-
-def has_score(config: dict[str, Any]) -> bool:
-    """Whether it is a reward model's adapter, which holds the whole head."""
-    return config.get("task_type") == "SEQ_CLS" and set(config.get("modules_to_save") or ()) - {"classifier"} == {
-        "score"
-    }
 
 
 def require_supported_options(config: dict[str, Any], name: str) -> None:
@@ -43,9 +36,8 @@ def require_supported_options(config: dict[str, Any], name: str) -> None:
             continue
         if not value or key in _IMPLEMENTED | _HARMLESS or key.endswith("version"):
             continue
-        if (value.lower() if key == "init_lora_weights" and value is not True else value) in _ALLOWED_VALUES.get(
-            key, ()
-        ):
+        normalized = value.lower() if key == "init_lora_weights" and value is not True else value
+        if normalized in _ALLOWED_VALUES.get(key, ()):
             continue
         option = f"{key}={value}" if isinstance(value, str) else key
         method = next(
@@ -53,8 +45,10 @@ def require_supported_options(config: dict[str, Any], name: str) -> None:
         )
         raise UserError(f"The adapter {name} uses {option}{method}, which is not supported. {_MERGE}")
     tokens = config.get("trainable_token_indices")
-    if isinstance(tokens, dict) and len({str(each) for each in tokens.values()}) > 1:
-        raise UserError(f"The adapter {name} has other trainable_token_indices for each table. {_MERGE}")
+    if isinstance(tokens, dict) and len({str(indices) for indices in tokens.values()}) > 1:
+        raise UserError(
+            f"The adapter {name} has different trainable_token_indices for the embedding and the output head. {_MERGE}"
+        )
 
 
 def require_supported_tensors(names: Iterable[str], config: dict[str, Any], name: str) -> None:
@@ -65,21 +59,23 @@ def require_supported_tensors(names: Iterable[str], config: dict[str, Any], name
         if tensor.endswith(".bias") and config.get("bias", "none") != "none":
             raise UserError(f"The adapter {name} uses bias={config['bias']}, which is not supported. {_MERGE}")
     head = head_of_adapter(config)
-    of_the_head = [PEFT_PREFIX + each for each in head.stored_names] if head else []
+    head_tensors = [PEFT_PREFIX + stored for stored in head.stored_names] if head else []
     for tensor in names:
-        if not (LORA_TENSOR.fullmatch(tensor) or TABLE_COPY.fullmatch(tensor) or tensor in of_the_head):
-            raise UserError(f"The adapter {name} holds {tensor}, which is no LoRA tensor by PEFT's names. {_MERGE}")
+        if not (LORA_TENSOR.fullmatch(tensor) or EMBEDDING_COPY.fullmatch(tensor) or tensor in head_tensors):
+            raise UserError(
+                f"The adapter {name} contains {tensor}, which is not PEFT's name for a LoRA tensor. {_MERGE}"
+            )
     modules = {
         match["module"] for tensor in names if (match := LORA_TENSOR.fullmatch(tensor)) and "lora_" in match["kind"]
     }
     if not modules:
-        raise UserError(f"The adapter {name} holds no LoRA tensor for the text model.")
-    if lone := sorted(
-        each for each in modules if ".experts." in each and f"{each.rpartition('.')[0]}.gate_up_proj" not in modules
-    ):
-        raise UserError(
-            f"The adapter {name} adapts {lone[0].partition('.experts')[0]}.experts in part, or one by one. {_MERGE}"
-        )
+        raise UserError(f"The adapter {name} contains no LoRA tensor for the text model.")
+    for module in sorted(modules):
+        if ".experts." in module and f"{module.rpartition('.')[0]}.gate_up_proj" not in modules:
+            raise UserError(
+                f"The adapter {name} adapts {module.partition('.experts')[0]}.experts in part, or one by one, which is "
+                f"not supported. {_MERGE}"
+            )
     kinds = ["lora_A.weight", "lora_B.weight"]
     if config.get("use_dora"):
         kinds.append("lora_magnitude_vector")

@@ -1,6 +1,6 @@
-"""Presents weights that are stored in FP8, MXFP4 or bitsandbytes' 4 bits as plain tensors.
+"""Dequantizes weights that are stored in FP8, MXFP4 or bitsandbytes' 4-bit formats.
 
-They are read in fp32, and count as bf16.
+Reading such a weight returns fp32 values. Its stored dtype is reported as bf16, so exports are written in bf16.
 """
 
 import json
@@ -32,14 +32,16 @@ def dequantized(stored: dict[str, Entry], settings: dict[str, Any], origin: obje
                 weight = name.removesuffix("_blocks")
                 entries[weight] = _mxfp4(entries.pop(name), entries.pop(f"{weight}_scales"))
             elif state := _BNB_STATE.fullmatch(name):
-                facts = json.loads(entries.pop(name).read(()).numpy().tobytes())
-                kinds = ("absmax", "quant_map", *["nested_absmax", "nested_quant_map"] * ("nested_offset" in facts))
+                metadata = json.loads(entries.pop(name).read(()).numpy().tobytes())
+                kinds = ["absmax", "quant_map"]
+                if "nested_offset" in metadata:
+                    kinds += ["nested_absmax", "nested_quant_map"]
                 parts = {kind: entries.pop(f"{state[1]}.{kind}") for kind in kinds}
-                entries[state[1]] = _bitsandbytes(entries[state[1]], parts, facts)
+                entries[state[1]] = _bitsandbytes(entries[state[1]], parts, metadata)
         except KeyError as error:
-            raise UserError(f"{origin} holds the quantized {name}, but not {error}.") from None
+            raise UserError(f"{origin} contains the quantized tensor {name}, but not {error}.") from None
         except (ValueError, TypeError) as error:
-            raise UserError(f"{origin}: the quantized {name} cannot be read: {error}.") from None
+            raise UserError(f"{origin}: the quantized tensor {name} cannot be read: {error}.") from None
     return entries
 
 
@@ -51,7 +53,7 @@ def _entry(shape: tuple[int, ...], rows: Callable[[int, int], Tensor]) -> Entry:
 
 
 def _fp8(weight: Entry, scales: Entry, block: list[int] | None) -> Entry:
-    """A matrix, or each of a stack of them, has one scale, or one for each block."""
+    """Decodes FP8. Each matrix, alone or in a stack of experts, has either one scale or one scale per block."""
     *stack, height, width = weight.shape
     is_single = math.prod(scales.shape) == math.prod(stack)
     tall, wide = (height, width) if is_single else block or (128, 128)
@@ -60,37 +62,40 @@ def _fp8(weight: Entry, scales: Entry, block: list[int] | None) -> Entry:
         raise ValueError(f"its scales are {list(scales.shape)}, where blocks of {tall} x {wide} need {list(grid)}")
 
     def rows(start: int, stop: int) -> Tensor:
-        table = scales.read(()).float().view(grid)
-        table = table[start:stop, torch.arange(height) // tall] if stack else table[torch.arange(start, stop) // tall]
-        return weight.read((slice(start, stop),)).float().mul_(table[..., torch.arange(width) // wide])
+        by_block = scales.read(()).float().view(grid)
+        if stack:
+            by_row = by_block[start:stop, torch.arange(height) // tall]
+        else:
+            by_row = by_block[torch.arange(start, stop) // tall]
+        return weight.read((slice(start, stop),)).float().mul_(by_row[..., torch.arange(width) // wide])
 
     return _entry(weight.shape, rows)
 
 
 def _mxfp4(blocks: Entry, scales: Entry) -> Entry:
-    """Each block of 32 inputs has a power of two, and two values a byte, the low half first."""
+    """Decodes MXFP4. Each block of 32 inputs has a power-of-two scale. A byte has two values, low nibble first."""
     if len(blocks.shape) != 4 or scales.shape != blocks.shape[:3]:
         raise ValueError(f"its scales are {list(scales.shape)} and its blocks {list(blocks.shape)}")
     experts, outputs, count, size = blocks.shape
 
     def rows(start: int, stop: int) -> Tensor:
-        levels, region = torch.tensor([*_E2M1, *(-each for each in _E2M1)]), (slice(start, stop),)
+        levels, region = torch.tensor([*_E2M1, *(-level for level in _E2M1)]), (slice(start, stop),)
         values = _unpacked(blocks.read(region), torch.cartesian_prod(levels, levels).flip(1)).flatten(3)
         return values.mul_((scales.read(region).float() - 127).exp2()[..., None]).flatten(2).mT
 
     return _entry((experts, count * size * 2, outputs), rows)
 
 
-def _bitsandbytes(codes: Entry, parts: dict[str, Entry], facts: dict[str, Any]) -> Entry:
-    """The flattened weight has two codes a byte, the high half first, and a scale for each block."""
-    shape, block = tuple(facts["shape"]), facts["blocksize"]
+def _bitsandbytes(codes: Entry, parts: dict[str, Entry], metadata: dict[str, Any]) -> Entry:
+    """Decodes NF4 or FP4. The flattened weight has two codes per byte, high nibble first, and one scale per block."""
+    shape, block = tuple(metadata["shape"]), metadata["blocksize"]
     count, width = math.prod(shape), math.prod(shape[1:])
     blocks = -(-count // block)
     if math.prod(codes.shape) * codes.dtype.itemsize != -(-count // 2) or parts["absmax"].shape != (blocks,):
         raise ValueError(f"its codes and scales do not fit its shape, {list(shape)}")
-    scales_of = (
-        partial(_nested_scales, parts, facts["nested_blocksize"], facts["nested_offset"]) if len(parts) > 2 else None
-    )
+    scales_of = None
+    if "nested_offset" in metadata:
+        scales_of = partial(_nested_scales, parts, metadata["nested_blocksize"], metadata["nested_offset"])
 
     def rows(start: int, stop: int) -> Tensor:
         first, last = start * width // block, -(-stop * width // block)

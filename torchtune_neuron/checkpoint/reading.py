@@ -1,4 +1,4 @@
-"""Stored tensors under their canonical names, read a region at a time."""
+"""Reads stored tensors by their canonical names, one region at a time."""
 
 import math
 from collections import defaultdict
@@ -24,37 +24,38 @@ _CONVERT = "Use the model's Hugging Face format: config.json with model.safetens
 
 
 class StoredTensors:
-    """The tensors in some files. Experts read as one matrix with all their rows, however they are stored."""
+    """The tensors in a set of files. A layer's experts are read as one tall matrix, whether stored stacked or not."""
 
     def __init__(self, files: Sequence[Path]) -> None:
         self.folder, self._files = files[0].parent, TensorFiles(files)
         quantization = quantization_of(read_json_if_present(self.folder / "config.json"))
         self.entries = dequantized(self._files.entries, quantization, self.folder)  # by their names in the files
         self._files.release()
-        self.left_out: list[str] = []  # no part of a text model
+        self.left_out: list[str] = []  # tensors outside the text model, such as a vision tower's
         is_wrapped = any("language_model." in stored for stored in self.entries)
-        turns: dict[str, dict[tuple[int, ...], str]] = defaultdict(dict)
+        by_position: dict[str, dict[tuple[int, ...], str]] = defaultdict(dict)
         for stored in self.entries:
             _refuse_other_formats(stored, self.folder)
-            is_outside = is_wrapped and "language_model." not in stored and not _is_of_the_head(stored)
+            is_outside = is_wrapped and "language_model." not in stored and not _belongs_to_head(stored)
             if not is_outside and (place := canonical_place(stored)):
-                turns[place[0]][place[1]] = stored
+                by_position[place[0]][place[1]] = stored
             else:
                 self.left_out.append(stored)
-        self.sources = {name: [found[turn] for turn in sorted(found)] for name, found in turns.items()}
+        # For each canonical name, the stored tensors whose rows it concatenates.
+        self.sources = {name: [found[position] for position in sorted(found)] for name, found in by_position.items()}
         self.shapes = {name: self._shape(name) for name in self.sources}
         self.dtypes = {name: self.entries[sources[0]].dtype for name, sources in self.sources.items()}
 
     @classmethod
     def find(cls, folder: Path, names: Sequence[str] = WEIGHT_FILES) -> "StoredTensors":
-        """The first of `names` that is there, as one file or as shards with an index."""
+        """Opens the first of `names` that exists in `folder`, as one file or as shards with an index."""
         for name in names:
             if (folder / name).is_file():
                 return cls([folder / name])
             if (index := folder / f"{name}.index.json").is_file():
                 return cls([folder / shard for shard in shard_names(index)])
         refuse_other_folders(folder)
-        raise UserError(f"{folder} holds no {' or '.join(names)}, whole or in shards.")
+        raise UserError(f"{folder} contains no {' or '.join(names)}, either as one file or in shards.")
 
     @classmethod
     def of_model(cls, folder: Path, listed: Sequence[str] | None) -> "StoredTensors":
@@ -77,21 +78,23 @@ class StoredTensors:
         return tensor
 
     def spans(self, name: str, start: int, stop: int) -> Iterator[tuple[str, slice]]:
-        """The stored tensors that hold some of a canonical tensor's rows, and the rows of each."""
+        """Yields each stored tensor that overlaps these rows of a canonical tensor, with its own overlapping rows."""
+        if start >= stop:
+            return
         sources = self.sources[name]
-        each = self.shapes[name][0] // len(sources) or 1
-        for index in range(start // each, -(-stop // each) if start < stop else 0):
-            yield sources[index], slice(max(0, start - index * each), min(each, stop - index * each))
+        height = self.shapes[name][0] // len(sources) or 1
+        for index in range(start // height, -(-stop // height)):
+            yield sources[index], slice(max(0, start - index * height), min(height, stop - index * height))
 
     def require(self, shapes: dict[str, tuple[int, ...]], remedy: str, *, spare: Sequence[str] = ()) -> None:
-        """Refuses the files unless they hold these tensors, and none else but the `spare` ones."""
+        """Refuses the files unless they contain exactly these tensors. Those in `spare` may be present too."""
         for name, shape in shapes.items():
             if name not in self.shapes:
                 raise UserError(f"{self.folder} lacks the tensor {name}. {remedy}")
             if self.shapes[name] != shape:
                 raise UserError(f"{self.folder}: {name} is {list(self.shapes[name])}, not {list(shape)}. {remedy}")
         if unused := [name for name in self.shapes if name not in shapes and name not in spare]:
-            raise UserError(f"{self.folder} holds {unused[0]}, which this model has no place for. {remedy}")
+            raise UserError(f"{self.folder} contains the tensor {unused[0]}, which this model does not have. {remedy}")
 
     def _shape(self, name: str) -> tuple[int, ...]:
         shape, *others = (self.entries[stored].shape for stored in self.sources[name])
@@ -111,7 +114,7 @@ class StoredTensors:
 
 
 def listed_files(files: Any) -> list[str] | None:
-    """torchtune's `checkpoint_files`: a list, or a map of `filename_format` and `max_filename`."""
+    """Expands torchtune's `checkpoint_files`, which is a list, or a map of `filename_format` and `max_filename`."""
     if not isinstance(files, Mapping):
         return [str(file) for file in files] if files else None
     last = str(files["max_filename"]).zfill(5)
@@ -132,6 +135,6 @@ def _refuse_other_formats(name: str, file: Path) -> None:
         raise UserError(f"{file} is in torchtune's format, whose weights are permuted. {_CONVERT}")
 
 
-def _is_of_the_head(stored: str) -> bool:
+def _belongs_to_head(stored: str) -> bool:
     layers = (f"{kind.layer}." for kind in HEADS.values() if kind.layer)
     return stored.removeprefix(PEFT_PREFIX).startswith((HEAD.removesuffix("weight"), *layers))

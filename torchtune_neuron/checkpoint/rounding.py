@@ -1,9 +1,9 @@
-"""Stochastic rounding of weights, so that a small update survives in a narrow dtype.
+"""Stochastic rounding of weights, so that a small update survives a cast to bf16 or fp16.
 
-A base model's weights are values of its own dtype. An update below half the gap between two such values is undone by
-rounding to the nearest one. Rounding up or down at random, with odds that follow the distances, keeps it on average.
-The noise depends only on a seed, the tensor's name and the element's position, so any part of a tensor can be rounded
-by itself, in any process.
+A base model's weights are exactly representable in its dtype. Rounding to nearest therefore undoes any update smaller
+than half the gap between two neighbouring values. Rounding up or down at random, with the nearer value more likely,
+keeps the update on average. The noise depends only on a seed, the tensor's name and the element's position, so any
+process can round any shard independently and get the same result.
 """
 
 import math
@@ -18,7 +18,7 @@ from torchtune_neuron.checkpoint.reading import Read, Region
 from torchtune_neuron.utils.seeds import derive_seed
 
 NOISE_LEVELS = 1 << 16
-_ELEMENTS_AT_ONCE = 1 << 18  # stays in the cache
+_ELEMENTS_AT_ONCE = 1 << 18  # small enough for the CPU's cache
 _FP32_EXPONENT_BITS = 0x7F800000
 _BINS = 8
 _LARGEST_UNEVENNESS = 1e-3  # below this, rounding to the nearest loses less than 5% of an update
@@ -26,7 +26,7 @@ _LARGEST_UNEVENNESS = 1e-3  # below this, rounding to the nearest loses less tha
 
 @dataclass(frozen=True)
 class Reader:
-    """Reads a model's tensors exactly, and knows which of them would lose an update in a narrower dtype."""
+    """Reads a model's tensors without rounding, and knows which need stochastic rounding in a less precise dtype."""
 
     exact: Read
     rounding_seed: Callable[[str, torch.dtype], int | None]  # None where rounding to the nearest loses nothing
@@ -35,7 +35,7 @@ class Reader:
         return self.exact(name, region)
 
     def for_dtype(self, dtype: torch.dtype) -> Read:
-        """Reads tensors that keep their update when they are cast to `dtype`."""
+        """Returns a read function whose results can be cast to `dtype` without losing a small update."""
 
         def read(name: str, region: Region) -> Tensor:
             values = self.exact(name, region)
@@ -51,14 +51,14 @@ def for_dtype(read: Read, dtype: torch.dtype) -> Read:
 
 
 def is_narrower(dtype: torch.dtype, than: torch.dtype) -> bool:
-    """Whether `dtype` is bf16 or fp16, and has fewer digits than the other."""
+    """Whether `dtype` is bf16 or fp16, and has fewer mantissa bits than `than`."""
     if dtype not in (torch.bfloat16, torch.float16) or not than.is_floating_point:
         return False
     return torch.finfo(dtype).eps > torch.finfo(than).eps
 
 
 def round_stochastically(values: Tensor, dtype: torch.dtype, seed: int, name: str, region: Region = ()) -> Tensor:
-    """Casts a region of the tensor `name`, on the host. A value that `dtype` holds exactly stays as it is."""
+    """Casts a region of the tensor `name`, on the CPU. Values that `dtype` represents exactly are unchanged."""
     if not (values.numel() and is_narrower(dtype, values.dtype)):
         return values.to(dtype)
     rows, rounded = torch.atleast_1d(values.detach().cpu()), torch.empty(values.shape or 1, dtype=dtype, device="cpu")
@@ -68,7 +68,7 @@ def round_stochastically(values: Tensor, dtype: torch.dtype, seed: int, name: st
         exact = rows[span].float()
         if not exact.sum().isfinite():  # adding to the bits of a NaN could make it a number
             rounded[span] = exact
-        elif dtype == torch.bfloat16:  # which is the upper half of fp32's bits
+        elif dtype == torch.bfloat16:  # bf16 is the upper 16 bits of fp32
             rounded.view(torch.int16)[span] = noise.of_rows(span).add_(exact.view(torch.int32)).bitwise_right_shift_(16)
         else:
             gaps = _gaps(exact, dtype)
@@ -86,7 +86,8 @@ def to_integers(values: Tensor, noise: Tensor) -> Tensor:
 class Noise:
     """A uniform int32 below `NOISE_LEVELS` for each element of a region of a tensor.
 
-    It is a multiply-shift hash: the upper bits of the product of a random number for each of the element's indices.
+    This is a multiply-shift hash: each index of the element picks a random number, and the noise is the upper bits of
+    those numbers multiplied together.
     """
 
     def __init__(self, seed: int, name: str, shape: tuple[int, ...], region: Region = ()) -> None:
@@ -107,9 +108,9 @@ class Noise:
 
 
 def nearest_is_biased(values: Tensor) -> bool:
-    """Whether rounding these values to the nearest whole numbers would lose a small update that they hold.
+    """Whether rounding these values to the nearest integers would lose a small update that they contain.
 
-    It loses none where their fractions are spread evenly. If they bunch, the weights started on some grid.
+    Nothing is lost if their fractional parts are spread evenly. If those cluster, the weights started on a grid.
     """
     values = values[(values != 0) & values.isfinite()]
     if not len(values):
@@ -121,11 +122,11 @@ def nearest_is_biased(values: Tensor) -> bool:
 
 
 def in_gaps(values: Tensor, dtype: torch.dtype) -> Tensor:
-    """Scales each value so that those which `dtype` holds exactly are whole numbers."""
+    """Divides each value by the local spacing of `dtype`, so that exactly representable values become integers."""
     return values.float() / _gaps(values.float(), dtype)
 
 
 def _gaps(values: Tensor, dtype: torch.dtype) -> Tensor:
-    """The distance between the two values of `dtype` around each fp32 value."""
+    """Returns the distance between the two values of `dtype` on either side of each fp32 value."""
     powers_of_two = (values.view(torch.int32) & _FP32_EXPONENT_BITS).view(torch.float32)
     return powers_of_two.clamp_(min=torch.finfo(dtype).smallest_normal).mul_(torch.finfo(dtype).eps)

@@ -1,4 +1,4 @@
-"""A run's output folder. This is the only file that knows what the things in it are called."""
+"""A run's output folder. Only this module knows the names of the files and folders in it."""
 
 import re
 from contextlib import suppress
@@ -10,13 +10,14 @@ from torchtune_neuron.checkpoint.step_log import StepLog
 from torchtune_neuron.config.yaml_files import read_record
 from torchtune_neuron.utils.errors import UserError
 from torchtune_neuron.utils.files import read_text
+from torchtune_neuron.utils.record_names import MODEL_RECORDS
 
 RESUME_FOLDER, STATE_FILE = "resume", "state.json"  # inside a checkpoint
 
 
 @dataclass(frozen=True)
 class RunFolder:
-    """The paths in a run's `output_dir`, which need not exist yet, and what is there now."""
+    """The paths in a run's `output_dir`, which need not exist yet, and queries about what it contains."""
 
     path: Path
 
@@ -37,7 +38,7 @@ class RunFolder:
         return self.settings_file.is_file()
 
     def settings(self) -> dict[str, Any]:
-        """Empty if no run has started here."""
+        """Reads the values that the run used. Returns an empty dict if no run has started here."""
         return read_record(self.settings_file) if self.has_settings() else {}
 
     # Folders with weights
@@ -52,15 +53,15 @@ class RunFolder:
 
     @property
     def result_folders(self) -> tuple[Path, Path]:
-        """In the order that a run writes them."""
+        """The folders of the trained model, in the order in which a run writes them."""
         return self.adapter, self.final
 
     def results(self) -> list[Path]:
-        """The result folders that exist."""
+        """Returns the result folders that exist."""
         return [folder for folder in self.result_folders if folder.is_dir()]
 
     def result(self) -> Path | None:
-        """The trained model: the whole model if there is one, or else the adapter. None if the run has not finished."""
+        """Returns the folder of the full model, or else of the adapter. Returns None if the run has not finished."""
         return next(reversed(self.results()), None)
 
     def checkpoint(self, step: int) -> Path:
@@ -70,12 +71,12 @@ class RunFolder:
         return self.path / f"epoch_{epoch}"
 
     def checkpoints(self) -> dict[int, Path]:
-        """The checkpoints that a run wrote here, by step, oldest first. Some may be damaged."""
+        """Returns the checkpoints that a run wrote here, by step, oldest first. Some may be damaged."""
         steps = {path: self.step_of(path.name) for path in self.model_folders()}
         return dict(sorted((step, path) for path, step in steps.items() if step is not None and self.is_ours(path)))
 
     def model_folders(self) -> list[Path]:
-        """Everything here that is named like a checkpoint, an epoch's export or a result, whoever wrote it."""
+        """Returns every path that is named like a checkpoint, an epoch's export or a result, whoever wrote it."""
         return sorted(path for path in self.path.glob("*") if self.is_model_name(path.name))
 
     @staticmethod
@@ -84,14 +85,14 @@ class RunFolder:
 
     @staticmethod
     def step_of(name: str) -> int | None:
-        """The step in a checkpoint's name. None for any other name."""
+        """Returns the step in a checkpoint's name, or None for any other name."""
         match = re.fullmatch(r"step_(\d+)", name)
         return int(match[1]) if match else None
 
     @staticmethod
     def is_ours(folder: Path) -> bool:
-        """Whether we wrote this model folder. Any one sign is enough, since it may be damaged or its card rewritten."""
-        signs = (f"{RESUME_FOLDER}/{STATE_FILE}", "prompting.json", "adapter_base.json")
+        """Whether this package wrote the model folder. One sign is enough, since files may be missing or edited."""
+        signs = (f"{RESUME_FOLDER}/{STATE_FILE}", *MODEL_RECORDS)
         if any((folder / name).exists() for name in signs):
             return True
         with suppress(UserError):
@@ -117,7 +118,7 @@ class RunFolder:
         return self.metrics, self.val_answers, self.rollouts
 
     def rewind_logs(self, step: int, checkpoint: Path | None = None) -> None:
-        """Makes the training logs end at `step`. A run that was killed wrote later lines, which a resume writes again.
+        """Drops the training logs' lines after `step`. A killed run leaves such lines, and a resume writes them again.
 
         If `checkpoint` is in another run's folder, the lines are copied from that run.
         """
@@ -127,11 +128,11 @@ class RunFolder:
 
     @property
     def versions(self) -> StepLog:
-        """Each line has the versions of the packages that trained from its step on."""
+        """Each line records the package versions that were used from its step onwards."""
         return StepLog(self.path / "versions.jsonl")
 
     def record_versions(self, versions: dict[str, str], steps_done: int, checkpoint: Path | None = None) -> None:
-        """Adds a line for the steps to come, unless the steps before were trained under the same versions."""
+        """Records the versions for the coming steps, unless they are the same as for the earlier steps."""
         self.versions.restart_after(steps_done, RunFolder(checkpoint.parent).versions if checkpoint else None)
         earlier = list(self.versions.lines())
         if not earlier or any(earlier[-1].get(name) != version for name, version in versions.items()):
@@ -150,7 +151,7 @@ class RunFolder:
 
     @property
     def result_file(self) -> Path:
-        """Says which step's weights the result folders hold."""
+        """Records the step whose weights are in the result folders."""
         return self.path / ".result.json"
 
     @property
@@ -163,7 +164,7 @@ class RunFolder:
         return self.path / ".lock"
 
     def logger_id_file(self, logger: str) -> Path:
-        """Holds the id that a tracking service gave the run."""
+        """Returns the file that stores the id that a tracking service gave the run."""
         return self.path / f".{logger}_run"
 
     @property
@@ -189,14 +190,14 @@ class RunFolder:
         ]
 
     def holds_a_run(self) -> bool:
-        """Whether there is anything here that a new run would destroy."""
+        """Whether the folder contains weights or metrics that a new run would overwrite."""
         metrics = self.metrics.file
         return bool(self.model_folders()) or (metrics.is_file() and metrics.stat().st_size > 0)
 
 
 @dataclass(frozen=True)
 class SweepFolder:
-    """A sweep's `output_dir`, which holds a folder for each run."""
+    """A sweep's `output_dir`, which contains a folder for each run."""
 
     path: Path
 
@@ -209,5 +210,5 @@ class SweepFolder:
         return self.path / "compare.png"
 
     def runs(self) -> list[RunFolder]:
-        """The runs that have started."""
+        """Returns the runs that have started."""
         return [run for run in map(RunFolder, sorted(self.path.glob("*/"))) if run.has_settings()]

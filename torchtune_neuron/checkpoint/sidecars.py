@@ -1,4 +1,4 @@
-"""The files beside the weights that make a folder load alone: config, tokenizer, stop tokens, licence and card."""
+"""The files that accompany a model's weights: config, tokenizer, generation config, licence and model card."""
 
 import re
 import shutil
@@ -22,10 +22,10 @@ _LICENCE_KEYS = ("license", "license_name", "license_link")
 
 
 class SidecarFiles:
-    """The files beside the weights. All are read and checked before training, so that none can fail a save."""
+    """Prepares the accompanying files before training starts, so that a problem with one cannot make a save fail."""
 
     def __init__(self, base: ModelSource, chat_format: ChatFormat, end_tokens: list[int], prompting: Prompting) -> None:
-        """`end_tokens` are those that the data ends its answers with."""
+        """`end_tokens` are the tokens that end the answers in the training data."""
         self.base, self.chat_format, self.end_tokens = base, chat_format, end_tokens
         self._system_prompt = prompting.system_prompt
         self._inherited = card_metadata(base.files.folder) if base.files else {}
@@ -35,14 +35,20 @@ class SidecarFiles:
             self._write_generation_config(folder)
             self._files = {file.relative_to(folder): file.read_bytes() for file in folder.rglob("*") if file.is_file()}
         copied = LICENCE_FILES + (PROCESSOR_FILES if base.wrapper else ())
-        for file in (file for each in copied if base.files for file in own_files(base.files.folder, each)):
+        for pattern in copied:
+            self._copy_from_base(pattern)
+
+    def _copy_from_base(self, pattern: str) -> None:
+        if self.base.files is None:
+            return
+        for file in own_files(self.base.files.folder, pattern):
             try:
                 self._files[Path(file.name)] = file.read_bytes()
             except OSError as error:
                 log.warning(f"Cannot read {file} ({error.strerror}), so it is not copied.")
 
     def write(self, folder: Path, dtype: torch.dtype | None, summary: str) -> None:
-        """Writes the files into `folder`. `dtype` is that of a whole model's weights; an adapter has none."""
+        """Writes the files into `folder`. `dtype` is the dtype of a full model's weights, or None for an adapter."""
         if dtype:
             ids = {} if self.base.wrapper else self._named_ids()
             write_json(folder / "config.json", self._with_padding(ids | self.base.config_to_export(dtype)))
@@ -52,7 +58,7 @@ class SidecarFiles:
         (folder / "README.md").write_text(self._card(summary, is_adapter=dtype is None), encoding="utf-8")
 
     def _with_padding(self, config: dict[str, Any]) -> dict[str, Any]:
-        """transformers scores the last token that is not padding, so no token that training read may count as such."""
+        """Picks a reward model's pad token from outside the data, as transformers scores the last non-pad token."""
         if self.base.architecture.head.writes_text:
             return config
         token, named = self.chat_format.padding, self.chat_format.tokenizer.named_id("pad_token")
@@ -80,12 +86,14 @@ class SidecarFiles:
     def _card(self, summary: str, is_adapter: bool) -> str:
         files, inherited = self.base.files, self._inherited
         metadata = {key: inherited[key] for key in _LICENCE_KEYS if key in inherited}
-        # A folder's path means nothing to a reader, but its own card may name where it came from.
+        # A local path means nothing to a reader, but the base folder's model card may name the model's Hub id.
         origin = files.name if files and not Path(files.name).is_absolute() else inherited.get("base_model")
         metadata |= {"base_model": origin} if origin else {}
         task = self.base.architecture.head.pipeline_tag
         metadata |= {"library_name": "peft" if is_adapter else "transformers", "pipeline_tag": task}
-        lines = [summary, *(["The base model's licence applies."] if files else [])]
+        lines = [summary]
+        if files:
+            lines.append("The base model's licence applies.")
         if is_adapter and self.base.architecture.vocab_size != self.base.original_vocab_size:
             lines.append(
                 f"Call `resize_token_embeddings({self.base.architecture.vocab_size})` on the base before loading it."
@@ -97,13 +105,13 @@ class SidecarFiles:
         card = f"---\n{front}---\n\n# {title}\n\n{' '.join(lines)}\n"
         if prompt := self._system_prompt:
             fence = "`" * max(3, *(len(run) + 1 for run in re.findall("`*", prompt)))
-            card += "\nIt was trained with this system prompt, which its template gives to a chat that has none:\n\n"
+            card += "\nIt was trained with this system prompt, which its template adds to any chat that has none:\n\n"
             card += f"{fence}text\n{prompt}\n{fence}\n"
         return card
 
 
 def card_metadata(folder: Path) -> dict[str, Any]:
-    """Returns the YAML header of a folder's model card, or nothing if it cannot be read."""
+    """Returns the YAML header of a folder's model card, or an empty dict if it cannot be read."""
     try:
         text = (folder / "README.md").read_text(encoding="utf-8-sig", errors="replace")
         metadata = yaml.safe_load(text[3:].partition("\n---")[0]) if text.startswith("---") else None

@@ -12,7 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchtune_neuron.checkpoint.model_config import exported_config, stored_architecture
+from torchtune_neuron.checkpoint.initial_weights import declared_constants, initial_weight
+from torchtune_neuron.checkpoint.model_config import exported_config, require_same_architecture, stored_architecture
 from torchtune_neuron.checkpoint.reading import Region, StoredTensors, listed_files
 from torchtune_neuron.checkpoint.rounding import Reader, in_gaps, is_narrower, nearest_is_biased
 from torchtune_neuron.checkpoint.weight_map import WeightMap
@@ -29,11 +30,14 @@ from torchtune_neuron.utils.hub import ModelFiles
 from torchtune_neuron.utils.seeds import derive_seed
 
 _ROWS_AT_ONCE = 4096
-_SAMPLE = 1 << 20  # elements that stand for all the weights
+_SAMPLE = 1 << 20  # how many weights `lies_near_values_of` inspects
 
 
 class ModelSource:
-    """A model's architecture, files and weights. The weights are fetched when they are first needed."""
+    """A model's architecture, files and weights. The weights are downloaded when they are first needed.
+
+    A source never changes. `with_vocabulary`, `with_head` and `untied` return a new one.
+    """
 
     def __init__(
         self,
@@ -42,7 +46,7 @@ class ModelSource:
         weight_files: list[str] | None = None,
         seed: int = 0,
     ) -> None:
-        """Without `files`, the weights are drawn at random."""
+        """Without `files`, the weights are initialized at random."""
         self.files, self._builder, self._weight_files, self._seed = files, builder, weight_files, seed
         if builder is None:
             assert files is not None
@@ -50,10 +54,12 @@ class ModelSource:
         else:
             self._original = self._build_original().architecture
             if files and (files.folder / "config.json").is_file():
-                self._original = _agreeing(self._original, stored_architecture(files), builder, files)
+                stored = stored_architecture(files)
+                require_same_architecture(self._original, stored, builder.path, files.name)
+                self._original = stored
         self.architecture = self._original
-        self._changed_from: ModelSource | None = None  # the source as it is stored, which opens the weights
-        self._mean_rows: dict[str, Tensor] = {}
+        self._changed_from: ModelSource | None = None  # the unchanged source, whose open weight files this one shares
+        self._mean_embeddings: dict[str, Tensor] = {}
         self._near_values_of: dict[torch.dtype, bool] = {}
 
     @classmethod
@@ -65,7 +71,7 @@ class ModelSource:
         section = config.checkpointer
         given = section.arguments if isinstance(section, Component) else vars(section)
         if "checkpoint_dir" not in given:
-            raise UserError("'checkpointer.checkpoint_dir' is not set. Give the folder that holds the weights.")
+            raise UserError("'checkpointer.checkpoint_dir' is not set. Give the folder that contains the weights.")
         files = ModelFiles.find(str(given["checkpoint_dir"]), config.model_revision)
         return cls(files, config.model, listed_files(given.get("checkpoint_files")), config.seed)
 
@@ -84,7 +90,7 @@ class ModelSource:
 
     @cached_property
     def wrapper(self) -> dict[str, Any] | None:
-        """The config of the multimodal model whose text part this is, if any."""
+        """If this is the text part of a multimodal model, the config of the whole multimodal model."""
         config = read_json_if_present(self.files.folder / "config.json") if self.files else {}
         return config if config.get("model_type") in WRAPPERS else None
 
@@ -93,33 +99,34 @@ class ModelSource:
         return config | self.architecture.head.config_keys(config.get("model_type", ""))
 
     def dtypes(self, names: Iterable[str], default: torch.dtype) -> dict[str, torch.dtype]:
-        """The dtype in which each of these tensors is stored. `default` serves for a model without files."""
+        """Returns the stored dtype of each of these tensors, or `default` for a model without files."""
         stored = self.stored.dtypes if self.stored else {}
         return {name: stored.get(name, self.dtype or default) for name in names}
 
     def with_vocabulary(self, size: int) -> "ModelSource":
-        """This model with an embedding of at least `size` tokens."""
+        """Returns this model with a vocabulary of at least `size` tokens."""
         if size <= self.architecture.vocab_size:
             return self
         return self._with(self.architecture.with_vocabulary(size))
 
     def with_head(self, kind: str | Head) -> "ModelSource":
-        """This model with a kind of head. If it has another now, the new head's weights are drawn at random."""
+        """Returns this model with the given kind of output head. A head of a new kind is initialized at random."""
         head, current = head_named(kind) if isinstance(kind, str) else kind, self.architecture.head
-        # Before training starts, this refuses a model that could not be exported with the head.
+        # Called only as a check: it refuses, before training, a model that could not be exported with this head.
         head.config_keys((self.wrapper or self.architecture.hf_config).get("model_type", ""))
         if head == current:
             return self
         if head.writes_text:
-            raise UserError(f"{self.name} is {current.description}, and writes no text. Use {head.description}.")
+            raise UserError(f"{self.name} is {current.description}, and cannot generate text. Use {head.description}.")
         return self._with(self.architecture.with_head(head))
 
     def untied(self) -> "ModelSource":
-        """This model with a copy of the embedding as its head, so that an adapter can change one and not the other."""
+        """Returns this model with its own copy of the embedding as output head, so that an adapter can change it."""
         if not self.architecture.head.writes_text:
             return self
         config = self.architecture.hf_config | {"tie_word_embeddings": False}
-        config |= {"tie_embedding": False} if "tie_embedding" in config else {}
+        if "tie_embedding" in config:
+            config["tie_embedding"] = False
         return self._with(dataclasses.replace(self.architecture, tied=False, hf_config=config))
 
     def _with(self, architecture: Architecture) -> "ModelSource":
@@ -130,15 +137,6 @@ class ModelSource:
         changed.architecture, changed._changed_from = architecture, self._changed_from or self
         changed._near_values_of = {}
         return changed
-
-    def cover_vocabulary(self, size: int) -> None:
-        self.architecture = self.with_vocabulary(size).architecture
-
-    def add_score(self) -> None:
-        self.architecture = self.with_head("score").architecture
-
-    def untie(self) -> None:
-        self.architecture = self.untied().architecture
 
     def build(self) -> TransformerDecoder:
         """Builds the model on the meta device."""
@@ -156,15 +154,15 @@ class ModelSource:
     def linear_layers(self) -> dict[str, Linear]:
         """The blocks' linear layers, on the meta device, by the stored names of their weights."""
         model, weight_map = self._template
-        layers = ((path, each) for path, each in model.layers.named_modules() if isinstance(each, Linear))
-        return {piece.name: each for path, each in layers for piece in weight_map.pieces[f"layers.{path}.weight"]}
+        layers = ((path, module) for path, module in model.layers.named_modules() if isinstance(module, Linear))
+        return {piece.name: layer for path, layer in layers for piece in weight_map.pieces[f"layers.{path}.weight"]}
 
     @cached_property
     def carried(self) -> list[str]:
-        """The stored tensors that an export copies, since they are not trained, by their names in the files."""
+        """The stored names of the tensors that the model does not use, and that an export copies unchanged."""
         if not (stored := self.stored):
             return []
-        unused = [each for name in self._unused_keys(stored) for each in stored.sources[name]]
+        unused = [source for name in self._unused_keys(stored) for source in stored.sources[name]]
         return [name for name in (*stored.left_out, *unused) if not name.endswith("rotary_emb.inv_freq")]
 
     @cached_property
@@ -190,14 +188,17 @@ class ModelSource:
         return Reader(self._read, self._seed_for_loading)
 
     def rounding_seed(self, seed: int) -> int:
-        """The seed for rounding a model trained from this one. Stages with one seed would pile up the same noise."""
+        """Returns the seed for rounding a model trained from this one.
+
+        It depends on this model's weights, since successive stages with one seed would add the same noise repeatedly.
+        """
         return derive_seed("rounding", seed, self.fingerprint if self.stored else None)
 
     def is_stored_wider(self, name: str, dtype: torch.dtype) -> bool:
         return is_narrower(dtype, self.dtypes([name], dtype)[name])
 
     def lies_near_values_of(self, dtype: torch.dtype) -> bool:
-        """Whether the weights look like those of a model in `dtype` plus a small update, as a checkpoint's do."""
+        """Whether the weights look like a `dtype` model plus a small update, as those of an fp32 checkpoint do."""
         if dtype not in self._near_values_of:
             names = [name for name, shape in self.shapes.items() if len(shape) == 2]
             rows = {name: -(-_SAMPLE // (len(names) * self.shapes[name][1])) for name in names}
@@ -214,22 +215,22 @@ class ModelSource:
         name = EMBEDDING if name == HEAD and self._original.tied else name
         head = self.architecture.head
         if self.stored is None or (name in head.stored_names and head != self._original.head):
-            return self._drawn(name)[region]
+            return initial_weight(name, self.shapes[name], self.architecture, self._constants, self._seed)[region]
         rows = range(self.shapes[name][0])[region[0] if region else slice(None)]
         stored_rows = self.stored.shapes[name][0]
         if rows.stop <= stored_rows:
             return self.stored.read(name, region)
         # New tokens start as the mean of the others, which leaves the model's predictions nearly as they were.
-        table = self.stored.read(name)
-        if name not in self._mean_rows:
-            sums = torch.stack([block.sum(0, dtype=torch.float64) for block in table.split(_ROWS_AT_ONCE)])
-            self._mean_rows[name] = (sums.sum(0) / len(table)).to(table.dtype)
-        new = self._mean_rows[name].expand(rows.stop - max(rows.start, stored_rows), -1)
-        return torch.cat([table[rows.start :], new])[(slice(None), *region[1:])]
+        embedding = self.stored.read(name)
+        if name not in self._mean_embeddings:
+            sums = torch.stack([block.sum(0, dtype=torch.float64) for block in embedding.split(_ROWS_AT_ONCE)])
+            self._mean_embeddings[name] = (sums.sum(0) / len(embedding)).to(embedding.dtype)
+        new = self._mean_embeddings[name].expand(rows.stop - max(rows.start, stored_rows), -1)
+        return torch.cat([embedding[rows.start :], new])[(slice(None), *region[1:])]
 
     @cached_property
     def fingerprint(self) -> str:
-        """Tells this base from another of the same shape, also after it was saved again in another dtype."""
+        """A hash that distinguishes this model from others of the same shape, and survives a cast to bf16 or fp32."""
         names: tuple[str, ...] = (
             "model.norm.weight",
             "model.layers.0.self_attn.q_proj.weight",
@@ -241,7 +242,7 @@ class ModelSource:
         return hashlib.sha256(sample.to(torch.bfloat16).view(torch.uint8).numpy().tobytes()).hexdigest()[:16]
 
     def weight_size(self) -> float:
-        """The typical root mean square of the blocks' linear weights, from the first rows of each."""
+        """Returns the median root mean square of the blocks' linear weights, measured on the first rows of each."""
         samples = (self.read(name, (slice(0, 16),)).float() for name in self.linear_layers)
         return statistics.median(sample.square().mean().sqrt().item() for sample in samples)
 
@@ -251,16 +252,12 @@ class ModelSource:
 
     @cached_property
     def _constants(self) -> dict[str, float]:
-        """The starting values that modules declare, in their `initial`."""
-        model, weight_map = self._template
-        declared = ((path, getattr(module, "initial", {})) for path, module in model.named_modules())
-        values = {f"{path}.{name}": value for path, initial in declared for name, value in initial.items()}
-        return {piece.name: value for name, value in values.items() for piece in weight_map.pieces.get(name, ())}
+        return declared_constants(*self._template)
 
     def _unused_keys(self, stored: StoredTensors) -> list[str]:
-        """The key and value tensors that files still hold for the layers that borrow theirs."""
-        borrows = [layer.kv_source is not None for layer in self.architecture.layers]
-        starts = tuple(f"model.layers.{index}.self_attn." for index, each in enumerate(borrows) if each)
+        """Returns the key and value weights that are stored for layers that reuse another layer's keys and values."""
+        sharing = (index for index, layer in enumerate(self.architecture.layers) if layer.kv_source is not None)
+        starts = tuple(f"model.layers.{index}.self_attn." for index in sharing)
         return [name for name in stored.shapes if name.startswith(starts) and re.search(r"\.[kv]_(proj|norm)\.", name)]
 
     def _build_original(self) -> TransformerDecoder:
@@ -269,37 +266,3 @@ class ModelSource:
         if not isinstance(model, TransformerDecoder):
             raise UserError(f"model._component_ must build a TransformerDecoder, not a {type(model).__name__}.")
         return model
-
-    def _drawn(self, name: str) -> Tensor:
-        """Draws a tensor's starting values whole, by seed and name, so that every layout starts from the same."""
-        shape = self.shapes[name]
-        if name in self._constants:
-            return torch.full(shape, self._constants[name])
-        if len(shape) == 1:
-            return torch.full(shape, 1 - self.architecture.norm_offset if name.endswith("norm.weight") else 0.0)
-        generator = torch.Generator().manual_seed(derive_seed(self._seed, name))
-        return torch.empty(shape).normal_(std=self.architecture.init_std, generator=generator)
-
-
-def _agreeing(built: Architecture, stored: Architecture, builder: Component, files: ModelFiles) -> Architecture:
-    if built == stored:
-        return stored
-    name, ours, theirs = _first_difference("architecture", built, stored)
-    raise UserError(
-        f"{builder.path} has {name} {ours}, but the checkpoint's config.json gives {theirs}. "
-        f"Use model={files.name}, with no checkpointer."
-    )
-
-
-def _first_difference(name: str, ours: Any, theirs: Any) -> tuple[str, Any, Any]:
-    """The name of the first field in which two unequal architectures, layers or specs differ, and its two values."""
-    if name == "layers":
-        if len(ours) != len(theirs):
-            return "num_layers", len(ours), len(theirs)
-        return _first_difference("layer", *next(pair for pair in zip(ours, theirs, strict=True) if pair[0] != pair[1]))
-    if type(ours) is type(theirs) and dataclasses.is_dataclass(ours) and name != "rope":
-        for field in dataclasses.fields(ours):
-            if field.compare and getattr(ours, field.name) != getattr(theirs, field.name):
-                label = f"{name} width" if field.name == "width" else field.name
-                return _first_difference(label, getattr(ours, field.name), getattr(theirs, field.name))
-    return name, ours, theirs

@@ -1,4 +1,4 @@
-"""A run's JSONL logs, in which every line has the step that it belongs to."""
+"""A run's JSONL logs, in which every line has a `step` key."""
 
 import json
 import os
@@ -19,7 +19,7 @@ class StepLog:
     file: Path
 
     def lines(self) -> Iterator[Line]:
-        """The whole lines. A kill can cut the last one short, and a power cut can leave zeros in place of some."""
+        """Yields the intact lines. A kill can truncate the last line, and a power cut can replace lines with zeros."""
         if not self.file.is_file():
             return
         damaged = []
@@ -41,9 +41,9 @@ class StepLog:
         with self.file.open("ab") as file:
             file.writelines(map(_encoded, lines))
 
-    def add_to_last(self, last: Line, news: Line) -> None:
-        """Adds values to the line `last`, which ends the file. No other line is read or written."""
-        old, new = _encoded(last), _encoded(last | news)
+    def add_to_last(self, last: Line, values: Line) -> None:
+        """Adds `values` to the file's last line, whose content is `last`. No other line is read or written."""
+        old, new = _encoded(last), _encoded(last | values)
         self.file.touch()
         with self.file.open("r+b") as file:
             start = file.seek(max(0, file.seek(0, os.SEEK_END) - len(old)))
@@ -61,8 +61,10 @@ class StepLog:
 
 
 def numbers(line: Line) -> dict[str, float]:
-    """The values of a line that are finite numbers."""
-    return {name: x for name, x in line.items() if type(x) in (int, float) and abs(x) <= sys.float_info.max}
+    """Returns the values of a line that are finite numbers."""
+    return {
+        name: value for name, value in line.items() if type(value) in (int, float) and abs(value) <= sys.float_info.max
+    }
 
 
 def _encoded(line: Line) -> bytes:

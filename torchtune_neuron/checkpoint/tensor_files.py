@@ -1,4 +1,4 @@
-"""The tensors in some files, under the names that they have there."""
+"""Opens safetensors and `.bin` files, and lists their tensors under the names that they are stored with."""
 
 import pickle
 import zipfile
@@ -25,11 +25,11 @@ DTYPES = {
 class Entry(NamedTuple):
     shape: tuple[int, ...]
     dtype: torch.dtype
-    read: Callable[[Region], Tensor]  # all of it, or a span of its first dimension
+    read: Callable[[Region], Tensor]  # reads the whole tensor, or a slice of its first dimension
 
 
 class TensorFiles:
-    """Files are mapped until `release`, so that a process holds only what it copies."""
+    """Files stay memory-mapped only until `release`, so that a process keeps in memory only what it has copied."""
 
     def __init__(self, files: Sequence[Path]) -> None:
         self._unpickled = lru_cache(maxsize=1)(_unpickle)
@@ -56,9 +56,11 @@ class TensorFiles:
                 views = {name: opened.get_slice(name) for name in opened.keys()}  # noqa: SIM118
                 return [(name, tuple(view.get_shape()), DTYPES[view.get_dtype()]) for name, view in views.items()]
         except KeyError as error:
-            raise UserError(f"{file} holds a tensor of the dtype {error}, which is not supported.") from None
+            raise UserError(f"{file} contains a tensor of the dtype {error}, which is not supported.") from None
         except (SafetensorError, OSError) as error:
-            raise DamagedFileError(f"{file} is not a whole safetensors file ({error}).", "Download it again.") from None
+            raise DamagedFileError(
+                f"{file} is not a complete safetensors file ({error}).", "Download it again."
+            ) from None
 
 
 def _unpickle(file: Path) -> dict[str, Tensor]:
@@ -67,5 +69,5 @@ def _unpickle(file: Path) -> dict[str, Tensor]:
     except (pickle.UnpicklingError, RuntimeError, EOFError, OSError, KeyError, IndexError):
         tensors = None
     if not isinstance(tensors, dict) or not all(isinstance(tensor, Tensor) for tensor in tensors.values()):
-        raise UserError(f"{file} is damaged, or holds more than tensors and could run code. It was not loaded.")
+        raise UserError(f"{file} is damaged, or contains more than tensors and could run code. It was not loaded.")
     return tensors

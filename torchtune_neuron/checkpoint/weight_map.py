@@ -1,4 +1,4 @@
-"""Runs a model's weight specs: between the shards in memory and the tensors on disk, in either direction."""
+"""Applies a model's weight specs, to load shards in memory from tensors on disk and to save them back."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -17,13 +17,13 @@ from torchtune_neuron.utils.errors import UserError
 
 
 class Shard(NamedTuple):
-    """What this process holds of a parameter, or of optimizer state of the same shape."""
+    """This process's shard of a parameter, or of optimizer state with the same shape."""
 
     values: Tensor
-    region: Region  # with every bound given
-    is_primary: bool = True  # among the processes that hold the same region, this one saves and counts it
+    region: Region  # every slice has an explicit start and stop
+    is_primary: bool = True  # of the processes that have the same region, only the primary one saves and counts it
     to_host: Callable[[Tensor], Tensor] = Tensor.cpu
-    master_dtype: torch.dtype | None = None  # where these values are a plain cast of master weights
+    master_dtype: torch.dtype | None = None  # set if these values are a plain cast of master weights in this dtype
 
     @classmethod
     def whole(cls, tensor: Tensor, is_primary: bool = True) -> "Shard":
@@ -40,19 +40,21 @@ class WeightMap:
             raise UserError(f"The model has a buffer, {buffers[0]}, that nothing would load. Make it a parameter.")
         for prefix, module in model.named_modules():
             specs = module.weight_specs() if hasattr(module, "weight_specs") else {}
-            whole_shapes = getattr(module, "whole_shapes", {})  # of those that a placement has cut
+            whole_shapes = getattr(module, "whole_shapes", {})  # of the parameters that have been sharded
             for name, parameter in module.named_parameters(recurse=False):
                 if not (shape := whole_shapes.get(name, parameter.shape)):
-                    raise UserError(f"The parameter {prefix}.{name} has no rows to store. Give it the shape (1,).")
+                    raise UserError(
+                        f"The parameter {prefix}.{name} is a scalar, and cannot be saved. Give it the shape (1,)."
+                    )
                 pieces = specs.get(name, Renamed(f".{name}")).pieces(shape[0])
-                self._add(f"{prefix}.{name}".lstrip("."), shape, [_absolute(each, prefix, model) for each in pieces])
+                self._add(f"{prefix}.{name}".lstrip("."), shape, [_absolute(piece, prefix, model) for piece in pieces])
         self._require_inverse()
 
     def load(self, name: str, shard: Shard, read: Read) -> None:
         overlaps, read = list(self._overlaps(name, shard)), for_dtype(read, shard.master_dtype or shard.values.dtype)
         if len(overlaps) == 1 and overlaps[0][2] == slice(0, len(shard.values)):
             values = read(*overlaps[0][:2])
-        else:  # put together on the host, since a device may compile a program for each slice
+        else:  # assemble on the CPU, since a device may compile a program for each slice
             values = torch.zeros(shard.values.shape, dtype=shard.values.dtype, device="cpu")
             for stored, region, rows in overlaps:
                 values[rows] = read(stored, region)
@@ -82,14 +84,14 @@ class WeightMap:
         return {piece.name: self.shapes[piece.name] for name in names for piece in self.pieces[name]}
 
     def parts(self, shards: dict[str, Shard]) -> Iterator[Part]:
-        """The regions of stored tensors that this process writes."""
+        """Yields the regions of stored tensors that this process writes."""
         for name, shard in shards.items():
             if shard.is_primary:
                 values = shard.to_host(shard.values)
                 yield from ((stored, region, values[rows]) for stored, region, rows in self._overlaps(name, shard))
 
     def _overlaps(self, name: str, shard: Shard) -> Iterator[tuple[str, Region, slice]]:
-        """Each stored tensor that a shard draws on, the region of it, and the shard's rows that match."""
+        """Yields each stored tensor that a shard overlaps, with the region in it and the matching rows of the shard."""
         held, *columns = shard.region
         for stored, row, stored_row, count in self.pieces[name]:
             start, stop = max(row, held.start), min(row + count, held.stop)

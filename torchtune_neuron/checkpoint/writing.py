@@ -1,4 +1,4 @@
-"""Safetensors files that many processes fill at once, each with the regions that it holds."""
+"""Writes safetensors files from many processes at once. Each process writes the regions of its own shards."""
 
 import json
 import math
@@ -22,7 +22,7 @@ _CODES = {dtype: code for code, dtype in DTYPES.items()}
 class Header(NamedTuple):
     shape: tuple[int, ...]
     dtype: torch.dtype
-    listed_shape: tuple[int, ...] | None = None  # in the file, where its rows are those of a stack of matrices
+    listed_shape: tuple[int, ...] | None = None  # the 3-D shape to put in the file, if this is a stack of matrices
 
     @property
     def bytes(self) -> int:
@@ -37,7 +37,7 @@ def write_tensors(
 ) -> None:
     """Writes this process's parts of a safetensors file.
 
-    Every process gives the same `headers`. Past `limit` bytes, `path` becomes numbered files with an index.
+    Every process must pass the same `headers`. Above `limit` bytes, `path` becomes numbered files with an index.
     """
     files = group_into_files(path, headers, limit, write_index=is_main)
     places: dict[str, tuple[int, int]] = {}  # name -> file descriptor, offset
@@ -56,7 +56,7 @@ def write_tensors(
 
 
 def only_finite(parts: Iterable[Part], headers: dict[str, Header]) -> Iterator[Part]:
-    """Fails at the first weights that are not finite in the dtype in which they are stored."""
+    """Passes `parts` through, and raises at the first tensor that would not be finite in its stored dtype."""
     for name, region, tensor in parts:
         if tensor.numel() and not torch.stack(tensor.aminmax()).to(headers[name].dtype).isfinite().all():
             raise TuneError(
@@ -86,10 +86,10 @@ def group_into_files(path: Path, headers: dict[str, Header], limit: int, *, writ
 
 
 def _preamble(headers: dict[str, Header]) -> tuple[bytes, dict[str, int]]:
-    """The bytes that open a file, and where each tensor starts after them."""
+    """Returns a safetensors file's header bytes, and each tensor's offset from the end of the header."""
     listing: dict[str, object] = {"__metadata__": {"format": "pt"}}
     offsets, end = {}, 0
-    for name, header in sorted(headers.items(), key=lambda item: -item[1].dtype.itemsize):  # keeps each aligned
+    for name, header in sorted(headers.items(), key=lambda item: -item[1].dtype.itemsize):  # keeps tensors aligned
         offsets[name], end = end, end + header.bytes
         listing[name] = {
             "dtype": _CODES[header.dtype],

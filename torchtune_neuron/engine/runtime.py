@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 
 from torchtune_neuron.backends import Backend
-from torchtune_neuron.checkpoint.adapter import AdaptedWeights, StoredAdapter
+from torchtune_neuron.checkpoint.adapted_weights import AdaptedWeights
+from torchtune_neuron.checkpoint.adapter import StoredAdapter
 from torchtune_neuron.checkpoint.reading import Read
 from torchtune_neuron.checkpoint.sidecars import SidecarFiles
 from torchtune_neuron.checkpoint.weight_map import WeightMap

@@ -6,7 +6,8 @@ from pathlib import Path
 
 import torch
 
-from torchtune_neuron.checkpoint.adapter import ADAPTER_WEIGHTS, AdaptedWeights, StoredAdapter, write_adapter_config
+from torchtune_neuron.checkpoint.adapted_weights import AdaptedWeights
+from torchtune_neuron.checkpoint.adapter import ADAPTER_WEIGHTS, StoredAdapter, write_adapter_config
 from torchtune_neuron.checkpoint.merging import write_merged
 from torchtune_neuron.checkpoint.model_files import write_model
 from torchtune_neuron.checkpoint.rounding import round_stochastically

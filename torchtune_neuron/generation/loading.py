@@ -7,7 +7,8 @@ from typing import Any
 import torch
 
 from torchtune_neuron.backends import Backend, backend_for, host_backend
-from torchtune_neuron.checkpoint.adapter import ADAPTER_CONFIG, AdaptedWeights, StoredAdapter
+from torchtune_neuron.checkpoint.adapted_weights import AdaptedWeights
+from torchtune_neuron.checkpoint.adapter import ADAPTER_CONFIG, StoredAdapter
 from torchtune_neuron.checkpoint.building import build_model
 from torchtune_neuron.checkpoint.prompting import Prompting
 from torchtune_neuron.checkpoint.reading import Read

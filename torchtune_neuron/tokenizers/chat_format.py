@@ -17,6 +17,7 @@ from torchtune_neuron.tokenizers.template import Message, Template
 from torchtune_neuron.tokenizers.tokenizer_files import save_tokenizer
 from torchtune_neuron.utils.errors import UserError, suggest
 from torchtune_neuron.utils.files import read_json_if_present, read_text
+from torchtune_neuron.utils.record_names import PROMPTING_FILE
 
 # The special tokens that each built-in template writes. A model without a template gets the first that suits it.
 BUILT_IN_TEMPLATES = {
@@ -31,7 +32,6 @@ BUILT_IN_TEMPLATES = {
     "tekken_v3": ("[INST]", "[/INST]"),
 }
 _MARK = "Zq7markZq7"
-PROMPTING_FILE = "prompting.json"
 
 
 class ChatFormat(Lockable):

@@ -11,7 +11,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor
 
-from torchtune_neuron.checkpoint.adapter import ADAPTER_CONFIG, AdaptedWeights, StoredAdapter
+from torchtune_neuron.checkpoint.adapted_weights import AdaptedWeights
+from torchtune_neuron.checkpoint.adapter import ADAPTER_CONFIG, StoredAdapter
 from torchtune_neuron.checkpoint.reading import Read
 from torchtune_neuron.checkpoint.run_folder import RunFolder
 from torchtune_neuron.checkpoint.source import ModelSource

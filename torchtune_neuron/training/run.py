@@ -13,7 +13,8 @@ import numpy as np
 import torch
 
 from torchtune_neuron.backends import Backend, backend_for
-from torchtune_neuron.checkpoint.adapter import AdaptedWeights, StoredAdapter
+from torchtune_neuron.checkpoint.adapted_weights import AdaptedWeights
+from torchtune_neuron.checkpoint.adapter import StoredAdapter
 from torchtune_neuron.checkpoint.folders import remove_leftovers
 from torchtune_neuron.checkpoint.reading import Read
 from torchtune_neuron.checkpoint.run_folder import RunFolder
