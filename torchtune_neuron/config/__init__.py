@@ -1,4 +1,4 @@
-"""The typed config: its keys, and how files and overrides become one."""
+"""The typed config: its keys, and how it is loaded from files and overrides."""
 
 from torchtune_neuron.config.loading import load_config
 from torchtune_neuron.config.method_configs import DistillConfig, DPOConfig, GRPOConfig, KTOConfig, RewardModelConfig

@@ -1,4 +1,4 @@
-"""Code that a config names by its dotted path. Only this file imports it, and checks it against its role."""
+"""Code that a config names by dotted path. Only this module imports such code, and checks that it fits its key."""
 
 import builtins
 import copy
@@ -24,7 +24,7 @@ _unchecked: ContextVar[list[str] | None] = ContextVar("unchecked", default=None)
 
 @contextmanager
 def without_foreign_code() -> Iterator[list[str]]:
-    """While it lasts, a config's components are imported only from torch and this package. Yields the others' paths."""
+    """Within this context, components are imported only from torch and this package. Yields the paths not imported."""
     paths: list[str] = []
     token = _unchecked.set(paths)
     try:
@@ -34,9 +34,9 @@ def without_foreign_code() -> Iterator[list[str]]:
 
 
 def check_name(path: str, key: str) -> Origin | None:
-    """Refuses what the path alone rules out, and imports nothing. Returns its package's origin, if there is one."""
+    """Checks a path without importing it. Returns the origin of its package, or None if there is no such package."""
     parts = re.split("[.:]", path)
-    # To import a package's __main__ is to run its command.
+    # Names such as __main__ are refused, since importing a package's __main__ runs its command.
     if not all(part.isidentifier() for part in parts) or any(part.startswith("__") for part in parts[1:]):
         raise UserError(f"{key}: cannot use '{path}'. Give a dotted path, such as my_module.MyClass.")
     origin = origin_of_package(parts[0])
@@ -58,7 +58,7 @@ def import_announced(path: str, key: str) -> Any:
 
 
 def checked(code: Any, path: str, key: str) -> Any:
-    """Returns what `path` led to, if it can do what the key is for."""
+    """Returns `code`, the object at `path`, if it fits the role of the key. Otherwise refuses it."""
     origin, role = origin_of(code), role_of(key)
     full_name = f"{module_name(code)}.{getattr(unwrapped(code), '__name__', '')}"
     is_barred = origin is Origin.STANDARD_LIBRARY or (origin is Origin.BUILT_IN and not role.is_home(full_name))
@@ -83,7 +83,7 @@ def check_later_import(path: str, key: str) -> None:
 
 @dataclass
 class Component(Lockable):
-    """A `_component_` section: a callable, with its arguments."""
+    """A `_component_` section: the dotted path of a callable, with its arguments."""
 
     path: str
     arguments: dict[str, Any]
@@ -110,7 +110,9 @@ class Component(Lockable):
             parameters = {} if inspect.isbuiltin(found) else inspect.signature(found).parameters
         if f"{module_name(found)}.{getattr(found, '__name__', '')}" == USERS_DATASET:
             check_later_import(str(self.arguments.get("builder")), f"{key}.builder")
-        if inspect.isbuiltin(found) or any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
+        if inspect.isbuiltin(found) or any(
+            parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()
+        ):
             return
         for name in self.arguments:
             if name not in parameters and (key, name) != ("optimizer", "groups"):
@@ -133,7 +135,7 @@ def _resolved(path: str) -> Any:
     try:
         return pkgutil.resolve_name(path)
     except AttributeError as error:
-        names = [each for each in dir(error.obj) if not each.startswith("_")]
+        names = [name for name in dir(error.obj) if not name.startswith("_")]
         if not (error.name and names and error.name in re.split("[.:]", path)):
             raise
         raise AttributeError(f"{error}. {suggest(error.name, names)}") from None

@@ -1,4 +1,4 @@
-"""Hardware profiles: files of config values that lie below the user's own."""
+"""Hardware profiles: files of config values that apply wherever the user has set none."""
 
 import copy
 import dataclasses
@@ -19,7 +19,7 @@ _PRODUCT_NAME = Path("/sys/devices/virtual/dmi/id/product_name")  # on EC2, the 
 
 @dataclasses.dataclass(kw_only=True)
 class _Rule:
-    from_billions: NonNegative = 0.0  # of parameters
+    from_billions: NonNegative = 0.0  # the rule applies to models with at least this many billion parameters
     set: dict[str, Any]
 
 
@@ -31,16 +31,17 @@ class _Profile:
 
 
 def with_profiles(config: AnyConfig, parameters: int = 0) -> AnyConfig:
-    """Returns a copy with its profiles applied. Later ones win over earlier ones, and the user's keys over all."""
+    """Returns a copy with its profiles applied. Later ones override earlier ones, and the user's keys override all."""
     values: dict[str, Any] = {}
     for name in _profile_names(config):
         for rule in _rules(name):
-            values |= rule.set if parameters >= rule.from_billions * 1e9 else {}
+            if parameters >= rule.from_billions * 1e9:
+                values |= rule.set
     if config.hardware.profile == "auto":  # a container may have been given only some of the instance's devices
         values.pop("hardware.devices", None)
     config = copy.deepcopy(config)
     for key, value in values.items():
-        _set_below_user(config, key, value)
+        _set_unless_given(config, key, value)
     config.__post_init__()
     return config
 
@@ -67,7 +68,7 @@ def _rules(name: str, depth: int = 0) -> Iterator[_Rule]:
     yield from profile.rules
 
 
-def _set_below_user(config: Config, key: str, value: Any) -> None:
+def _set_unless_given(config: Config, key: str, value: Any) -> None:
     section: Any = config
     asked: Any = config.asked
     path = key.split(".")
@@ -75,7 +76,7 @@ def _set_below_user(config: Config, key: str, value: Any) -> None:
         name = path.pop(0)
         known = field_types(type(section))
         if name not in known:
-            # A profile serves every recipe and optimizer, and not all have every section.
+            # One profile serves every recipe and optimizer, so it may set a section that this config lacks.
             if not known or (section is config and name in config.elsewhere):
                 return
             raise UserError(f"A hardware profile sets the unknown key '{key}'. {suggest(name, known)}")
@@ -87,9 +88,9 @@ def _set_below_user(config: Config, key: str, value: Any) -> None:
         if not path:
             break
         section, asked = current, asked.get(name) if isinstance(asked, dict) else None
-    field = next(each for each in dataclasses.fields(section) if each.name == name)
+    field = next(field for field in dataclasses.fields(section) if field.name == name)
     default = field.default_factory() if callable(field.default_factory) else field.default
-    # A config made in Python has no record of what was asked, so a changed value counts as asked too.
-    is_fixed = get_args(known[name]) == (default,)  # as a recipe may fix its device
+    # A config built in Python has no record of the keys given, so a value other than the default counts as given too.
+    is_fixed = get_args(known[name]) == (default,)  # the type allows only one value, like the XLA recipe's device
     if current == default and not (isinstance(asked, dict) and name in asked) and not is_fixed:
         setattr(section, name, structure(value, known[name], key))

@@ -1,4 +1,4 @@
-"""A YAML file and `key=value` overrides become one typed config."""
+"""Loads a typed config from a YAML file and `key=value` overrides."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -21,19 +21,19 @@ AnyConfig = TypeVar("AnyConfig", bound=Config)
 
 
 def load_config(schema: type[AnyConfig], file: str | None = None, overrides: Sequence[str] = ()) -> AnyConfig:
-    """Reads a config, and applies overrides. `file` is a path or a built-in name, and may be torchtune's."""
+    """Reads a config and applies overrides. `file` is a path or a built-in name, and may be a torchtune config."""
     config = _typed(schema, file, *read_config(schema, file, overrides))
     check_named_code(config)
     return config
 
 
 def config_from_python(schema: type[AnyConfig], file: str | None, settings: Mapping[str, Any]) -> AnyConfig:
-    """As `load_config`, with Python values in place of overrides."""
+    """Like `load_config`, with Python values in place of overrides."""
     return _typed(schema, file, *read_config(schema, file, [], values=python_values(settings)))
 
 
 def python_values(value: Any, key: str = "") -> Any:
-    """Python values as a config file would hold them. Their text stays text, whatever `${references}` it holds."""
+    """Converts Python values to those of a config file. Any `${reference}` in a string is escaped, not resolved."""
     if isinstance(value, Mapping):
         return {name: python_values(item, f"{key}.{name}".lstrip(".")) for name, item in value.items()}
     if isinstance(value, list | tuple):
@@ -57,7 +57,7 @@ def _typed(schema: type[AnyConfig], file: str | None, asked: dict[str, Any], not
 
 
 def check_named_code(config: Config) -> None:
-    """Checks the keys that name code without a `_component_`, as far as that takes no foreign code."""
+    """Checks the keys that name code without a `_component_`. Imports nothing from outside torch and this package."""
     for path in config.modules.values():
         check_later_import(path, "modules")
     if not isinstance(config, GRPOConfig):
@@ -79,7 +79,7 @@ def read_config(
     devices: int | None = None,
     values: Mapping[str, Any] | None = None,
 ) -> tuple[dict[str, Any], list[str]]:
-    """The values as asked for, in our keys, and what there is to say about translating them."""
+    """Returns the user's values, not yet typed or resolved, and any notes on translating them from torchtune."""
     given, alias = values or {}, torchtune.config_alias(file) if file else None
     asked = read_yaml(CONFIGS.find(alias.name if alias else file)) if file else {}
     notes: list[str] = []
@@ -91,14 +91,14 @@ def read_config(
     return asked, notes
 
 
-# By the section that calls for each, which is also its recipe's name.
+# By the config section that selects the schema. The section's name is also the recipe's name.
 SCHEMAS: dict[str, type[Config]] = {
     "dpo": DPOConfig, "distill": DistillConfig, "grpo": GRPOConfig, "kto": KTOConfig, "reward_model": RewardModelConfig,
 }  # fmt: skip
 
 
 def built_in_schema(file: str | None, overrides: Sequence[str]) -> type[Config]:
-    """The schema of the built-in recipe that a config is meant for, told by its sections."""
+    """Detects from a config's sections which built-in recipe it is for, and returns that recipe's schema."""
     keys = read_config(DistributedConfig, file, overrides)[0]
     return next((schema for section, schema in SCHEMAS.items() if section in keys), DistributedConfig)
 
@@ -113,5 +113,5 @@ def _refuse_placeholders(file: str | None, asked: dict[str, Any]) -> None:
     if keys:
         raise UserError(
             f"{file or 'The config'} has {HIDDEN} in place of a secret in {', '.join(keys)}, since secrets are not "
-            f"saved. Give each whole value again, as in {keys[0]}=VALUE or '{keys[0]}=${{oc.env:NAME}}'."
+            f"saved. Give the full value again, as in {keys[0]}=VALUE or '{keys[0]}=${{oc.env:NAME}}'."
         )

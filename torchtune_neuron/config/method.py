@@ -1,4 +1,4 @@
-"""What the library must know of a training method to read its data and plan it. The loss stays in the recipe."""
+"""Describes a training method, so that the library can read its data and plan it. The loss stays in the recipe."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -9,7 +9,7 @@ from torchtune_neuron.utils.errors import UserError, suggest
 
 
 class FrozenModel(NamedTuple):
-    """A model that runs beside the trained one, by the config's dotted keys for it."""
+    """A model that runs beside the trained one. The fields are the dotted config keys of its name and revision."""
 
     name_key: str
     revision_key: str
@@ -27,20 +27,24 @@ class Method:
     rows: Rows
     head: str = "tokens"  # the name of the trained model's head: "tokens", or "score" for a reward model
     default_lr: Mapping[str, float]  # for "full", "lora" and "scratch"
-    lr_follows_width: bool = False  # `default_lr` is then that of a model as wide as Llama 3 8B
+    lr_follows_width: bool = False  # if so, `default_lr` is for Llama 3 8B's hidden size, and rises for smaller ones
     frozen_models: Mapping[str, FrozenModel] = field(default_factory=dict)
-    reference: str | None = None  # other weights that pass through the trained model
-    reference_forwards: int = 0  # over each sample: once in the run, or at every step if it samples or keeps weights
+    reference: str | None = None  # a model whose weights are loaded into the trained one for reference forwards
+    # Extra forwards over each sample. They run once per run, or at every step if `generation` or
+    # `keeps_starting_weights` is set.
+    reference_forwards: int = 0
     allows_dropout: bool = True
     generation: Generation | None = None
     updates_per_step: int = 1
-    keeps_starting_weights: bool = False  # on the host, as a reference for samples that are made during the run
+    keeps_starting_weights: bool = False  # in host memory, as the reference for samples that are made during the run
 
     def __post_init__(self) -> None:
         if self.rows not in ROW_KINDS:
             raise UserError(f"Method.rows cannot be '{self.rows}'. {suggest(self.rows, ROW_KINDS)}")
         if self.rows == "scored pairs" and self.head == "tokens":
-            raise UserError("Method.rows='scored pairs' needs a head that scores them. Set Method.head='score'.")
+            raise UserError(
+                "Method.rows='scored pairs' needs an output head that returns a score. Set Method.head='score'."
+            )
 
     @property
     def row_kind(self) -> RowKind:

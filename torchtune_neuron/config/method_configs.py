@@ -16,7 +16,7 @@ _MOST_COMPLETIONS = 4096
 class DPOSection(Lockable):
     loss: Literal["sigmoid", "ipo", "simpo", "orpo"] = "sigmoid"
     beta: Positive = 0.1
-    reference: str | None = None  # the starting weights
+    reference: str | None = None  # None: the starting weights
     sft_weight: NonNegative = 0.0
     simpo_margin: NonNegative = 0.5
     label_smoothing: BelowOne = 0.0
@@ -68,7 +68,7 @@ class DistillConfig(DistributedConfig):
 @dataclass(kw_only=True)
 class GRPOSection(Lockable):
     rewards: str | list[str]
-    reward_weights: list[float] | None = None  # 1 for each
+    reward_weights: list[float] | None = None  # None: 1 for each reward
     group_size: Count = 8
     max_new_tokens: Count = 512
     temperature: Positive = 1.0
@@ -76,7 +76,7 @@ class GRPOSection(Lockable):
     top_p: Share = 1.0
     beta: NonNegative = 0.0  # the weight of the KL term
     epsilon: NonNegative = 0.2
-    epsilon_high: NonNegative | None = None  # `epsilon`
+    epsilon_high: NonNegative | None = None  # None: the same as `epsilon`
     updates_per_rollout: Count = 1
     loss: Literal["dapo", "grpo", "dr_grpo"] = "dapo"
     scale_rewards: Literal["group", "batch", "none"] = "group"
@@ -89,7 +89,8 @@ class GRPOSection(Lockable):
             raise UserError(f"grpo.reward_weights must have a number for each of the {count} grpo.rewards.")
         if not 2 <= self.group_size <= _MOST_COMPLETIONS:
             raise UserError(
-                f"grpo.group_size must be from 2 to {_MOST_COMPLETIONS:,}: an answer is judged by its group."
+                f"grpo.group_size must be from 2 to {_MOST_COMPLETIONS:,}, since each completion's reward is compared "
+                "with the others for the same prompt."
             )
 
 
@@ -101,7 +102,7 @@ class GRPOConfig(DistributedConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        _refuse_for_made_samples(self, "grpo")
+        _refuse_incompatible_keys(self, "grpo")
 
     def training_method(self) -> Method:
         return replace(
@@ -111,7 +112,7 @@ class GRPOConfig(DistributedConfig):
             generation=Generation(self.grpo.group_size, self.grpo.max_new_tokens),
             updates_per_step=self.grpo.updates_per_rollout,
             keeps_starting_weights=bool(self.grpo.beta),
-            reference_forwards=1 + bool(self.grpo.beta),  # sampling is one
+            reference_forwards=2 if self.grpo.beta else 1,  # sampling counts as one, and the KL term needs another
         )
 
 
@@ -130,7 +131,7 @@ class KTOConfig(DistributedConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        _refuse_for_made_samples(self, "kto")
+        _refuse_incompatible_keys(self, "kto")
 
     def training_method(self) -> Method:
         method = super().training_method()
@@ -139,7 +140,7 @@ class KTOConfig(DistributedConfig):
 
 @dataclass(kw_only=True)
 class RewardModelSection(Lockable):
-    center_weight: NonNegative = 0.0  # of the square of a pair's summed scores
+    center_weight: NonNegative = 0.0  # the weight of the penalty (chosen score + rejected score) squared
 
 
 @dataclass(kw_only=True)
@@ -152,11 +153,15 @@ class RewardModelConfig(DistributedConfig):
         return replace(super().training_method(), rows="scored pairs", head="score", allows_dropout=False)
 
 
-def _refuse_for_made_samples(config: DistributedConfig, recipe: str) -> None:
-    refused = {
+def _refuse_incompatible_keys(config: DistributedConfig, recipe: str) -> None:
+    """Refuses the keys that do not work with a recipe that builds its samples during the run."""
+    incompatible = {
         "packing=concat": config.packing == "concat",
         "optimizer.in_backward": config.steps_in_backward,
         "global_batch_tokens": recipe == "grpo" and config.global_batch_tokens,
     }
-    for key in filter(refused.get, refused):
-        raise UserError(f"{key} does not work with the {recipe} recipe, which makes each step's samples itself.")
+    for key, is_set in incompatible.items():
+        if is_set:
+            raise UserError(
+                f"{key} does not work with the {recipe} recipe, which builds each step's samples itself. Remove it."
+            )

@@ -1,4 +1,4 @@
-"""Whose code a module, class or function is, told by where its file lies."""
+"""Classifies a module, class or function by where its file is: standard library, built in, installed or the user's."""
 
 import functools
 import inspect
@@ -35,10 +35,10 @@ def origin_of_file(file: str | Path) -> Origin:
 
 
 def origin_of_package(name: str) -> Origin | None:
-    """Of a top-level name, without importing it. None if there is no such package."""
+    """Returns the origin of a top-level package without importing it, or None if there is no such package."""
     if name in sys.modules:
         return origin_of(sys.modules[name])
-    if name in sys.stdlib_module_names:  # a file of the user's may hide it
+    if name in sys.stdlib_module_names:  # a user's file with the same name may shadow it
         spec = None if name in sys.builtin_module_names else PathFinder.find_spec(name)
         is_hidden = spec and spec.origin and origin_of_file(spec.origin) is Origin.USER
         return Origin.USER if is_hidden else Origin.STANDARD_LIBRARY
@@ -50,7 +50,7 @@ def origin_of_package(name: str) -> Origin | None:
 
 
 def origin_of(code: Any) -> Origin:
-    """Where something is defined, whichever module it was reached through."""
+    """Returns the origin of the module that defines `code`, whichever module it was imported through."""
     name = module_name(code)
     if name.partition(".")[0] == "torch":  # its compiled modules have no file
         return Origin.BUILT_IN
@@ -70,7 +70,7 @@ def module_name(code: Any) -> str:
 
 
 def unwrapped(code: Any) -> Any:
-    """What a decorated function or a `functools.partial` calls in the end."""
+    """Returns the function or class that a decorated function or a `functools.partial` finally calls."""
     while isinstance(code := code if isinstance(code, type) else inspect.unwrap(code), functools.partial):
         code = code.func
     return code

@@ -1,4 +1,4 @@
-"""Copies of configs that refuse changes. A copy of such a copy, by `copy` or `pickle`, can be changed again."""
+"""Read-only copies of configs. Copying one with `copy` or `pickle` gives a config that can be changed again."""
 
 import copy
 import dataclasses
@@ -52,9 +52,9 @@ class ReadOnlyDict(dict[Any, Any]):
 
 
 def read_only(value: Value) -> Value:
-    """An equal copy of nested dataclasses, lists and dicts, which refuses changes at every depth.
+    """Returns an equal copy of nested dataclasses, lists and dicts that is read-only at every depth.
 
-    A dataclass that is neither `Lockable` nor frozen, such as a section of a user's own, is only copied.
+    A dataclass that is neither `Lockable` nor frozen, such as a user's own section, is copied but stays writable.
     """
     result: Any = value
     if isinstance(value, list):

@@ -1,4 +1,4 @@
-"""A config's `${references}`: they import nothing, and what they read from the environment is not written down."""
+"""Guards a config's `${references}`: they may import nothing, and environment values are kept out of saved files."""
 
 import os
 import re
@@ -13,7 +13,7 @@ from torchtune_neuron.utils import redaction
 REFERENCE = re.compile(r"(?<!\\)(\\*)\$\{")  # an odd number of backslashes makes it plain text
 _VARIABLE = re.compile(r"\$\{\s*oc\.env:\s*['\"]?(\w+)")
 _WHOLE_VARIABLE = re.compile(r"\$\{\s*oc\.env:\s*(\w+)\s*\}")
-# These say where things are, or are one of a few words. A run must show them, even if the environment gave them.
+# Keys whose values are locations, names or one of a few words. A run records them even if they come from a variable.
 _PUBLIC = re.compile(
     r"model|tokenizer|dataset(_val)?|source|split|name|init_from|teacher|reference|chat_template(_date)?|path|device"
     r"|dtype|packing|loss|lr|hardware|profile|lr_scheduler|metric_logger|resume_from_checkpoint|.*(dir|files|revision)"
@@ -33,11 +33,11 @@ def escaped_text(text: str) -> str:
 
 @contextmanager
 def without_imports() -> Iterator[None]:
-    """OmegaConf 2.4's `${oc.coerce:TYPE,VALUE}` imports the module of TYPE. Here it takes plain types only.
+    """Limits OmegaConf 2.4's `${oc.coerce:TYPE,VALUE}` to plain types, since it would import the module of TYPE.
 
-    The resolver itself is guarded, since a reference can put its name together from other keys.
+    The guard wraps the resolver itself, since a reference can assemble the resolver's name from other keys.
     """
-    resolvers: dict[str, Any] = BaseContainer._resolvers  # no public call returns a resolver, to put it back
+    resolvers: dict[str, Any] = BaseContainer._resolvers  # no public call returns a resolver, which we must restore
     if not (coerce := resolvers.get("oc.coerce")):
         yield
         return
@@ -55,14 +55,14 @@ def without_imports() -> Iterator[None]:
 
 
 def note_secret_variables(written: Any) -> None:
-    """Comes before the references are followed, since an error in one may quote its value."""
+    """Registers the secret variables that a config uses. Call it before resolving, since an error may quote one."""
     for name, value in _variables(written).items():
         if redaction.is_secret_variable(name, value):
             redaction.note_variable(name, value, is_secret=True)
 
 
 def note_environment(written: Any, resolved: Any) -> None:
-    """Tells `redaction` what to record in place of each text that holds a variable's value, however short it is."""
+    """Tells `redaction` what to record in place of each text that contains a variable's value, however short."""
     variables = _variables(written)
     texts = list(_with_references(written, resolved)) if variables else []
     private, secret = {}, set()
@@ -77,7 +77,7 @@ def note_environment(written: Any, resolved: Any) -> None:
             redaction.note_variable(name, value, is_secret=name in secret)
     for text in texts:
         if used := {name: value for name, value in private.items() if _reads(text, name, value)}:
-            # A short value alone, such as `low`, may stand under other keys by chance.
+            # A short value such as `low` may appear under other keys by chance, so it is tied to this key.
             key = text.key if text.resolved in used.values() and len(text.resolved) < 16 else ""
             spellings = (text.resolved, escaped_text(text.resolved))
             redaction.note_reference(key, spellings, _recorded(text, used), min(secret & used.keys(), default=None))
@@ -96,24 +96,24 @@ def _with_references(written: Any, resolved: Any, key: str = "") -> Iterator[_Te
         for item, value in zip(written, resolved, strict=True):
             yield from _with_references(item, value, key)
     elif isinstance(written, str) and any(len(slashes) % 2 == 0 for slashes in REFERENCE.findall(written)):
-        for path, text in redaction.texts_in(resolved, (key,)):  # a reference may stand for a whole section
+        for path, text in redaction.texts_in(resolved, (key,)):  # a reference may resolve to a whole section
             yield _Text(redaction.key_of(path), written, text)
 
 
 def _reads(text: _Text, name: str, value: str) -> bool:
-    """Whether a text took a variable's value, by itself or through another key."""
+    """Whether a text got a variable's value, either directly or through another key."""
     names = _VARIABLE.findall(text.written)
     return value in text.resolved and (name in names or text.written.count("${") > len(names))
 
 
 def _is_public(text: _Text, value: str) -> bool:
-    """Whether a value is part of a name or a place. A URL's login and query are not."""
+    """Whether a value is part of a name or a location, and so safe to record. A URL's login and query are not."""
     login_or_query = re.findall(r"(?<=://)[^/]*@|\?.*", text.resolved) if "://" in text.resolved else []
     return bool(_PUBLIC.fullmatch(text.key)) and not any(value in part for part in login_or_query)
 
 
 def _recorded(text: _Text, variables: dict[str, str]) -> str:
-    """The text with references to these variables, and to nothing else, since other keys may not be recorded."""
+    """Returns the text to record. It refers only to these variables, since other keys may not be saved with it."""
     names = _WHOLE_VARIABLE.findall(text.written)
     if len(names) == text.written.count("${") and variables.keys() >= set(names):
         return text.written

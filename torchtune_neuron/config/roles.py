@@ -1,4 +1,4 @@
-"""What the code that a config names must be, for each key that takes some. It is judged before it is called."""
+"""For each config key that names code, what that code must be. The check runs before the code is called."""
 
 import inspect
 import re
@@ -19,29 +19,30 @@ _OPTIMIZER = "torch.optim.optimizer.Optimizer"
 class Role:
     wanted: str  # completes "It must be ..."
     fits: Callable[[Any, Origin], bool]
-    homes: tuple[str, ...] = ()  # the only parts of torch and of this package that may serve
+    homes: tuple[str, ...] = ()  # the only modules of torch and of this package that the code may come from
 
     def is_home(self, path: str) -> bool:
         return any(f"{path}.".startswith(f"{home}.") for home in self.homes)
 
 
 def role_of(key: str) -> Role:
-    """By a dotted key, such as `dataset.0.source`."""
+    """Returns the role of a dotted key, such as `dataset.0.source`."""
     for pattern, role in _ROLES.items():
         if re.fullmatch(pattern, key):
             return role
     return _RECIPES_OWN
 
 
-def _product(code: Any) -> Any:
-    """The class that calling it gives: itself, or a function's return annotation. None if that is not known."""
+def _result_type(code: Any) -> Any:
+    """Returns the type that calling `code` produces: a class itself, or a function's return annotation, or None."""
     if isinstance(code := unwrapped(code), type):
         return code
     written = getattr(code, "__annotations__", {})
     if "return" not in written:
         return None
 
-    def only_return() -> None: ...  # since a parameter's annotation may be for type checkers alone
+    # Only the return annotation is evaluated, since a parameter's may use names imported only for type checkers.
+    def only_return() -> None: ...
 
     only_return.__annotations__ = {"return": written["return"]}
     try:
@@ -53,8 +54,8 @@ def _product(code: Any) -> Any:
 
 
 def _derives(kind: Any, *bases: str) -> bool:
-    """The bases go by name, since a config is checked without importing the model's code."""
-    return isinstance(kind, type) and any(f"{each.__module__}.{each.__qualname__}" in bases for each in kind.__mro__)
+    """Compares base classes by name, so that checking a config does not import the model's code."""
+    return isinstance(kind, type) and any(f"{base.__module__}.{base.__qualname__}" in bases for base in kind.__mro__)
 
 
 def _parameters(code: Any) -> list[inspect.Parameter]:
@@ -65,18 +66,18 @@ def _parameters(code: Any) -> list[inspect.Parameter]:
 
 
 def _builds_model(code: Any, origin: Origin) -> bool:
-    product = _product(code)
+    result = _result_type(code)
     if origin is Origin.USER and not isinstance(code, type):
-        return product is None or _derives(product, _MODULE)
-    return _derives(product, _DECODER)
+        return result is None or _derives(result, _MODULE)
+    return _derives(result, _DECODER)
 
 
 def _builds_optimizer(code: Any, origin: Origin) -> bool:
-    return _derives(_product(code), _OPTIMIZER)
+    return _derives(_result_type(code), _OPTIMIZER)
 
 
 def _builds_logger(code: Any, origin: Origin) -> bool:
-    return all(callable(getattr(_product(code), name, None)) for name in ("log_dict", "close"))
+    return all(callable(getattr(_result_type(code), name, None)) for name in ("log_dict", "close"))
 
 
 def _is_checkpointer(code: Any, origin: Origin) -> bool:
@@ -84,10 +85,10 @@ def _is_checkpointer(code: Any, origin: Origin) -> bool:
 
 
 def _builds_rows(code: Any, origin: Origin) -> bool:
-    product, first = _product(code), next(iter(_parameters(code)), None)
+    result, first = _result_type(code), next(iter(_parameters(code)), None)
     if first is None or first.kind in (first.KEYWORD_ONLY, first.VAR_KEYWORD):
         return False
-    if product and not (hasattr(product, "__iter__") or hasattr(product, "__getitem__")):
+    if result and not (hasattr(result, "__iter__") or hasattr(result, "__getitem__")):
         return False
     return origin is Origin.USER or first.name in ("tokenizer", "model_transform")  # the second is torchtune's word
 
@@ -97,15 +98,17 @@ def _is_module(code: Any, origin: Origin) -> bool:
 
 
 def _is_reward(code: Any, origin: Origin) -> bool:
-    return origin is Origin.USER or any(each.name in ("completions", "completion_ids") for each in _parameters(code))
+    if origin is Origin.USER:
+        return True
+    return any(parameter.name in ("completions", "completion_ids") for parameter in _parameters(code))
 
 
 def _suits_a_recipe(code: Any, origin: Origin) -> bool:
-    """Only the recipe knows what its key is for, so this keeps out what is no part of a model or its training."""
+    """For a recipe's own key, whose purpose is unknown here: refuses library code unrelated to models or training."""
     if origin is Origin.USER or (origin is Origin.INSTALLED and isinstance(code, type)):
         return True
     is_functional = origin is Origin.BUILT_IN and code.__module__ in ("torch.nn.functional", "torch._C._nn")
-    return is_functional or _derives(_product(code), _MODULE, _OPTIMIZER, "torch.optim.lr_scheduler.LRScheduler")
+    return is_functional or _derives(_result_type(code), _MODULE, _OPTIMIZER, "torch.optim.lr_scheduler.LRScheduler")
 
 
 _ROLES = {

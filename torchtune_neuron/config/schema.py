@@ -1,4 +1,7 @@
-"""The config keys that all recipes share, with their types and defaults. docs/config.md explains them."""
+"""The config keys that all recipes share, with their types and defaults. docs/config.md explains them.
+
+A section's `shorthand` is the key that a bare value sets: `dataset=a.jsonl` means `dataset.source=a.jsonl`.
+"""
 
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
@@ -31,11 +34,11 @@ class DatasetSection(Lockable):
     on_bad_row: Literal["error", "skip"] | None = None
     max_lost_share: Share | None = None
     format: dict[str, str] | None = None
-    sheet: str | int | None = None  # its name
-    encoding: str | None = None  # UTF-8
+    sheet: str | int | None = None  # the name of a workbook's sheet
+    encoding: str | None = None  # None: UTF-8
     streaming: bool = False
-    quoting: bool | None = None  # whether a cell of a table may stand in quotes; told from the file
-    hidden_rows: bool = False  # whether a workbook's are read
+    quoting: bool | None = None  # whether CSV or TSV cells may be quoted. None: detected from the file
+    hidden_rows: bool = False  # whether a workbook's hidden rows are read
 
 
 @dataclass(kw_only=True)
@@ -50,7 +53,7 @@ class CheckpointerSection(Lockable):
 class GroupSection(Lockable):
     match: str | list[str]
     lr_scale: NonNegative = 1.0
-    weight_decay: NonNegative | None = None  # the optimizer's
+    weight_decay: NonNegative | None = None  # None: optimizer.weight_decay
 
 
 @dataclass(kw_only=True)
@@ -62,14 +65,16 @@ class OptimizerSection(Lockable):
     weight_decay: NonNegative = 0.0
     betas: tuple[BelowOne, BelowOne] = (0.9, 0.999)
     eps: Positive = 1e-8
-    state_bits: Literal[8] | None = None  # the weights' own dtype
+    state_bits: Literal[8] | None = None  # None: the optimizer state has the weights' dtype
     in_backward: bool = False
-    momentum: BelowOne = 0.95  # Muon's
+    momentum: BelowOne = 0.95  # only for Muon
     groups: list[GroupSection] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         if self.name == "muon" and (self.state_bits or self.in_backward):
-            raise UserError("optimizer.state_bits and optimizer.in_backward are AdamW's. Remove them, or use adamw.")
+            raise UserError(
+                "optimizer.state_bits and optimizer.in_backward work only with AdamW. Remove them, or use adamw."
+            )
 
 
 @dataclass(kw_only=True)
@@ -81,7 +86,7 @@ class ScheduleSection(Lockable):
     warmup_ratio: Share | None = None
     warmup_from_zero: bool = False
     min_lr_ratio: Share = 0.0
-    decay_ratio: Share = 0.2  # under wsd
+    decay_ratio: Share = 0.2  # only for wsd
 
     def __post_init__(self) -> None:
         if self.warmup_steps is not None and self.warmup_ratio is not None:
@@ -91,11 +96,11 @@ class ScheduleSection(Lockable):
 @dataclass(kw_only=True)
 class LoRASection(Lockable):
     rank: Count = 16
-    alpha: Positive | None = None  # twice the rank
+    alpha: Positive | None = None  # None: twice the rank
     dropout: BelowOne = 0.0
-    targets: list[str] | None = None  # every linear layer of the blocks
+    targets: list[str] | None = None  # None: every linear layer of the blocks
     dora: bool = False
-    quantize_base: bool | str = False  # true is NF4; or the name of a weight format
+    quantize_base: bool | str = False  # true for NF4, or the name of a weight format
     init_from: str | None = None
     train_tokens: list[str] | Auto = "auto"
     merge: bool = True
@@ -115,34 +120,35 @@ class HardwareSection(Lockable):
     shorthand: ClassVar[str] = "profile"
 
     profile: str | list[str] = "auto"
-    devices: Count | None = None  # on one node; those present
+    devices: Count | None = None  # per node. None: all that are present
     nodes: Count = 1  # for `tune plan`; a run counts its processes
-    memory_gib: Positive | None = None  # of one device
+    memory_gib: Positive | None = None  # per device
     peak_tflops: Positive | None = None
-    capability: Positive | None = None  # CUDA's, for `tune plan`; a run asks its card
+    capability: Positive | None = None  # CUDA compute capability, for `tune plan`; a run queries its GPU
     utilisation: Fraction = 0.4
     tensor_degrees: list[Count] | None = None
-    topology: Literal["trn1", "trn2"] | None = None  # which decides the groups that collectives can route
-    flash_calls: Count | None = None  # Neuron: kernel calls for each layer of a forest, in place of a dense mask
-    link_gb_per_s: Positive | None = None  # that a device sends within its node
-    network_gb_per_s: Positive | None = None  # and to other nodes
+    topology: Literal["trn1", "trn2"] | None = None  # decides which groups of ranks can run a collective
+    flash_calls: Count | None = None  # Neuron: flash-attention calls per layer and pass, in place of a dense mask
+    link_gb_per_s: Positive | None = None  # one device's send bandwidth within its node
+    network_gb_per_s: Positive | None = None  # one device's send bandwidth to other nodes
     spmd: bool = False  # XLA: one process drives all `devices`
 
 
 @dataclass(kw_only=True)
 class RaySection(Lockable):
     workers: Count = 1
-    resources_per_worker: dict[str, NonNegative] | None = None  # one device of the run's kind
+    resources_per_worker: dict[str, NonNegative] | None = None  # None: one device of the run's type
     storage_path: str | None = None
     retries: Natural = 3
     address: str | None = None
-    wait_seconds: NonNegative = 0.0  # for a cluster to grow
+    wait_seconds: NonNegative = 0.0  # how long to wait for the cluster to scale up
 
 
 @dataclass(kw_only=True)
 class Config(Lockable):
     """The keys of a recipe on one device. A copied recipe declares its own keys in a dataclass derived from this."""
 
+    # Advice for keys that this recipe does not have, but that users are likely to try.
     elsewhere: ClassVar[dict[str, str]] = {
         "parallel": "This recipe runs on one device. Use full_finetune_distributed, or remove the key.",
         **{
@@ -151,7 +157,7 @@ class Config(Lockable):
         },
         "batch_size": "Did you mean 'global_batch_size'?",
         "learning_rate": "Did you mean 'optimizer.lr'?",
-        "gradient_accumulation_steps": "Accumulation follows from 'global_batch_size' and 'tokens_per_pass'.",
+        "gradient_accumulation_steps": "Accumulation is derived from 'global_batch_size' and 'tokens_per_pass'.",
     }
     default_lr: ClassVar[dict[str, float]] = {"full": 2e-5, "lora": 2e-4, "scratch": 3e-4}
 
@@ -171,9 +177,9 @@ class Config(Lockable):
     max_seq_len: Count | None = None
     packing: Literal["auto", "tree", "none", "concat"] = "auto"
 
-    global_batch_size: Count | None = None  # by the size of the data, unless global_batch_tokens is set
+    global_batch_size: Count | None = None  # None: chosen from the dataset's size, unless global_batch_tokens is set
     global_batch_tokens: Count | None = None
-    epochs: Count | None = None  # 1, or as many as max_steps needs
+    epochs: Count | None = None  # None: 1, or as many as max_steps needs
     max_steps: Count | None = None
     max_steps_per_epoch: Count | None = None
     shuffle: bool = True
@@ -200,7 +206,7 @@ class Config(Lockable):
 
     output_dir: str | None = None
     remote_dir: str | None = None
-    save_in_background: bool = True  # where the host has room for a copy
+    save_in_background: bool = True  # only if host memory has room for a copy of the state
     save_every_n_steps: Count | None = None
     save_every_n_epochs: Count | None = None
     save_every_n_minutes: Positive | None = 30.0
@@ -211,12 +217,13 @@ class Config(Lockable):
     resume_with_changed: Change | list[Change] = field(default_factory=list)
 
     run_val_every_n_steps: Count | None = None
-    val_answers: Natural = 3  # prompts that are answered at each validation
+    val_answers: Natural = 3  # how many validation prompts to generate answers for at each validation
     load_best_model_at_end: bool = False
     early_stopping_patience: Count | None = None
     log_every_n_steps: Count = 1
     metric_logger: Component | LoggerSection | list[Component | LoggerSection] | None = None
 
+    # The keys that the user gave, before defaults are added and references are resolved.
     asked: dict[str, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
@@ -226,7 +233,7 @@ class Config(Lockable):
         if self.dataset == []:
             raise UserError("dataset is an empty list. Name at least one file, folder or Hub id.")
         if self.checkpointer and isinstance(self.model, str):
-            raise UserError("checkpointer goes with a model builder. A Hub id or a folder needs none: remove it.")
+            raise UserError("checkpointer is only for a model builder. Remove it when model is a Hub id or a folder.")
         if self.resume_from_checkpoint and not self.output_dir:
             raise UserError("resume_from_checkpoint needs output_dir, the folder that the run writes to.")
         for key in ("run_val_every_n_steps", "load_best_model_at_end", "early_stopping_patience"):
@@ -235,13 +242,16 @@ class Config(Lockable):
         if self.packing == "concat" and self.training_method().row_kind.needs_pairs:
             raise UserError("packing=concat would let one answer of a pair see the other. Use packing=auto.")
         if self.activation_offloading and self.activation_checkpointing in (False, "selective"):
-            raise UserError("activation_offloading moves what checkpointing keeps. Set activation_checkpointing=true.")
+            raise UserError(
+                "activation_offloading moves checkpointed activations to host memory, so it needs "
+                "activation_checkpointing=true."
+            )
         if self.lora and isinstance(self.model, Component) and not self.checkpointer:
             raise UserError("lora adapts trained weights, and this model has none. Add checkpointer=FOLDER.")
         if self.steps_in_backward and (self.clip_grad_norm or self.dtype == "fp16"):
             raise UserError(
-                "optimizer.in_backward updates a weight before the whole gradient is known, so it can neither clip "
-                "nor scale the loss. Set clip_grad_norm=null, and a dtype other than fp16."
+                "optimizer.in_backward updates each weight before all gradients are known, so it cannot clip gradients "
+                "or scale the loss. Set clip_grad_norm=null, and a dtype other than fp16."
             )
 
     def training_method(self) -> Method:
@@ -259,7 +269,7 @@ class ParallelSection(Lockable):
     tensor: Count | Auto = "auto"
     pipeline: Count | Auto = "auto"
     context: Count | Auto = "auto"
-    expert: Count | Auto = "auto"  # a part of shard x context, so it takes no devices of its own
+    expert: Count | Auto = "auto"  # divides shard x context, so it needs no extra devices
     preferred_tensor: Count = 1  # `auto` takes the largest degree up to this that fits the model and the devices
     reshard_after_forward: bool | Auto = "auto"
     cpu_offload: bool = False
@@ -280,8 +290,10 @@ class XLAConfig(DistributedConfig):
 
 
 def as_list(value: Any) -> list[Any]:
-    """The entries of a key that takes none, one or a list."""
-    return value if isinstance(value, list) else [] if value is None else [value]
+    """Returns the entries of a key that takes null, one value or a list."""
+    if value is None:
+        return []
+    return value if isinstance(value, list) else [value]
 
 
 def parallel_of(config: Config) -> ParallelSection:
@@ -289,7 +301,7 @@ def parallel_of(config: Config) -> ParallelSection:
 
 
 def optimizer_groups(config: Config) -> list[GroupSection]:
-    """Returns `optimizer.groups`, which may also stand beside a `_component_`."""
+    """Returns `optimizer.groups`, which may also appear beside a `_component_`."""
     if isinstance(config.optimizer, OptimizerSection):
         return config.optimizer.groups
     return structure(config.optimizer.arguments.get("groups", []), list[GroupSection], "optimizer.groups")
@@ -301,5 +313,8 @@ def uses_muon(config: Config) -> bool:
 
 
 def built_in_value(config: Config, key: str) -> Any:
-    """The value of a key that a copied recipe may have declared before we did. If it did, the key is its own: None."""
+    """Returns a built-in key's value, or None if the recipe redeclares the key.
+
+    A recipe copied from an earlier release may have its own key of this name, whose meaning is not ours.
+    """
     return getattr(config, key) if config.__dataclass_fields__[key] is Config.__dataclass_fields__[key] else None

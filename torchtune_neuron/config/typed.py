@@ -1,4 +1,4 @@
-"""Plain YAML values to typed dataclasses and back, refusing whatever does not fit."""
+"""Converts plain YAML values to typed dataclasses and back, and refuses values that do not fit their type."""
 
 import copy
 import dataclasses
@@ -33,7 +33,7 @@ _WORDS = {bool: "true or false", int: "a whole number", float: "a number", str: 
 
 
 def structure(value: Any, expected: Any, key: str = "") -> Any:
-    """`value` as the type `expected`. A section with a `shorthand` attribute also takes that key's bare value."""
+    """Converts `value` to the type `expected`. A section with a `shorthand` also accepts a bare value for that key."""
     choices = options(expected)
     if value is False and type(None) in choices and any(_is_section(choice) for choice in choices):
         return None
@@ -44,7 +44,7 @@ def structure(value: Any, expected: Any, key: str = "") -> Any:
     hint = suggest(value, words) if isinstance(value, str) and words else ""
     message = f"{key} must be {' or '.join(map(_describe, choices))}, not {value!r}."
     if str in choices and isinstance(value, dict) and list(value.values()) == [None]:
-        raise UserError(f"{message} YAML takes text that starts with a brace for a map: put it in quotes.")
+        raise UserError(f"{message} YAML reads text that starts with a brace as a map, so put it in quotes.")
     raise UserError(f"{message} {hint}" if hint.startswith("Did") else message)
 
 
@@ -63,7 +63,7 @@ def options(expected: Any) -> tuple[Any, ...]:
 
 
 def field_types(section: Any) -> dict[str, Any]:
-    """The keys of a section with their types; none for anything that is not a section."""
+    """Returns a section's keys with their types, or an empty dict for anything that is not a section."""
     if not _is_section(section):
         return {}
     hints = typing.get_type_hints(section, include_extras=True)
@@ -166,13 +166,13 @@ def _describe(expected: Any) -> str:
 
 
 def without_defaults(values: dict[str, Any], section: Any) -> dict[str, Any]:
-    """Leaves out the keys that have their default. Inner sections stay, since their presence can mean something."""
+    """Drops the keys that are at their default. Nested sections stay, since their presence can turn a feature on."""
     defaults = {field.name: field.default for field in dataclasses.fields(section)}
     return {key: value for key, value in values.items() if value != defaults.get(key, dataclasses.MISSING)}
 
 
 def set_key(section: Any, key: str, value: Any) -> None:
-    """Sets a dotted key of a typed config. A number in it picks an entry of a list."""
+    """Sets a dotted key of a typed config. A number in the key is an index into a list."""
     *parents, last = key.split(".")
     for name in parents:
         section = section[int(name)] if name.isdigit() else getattr(section, name)
@@ -180,7 +180,7 @@ def set_key(section: Any, key: str, value: Any) -> None:
 
 
 def with_values(section: Section, values: dict[str, Any]) -> Section:
-    """A copy of a typed config, with these values at their dotted keys."""
+    """Returns a copy of a typed config, with these values set at their dotted keys."""
     section = copy.deepcopy(section)
     for key, value in values.items():
         set_key(section, key, value)

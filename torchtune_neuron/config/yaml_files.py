@@ -1,4 +1,4 @@
-"""Config files as plain values, within limits."""
+"""Reads and writes config files as plain values, and limits their size."""
 
 from pathlib import Path
 from typing import Any
@@ -19,7 +19,7 @@ from torchtune_neuron.utils.files import read_text, require_format
 from torchtune_neuron.utils.redaction import KeyPath, is_placeholder, note_secrets
 
 MAX_CONFIG_BYTES = 1 << 20
-MAX_CONFIG_VALUES = 20_000  # with YAML's aliases written out
+MAX_CONFIG_VALUES = 20_000  # counted with YAML aliases expanded
 FORMAT_VERSION = 1
 _VERSION_KEY = "format_version"
 
@@ -33,10 +33,10 @@ def read_yaml(path: Path) -> dict[str, Any]:
         if root is None:
             return {}
         if not isinstance(root, yaml.MappingNode):
-            raise UserError(f"{path} must hold `key: value` lines.")
+            raise UserError(f"{path} must contain `key: value` lines.")
         _limit_values(root, path)
         values: Any = OmegaConf.to_container(OmegaConf.create(text))
-    except yaml.MarkedYAMLError as error:  # its own text quotes the line, which may hold a secret
+    except yaml.MarkedYAMLError as error:  # its message quotes the line, which may contain a secret
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         cause = ", ".join(filter(None, (error.context, error.problem)))
         raise UserError(f"{path} is not a valid config{line}: {cause}.") from None
@@ -59,16 +59,25 @@ def resolved(values: dict[str, Any]) -> Any:
             plain = OmegaConf.to_container(OmegaConf.create(values), resolve=True, throw_on_missing=True)
     except OmegaConfBaseException as error:
         cause = str(error).splitlines()[0]
-        is_unset = "Environment variable" in cause
-        remedy = "Set it, or give the key another value" if is_unset else "For the plain characters ${, write \\${"
+        if _is_unset_variable(error):
+            remedy = "Set it, or give the key another value"
+        else:
+            remedy = "To write the literal characters ${, use \\${"
         raise UserError(f"{error.full_key}: {cause}. {remedy}.") from None
     note_environment(values, plain)
     note_secrets(plain)
     return plain
 
 
+def _is_unset_variable(error: BaseException | None) -> bool:
+    """Whether an OmegaConf error started as the plain KeyError that `oc.env` raises for a variable that is not set."""
+    while error is not None and type(error) is not KeyError:
+        error = error.__context__
+    return error is not None
+
+
 def read_record(path: Path) -> dict[str, Any]:
-    """A run's resolved.yaml. It may be someone else's, so no reference is followed; such a value reads as null."""
+    """Reads a run's resolved.yaml. The file may be untrusted, so a value with a reference is read as null."""
 
     def plain(value: Any, keys: KeyPath = ()) -> Any:
         if isinstance(value, dict):
@@ -83,12 +92,12 @@ def read_record(path: Path) -> dict[str, Any]:
 
 
 def to_yaml(values: dict[str, Any]) -> str:
-    """A file that `load_config` reads."""
+    """Returns the text of a file that `load_config` can read."""
     return OmegaConf.to_yaml({_VERSION_KEY: FORMAT_VERSION, **values})
 
 
 def escaped(value: Any) -> Any:
-    """Escapes all text, so that none is taken for a `${reference}`."""
+    """Escapes every string, so that none is read as a `${reference}`."""
     if isinstance(value, dict):
         return {key: escaped(item) for key, item in value.items()}
     if isinstance(value, list):
@@ -104,4 +113,4 @@ def _limit_values(root: yaml.Node, path: Path) -> None:
         node = waiting.pop()
         if isinstance(node, yaml.CollectionNode):
             waiting += [item[1] if isinstance(item, tuple) else item for item in node.value]
-    raise UserError(f"{path} holds more than {MAX_CONFIG_VALUES:,} values, so it is not a config.")
+    raise UserError(f"{path} contains more than {MAX_CONFIG_VALUES:,} values, so it is not a config.")

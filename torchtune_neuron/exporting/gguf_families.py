@@ -1,4 +1,4 @@
-"""What llama.cpp needs of each family: the keys that describe it, and its tensors' names and layouts."""
+"""Each model family in llama.cpp's terms: its GGUF metadata keys, and its tensors' names and layouts."""
 
 import math
 import re
@@ -20,20 +20,20 @@ Tensors = Iterator[tuple[str, Tensor]]
 
 
 class Conversion:
-    """A decoder of Llama's shape. Subclasses add what their family has besides."""
+    """Converts a Llama-like decoder. Subclasses add what is particular to their family."""
 
-    interleaves_rope = False  # llama.cpp turns neighbouring values of a head, and not its halves
-    reads_rope_factors = False  # a tensor that stretches each wave
+    interleaves_rope = False  # llama.cpp rotates adjacent pairs of an attention head's values, where we pair its halves
+    reads_rope_factors = False  # llama.cpp reads a tensor with a scaling factor for each RoPE frequency
     has_windows = False
-    names: ClassVar[dict[str, str]] = {}  # llama.cpp's for some of ours within a layer, where gguf's table has none
+    names: ClassVar[dict[str, str]] = {}  # llama.cpp's names for a layer's tensors that gguf's name map lacks
 
     def __init__(self, arch: MODEL_ARCH, model: Architecture) -> None:
         self.arch, self.model = arch, model
-        self.attention = next((each for each in model.attentions if not each.window), model.attentions[0])
-        self.rope = next((each.rope for each in (self.attention, *model.attentions) if each.rope.dim), NO_ROPE)
+        self.attention = next((spec for spec in model.attentions if not spec.window), model.attentions[0])
+        self.rope = next((spec.rope for spec in (self.attention, *model.attentions) if spec.rope.dim), NO_ROPE)
         self.experts = next((layer.experts for layer in model.layers if layer.experts), None)
         self.window = next(filter(None, model.windows), None)
-        self._table = gguf.get_tensor_name_map(arch, model.num_layers)
+        self._name_map = gguf.get_tensor_name_map(arch, model.num_layers)
 
     def describe(self, writer: GGUFWriter) -> None:
         model, context = self.model, self.model.max_seq_len
@@ -53,7 +53,7 @@ class Conversion:
         self.describe_layers(writer)
         self.describe_rope(writer)
         if experts := self.experts:
-            self.require(all(layer.experts for layer in model.layers), "layers without experts among those with")
+            self.require(all(layer.experts for layer in model.layers), "both layers with and layers without experts")
             self.require(experts.renormalises, "experts whose weights are not normalised")
             writer.add_expert_count(experts.count)
             writer.add_expert_used_count(experts.top_k)
@@ -88,7 +88,7 @@ class Conversion:
             yield "rope_freqs.weight", (plain / self.rope.frequencies()).clamp(max=1e30)
 
     def tensors(self, name: str, values: Tensor) -> Tensors:
-        """What one of our canonical tensors becomes."""
+        """Yields the GGUF tensors that one of our canonical tensors becomes."""
         if name.endswith("norm.weight") and ".linear_attn." not in name:
             values = values + self.model.norm_offset
         if self.interleaves_rope and re.search(r"\.[qk]_proj\.", name):
@@ -103,22 +103,22 @@ class Conversion:
             values = values.mT if self.experts.is_transposed else values
         halves = values.unflatten(1, (-1, 2)).unbind(2) if self.experts.clamp else values.chunk(2, 1)
         parts = {"down": values} if projection == "down" else dict(zip(("gate", "up"), halves, strict=True))
-        yield from ((f"blk.{layer}.ffn_{part}_exps.{kind}", each) for part, each in parts.items())
+        yield from ((f"blk.{layer}.ffn_{part}_exps.{kind}", tensor) for part, tensor in parts.items())
 
     def name_of(self, name: str) -> str:
         if (inner := re.fullmatch(r"model\.layers\.(\d+)\.(.+)", name)) and inner[2] in self.names:
             return f"blk.{inner[1]}.{self.names[inner[2]]}"
-        found = self._table.get_name(name, try_suffixes=(".weight", ".bias"))
+        found = self._name_map.get_name(name, try_suffixes=(".weight", ".bias"))
         self.require(found is not None, f"the tensor {name}")
         return str(found)
 
-    def require(self, holds: bool, what: str) -> None:
-        if not holds:
+    def require(self, is_supported: bool, what: str) -> None:
+        if not is_supported:
             kind = self.model.hf_config.get("model_type")
             raise UserError(f"This {kind} model has {what}, which llama.cpp cannot run, so it has no GGUF form.")
 
     def period(self, marked: list[bool], what: str) -> int:
-        """The n for which all layers but every n-th are `marked`. llama.cpp knows no other pattern."""
+        """Returns the n for which all layers but every n-th are `marked`. llama.cpp supports no other pattern."""
         period = [*marked, False].index(False) + 1
         self.require(
             marked == [(index + 1) % period > 0 for index in range(len(marked))], f"{what} in no regular order"
@@ -153,7 +153,7 @@ class _SmolLM3(Conversion):
 
     def describe(self, writer: GGUFWriter) -> None:
         super().describe(writer)
-        rotates = [bool(each.rope.dim) for each in self.model.attentions]
+        rotates = [bool(spec.rope.dim) for spec in self.model.attentions]
         self.require(rotates == [index % 4 < 3 for index in range(len(rotates))], "RoPE in other than 3 of 4 layers")
 
 
@@ -164,7 +164,7 @@ class _Windowed(Conversion):
         super().describe(writer)
         if self.window:
             writer.add_sliding_window_pattern(self.period(list(map(bool, self.model.windows)), "sliding windows"))
-            writer.add_rope_freq_base_swa(next(each.rope.base for each in self.model.attentions if each.window))
+            writer.add_rope_freq_base_swa(next(spec.rope.base for spec in self.model.attentions if spec.window))
 
 
 class _Gemma2(_Windowed):
@@ -173,21 +173,20 @@ class _Gemma2(_Windowed):
     def describe(self, writer: GGUFWriter) -> None:
         super().describe(writer)
         model = self.model
-        self.require(bool(self.attention.cap) == (self.arch == MODEL_ARCH.GEMMA2), "this cap on attention")
+        self.require(bool(self.attention.cap) == (self.arch == MODEL_ARCH.GEMMA2), "this attn_logit_softcapping")
         if self.attention.cap:
             writer.add_attn_logit_softcapping(self.attention.cap)
         if model.logit_cap:
             writer.add_final_logit_softcapping(model.logit_cap)
 
     def tensors(self, name: str, values: Tensor) -> Tensors:
-        """llama.cpp derives attention's scale from the sizes, so what ours differs by goes into the queries."""
+        """llama.cpp derives the attention scale from the sizes, so any difference is folded into the query weights."""
         model = self.model
         is_27b = model.num_layers == self._LAYERS_OF_27B[self.arch]
-        factor = (self.attention.scale or 1) * (
-            model.hidden_size // model.num_heads if is_27b else model.head_dim
-        ) ** 0.5
-        scales = (".q_norm." if self.arch == MODEL_ARCH.GEMMA3 else ".q_proj.") in name
-        return ((new, each * factor if scales else each) for new, each in super().tensors(name, values))
+        their_dim = model.hidden_size // model.num_heads if is_27b else model.head_dim
+        factor = (self.attention.scale or 1) * their_dim**0.5
+        is_scaled = (".q_norm." if self.arch == MODEL_ARCH.GEMMA3 else ".q_proj.") in name
+        return ((new, tensor * factor if is_scaled else tensor) for new, tensor in super().tensors(name, values))
 
 
 class _Gemma4(Conversion):
@@ -201,19 +200,19 @@ class _Gemma4(Conversion):
     def describe(self, writer: GGUFWriter) -> None:
         super().describe(writer)
         model = self.model
-        sliding = next((each for each in model.attentions if each.window), self.attention)
+        sliding = next((spec for spec in model.attentions if spec.window), self.attention)
         writer.add_sliding_window_pattern(list(map(bool, model.windows)))
         writer.add_key_length_swa(sliding.head_dim)
         writer.add_value_length_swa(sliding.head_dim)
         writer.add_rope_dimension_count_swa(sliding.rope.dim)
         writer.add_rope_freq_base_swa(sliding.rope.base)
-        writer.add_shared_kv_layers(sum(each.kv_source is not None for each in model.attentions))
+        writer.add_shared_kv_layers(sum(spec.kv_source is not None for spec in model.attentions))
         writer.add_embedding_length_per_layer_input(model.layers[0].input_width)
         writer.add_final_logit_softcapping(model.logit_cap or 0.0)
 
     def describe_layers(self, writer: GGUFWriter) -> None:
         writer.add_feed_forward_length([layer.mlp.width if layer.mlp else 0 for layer in self.model.layers])
-        writer.add_head_count_kv([each.num_kv_heads for each in self.model.attentions])
+        writer.add_head_count_kv([spec.num_kv_heads for spec in self.model.attentions])
 
 
 class _Phi3(Conversion):
@@ -238,14 +237,14 @@ class _GptOss(_Windowed):
 
     def describe(self, writer: GGUFWriter) -> None:
         super().describe(writer)
-        self.require(self.experts is not None and self.experts.clamp == (7, 1.702), "its own swiglu_limit")
+        self.require(self.experts is not None and self.experts.clamp == (7, 1.702), "a non-default swiglu_limit")
 
 
 class _LFM2(Conversion):
     def describe_layers(self, writer: GGUFWriter) -> None:
         layers = self.model.layers
         convolutions = [cast(ConvSpec, layer.mixer) for layer in layers if not layer.attention]
-        self.require(not any(each.bias for each in convolutions), "biases in its convolutions")
+        self.require(not any(spec.bias for spec in convolutions), "biases in its convolutions")
         writer.add_feed_forward_length(self.model.intermediate_size)
         writer.add_head_count_kv([layer.attention.num_kv_heads if layer.attention else 0 for layer in layers])
         writer.add_shortconv_l_cache(convolutions[0].taps if convolutions else 3)
@@ -264,35 +263,40 @@ class _Qwen35(Conversion):
     @property
     def delta(self) -> DeltaSpec:
         found = [cast(DeltaSpec, layer.mixer) for layer in self.model.layers if not layer.attention]
-        self.require(bool(found), "no delta layer")
+        self.require(bool(found), "no linear-attention layer")
         return found[0]
 
     def describe(self, writer: GGUFWriter) -> None:
         super().describe(writer)
-        delta, layers, waves = self.delta, self.model.layers, self.rope.dim // 2
-        self.require(delta.key_dim == delta.value_dim, "linear keys and values of two sizes")
-        writer.add_full_attention_interval(self.period([x.mixer == delta for x in layers], "delta layers"))
+        delta, layers, pairs = self.delta, self.model.layers, self.rope.dim // 2
+        self.require(delta.key_dim == delta.value_dim, "linear-attention keys and values of different sizes")
+        is_linear = [layer.mixer == delta for layer in layers]
+        writer.add_full_attention_interval(self.period(is_linear, "linear-attention layers"))
         writer.add_ssm_conv_kernel(delta.taps)
         writer.add_ssm_state_size(delta.key_dim)
         writer.add_ssm_group_count(delta.key_heads)
         writer.add_ssm_time_step_rank(delta.value_heads)
         writer.add_ssm_inner_size(delta.value_heads * delta.value_dim)
-        writer.add_rope_dimension_sections([(waves + 2) // 3, (waves + 1) // 3, waves // 3, 0])  # alike for text
+        # Multimodal RoPE's sections. For text, all three get the same position.
+        writer.add_rope_dimension_sections([(pairs + 2) // 3, (pairs + 1) // 3, pairs // 3, 0])
         if self.experts and layers[0].mlp:
             writer.add_expert_shared_feed_forward_length(layers[0].mlp.width)
 
     def tensors(self, name: str, values: Tensor) -> Tensors:
         delta, part = self.delta, name.partition(".linear_attn.")[2].removesuffix(".weight")
-        values = -values.exp() if part == "A_log" else values.squeeze(1) if part == "conv1d" else values
+        if part == "A_log":
+            values = -values.exp()
+        elif part == "conv1d":
+            values = values.squeeze(1)
         if part in ("in_proj_qkv", "conv1d"):
             keys, rest = values.tensor_split([2 * delta.key_heads * delta.key_dim])
-            values = torch.cat([keys, self._by_turns(rest, 0)])
+            values = torch.cat([keys, self._interleaved(rest, 0)])
         elif part not in ("", "norm"):
-            values = self._by_turns(values, 1 if part == "out_proj" else 0)
+            values = self._interleaved(values, 1 if part == "out_proj" else 0)
         return super().tensors(name, values[0] if "shared_expert_gate" in name else values)
 
-    def _by_turns(self, values: Tensor, dim: int) -> Tensor:
-        """Reorders value heads, which are stored by key head, so that the key heads take turns."""
+    def _interleaved(self, values: Tensor, dim: int) -> Tensor:
+        """Reorders the value heads, which are stored grouped by key head, so that they cycle through the key heads."""
         delta = self.delta
         if self.arch == MODEL_ARCH.QWEN3NEXT:
             return values
@@ -330,9 +334,9 @@ _CONVERSIONS: dict[str, tuple[type[Conversion], MODEL_ARCH]] = {
 def conversion_for(model: Architecture) -> Conversion:
     kind = str(model.hf_config.get("model_type"))
     if not model.head.writes_text:
-        raise UserError(f"{model.head.description.capitalize()} writes no text, and has no GGUF form.")
+        raise UserError(f"{model.head.description.capitalize()} cannot generate text, and has no GGUF form.")
     if kind not in _CONVERSIONS:
-        known = ", ".join(each.removesuffix("_text") for each in _CONVERSIONS)
+        known = ", ".join(name.removesuffix("_text") for name in _CONVERSIONS)
         raise UserError(f"{kind.removesuffix('_text')} models cannot be exported as GGUF. These can: {known}.")
     conversion, arch = _CONVERSIONS[kind]
     return conversion(arch, model)

@@ -33,7 +33,7 @@ _ELEMENTS_AT_ONCE = 1 << 22
 
 
 def export_gguf(saved: SavedModel, file: Path, quantize: str) -> None:
-    """Writes `file`, and a Modelfile beside it. All that can be refused is, before a weight is read."""
+    """Writes `file`, and a Modelfile beside it. The checks that need no weights run before any weight is read."""
     if quantize not in _KINDS:
         raise UserError(f"quantize cannot be {quantize!r}. {suggest(str(quantize), _KINDS)}")
     if file.suffix.lower() != ".gguf" or file.is_dir() or not file.name.isprintable():
@@ -53,7 +53,7 @@ def export_gguf(saved: SavedModel, file: Path, quantize: str) -> None:
     # The header lists every tensor, so the conversion runs first on shapes alone.
     shapes, kinds, size = saved.base.shapes, {}, 0
     blanks = _converted(conversion, shapes, lambda name: torch.empty(shapes[name], device="meta"))
-    dtypes: dict[str, torch.dtype] = {}  # in which the file holds each of the model's tensors
+    dtypes: dict[str, torch.dtype] = {}  # the dtype to which each of the model's tensors is rounded
     for source, name, tensor in blanks:
         kinds[name] = _kind_of(name, tensor, _KINDS[quantize])
         dtypes[source] = _NARROW_FLOATS.get(kinds[name], torch.float32)
@@ -91,7 +91,7 @@ def export_gguf(saved: SavedModel, file: Path, quantize: str) -> None:
 def _converted(
     conversion: Conversion, names: Iterable[str], read: Callable[[str], Tensor]
 ) -> Iterator[tuple[str, str, Tensor]]:
-    """Each of the file's tensors: the name of the model's that it comes from, if any, its own name and its values."""
+    """Yields the name of the source tensor ("" for a constant), the GGUF name and the values of each GGUF tensor."""
     yield from (("", name, tensor) for name, tensor in conversion.constants())
     for source in names:
         yield from ((source, name, tensor) for name, tensor in conversion.tensors(source, read(source).float()))
@@ -105,7 +105,7 @@ def _kind_of(name: str, tensor: Tensor, asked: Kind) -> Kind:
 
 def _encoded(name: str, tensor: Tensor, kind: Kind, seed: int) -> Iterator[np.ndarray]:
     if kind == Kind.F16 and tensor.abs().max() > torch.finfo(torch.float16).max:
-        raise UserError(f"{name} has values that f16 cannot hold. Export it as bf16.")
+        raise UserError(f"{name} has values that are too large for f16. Export it as bf16.")
     rows = tensor.reshape(-1, tensor.shape[-1])
     is_stochastic = kind == Kind.Q8_0 and q8_0.needs_stochastic_rounding(rows)
     step = max(1, _ELEMENTS_AT_ONCE // rows.shape[1])

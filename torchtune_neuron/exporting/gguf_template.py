@@ -1,4 +1,4 @@
-"""A chat template for the GGUF file, with which llama.cpp gives the token ids of training."""
+"""The chat template for a GGUF file, adjusted so that llama.cpp produces the same token ids as training."""
 
 import re
 
@@ -11,38 +11,42 @@ _QUESTION = [{"role": "user", "content": "Hello"}]
 
 
 def gguf_templates(chat_format: ChatFormat) -> dict[str, str]:
-    """The exported templates by name, guarded against what llama.cpp does otherwise than transformers."""
+    """Returns the exported templates by name, with fixes for the ways in which llama.cpp differs from transformers."""
     templates = chat_format.exported_templates()
-    markers = swallowing_markers(chat_format.tokenizer)
-    return {name: _undoing_defaults(chat_format, x) + _swallowing(x, markers) for name, x in templates.items()}
+    markers = stripping_tokens(chat_format.tokenizer)
+    return {
+        name: _undoing_defaults(chat_format, source) + _with_stripping(source, markers)
+        for name, source in templates.items()
+    }
 
 
 def _undoing_defaults(chat_format: ChatFormat, source: str) -> str:
-    """llama.cpp sets some variables in every request, so a template cannot tell them from a client's choice."""
+    """Returns Jinja that resets the variables that llama.cpp sets in every request, whatever the client sent."""
     lines = [f"{{%- set {name} = not_given %}}\n" for name in ("date_string", "datetime") if reads(source, name)]
-    for name in ("tools", "documents"):  # and it leaves these undefined, where transformers gives None
+    for name in ("tools", "documents"):  # llama.cpp leaves these undefined, where transformers passes None
         if reads(source, name):
             lines.append(f"{{%- if {name} is not defined %}}{{%- set {name} = none %}}{{%- endif %}}\n")
     thinking = chat_format.render(_QUESTION, prompt=True, variables={"enable_thinking": True})
-    if thinking != chat_format.render(_QUESTION, prompt=True):  # it turns thinking on, so clients get another switch
+    # llama.cpp turns enable_thinking on by default, so clients control reasoning with the variable `think` instead.
+    if thinking != chat_format.render(_QUESTION, prompt=True):
         lines.append("{%- set enable_thinking = think %}\n")
     return "".join(lines)
 
 
-def swallowing_markers(tokenizer: Tokenizer) -> dict[str, tuple[bool, bool]]:
-    """The added tokens that take the white space beside them: for each, whether before it, and whether after it."""
+def stripping_tokens(tokenizer: Tokenizer) -> dict[str, tuple[bool, bool]]:
+    """Returns the added tokens that absorb adjacent white space, each with its `lstrip` and `rstrip` flags."""
     if not isinstance(tokenizer, JsonTokenizer):
         return {}
-    stored = {each["id"]: each for each in read_json(tokenizer.file).get("added_tokens", ())}
+    stored = {token["id"]: token for token in read_json(tokenizer.file).get("added_tokens", ())}
     sides = {
-        each["content"]: (bool(each.get("lstrip")), bool(each.get("rstrip")))
-        for each in (tokenizer.declared_tokens() | stored).values()
+        token["content"]: (bool(token.get("lstrip")), bool(token.get("rstrip")))
+        for token in (tokenizer.declared_tokens() | stored).values()
     }
-    return {text: each for text, each in sides.items() if any(each)}
+    return {text: flags for text, flags in sides.items() if any(flags)}
 
 
-def swallowed(text: str, markers: dict[str, tuple[bool, bool]]) -> str:
-    """The text without the white space that `markers` take."""
+def stripped_around(text: str, markers: dict[str, tuple[bool, bool]]) -> str:
+    """Returns the text without the white space that `markers` absorb."""
     for marker, (before, after) in markers.items():
         if marker in text:
             pattern = (r"\s*" if before else "") + re.escape(marker) + (r"\s*" if after else "")
@@ -50,8 +54,8 @@ def swallowed(text: str, markers: dict[str, tuple[bool, bool]]) -> str:
     return text
 
 
-def _swallowing(source: str, markers: dict[str, tuple[bool, bool]]) -> str:
-    """A GGUF file cannot say that a token takes white space, so the template removes it."""
+def _with_stripping(source: str, markers: dict[str, tuple[bool, bool]]) -> str:
+    """Wraps a template so that it removes the white space, since GGUF cannot record that a token absorbs it."""
     if not markers:
         return source
     listed = literal([[text, before, after] for text, (before, after) in markers.items()])
@@ -69,5 +73,5 @@ def _swallowing(source: str, markers: dict[str, tuple[bool, bool]]) -> str:
 
 
 def model_name(name: str) -> str:
-    """llama.cpp splits text differently for a model whose name holds one of a few words."""
+    """Respells names such as phi-3, since llama.cpp changes its tokenization when a model's name contains them."""
     return re.sub(r"(?i)(phi)-?(3)", r"\1 \2", re.sub(r"(?i)(modern)-(bert)", r"\1 \2", name))

@@ -1,4 +1,4 @@
-"""A tokenizer, its chat template and its stop tokens, as llama.cpp reads them."""
+"""Writes a tokenizer, its chat template and its stop tokens into a GGUF file."""
 
 import json
 import re
@@ -24,7 +24,7 @@ def _by_case(endings: str, digits: str) -> str:
     return "|".join([*words, digits, r" ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"])
 
 
-# llama.cpp has each way to split text built in, under a name.
+# llama.cpp has a fixed set of pre-tokenizers. This maps the stages of each to its name there.
 _SPLITTERS = {
     ("words",): "gpt-2",
     ("digits", "words"): "smollm",
@@ -39,7 +39,7 @@ Pieces = dict[int, tuple[str, float, TokenType]]
 
 
 def add_vocabulary(writer: GGUFWriter, saved: SavedModel) -> None:
-    chat_format, rows = saved.chat_format, saved.base.architecture.vocab_size
+    chat_format, vocab_size = saved.chat_format, saved.base.architecture.vocab_size
     tokenizer = chat_format.tokenizer
     content = read_json(tokenizer.file) if isinstance(tokenizer, JsonTokenizer) else {}
     if isinstance(tokenizer, SentencePieceTokenizer):
@@ -47,14 +47,15 @@ def add_vocabulary(writer: GGUFWriter, saved: SavedModel) -> None:
     elif content.get("model", {}).get("type") == "BPE":
         pieces = _merged_pieces(content["model"])
     else:
-        raise UserError(f"{tokenizer.file} has no GGUF form. It takes a BPE tokenizer.json, or SentencePiece's file.")
+        raise UserError(f"{tokenizer.file} has no GGUF form. GGUF needs a BPE tokenizer.json or a SentencePiece model.")
     for text, token in tokenizer.whole_tokens.items():
         if token not in pieces or pieces[token][2] != TokenType.UNKNOWN:
             pieces[token] = text, 0.0, TokenType.CONTROL if text in tokenizer.special_tokens else TokenType.USER_DEFINED
-    texts, scores, kinds = zip(*(pieces.get(n, (f"[PAD{n}]", 0.0, TokenType.UNUSED)) for n in range(rows)), strict=True)
+    padded = (pieces.get(token, (f"[PAD{token}]", 0.0, TokenType.UNUSED)) for token in range(vocab_size))
+    texts, scores, kinds = zip(*padded, strict=True)
     writer.add_token_list(texts)
     writer.add_token_types(kinds)
-    if content:  # Ollama splits Gemma 4's text by its merges, where llama.cpp goes by the scores
+    if content:  # Ollama tokenizes for Gemma 4 with the merges, while llama.cpp uses the scores
         writer.add_token_merges([" ".join(pair) for pair in _merges(content["model"])])
     if content and not content["model"].get("byte_fallback"):
         writer.add_tokenizer_model("gpt2")
@@ -62,7 +63,7 @@ def add_vocabulary(writer: GGUFWriter, saved: SavedModel) -> None:
     else:
         writer.add_tokenizer_model("llama")
         writer.add_token_scores(scores)
-        # llama.cpp puts a space before all text or none. In a chat, text follows a special token.
+        # llama.cpp adds a leading space to all text or to none. In a chat, text follows a special token, so test that.
         after_bos = tokenizer.encode(tokenizer.named_tokens.get("bos_token", "") + "a")
         writer.add_add_space_prefix(any(texts[token].startswith(_SPACE) for token in after_bos))
     _add_named_tokens(writer, saved)
@@ -71,7 +72,7 @@ def add_vocabulary(writer: GGUFWriter, saved: SavedModel) -> None:
 
 
 def opening_token(chat_format: ChatFormat) -> str:
-    """The BOS token if the template starts with it, since llama.cpp is then told to add it."""
+    """Returns the BOS token if the template starts with it, or else "". llama.cpp is told to add this token itself."""
     bos = chat_format.tokenizer.named_tokens.get("bos_token", "")
     text = chat_format.render([{"role": "user", "content": "Hello"}], prompt=True)
     return bos if chat_format.tokenizer.adds_bos and text.startswith(bos) else ""
@@ -89,8 +90,8 @@ def _add_named_tokens(writer: GGUFWriter, saved: SavedModel) -> None:
     places = (writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id)
     for add, token in zip(places, stops, strict=False):
         add(token)
-    if others := stops[len(places) :]:  # the ones that training ends answers with come first
-        log.info(f"GGUF holds three stop tokens, so only the Modelfile has {tokenizer.decode(others)}.")
+    if others := stops[len(places) :]:  # the tokens that ended answers in training come first, and so are kept
+        log.info(f"GGUF allows only three stop tokens, so only the Modelfile has {tokenizer.decode(others)}.")
 
 
 def _scored_pieces(tokenizer: Tokenizer) -> Pieces:
@@ -100,26 +101,28 @@ def _scored_pieces(tokenizer: Tokenizer) -> Pieces:
     tests = {TokenType.UNKNOWN: model.is_unknown, TokenType.BYTE: model.is_byte, TokenType.UNUSED: model.is_unused}
 
     def kind(token: int) -> TokenType:
-        return next((kind for kind, holds in tests.items() if holds(token)), TokenType.NORMAL)
+        return next((kind for kind, is_kind in tests.items() if is_kind(token)), TokenType.NORMAL)
 
     return {n: (model.id_to_piece(n), model.get_score(n), kind(n)) for n in range(model.get_piece_size())}
 
 
 def _merged_pieces(model: dict[str, Any]) -> Pieces:
-    """A piece scores higher the earlier the first merge that makes it."""
+    """Converts BPE merges to scores: the earlier the first merge that makes a piece, the higher the piece scores."""
     ranks: dict[str, int] = {}
     for rank, pair in enumerate(_merges(model)):
         ranks.setdefault("".join(pair), rank)
 
     def kind(text: str) -> TokenType:
         is_byte = model.get("byte_fallback") and re.fullmatch(r"<0x[0-9A-F]{2}>", text)
-        return TokenType.BYTE if is_byte else TokenType.UNKNOWN if text == model.get("unk_token") else TokenType.NORMAL
+        if is_byte:
+            return TokenType.BYTE
+        return TokenType.UNKNOWN if text == model.get("unk_token") else TokenType.NORMAL
 
     return {token: (text, -float(ranks.get(text, 1e9)), kind(text)) for text, token in model["vocab"].items()}
 
 
 def _merges(model: dict[str, Any]) -> list[list[str]]:
-    return [each.split(" ") if isinstance(each, str) else each for each in model["merges"]]
+    return [merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"]]
 
 
 def _splitter(content: dict[str, Any], tokenizer: Tokenizer) -> str:
@@ -129,7 +132,8 @@ def _splitter(content: dict[str, Any], tokenizer: Tokenizer) -> str:
             case {"type": "Digits", "individual_digits": True}:
                 found.append("digits")
             case {"type": "ByteLevel", "add_prefix_space": False}:
-                found += ["words"] * stage.get("use_regex", True)
+                if stage.get("use_regex", True):
+                    found.append("words")
             case {"type": "Split", "pattern": {"Regex": pattern}}:
                 found.append(pattern)
             case _:

@@ -1,4 +1,4 @@
-"""A Go template for Ollama, pieced together from what the model's Jinja template writes around marked messages."""
+"""Derives Ollama's Go template from the model's Jinja template, by rendering chats whose messages are marker text."""
 
 import re
 from collections.abc import Callable
@@ -21,7 +21,7 @@ _TRIM_END = (
 
 
 class _Pieces(NamedTuple):
-    """What a template writes around the questions and answers. Any piece may hold the system prompt's mark."""
+    """The text that a template writes around the questions and answers. Any piece may contain `_SYSTEM_MARK`."""
 
     before_lone_question: str
     after_lone_question: str
@@ -38,7 +38,7 @@ class _Pieces(NamedTuple):
 
 
 def go_template(render: Render) -> str | None:
-    """A template that writes chats without tools as `render` does, or None if they follow no pattern that it can."""
+    """Returns a template that renders chats without tools as `render` does, or None if no Go template here can."""
     without_system, with_system = (_for_chats(render, has_system) for has_system in (False, True))
     if without_system is None:
         return None
@@ -57,7 +57,7 @@ def _for_chats(render: Render, has_system: bool) -> str | None:
     chat = _chat(2, has_system)
     system = _text(render, chat, 0, "$.System") if has_system else ""
     question, answer = (_text(render, chat, index, ".Content") for index in (-1, -2))
-    go = _Pieces(*(system.join(map(_printed, each.split(_SYSTEM_MARK))) for each in pieces))
+    go = _Pieces(*(system.join(map(_printed, piece.split(_SYSTEM_MARK))) for piece in pieces))
     opening = _choice(
         "$first",
         _choice("$last", go.before_lone_question, go.before_first_question),
@@ -77,7 +77,7 @@ def _chat(questions: int, has_system: bool) -> list[Message]:
 
 
 def _between(render: Render, questions: int, has_system: bool) -> list[str] | None:
-    """What the template writes before, between and after the turns, if it writes each message, and those in order."""
+    """Returns the text before, between and after the turns, or None unless every message is rendered, in order."""
     try:
         text = render(_chat(questions, has_system))
     except TemplateRefusal:
@@ -88,7 +88,7 @@ def _between(render: Render, questions: int, has_system: bool) -> list[str] | No
 
 
 def _text(render: Render, chat: list[Message], index: int, value: str) -> str:
-    """Actions that print a message, without white space at the ends from which the template takes it."""
+    """Returns Go actions that print a message, trimming white space from the same ends as the Jinja template."""
     trimming = ""
     for pattern, actions in ((" \n{}", _TRIM_START), ("{}\n ", _TRIM_END)):
         padded = list(chat)
@@ -103,7 +103,9 @@ def _choice(condition: str, then: str, otherwise: str) -> str:
 
 
 def _printed(text: str) -> str:
-    """An action that prints text as it is, whatever quotes and braces it holds."""
+    """Returns a Go action that prints `text` literally, whatever quotes and braces it contains."""
     escapes = {"\n": r"\n", "\\": r"\\"}
-    escaped = (escapes.get(x) or (x if x.isprintable() and x != '"' else rf"\U{ord(x):08x}") for x in text)
+    escaped = (
+        escapes.get(char) or (char if char.isprintable() and char != '"' else rf"\U{ord(char):08x}") for char in text
+    )
     return f'{{{{ "{"".join(escaped)}" }}}}' if text else ""

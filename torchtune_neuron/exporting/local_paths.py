@@ -1,4 +1,4 @@
-"""Takes this machine's paths out of the files that are published. The folder itself is not changed."""
+"""Removes this machine's paths from the files that are uploaded. The local folder is not changed."""
 
 import json
 import os
@@ -13,13 +13,13 @@ from torchtune_neuron.utils.hub import hub_origin
 ADAPTER_CONFIG, BASE_KEY = "adapter_config.json", "base_model_name_or_path"
 _PATH = re.compile(r"(/|~/|\.\.?/|file://|[A-Za-z]:[\\/]|\\\\)[^\n]+")
 _PATH_KEY = re.compile(r"(.*_)?(paths?|files?|dir|folder|base_model|model_name|model_id|checkpoint)")
-_TEXT_KEY = re.compile(r".*(tokens?|template|tokens_decoder)|content")  # `/think` is a token, and no path
+_TEXT_KEY = re.compile(r".*(tokens?|template|tokens_decoder)|content")  # a token such as `/think` is not a path
 _PATH_IN_TEXT = re.compile(r"(?<![^\s`'\"(=\[])(~|/[\w.-]+)(/[\w.@+=~-]*[\w@+=~-])+")
 _FENCED_PROMPT = re.compile(r"(^(`{3,})text\n.*?\n\2$)", re.MULTILINE | re.DOTALL)
 
 
 def published_contents(folder: Path, base: str | None) -> dict[str, bytes]:
-    """The new contents of those files that name a path. `base` is the Hub id that the user gives for the base model."""
+    """Returns new contents for the files that contain a local path. `base` is the user's Hub id for the base model."""
     contents: dict[str, bytes] = {}
     paths: set[str] = set()
     for file in sorted(folder.glob("*config.json")):
@@ -51,7 +51,7 @@ def _adapter_base(original: dict[str, Any], public: dict[str, Any], base: str | 
 
 
 def _without_paths(value: Any, key: str, found: set[str]) -> Any:
-    """A JSON value without the keys that hold paths, which are added to `found`."""
+    """Returns a JSON value without the entries that are paths, and adds those paths to `found`."""
     if _TEXT_KEY.fullmatch(key):
         return value
     if isinstance(value, dict):
@@ -67,7 +67,7 @@ def _is_path(key: str, value: Any) -> bool:
     if not isinstance(value, str) or _TEXT_KEY.fullmatch(key):
         return False
     if key.endswith("name_or_path") and "://" not in value and (value.count("/") > 1 or os.path.isdir(value)):
-        return True  # a relative one, which is no Hub id
+        return True  # a relative path that cannot be a Hub id
     return bool(_PATH.fullmatch(value)) and (bool(_PATH_KEY.fullmatch(key)) or _is_on_this_machine(value))
 
 
@@ -77,7 +77,7 @@ def _is_on_this_machine(path: str) -> bool:
 
 
 def _card(text: str, paths: set[str], base: str | None) -> str:
-    """The model card, with only the last part of each path. The system prompt that it quotes stays whole."""
+    """Returns the model card with each path shortened to its last part. The quoted system prompt is not changed."""
     if header := re.match(r"---\n(.*?\n)---(?=\n)", text, re.DOTALL):
         lines = header[1]
         if named := re.search(r"^base_model:(.*\n(?:[ -].*\n)*)", lines, re.MULTILINE):
@@ -96,6 +96,6 @@ def _card(text: str, paths: set[str], base: str | None) -> str:
 
 
 def _shortened(text: str, paths: set[str]) -> str:
-    for path in sorted((each for each in paths if PureWindowsPath(each).name), key=len, reverse=True):
-        text = text.replace(path, PureWindowsPath(path).name)  # which splits at either kind of slash
+    for path in sorted((path for path in paths if PureWindowsPath(path).name), key=len, reverse=True):
+        text = text.replace(path, PureWindowsPath(path).name)  # PureWindowsPath splits at either kind of slash
     return _PATH_IN_TEXT.sub(lambda match: match[2][1:] if _is_on_this_machine(match[0]) else match[0], text)

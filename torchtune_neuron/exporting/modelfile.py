@@ -1,8 +1,8 @@
-"""Ollama's Modelfile, with which Ollama asks the model as training did."""
+"""Writes Ollama's Modelfile, so that Ollama prompts the model exactly as training did."""
 
 from pathlib import Path
 
-from torchtune_neuron.exporting.gguf_template import swallowed, swallowing_markers
+from torchtune_neuron.exporting.gguf_template import stripped_around, stripping_tokens
 from torchtune_neuron.exporting.gguf_vocabulary import opening_token
 from torchtune_neuron.exporting.go_template import go_template
 from torchtune_neuron.generation.loading import SavedModel
@@ -18,16 +18,16 @@ _ROLES = ("system", "user", "assistant", "user")
 
 
 class NotForOllama(Exception):
-    """Why Ollama would give this model other prompts than it was trained on."""
+    """Ollama cannot reproduce the prompt format of training. The message gives the reason."""
 
 
 def require_replaceable(modelfile: Path) -> None:
     if modelfile.exists() and not (modelfile.is_file() and modelfile.read_bytes().startswith(_FIRST_LINE.encode())):
-        raise UserError(f"{modelfile} is your own, and would be overwritten. Export to another folder.")
+        raise UserError(f"{modelfile} is your own file, and would be overwritten. Export to another folder.")
 
 
 def modelfile_text(gguf_name: str, saved: SavedModel) -> str:
-    """Where Ollama would ask the model otherwise than training did, a Modelfile that says so, which Ollama refuses."""
+    """Returns the Modelfile. If Ollama cannot prompt as training did, it has only comments, so Ollama refuses it."""
     chat_format = saved.chat_format
     has_renderer = str(saved.base.architecture.hf_config.get("model_type")).startswith("gemma4")
     try:
@@ -39,30 +39,31 @@ def modelfile_text(gguf_name: str, saved: SavedModel) -> str:
     stops = (chat_format.tokenizer.decode([token]) for token in sorted(saved.stop_tokens))
     lines += [f'PARAMETER stop "{text}"' for text in stops if text and text.isprintable() and '"' not in text]
     lines += [f"PARAMETER num_ctx {_context(saved)}"]
-    lines += ["PARAMETER temperature 0", "PARAMETER repeat_penalty 1"]  # as `tune generate` and `tune eval` answer
+    lines += ["PARAMETER temperature 0", "PARAMETER repeat_penalty 1"]  # greedy, like `tune generate` and `tune eval`
     return "\n".join(lines) + "\n"
 
 
 def _context(saved: SavedModel) -> int:
-    """Room for twice the longest sequence of training, since Ollama cuts a longer prompt in silence."""
+    """Returns a context length of twice the longest training sequence, since Ollama silently truncates prompts."""
     longest = saved.prompting and saved.prompting.longest_sequence
     wanted = max(_SHORTEST_CONTEXT, 1024 * -(-2 * longest // 1024)) if longest else _CONTEXT_WITHOUT_RECORD
     return min(wanted, max(saved.base.architecture.max_seq_len, longest or 0))
 
 
 def _template(chat_format: ChatFormat) -> list[str]:
-    markers, opening = swallowing_markers(chat_format.tokenizer), opening_token(chat_format)
+    markers, opening = stripping_tokens(chat_format.tokenizer), opening_token(chat_format)
 
     def render(messages: list[Message]) -> str:
-        return swallowed(chat_format.render(messages, prompt=True), markers).removeprefix(opening)
+        return stripped_around(chat_format.render(messages, prompt=True), markers).removeprefix(opening)
 
     if (template := go_template(render)) is None:
         raise NotForOllama("its chat template writes the turns of a chat in a way that Ollama's templates cannot")
-    return [f'TEMPLATE """{template}"""', *_system_line(chat_format)]  # the template holds any system prompt exactly
+    # The template itself contains the exact system prompt, so the SYSTEM line may be absent.
+    return [f'TEMPLATE """{template}"""', *_system_line(chat_format)]
 
 
 def _system_line(chat_format: ChatFormat) -> list[str]:
-    """Nothing for a system prompt that a Modelfile cannot hold: it has no escapes, and drops what cannot be printed."""
+    """Returns the SYSTEM line, if it can be exact: a Modelfile has no escapes, and drops unprintable characters."""
     prompt = chat_format.system_prompt
     if not prompt or '"""' in prompt or not prompt.replace("\n", "").replace("\t", "").isprintable():
         return []
@@ -70,10 +71,10 @@ def _system_line(chat_format: ChatFormat) -> list[str]:
 
 
 def _gemma4_renderer(chat_format: ChatFormat) -> list[str]:
-    """Ollama ignores a template for Gemma 4, so this picks the one of its own renderers that writes what ours does."""
+    """Picks the built-in Ollama renderer that matches our template, since Ollama ignores templates for Gemma 4."""
     if chat_format.system_prompt and not _system_line(chat_format):
         raise NotForOllama(
-            'a Modelfile cannot hold its system prompt, which has """ or a character that is not printed'
+            'its system prompt contains """ or an unprintable character, which a Modelfile cannot represent'
         )
     if not isinstance(chat_format.tokenizer, JsonTokenizer):
         raise NotForOllama("Ollama needs the merges of a tokenizer.json for Gemma 4, and this model has none")
@@ -85,7 +86,7 @@ def _gemma4_renderer(chat_format: ChatFormat) -> list[str]:
     except TemplateRefusal:
         text = ""
     turns = "S<turn|>\n<|turn>user\nQ<turn|>\n<|turn>model\nA<turn|>\n<|turn>user\nR<turn|>\n<|turn>model\n"
-    # Thinking is on by default under one parser, and off under the other.
+    # The parser decides whether reasoning is on by default.
     choices = {
         f"<|turn>system\n{turns}": ("gemma4-small", "gemma4-no-thinking"),
         f"<|turn>system\n{turns}<|channel>thought\n<channel|>": ("gemma4-large", "gemma4-no-thinking"),

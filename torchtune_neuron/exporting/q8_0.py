@@ -11,9 +11,9 @@ _SAMPLE = 1 << 18  # elements
 
 
 def needs_stochastic_rounding(rows: Tensor) -> bool:
-    """Whether a matrix would lose a small update in llama.cpp's own rounding, as one that began in 4 or 8 bits does.
+    """Whether llama.cpp's rounding would lose a small update to this matrix, as it does for a 4-bit or 8-bit base.
 
-    Other weights do not, and stochastic rounding would only double their squared error.
+    Other weights keep their update, and stochastic rounding would only double their squared error.
     """
     blocks = rows[:: max(1, rows.numel() // _SAMPLE)].reshape(-1, _BLOCK).abs()
     largest = blocks.amax(1, keepdim=True)
@@ -21,11 +21,11 @@ def needs_stochastic_rounding(rows: Tensor) -> bool:
 
 
 def quantize_stochastically(rows: Tensor, seed: int, name: str, first_row: int) -> np.ndarray:
-    """The bytes of some rows of the matrix `name`."""
+    """Returns the q8_0 bytes of these rows of the matrix `name`."""
     blocks = rows.unflatten(1, (-1, _BLOCK))
     exact = blocks.abs().amax(2, keepdim=True) / _LARGEST_CODE
     scales = exact.half()
-    scales.view(torch.int16).add_(scales < exact)  # rounded up, so that the largest weight has a code on each side
+    scales.view(torch.int16).add_(scales < exact)  # round up, so that the largest weight can be rounded either way
     noise = Noise(seed, name, rows.shape, (slice(first_row, None),)).of_rows(slice(None)).view(blocks.shape)
     codes = to_integers(blocks / scales.float().clamp(min=1e-30), noise).clamp_(-_LARGEST_CODE, _LARGEST_CODE)
     return torch.cat([scales.view(torch.uint8), codes.to(torch.int8).view(torch.uint8)], 2).flatten(1).numpy()

@@ -1,1 +1,1 @@
-"""The Job: everything that decides the result of a run, whatever the hardware."""
+"""The Job: everything that decides the result of a run, independent of the hardware."""

@@ -13,10 +13,10 @@ from torchtune_neuron.utils.console import log
 from torchtune_neuron.utils.errors import UserError, suggest
 
 
-def asked_lora_spec(
+def configured_lora_spec(
     config: Config, model: Architecture, first_adapter: StoredAdapter | None, method: Method
 ) -> LoRASpec:
-    """The adapters that the config asks for. An adapter to start from has the say on its own shape."""
+    """Returns the adapters that the config specifies. With `lora.init_from`, that adapter decides their shape."""
     section = config.lora
     assert section is not None
     known = model.projections
@@ -28,7 +28,7 @@ def asked_lora_spec(
     if section.targets == []:
         raise UserError("lora.targets is empty. Remove it to adapt every linear layer.")
     if section.dropout and not method.allows_dropout:
-        log.warning("lora.dropout is not applied by this recipe, since its noise would count as a reward.")
+        log.warning("lora.dropout is not applied by this recipe, since its noise would be mistaken for a reward.")
     asked = LoRASpec(
         rank=section.rank,
         alpha=section.alpha or 2.0 * section.rank,
@@ -44,7 +44,7 @@ def asked_lora_spec(
     if stored.dora and HEAD_TARGET in stored.targets:
         raise UserError(f"lora.init_from has DoRA on {HEAD_TARGET}, which cannot be trained here. Merge it first.")
     if foreign := sorted(set(stored.targets) - {*known, HEAD_TARGET}):
-        raise UserError(f"lora.init_from adapts {foreign[0]}, which is not adapted here. Merge it first.")
+        raise UserError(f"lora.init_from adapts {foreign[0]}, which cannot be a LoRA target here. Merge it first.")
     adapted = sum(".lora_A." in name for name in first_adapter.tensors.shapes)
     if adapted < sum(name in stored.targets for name, _ in model.linear_layers) + (HEAD_TARGET in stored.targets):
         log.warning("lora.init_from adapts only some layers. The others get new adapters, and are trained too.")
@@ -62,9 +62,9 @@ def asked_lora_spec(
 
 def _checked(lora_spec: LoRASpec) -> LoRASpec:
     if EXPERTS_TARGET in lora_spec.targets and (lora_spec.dropout or lora_spec.dora):
-        others = ",".join(each for each in lora_spec.targets if each != EXPERTS_TARGET)
+        others = ",".join(target for target in lora_spec.targets if target != EXPERTS_TARGET)
         raise UserError(
-            "PEFT's adapters for experts take neither lora.dropout nor lora.dora. Remove those, or leave the experts "
-            f"out: lora.targets=[{others}]"
+            "PEFT's adapters for experts support neither lora.dropout nor lora.dora. Remove those keys, or leave the "
+            f"experts out: lora.targets=[{others}]"
         )
     return lora_spec

@@ -17,7 +17,7 @@ _NOISE = ("attention_dropout", "resid_pdrop", "embd_pdrop", "router_jitter_noise
 
 
 def sized_model(name: str, revision: str | None) -> ModelSource:
-    """A model to plan for. If the Hub cannot give its files, a builder of the same sizes serves."""
+    """Returns a model to plan for. If the Hub cannot serve its files, a built-in builder supplies the sizes."""
     try:
         return ModelSource(ModelFiles.find(name, revision))
     except HubError:
@@ -39,7 +39,7 @@ def with_needed_vocabulary(
 ) -> ModelSource:
     """Grows the embedding to the tokenizer's size, if the data, the user or an earlier stage needs the extra tokens.
 
-    It does not grow without need, since an adapter for a grown embedding does not fit the stored model.
+    It grows only when needed, since an adapter for a grown embedding no longer fits the stored base model.
     """
     tokenizer, files = chat_format.tokenizer, base.files
     size, stored_size = tokenizer.vocab_size, base.original_vocab_size
@@ -51,15 +51,16 @@ def with_needed_vocabulary(
         tokens += [token for text in config.lora.train_tokens for token in tokenizer.encode(text)]
     reference = config.training_method().reference
     earlier = [checkpoint, ModelFiles.find(reference).folder if reference else None]
-    is_users = files is None or (config.tokenizer and chat_format.folder.resolve() != files.folder.resolve())
-    if is_users or max(tokens) >= stored_size or any(stored_vocab_size(each) > stored_size for each in earlier if each):
-        log.info(f"The embedding grows from {stored_size:,} to {size:,} rows, to cover the tokenizer.")
+    has_users_tokenizer = files is None or (config.tokenizer and chat_format.folder.resolve() != files.folder.resolve())
+    grew_earlier = (stored_vocab_size(folder) > stored_size for folder in earlier if folder)
+    if has_users_tokenizer or max(tokens) >= stored_size or any(grew_earlier):
+        log.info(f"The embedding grows from {stored_size:,} to {size:,} tokens, to cover the tokenizer's vocabulary.")
         return base.with_vocabulary(size)
     return base
 
 
 def with_needed_head(base: ModelSource, method: Method, first_adapter: StoredAdapter | None) -> ModelSource:
-    """The model as the adapter to start from needs it, with the method's head."""
+    """Returns the model with the method's output head, and with any changes that `lora.init_from` needs."""
     if first_adapter:
         base = first_adapter.fitted(base)
     head = base.architecture.head
@@ -70,7 +71,7 @@ def with_needed_head(base: ModelSource, method: Method, first_adapter: StoredAda
 
 
 def frozen_model(role: str, keys: FrozenModel, config: Config, tokenizer: Tokenizer | None) -> ModelSource:
-    """A model that runs beside the trained one, such as a teacher. Without a tokenizer, only its sizes are needed."""
+    """Opens a model that runs beside the trained one, such as a teacher. Without a tokenizer, reads only its sizes."""
     name, revision = attrgetter(*keys)(config)
     if tokenizer is None:
         return sized_model(name, revision)
@@ -79,7 +80,7 @@ def frozen_model(role: str, keys: FrozenModel, config: Config, tokenizer: Tokeni
     probe = [*range(0, size, max(1, size // 2000)), *tokenizer.whole_tokens.values()]
     if theirs.vocab_size != size or any(tokenizer.decode([token]) != theirs.decode([token]) for token in probe):
         raise UserError(
-            f"The {role} {model.name} has another vocabulary ({theirs.vocab_size:,} tokens) than the trained model "
+            f"The {role} {model.name} has a different vocabulary ({theirs.vocab_size:,} tokens) from the trained model "
             f"({size:,}), so their predictions cannot be compared. Choose one with the same tokenizer."
         )
     return model

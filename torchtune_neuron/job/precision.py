@@ -7,7 +7,7 @@ import torch
 
 class Precision(NamedTuple):
     trained: torch.dtype  # of the weights that are trained
-    computed: torch.dtype  # of the layers' products
+    computed: torch.dtype  # of the layers' matmuls
 
 
 PRECISIONS = {

@@ -1,4 +1,4 @@
-"""How a job asks its model: as the stage before it did, unless the config or the data says otherwise."""
+"""A job's prompt format. It is inherited from the previous stage of training, unless the config or data changes it."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -21,13 +21,13 @@ from torchtune_neuron.utils.redaction import secret_in
 def starting_format(
     config: Config, base: ModelSource, first_adapter: StoredAdapter | None
 ) -> tuple[ChatFormat, Prompting]:
-    """The chat format before the data is read, and the record of it."""
+    """Returns the chat format as it is before the data is read, and its record."""
     tokenizer = load_tokenizer(_tokenizer_path(config, base, first_adapter))
     tokenizer.add_tokens(config.added_tokens, special=False)
-    models = [each.files.folder for each in (first_adapter, base) if each and each.files]
+    models = [model.files.folder for model in (first_adapter, base) if model and model.files]
     prompting = _inherited_prompting(config, [tokenizer_folder(tokenizer.file), *models])
     chat_format = prompting.chat_format(tokenizer, config.chat_template)
-    padding = base.architecture.hf_config.get("pad_token_id")  # which transformers will read
+    padding = base.architecture.hf_config.get("pad_token_id")  # the pad token that transformers will use
     return chat_format.with_padding(padding), replace(prompting, chat_template_date=chat_format.date.date().isoformat())
 
 
@@ -43,7 +43,7 @@ def _tokenizer_path(config: Config, base: ModelSource, first_adapter: StoredAdap
 
 
 def _inherited_prompting(config: Config, folders: list[Path]) -> Prompting:
-    """What the first of `folders` that has a record was trained with, under the config's own template settings."""
+    """Returns the first prompt format recorded in `folders`. The config's own template settings take precedence."""
     earlier = next(filter(None, map(Prompting.read, folders)), Prompting())
     return Prompting(
         system_prompt=earlier.system_prompt or None,
@@ -54,7 +54,7 @@ def _inherited_prompting(config: Config, folders: list[Path]) -> Prompting:
 
 
 def trained_prompting(start: Prompting, config: Config, data: Data | None, longest_sequence: int) -> Prompting:
-    """The record that goes with the trained model."""
+    """Returns the record of the prompt format to save with the trained model."""
     prompting = replace(start, longest_sequence=max(longest_sequence, start.longest_sequence or 0))
     if data:
         prompting = replace(
@@ -78,4 +78,4 @@ def _refuse_secrets(name: str, value: Any) -> None:
         for item in value.values() if isinstance(value, dict) else value:
             _refuse_secrets(name, item)
     elif isinstance(value, str) and (secret := secret_in(value)):
-        raise UserError(f"{name} is saved with the model, for anyone to read, and {secret}. Take that out.")
+        raise UserError(f"{name} is saved with the model, for anyone to read, and {secret}. Remove the secret.")

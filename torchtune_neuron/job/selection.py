@@ -22,7 +22,7 @@ class Frozen(NamedTuple):
     parameters: int = 0
     embedding: bool = False
     head: bool = False
-    first_layers: int = 0  # that backward does not reach
+    first_layers: int = 0  # how many leading layers the backward pass does not reach
 
 
 @dataclass(frozen=True)
@@ -67,11 +67,14 @@ class Selection:
         return any(_matches(name, pattern) for pattern in self.freeze)
 
     def group(self, name: str) -> GroupSection | None:
-        """The first group that matches a stored tensor."""
-        return next((each for each in self.groups if any(_matches(name, x) for x in as_list(each.match))), None)
+        """Returns the first group that matches a stored tensor's name."""
+        for group in self.groups:
+            if any(_matches(name, pattern) for pattern in as_list(group.match)):
+                return group
+        return None
 
     def treats_alike(self, names: Iterable[str]) -> bool:
-        """Whether these stored tensors can be parts of one parameter."""
+        """Whether these stored tensors are frozen or grouped alike, so that they can be fused into one parameter."""
         first, *others = (self.is_frozen(name) or self.group(name) for name in names)
         return all(other == first for other in others)
 
@@ -86,5 +89,5 @@ def _require_match(pattern: str, names: list[str], key: str, what: str) -> None:
             hint = f"This model's head is tied to {EMBEDDING}."
         else:
             example = next((name for name in names if ".layers." in name), names[0]).removeprefix(PEFT_PREFIX)
-            hint = f"A pattern covers a whole name, such as {example}, and * stands for any part of it."
+            hint = f"A pattern must match a whole name, such as {example}. Use * for any part of it."
         raise UserError(f"{key}: '{pattern}' matches no {what}. {hint}")

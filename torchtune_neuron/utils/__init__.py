@@ -1,1 +1,1 @@
-"""What any program needs: errors, the log, files, the Hub and seeds."""
+"""General helpers that know nothing of models: errors, logging, files, the Hub, child processes and seeds."""

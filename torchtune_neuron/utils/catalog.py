@@ -6,12 +6,12 @@ from pathlib import Path
 from torchtune_neuron.utils.errors import UserError, suggest
 
 _PACKAGE = Path(__file__).parents[1]
-# A wheel carries the two folders inside the package; a checkout has them beside it.
+# In a wheel, recipes/ and configs/ are inside the package. In a checkout, they are beside it.
 _ROOT = _PACKAGE if (_PACKAGE / "recipes").is_dir() else _PACKAGE.parent
 
 
 @dataclass(frozen=True)
-class Shelf:
+class Catalog:
     kind: str
     folder: str
     suffix: str
@@ -30,6 +30,6 @@ class Shelf:
         )
 
 
-RECIPES = Shelf("recipe", "recipes", ".py")
-CONFIGS = Shelf("config", "configs", ".yaml")
-PROFILES = Shelf("hardware profile", "configs/hardware", ".yaml")
+RECIPES = Catalog("recipe", "recipes", ".py")
+CONFIGS = Catalog("config", "configs", ".yaml")
+PROFILES = Catalog("hardware profile", "configs/hardware", ".yaml")

@@ -12,20 +12,20 @@ from pathlib import Path
 from typing import Any, Self
 
 TUNE = "torchtune_neuron"
-_REPORTS_VARIABLE = "TORCHTUNE_NEURON_FAILURES"  # names the file, and is passed on to the child's own workers
+_REPORTS_VARIABLE = "TORCHTUNE_NEURON_FAILURES"  # the path of that file. The child's own workers inherit it.
 
 
 def report_to_parent(message: str) -> None:
-    """Tells the `Child` that started this process why it fails. Does nothing in any other process."""
+    """Reports a failure to the `Child` that started this process. Does nothing if no `Child` started it."""
     if path := os.environ.get(_REPORTS_VARIABLE):
         with suppress(OSError), open(path, "ab", buffering=0) as file:  # the parent may be gone, or the disk full
             file.write(json.dumps(message).encode() + b"\n")
 
 
 class Child:
-    """`python -m MODULE ARGUMENTS`, started by entering.
+    """A context manager that starts `python -m MODULE ARGUMENTS`.
 
-    Its standard error goes to `on_stderr` if that is given, and otherwise where this process's does.
+    The child's standard error goes to `on_stderr` if that is given, and otherwise to this process's standard error.
     `variables` are added to its environment.
     """
 
@@ -63,11 +63,11 @@ class Child:
             raise
 
     def stop(self) -> None:
-        """Asks the child to end. A run saves its last whole step first."""
+        """Sends SIGTERM. A training run saves its last completed step before it exits."""
         self._process.terminate()
 
     def failures(self) -> list[str]:
-        """What the child and its workers passed to `report_to_parent`, oldest first."""
+        """Returns the messages that the child and its workers passed to `report_to_parent`, oldest first."""
         messages = []
         for line in self._reports.read_bytes().splitlines():
             with suppress(ValueError):  # a process may be killed while it writes

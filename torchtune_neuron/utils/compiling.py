@@ -1,4 +1,4 @@
-"""torch.compile, for functions that meet many shapes."""
+"""torch.compile, for functions that are called with many shapes."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,14 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_MOST_PROGRAMS = 128  # for one function. Past its own limit of 8, torch would go on without compiling.
+_MOST_PROGRAMS = 128  # per function. After its default limit of 8 recompilations, torch falls back to eager mode.
 
 
 def compiled(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
     program = torch.compile(function, **options)
 
     def call(*arguments: Any, **named: Any) -> Any:
-        # Each thread has its own limit, and a GPU recomputes activations in autograd's.
+        # The limit is per thread, and on a GPU activations are recomputed in autograd's thread, so check every call.
         if torch._dynamo.config.recompile_limit < _MOST_PROGRAMS:
             torch._dynamo.config.recompile_limit = _MOST_PROGRAMS
         return program(*arguments, **named)
@@ -22,7 +22,7 @@ def compiled(function: Callable[..., Any], **options: Any) -> Callable[..., Any]
 
 
 def vary(tensor: Tensor, *dims: int) -> Tensor:
-    """Marks dimensions whose size differs between calls, so that the first program is made for any size."""
+    """Marks dimensions whose size varies between calls, so that the first compilation already handles any size."""
     for dim in dims:
         torch._dynamo.maybe_mark_dynamic(tensor, dim)
     return tensor

@@ -29,26 +29,26 @@ log.addFilter(_make_safe)
 
 class _AboveProgressBar(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        if _speaks():
+        if _is_rank_zero():
             prefix = "warning: " if record.levelno >= logging.WARNING else ""
             tqdm.write(prefix + record.getMessage(), file=sys.stderr)
 
 
-def _speaks() -> bool:
+def _is_rank_zero() -> bool:
     return os.environ.get("RANK", "0") == "0"
 
 
 def show(*lines: object, end: str = "\n") -> None:
-    """Prints lines of a result on standard output, with their control characters spelled out."""
+    """Prints lines of a result on standard output, with control characters escaped."""
     print(*(printable(str(line)) for line in lines), sep="\n", end=end, flush=True)
 
 
 def progress(iterable: Any = None, **options: Any) -> tqdm:
-    """A progress bar, drawn by one process, and seldom when it goes to a file."""
+    """Returns a progress bar that only rank 0 draws. It is redrawn rarely when the output is a file."""
     in_notebook, bar = "ipykernel" in sys.modules, tqdm
     if in_notebook and find_spec("ipywidgets"):
         from tqdm.notebook import tqdm as bar  # type: ignore[no-redef]
-    is_hidden = not _speaks() or log.level > logging.INFO
+    is_hidden = not _is_rank_zero() or log.level > logging.INFO
     interval = 0.2 if in_notebook or sys.stderr.isatty() else 10
     if options.get("desc"):
         options["desc"] = printable(hide(options["desc"]), one_line=True)
@@ -57,11 +57,11 @@ def progress(iterable: Any = None, **options: Any) -> tqdm:
 
 @contextmanager
 def showing_log() -> Iterator[None]:
-    """Prints the log while it lasts, and then leaves the logger as it was."""
+    """Prints the log within this context, and then restores the logger."""
     handler, level, propagates = _AboveProgressBar(), log.level, log.propagate
-    if not any(isinstance(each, _AboveProgressBar) for each in log.handlers):
+    if not any(isinstance(existing, _AboveProgressBar) for existing in log.handlers):
         log.addHandler(handler)
-    log.setLevel(level or logging.INFO)  # a program may have asked for less
+    log.setLevel(level or logging.INFO)  # keep a level that the calling program has set
     log.propagate = False
     try:
         yield
@@ -83,7 +83,7 @@ def quiet(*, when: bool = True) -> Iterator[None]:
 
 @contextmanager
 def command_line() -> Iterator[None]:
-    """Show the log, and turn expected failures into a message and an exit status."""
+    """Shows the log, and turns expected failures into a message and an exit status."""
     try:
         with showing_log():
             yield
@@ -99,7 +99,7 @@ def command_line() -> Iterator[None]:
 
 
 def _print_safely(hook: Callable[..., Any], *exception: Any) -> None:
-    """Prints a traceback, whose message may quote a secret or a row of data."""
+    """Prints a traceback with secrets hidden and control characters escaped, since it may quote a config or data."""
     with redirect_stderr(io.StringIO()) as text:
         hook(*exception)
     print(printable(hide(text.getvalue())), end="", file=sys.stderr)

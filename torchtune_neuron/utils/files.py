@@ -1,4 +1,4 @@
-"""Places on disk, and small files in them."""
+"""The cache folder, and helpers that read small files and write them atomically."""
 
 import json
 import os
@@ -19,22 +19,23 @@ def cache_dir() -> Path:
 
 
 def make_private(folder: Path) -> None:
-    """Makes a folder of the cache that only its owner can enter, since what it holds may come from private files."""
+    """Creates a cache folder that only its owner can enter, since its contents may come from private files."""
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     if folder.stat().st_mode & 0o077:
         folder.chmod(0o700)
 
 
 def own_files(folder: Path, pattern: str, *, namesakes: bool = False) -> list[Path]:
-    """The files that match, to be copied. A link out of the folder could lead to anything on this machine.
+    """Returns the matching files that are safe to copy. A link out of the folder could expose any local file.
 
-    With `namesakes`, it may lead to a file of its own name, as in a folder of links to another model's.
+    With `namesakes`, a link to a file of the same name is allowed, as in a folder of links to another model's files.
     """
     files = []
     for file in filter(Path.is_file, sorted(folder.glob(pattern))):
         target = file.resolve()
-        caches = (each.parent for each in target.parents if each.name == "blobs")  # the Hub's is all links into these
-        is_cached = any((each / "snapshots").is_dir() or (each / "CACHEDIR.TAG").is_file() for each in caches)
+        # Every file in the Hub's cache is a link into a blobs/ folder.
+        caches = (parent.parent for parent in target.parents if parent.name == "blobs")
+        is_cached = any((cache / "snapshots").is_dir() or (cache / "CACHEDIR.TAG").is_file() for cache in caches)
         if target.is_relative_to(folder.resolve()) or is_cached or (namesakes and target.name == file.name):
             files.append(file)
         else:
@@ -57,7 +58,7 @@ def read_json(path: Path) -> dict[str, Any]:
     except (json.JSONDecodeError, RecursionError) as error:
         raise UserError(f"{path} is not valid JSON: {error}.") from None
     if not isinstance(content, dict):
-        raise UserError(f"{path} must hold a JSON object.")
+        raise UserError(f"{path} must contain a JSON object.")
     return content
 
 
@@ -74,7 +75,7 @@ def require_format(content: dict[str, Any], newest: int, place: Path) -> None:
 
 
 def json_line(value: Any) -> str:
-    """One line of JSONL, with text as it reads, but for the three characters that some readers take for line ends."""
+    """Returns one line of JSONL. Non-ASCII text is kept, except three characters that may be read as newlines."""
     text = json.dumps(value, ensure_ascii=False, default=str)
     return text.translate({code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}) + "\n"
 
@@ -90,9 +91,10 @@ def write_text(path: Path, text: str) -> None:
 
 @contextmanager
 def atomic_file(path: Path) -> Iterator[Path]:
-    """Yields a hidden file to fill, which then takes the place of `path`. After any failure, `path` is as it was.
+    """Yields a hidden file to fill, and then renames it to `path`. After any failure, `path` is unchanged.
 
-    A link is written through, and a file that is replaced keeps its permissions. A device or a pipe is written to.
+    If `path` is a link, its target is replaced. A replaced file keeps its permissions. A device or a pipe is written
+    to directly.
     """
     if path.exists() and not (path.is_file() or path.is_dir()):
         yield path

@@ -1,4 +1,4 @@
-"""The processes of a run, as far as they talk on the host: flags, small objects and barriers."""
+"""Communication between a run's processes on the CPU: flags, small objects and barriers."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torchtune_neuron.utils.errors import TuneError
 
 Value = TypeVar("Value")
-# Waiting on the host must outlast any download or save. A process that dies closes its sockets and ends the wait.
+# The timeout must outlast any download or save. A process that dies closes its sockets, which ends the wait at once.
 PATIENCE = timedelta(days=1)
 
 
@@ -21,7 +21,7 @@ class HostGroup:
     rank: int = 0
     size: int = 1
     process_group: Any = None  # gloo, whatever the device
-    # Where the nodes do not share the output folder, the first process of each disk, and their group.
+    # If the nodes do not share the output folder, these are the first rank on each disk, and the group of those ranks.
     disk_leaders: tuple[int, ...] = (0,)
     disk_leader_group: Any = None
 
@@ -35,7 +35,7 @@ class HostGroup:
         return self.rank in self.disk_leaders
 
     def twin(self, disk_leaders: tuple[int, ...] | None = None) -> "HostGroup":
-        """The same processes in groups of their own, as another thread needs. All must call this."""
+        """Makes new gloo groups over the same ranks, for the thread that saves checkpoints. Every rank must call it."""
         if self.process_group is None:
             return self
         disk_leaders = disk_leaders or self.disk_leaders
@@ -46,7 +46,7 @@ class HostGroup:
         self.any(False)
 
     def any(self, *flags: bool) -> list[bool]:
-        """For each flag, whether any process raises it."""
+        """Returns, for each flag, whether it is true in any process."""
         return [bool(count) for count in self.sum(torch.tensor(flags, dtype=torch.int32)).tolist()]
 
     def sum(self, values: torch.Tensor) -> torch.Tensor:
@@ -69,7 +69,7 @@ class HostGroup:
         self.broadcast((None, None))
 
     def on_main(self, function: Callable[[], Value]) -> Value:
-        """Calls `function` in the main process. All get its result, or raise its refusal."""
+        """Calls `function` in the main process. Every process gets its result, or raises its `TuneError`."""
         try:
             outcome: Any = (function(), None) if self.is_main else None
         except TuneError as error:
@@ -80,7 +80,7 @@ class HostGroup:
         return result
 
     def gather(self, value: Value) -> list[Value]:
-        """Every process's value, in the order of their ranks."""
+        """Returns every process's value, in rank order."""
         values = [value] * self.size
         if self.process_group is not None:
             dist.all_gather_object(values, value, group=self.process_group)

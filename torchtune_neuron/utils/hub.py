@@ -1,4 +1,4 @@
-"""A model's files, from a folder or the Hugging Face Hub. Weights are fetched apart, and last."""
+"""A model's files, from a folder or the Hugging Face Hub. Weights are downloaded separately, once they are needed."""
 
 import glob
 import re
@@ -14,8 +14,9 @@ from tqdm import tqdm
 from torchtune_neuron.utils.console import log
 from torchtune_neuron.utils.errors import HubError, UserError
 from torchtune_neuron.utils.files import cache_dir, make_private, read_json, read_text, write_text
+from torchtune_neuron.utils.record_names import MODEL_RECORDS
 
-# In order of preference: a repository often holds the same weights in several formats.
+# In order of preference: a repository often has the same weights in several formats.
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 TOKENIZER_FILES = (
     "tokenizer*", "vocab.*", "merges.txt", "special_tokens_map.json", "added_tokens.json", "*.tiktoken",
@@ -24,7 +25,7 @@ TOKENIZER_FILES = (
 LICENCE_FILES = ("LICENSE*", "LICENCE*", "NOTICE*", "USE_POLICY*")
 PROCESSOR_FILES = ("*processor_config.json",)  # of a multimodal model
 _SMALL_FILES = (
-    "config.json", "generation_config.json", "adapter_config.json", "params.json", "README.md", "prompting.json",
+    "config.json", "generation_config.json", "adapter_config.json", "params.json", "README.md", *MODEL_RECORDS,
     "original/tokenizer.model", *(f"{name}.index.json" for name in WEIGHT_FILES), *TOKENIZER_FILES, *LICENCE_FILES,
     *PROCESSOR_FILES,
 )  # fmt: skip
@@ -41,15 +42,15 @@ class ModelFiles:
     name: str  # a Hub id, or an absolute path
     folder: Path
     revision: str | None = None  # the Hub commit
-    is_whole: bool = True  # or else its weights are still to be fetched
+    is_whole: bool = True  # false if the weights may still need downloading
 
     @classmethod
     def find(cls, name: str, revision: str | None = None) -> "ModelFiles":
-        """Finds a folder, or fetches all but the weights from the Hub."""
+        """Finds a local folder, or downloads everything but the weights from the Hub."""
         if not name:
             raise UserError(
-                "No model is named. Give a folder or a Hub id: for an adapter's base, as base_model_name_or_path in "
-                "its adapter_config.json."
+                "No model is named. Give a folder or a Hub id. For an adapter, set base_model_name_or_path in its "
+                "adapter_config.json."
             )
         path = Path(name).expanduser()
         if path.is_dir():
@@ -57,7 +58,7 @@ class ModelFiles:
                 log.warning(f"{name} is a folder, and is used as it is. The revision {revision} is for a Hub id.")
             return cls(str(path.resolve()), path.resolve())
         if path.is_file():
-            raise UserError(f"{name} is a file. Give the folder that holds the model's config.json and weights.")
+            raise UserError(f"{name} is a file. Give the folder that contains the model's config.json and weights.")
         if name.count("/") > 1 or name.startswith((".", "/", "~")):
             raise UserError(f"There is no folder {name}. Give a model's folder, or a Hub id such as Qwen/Qwen3-4B.")
         if folder := _downloaded(name, revision):
@@ -73,7 +74,7 @@ class ModelFiles:
 def download(
     name: str, output_dir: Path | None, token: str | None, ignore_patterns: Sequence[str], revision: str | None = None
 ) -> Path:
-    """Fetch a model with one copy of its weights, so that `ModelFiles.find(name, revision)` works offline."""
+    """Downloads a model with one copy of its weights, so that `ModelFiles.find(name, revision)` works offline."""
     options: dict[str, Any] = {
         "local_dir": output_dir,
         "token": token,
@@ -84,7 +85,7 @@ def download(
     folder = _fetch(name, _SMALL_FILES, **options)
     _fetch_weights(name, folder, anew=bool(earlier) and earlier != _commit_in(folder), **options)
     record = _download_record(name, revision)
-    for other in _download_records():  # a folder holds one revision of one model
+    for other in _download_records():  # a folder contains only one revision of one model
         if other != record and read_text(other) == str(folder.resolve()):
             other.unlink()
     if output_dir:
@@ -96,7 +97,7 @@ def download(
 
 
 def hub_origin(folder: Path) -> tuple[str, str | None] | None:
-    """The Hub id and the commit of a folder that is in the Hub's cache, or that `tune download` filled."""
+    """Returns the Hub id and commit of a folder that is in the Hub's cache, or that `tune download` filled."""
     if cached := re.search(r"(?:^|/)models--([^/]+)/snapshots/([^/]+)/?$", folder.as_posix()):
         return cached[1].replace("--", "/"), cached[2]
     for record in _download_records():
@@ -122,7 +123,7 @@ def _download_records() -> list[Path]:
 
 
 def _downloaded(name: str, revision: str | None) -> Path | None:
-    """The folder that `tune download --output-dir` put that revision in."""
+    """Returns the folder into which `tune download --output-dir` put this revision, if any."""
     asked, main = _download_record(name, revision), _download_record(name, None)
     for record in filter(Path.is_file, [asked, main, *main.parent.glob(f"{glob.escape(main.name)}@*")]):
         folder = Path(read_text(record))
@@ -132,18 +133,19 @@ def _downloaded(name: str, revision: str | None) -> Path | None:
 
 
 def _commit_in(folder: Path) -> str | None:
-    """The commit that a download to a folder is of, as huggingface-hub notes it there."""
+    """Returns the commit that a folder was downloaded from, according to huggingface-hub's metadata in it."""
     note = next(folder.glob(".cache/huggingface/download/*config.json.metadata"), None)
     return read_text(note).partition("\n")[0] if note else None
 
 
 def _fetch_weights(name: str, folder: Path, *, anew: bool = False, **options: Any) -> None:
-    for file in ("adapter_model.safetensors",) if (folder / "adapter_config.json").is_file() else WEIGHT_FILES:
+    formats = ("adapter_model.safetensors",) if (folder / "adapter_config.json").is_file() else WEIGHT_FILES
+    for file in formats:
         index = folder / f"{file}.index.json"
         wanted = shard_names(index) if index.is_file() else [file]
-        if anew or not all((folder / each).is_file() for each in wanted):
+        if anew or not all((folder / shard).is_file() for shard in wanted):
             _fetch(name, wanted, **options)
-        if any((folder / each).is_file() for each in wanted):
+        if any((folder / shard).is_file() for shard in wanted):
             return
 
 
@@ -157,18 +159,18 @@ def _fetch(name: str, patterns: Sequence[str], **options: object) -> Path:
 
 
 def hub_remedy(name: str, error: BaseException, kind: str = "model", revision: object = None) -> str:
-    # The error's own text is left out, since it can quote a request with its credentials.
+    """Explains a failed Hub request. The error's own text is left out, since it can quote the request's credentials."""
     cause = error.__cause__ if isinstance(error.__cause__, hub_errors.HfHubHTTPError) else error
     status = getattr(getattr(cause, "response", None), "status_code", None)
     log_in = "log in with `hf auth login` or set HF_TOKEN"
-    if isinstance(cause, hub_errors.RevisionNotFoundError) or str(error).startswith("Revision "):
+    if any(isinstance(source, hub_errors.RevisionNotFoundError) for source in (cause, error.__context__)):
         return f"{name} is on the Hub, but has no revision '{revision}'. Give one of its branches, tags or commits."
     if isinstance(cause, hub_errors.DisabledRepoError):
         return f"{name} has been disabled on the Hub."
     if status == 429:
         return f"The Hub's rate limit was reached (429) while fetching {name}. Wait some minutes, or {log_in}."
     if status and status >= 500:
-        return f"The Hub has a fault of its own ({status}), and cannot serve {name}. Try again later."
+        return f"The Hub has a server error ({status}), and cannot serve {name}. Try again later."
     if status == 401 and not isinstance(cause, hub_errors.RepositoryNotFoundError):
         return f"The Hub refuses your token (401), which may have expired. To fetch {name}, {log_in}."
     if isinstance(cause, hub_errors.GatedRepoError) or status == 403:

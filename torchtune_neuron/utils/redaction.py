@@ -1,8 +1,8 @@
 """Keeps a config's tokens, keys and passwords out of every file and log.
 
-They are known by the name of their key, by their form, or by coming from the environment. A text that was built from
-the environment is recorded as it was written, with its references. This process also remembers each secret that it has
-met, so that a message which quotes one is covered too.
+A secret is recognized by the name of its key, by its form, or by coming from the environment. A text that was built
+from the environment is recorded as it was written, with its references. The process also remembers each secret that it
+has seen, so that the secret is hidden in any message that quotes it.
 """
 
 import os
@@ -16,11 +16,11 @@ _NAMES_A_SECRET = re.compile(
     r"(.*(api|access|secret|private|account|licen[cs]e)key|(.*(hf|hub|api|auth|access|bearer|session))?token"
     r"|.*(secret|password|passwd|passphrase|credentials?|authorization)|auth|key|pass|pwd?)"
 )
-_MAY_NAME_A_SECRET = re.compile(r".*(key|token|auth|cookie)")  # so do `sort_key` and `eos_token`
+_MAY_NAME_A_SECRET = re.compile(r".*(key|token|auth|cookie)")  # also matches harmless `sort_key` and `eos_token`
 _SECRET_VARIABLE = re.compile(r"SECRET|PASSW|(^|_)(PASS|PW|PWD|PIN)(_?\d*)$|(API|ACCESS)_?(KEY|TOKEN)", re.IGNORECASE)
 _LOOKS_RANDOM = re.compile(r"(?=.*[\d-])[\w./+=:-]{12,}")
 _PLAIN_WORDS = re.compile(r"[A-Za-z_ ]{0,15}|<.*>")
-_EXAMPLE = re.compile(  # what a manual writes in the place of a secret
+_EXAMPLE = re.compile(  # placeholders that documentation uses for a secret, such as YOUR_KEY
     r"[<{\[$%*.].*|[A-Z_]+|(?i:x+|(your|my|the|example)[_-].*|(your|my)?(pass(word|wd)?|pwd?|secret|token|key))"
 )
 _BY_FORM = re.compile(
@@ -41,7 +41,7 @@ _IN_A_SECRETS_PLACE = re.compile(rf"^{HIDDEN}$|={HIDDEN}|{HIDDEN}@")
 _WITH_DEFAULT = re.compile(r"\$\{\s*oc\.env:\s*(\w+)\s*,\s*(?!null\s*\}|''|\"\")[^${}\s][^${}]*\}")
 _PROSE_KEYS = {"system_prompt", "new_system_prompt", "format", "chat_template", "chat_template_kwargs"}
 _SHORTEST = 8  # a shorter value would be found inside other words by chance
-_SHORTEST_WORD = 4  # and one shorter than this, as a word of its own
+_SHORTEST_WORD = 4  # and a value shorter than this would match a whole word by chance
 _SHORTEST_DISTINCT = 6
 
 KeyPath = tuple[str | int, ...]  # the keys and list indices that lead to a value
@@ -63,7 +63,7 @@ _references: dict[tuple[str, str], _Reference] = {}  # by the key, or "" for any
 
 def is_secret_variable(name: str, value: str) -> bool:
     """Whether an environment variable's name marks its value as a secret."""
-    if os.path.isabs(value) and os.path.exists(value):  # as PWD, or the name of a file of credentials
+    if os.path.isabs(value) and os.path.exists(value):  # such as PWD, or the path of a credentials file
         return False
     if _SECRET_VARIABLE.search(name) or _NAMES_A_SECRET.fullmatch(_plain(name)):
         return True
@@ -71,7 +71,7 @@ def is_secret_variable(name: str, value: str) -> bool:
 
 
 def holds_secret_value(key: str, text: str, value: str) -> bool:
-    """Whether `value`, a part of the key's text, stands where a secret does: under a secret's key, or in a URL."""
+    """Whether `value`, a part of the key's text, is in a secret's position: under a secret's key, or in a URL."""
     return _is_secret(key, text) or any(value == secret for _, secret in _by_form(text, is_prose=False))
 
 
@@ -82,7 +82,7 @@ def note_variable(name: str, value: str, *, is_secret: bool) -> None:
 
 
 def note_reference(key: str, texts: Iterable[str], written: str, secret_variable: str | None) -> None:
-    """Remembers how a text from the environment was written. An empty `key` stands for any."""
+    """Remembers how a text from the environment was written. An empty `key` matches any key."""
     for text in texts:
         _references[key, text] = _Reference(written, secret_variable and f"the environment variable {secret_variable}")
 
@@ -97,17 +97,17 @@ def note_secrets(values: Any) -> None:
 
 
 def secret_in(text: str) -> str | None:
-    """Why a prompt may not be stored with a model, as in "it holds a password in a URL". None if it may."""
+    """Returns why a prompt may not be saved with a model, such as "it contains a password in a URL", or None."""
     if found := _by_form(text, is_prose=True):
-        return f"it holds {_FORMS[found[0][0]]}"
-    sources = [each.source for (_, resolved), each in _references.items() if resolved == text]
+        return f"it contains {_FORMS[found[0][0]]}"
+    sources = [reference.source for (_, resolved), reference in _references.items() if resolved == text]
     sources += [known.source for value, known in _known.items() if _is_distinct(value) and _finder(value).search(text)]
     sources += [
         f"the environment variable {name}"
         for name, value in os.environ.items()
         if len(value) >= _SHORTEST and value in text and _is_distinct(value) and is_secret_variable(name, value)
     ]
-    return next((f"it holds a secret from {source}" for source in sources if source), None)
+    return next((f"it contains a secret from {source}" for source in sources if source), None)
 
 
 def hide(text: str) -> str:
@@ -120,13 +120,13 @@ def hide(text: str) -> str:
 
 
 def hidden(values: Any) -> Any:
-    """A copy of a config's values to write down. Text from the environment keeps its references to the variables."""
+    """Returns a copy of a config's values that is safe to save. Text from the environment keeps its references."""
     note_secrets(values)
     return _hidden(values, ())
 
 
 def is_placeholder(path: KeyPath, text: str) -> bool:
-    """Whether `hidden` has surely taken something out of a text. In a prompt, `<hidden>` may be the user's own word."""
+    """Whether `hidden` has certainly removed a secret from a text. In a prompt, the user may have typed `<hidden>`."""
     return bool(_IN_A_SECRETS_PLACE.search(text)) if _is_prose(path) else HIDDEN in text
 
 
@@ -142,7 +142,7 @@ def texts_in(values: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, str]]:
 
 
 def key_of(path: KeyPath) -> str:
-    """The innermost key. A list's entries have the list's."""
+    """Returns the innermost key of a path. For an entry of a list, that is the list's key."""
     return next((name for name in reversed(path) if isinstance(name, str)), "")
 
 
@@ -165,7 +165,8 @@ def _hidden(values: Any, path: KeyPath) -> Any:
 
 
 def _without_secrets(text: str, known: Iterable[str], is_prose: bool) -> str:
-    for value in sorted((each for each in known if len(each) >= _SHORTEST_WORD and each in text), key=len)[::-1]:
+    present = (value for value in known if len(value) >= _SHORTEST_WORD and value in text)
+    for value in sorted(present, key=len)[::-1]:  # longest first, since one secret may contain another
         text = _known[value].placeholder.join(_finder(value).split(text))
 
     def without_secret(match: re.Match[str]) -> str:
@@ -187,13 +188,13 @@ def _finder(value: str) -> re.Pattern[str]:
 
 
 def _by_form(text: str, is_prose: bool) -> list[tuple[str, str]]:
-    """The form and the text of each secret that shows by its form."""
+    """Returns the form and the text of each secret that is recognizable by its form."""
     matches = (match for match in _BY_FORM.finditer(text) if _is_real(match, is_prose))
     return [(str(match.lastgroup), match[str(match.lastgroup)]) for match in matches]
 
 
 def _is_real(match: re.Match[str], is_prose: bool) -> bool:
-    """Whether what has a secret's form is one. A prompt may well explain an API, so there it takes more."""
+    """Whether a match is a real secret. A prompt may describe an API, so prose needs stronger evidence."""
     value, name = match[str(match.lastgroup)], _plain(match["name"] or "")
     if not _is_new(value) or (is_prose and _EXAMPLE.fullmatch(value.rstrip(".,)`"))):
         return False
@@ -214,12 +215,12 @@ def _is_secret(key: str, text: str) -> bool:
 
 
 def _is_distinct(value: str) -> bool:
-    """Whether a value is unlikely to stand in other text by chance, as the password `admin` would."""
+    """Whether a value is unlikely to appear in other text by chance. The password `admin` is not distinct."""
     return len(value) >= _SHORTEST_DISTINCT and not _PLAIN_WORDS.fullmatch(value)
 
 
 def _is_new(text: str) -> bool:
-    """Whether a text is more than the placeholder of a secret."""
+    """Whether a text is anything other than the placeholder or reference that replaces a secret."""
     return text != HIDDEN and not re.fullmatch(r"[\w ]{0,8}(:?\$\{[\w.:]+(,\s*(null|''|\"\"))?\})+", text)
 
 

@@ -1,4 +1,4 @@
-"""Every random draw is seeded by what it is for, so that no generator state needs saving."""
+"""Derives each random seed from its purpose, so that no generator state needs saving."""
 
 import hashlib
 

@@ -1,9 +1,9 @@
-"""Copies from the host to a device, which the host does not wait for unless that is unsafe there."""
+"""Copies tensors from the host to a device, without blocking where the device makes that safe."""
 
 import torch
 from torch import Tensor
 
-waited_for: set[str] = set()  # types of devices. A backend adds its own.
+waited_for: set[str] = set()  # the device types on which copies must block. A backend adds its own type.
 
 
 def to_device(tensor: Tensor, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:

@@ -1,4 +1,4 @@
-"""torchtune's recipe names, config names and YAML files, translated at the edge. docs/torchtune.md has the rules."""
+"""Translates torchtune's recipe names, config names and YAML files on loading. docs/torchtune.md has the rules."""
 
 from torchtune_neuron.config.torchtune.names import RECIPE_ALIASES, config_alias, refuse_missing_recipe
 from torchtune_neuron.config.torchtune.translation import is_torchtune_config, translate

@@ -1,4 +1,4 @@
-"""torchtune's dataset builders as our dataset sections, and a user's own builder behind their interface."""
+"""Translates torchtune's dataset builders to our dataset sections, and runs a user's own torchtune dataset."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -38,7 +38,7 @@ def is_packed(theirs: Values) -> bool:
 def translated(theirs: Values) -> Keys:
     length = (theirs.get("tokenizer") or {}).get("max_seq_len")
     for key in ("dataset", "dataset_val"):
-        found = [each for section in as_list(theirs.get(key)) for each in _sections(section, key, length)]
+        found = [ours for section in as_list(theirs.get(key)) for ours in _sections(section, key, length)]
         if len(found) == 1 and "source" not in found[0]:  # overrides of a config that names the source
             yield from ((f"{key}.{name}", value) for name, value in found[0].items())
         elif found:
@@ -56,7 +56,7 @@ def _sections(section: Any, key: str, max_seq_len: int | None) -> list[Values]:
     if given.pop("filter_fn", None) or given.pop("add_eos", True) is False:
         refuse(f"{key}.filter_fn or add_eos=False. Prepare the rows beforehand")
     ours = dict(_BUILDERS.get(name, {}))
-    ours |= {each: given.pop(each) for each in ("source", "split", "name", "revision") if each in given}
+    ours |= {option: given.pop(option) for option in ("source", "split", "name", "revision") if option in given}
     if "train_on_input" in given:
         ours["train_on"] = "all" if given.pop("train_on_input") else "assistant"
     if (prompt := given.pop("new_system_prompt", None)) is not None:
@@ -64,19 +64,23 @@ def _sections(section: Any, key: str, max_seq_len: int | None) -> list[Values]:
     columns = dict(given.pop("column_map", None) or {})
     if "input" in columns:
         columns["context" if name.startswith("alpaca") else "prompt"] = columns.pop("input")
-    columns |= {
-        role: given.pop(each)
-        for each, role in (("conversation_column", "messages"), ("column", "text"))
-        if each in given
-    }
-    ours |= {"columns": columns} if columns else {}
+    for option, role in (("conversation_column", "messages"), ("column", "text")):
+        if option in given:
+            columns[role] = given.pop(option)
+    if columns:
+        ours["columns"] = columns
     for needless in ("packed", "conversation_style", "split_across_pack"):
         given.pop(needless, None)
     if ours.get("source") not in FILE_FORMATS:
-        return [ours | ({"load_options": ours.get("load_options", {}) | given} if given else {})]
+        if given:
+            ours["load_options"] = ours.get("load_options", {}) | given
+        return [ours]
     files = given.pop("data_files", None) or given.pop("data_dir", None)
     if not files or given:
-        raise UserError(f"{key}: local files take data_files, and nothing else of load_dataset's: {', '.join(given)}")
+        raise UserError(
+            f"{key}: local files need data_files or data_dir, and take no other argument of load_dataset. "
+            f"Other arguments given: {', '.join(given) or 'none'}."
+        )
     if isinstance(files, dict):
         name, bracket, bounds = ours.get("split", "train").partition("[")
         files, ours["split"] = files.get(name), f"train{bracket}{bounds}"
@@ -98,17 +102,22 @@ class _TheirTokenizer:
 
 
 def users_dataset(tokenizer: Any, builder: str, arguments: Values, max_seq_len: int | None = None) -> Iterator[Values]:
-    """Rows of `tokens` and `labels`. torchtune 0.7 shifts labels in the dataset, and 0.6 in the recipe."""
+    """Yields the rows of a user's torchtune dataset, with `labels` aligned to `input_ids`.
+
+    torchtune 0.7 shifts the labels in the dataset, and 0.6 shifts them in the recipe, so the shift is detected.
+    """
     build = import_announced(builder, "dataset.builder")
     dataset = build(_TheirTokenizer(tokenizer, max_seq_len), **arguments)
     is_shifted = False
-    for row in (dataset[index] for index in range(len(dataset))) if hasattr(dataset, "__len__") else dataset:
+    rows = (dataset[index] for index in range(len(dataset))) if hasattr(dataset, "__len__") else dataset
+    for row in rows:
         tokens, labels = ([int(value) for value in row[key]] for key in ("tokens", "labels"))
         readings = {False: labels, True: [_IGNORE, *labels[:-1]]}
         fits = [
             shifted
-            for shifted, each in readings.items()
-            if all(a in (_IGNORE, b) for a, b in zip(each, tokens, strict=False))
+            for shifted, aligned in readings.items()
+            if all(label in (_IGNORE, token) for label, token in zip(aligned, tokens, strict=False))
         ]
-        is_shifted = fits[0] if len(fits) == 1 else is_shifted  # a run of equal tokens fits both
+        if len(fits) == 1:  # repeated tokens fit both ways, and then the previous row decides
+            is_shifted = fits[0]
         yield {"input_ids": tokens, "labels": readings[is_shifted]}

@@ -1,4 +1,4 @@
-"""The names that torchtune's users type."""
+"""Maps torchtune's recipe and config names to ours, and refuses the features that we lack."""
 
 import re
 from pathlib import Path
@@ -18,7 +18,7 @@ RECIPE_ALIASES = {
 }
 _MISSING = {
     "qat|quantize": "quantization-aware training (QAT) or torchao's quantizers. For a 4-bit base, use QLoRA",
-    "ppo|grpo": "PPO, or torchtune's configs for GRPO. Use the grpo recipe, or for preferences dpo",
+    "ppo|grpo": "PPO, or torchtune's configs for GRPO. Use the grpo recipe, or dpo for preference data",
     "vision": "vision models",
     "eval": "evaluation configs. Use `tune eval`",
     "generat": "generation configs. Use `tune generate`",
@@ -27,7 +27,7 @@ _NAME = re.compile(r"(?P<family>\w+)/(?:(?P<teacher>[\d.]+)B?_to_)?(?P<size>[\d.
 
 
 class Alias(NamedTuple):
-    name: str  # of our config
+    name: str  # the name of our config
     overrides: list[str]
 
 
@@ -46,7 +46,7 @@ def refuse_by_word(word: str) -> NoReturn:
 
 
 def config_alias(name: str) -> Alias | None:
-    """For a name such as `gemma/2B_full`, our config for that job."""
+    """Returns our equivalent of a torchtune config name such as `gemma/2B_full`, or None if there is none."""
     if Path(name).exists() or not re.fullmatch(r"\w+/[\w.]+", name) or name.endswith((".yaml", ".yml")):
         return None
     refuse_missing_recipe(name)

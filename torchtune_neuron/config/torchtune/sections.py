@@ -1,4 +1,4 @@
-"""torchtune's component sections, each as our keys."""
+"""Translates each of torchtune's component sections to our keys."""
 
 import re
 from collections.abc import Iterator
@@ -9,10 +9,10 @@ from torchtune_neuron.config.component import COMPONENT_KEY
 from torchtune_neuron.config.torchtune.names import refuse, refuse_by_word
 from torchtune_neuron.utils.errors import UserError, suggest
 
-Keys = Iterator[tuple[str, Any]]  # dotted, with their values
+Keys = Iterator[tuple[str, Any]]  # dotted keys with their values
 Values = dict[str, Any]
 
-# Each family's format in torchtune, whatever template the model itself has.
+# torchtune uses a fixed chat format for each family, whatever template the model has.
 _TEMPLATES = {"llama3": "llama3", "llama2": "llama2", "mistral": "llama2", "gemma": "raw", "qwen": "chatml"}
 _LORA = {
     "lora_rank": "rank",
@@ -30,7 +30,7 @@ _LOGGERS = {"WandBLogger": "wandb", "TensorBoardLogger": "tensorboard", "MLFlowL
 
 
 def split(section: Any, key: str, known: tuple[str, ...] | None = None) -> tuple[str, Values]:
-    """A section's component and its arguments."""
+    """Splits a section into its component's path and its arguments."""
     if not isinstance(section or {}, dict):
         raise UserError(f"{key} must be a map with {COMPONENT_KEY}, not {section!r}.")
     arguments = dict(section or {})
@@ -49,7 +49,9 @@ def model(theirs: Values, needless: list[str]) -> Keys:
         not re.match(r"torchtune\.models\.(code_llama|llama[23]|mistral|gemma|qwen[23])", component)
         or re.search("classifier|reward|moe", component)
     ):
-        refuse(f"the model {component}. It trains the text models of Llama, Mistral, Gemma and Qwen")
+        refuse(
+            f"the model {component}. torchtune configs are translated for Llama, Mistral, Gemma and Qwen text models"
+        )
     arguments = split(theirs.get("model"), "model", (*_LORA, *_LORA_TARGETS, *_SIZES))[1]
     for key, ours in (
         ("checkpointer", "model"),
@@ -59,7 +61,7 @@ def model(theirs: Values, needless: list[str]) -> Keys:
         checkpointer, given = split(theirs.get(key), key)
         if "checkpoint_dir" in given:
             folder = Path(given["checkpoint_dir"])
-            # Meta's repositories keep their own format in original/, and the same weights for Hugging Face above it.
+            # Meta's repositories have Meta's format in original/, and the Hugging Face format in its parent folder.
             is_metas = checkpointer.endswith("MetaCheckpointer") and folder.name == "original"
             if ours != "dpo.reference" or folder != Path(theirs.get("checkpointer", {}).get("checkpoint_dir", "")):
                 yield ours, str(folder.parent if is_metas else folder)
@@ -68,9 +70,9 @@ def model(theirs: Values, needless: list[str]) -> Keys:
 
     builder = component.rpartition(".")[2]
     if builder.startswith(("lora_", "qlora_")):
-        arguments = (
-            {"lora_rank": 8, "lora_alpha": 16} | ({"quantize_base": True} if builder[0] == "q" else {}) | arguments
-        )
+        arguments = {"lora_rank": 8, "lora_alpha": 16} | arguments
+    if builder.startswith("qlora_"):
+        arguments.setdefault("quantize_base", True)
     yield from ((f"lora.{ours}", arguments[key]) for key, ours in _LORA.items() if key in arguments)
     if any(key in arguments for key in _LORA_TARGETS):
         attention = [
@@ -123,9 +125,8 @@ def optimizer(theirs: Values, needless: list[str], devices: int) -> Keys:
 
 def schedule(theirs: Values) -> Keys:
     component, arguments = split(theirs.get("lr_scheduler"), "lr_scheduler", ("num_warmup_steps", "num_cycles"))
-    if (component and not component.endswith("get_cosine_schedule_with_warmup")) or arguments.get(
-        "num_cycles", 0.5
-    ) != 0.5:
+    is_other_schedule = component and not component.endswith("get_cosine_schedule_with_warmup")
+    if is_other_schedule or arguments.get("num_cycles", 0.5) != 0.5:
         refuse(f"the schedule {component} with these arguments. Use lr_scheduler=constant, linear or cosine")
     if component or arguments:
         yield (

@@ -1,4 +1,4 @@
-"""A torchtune config, with its overrides, in our keys."""
+"""Translates a torchtune config and its overrides to our keys."""
 
 import json
 import re
@@ -43,7 +43,7 @@ _TRANSLATED = (
 )  # fmt: skip
 _THEIRS = (*_RENAMED, *_NEEDLESS, *_TRANSLATED)
 _SIGNS_OF_WHAT_WE_LACK = {"quantizer": "qat", "policy_model": "ppo", "tasks": "eval", "prompt": "generat"}
-# Keys of ours, in sections that both have.
+# Our own keys inside the sections that both packages have.
 _OURS_WITHIN = {
     "optimizer": {"state_bits", "in_backward", "groups"},
     "lr_scheduler": {"name", "warmup_steps", "warmup_ratio", "warmup_from_zero", "min_lr_ratio", "decay_ratio"},
@@ -60,10 +60,11 @@ def is_torchtune_config(values: dict[str, Any]) -> bool:
 def translate(
     name: str, values: dict[str, Any], overrides: Sequence[str], alias: Alias | None, schema: type, devices: int
 ) -> tuple[dict[str, Any], list[str], list[str]]:
-    """Returns our values, the overrides that are ours, and notes. With an `alias`, `values` are already ours."""
+    """Returns our values, the overrides that use our keys, and notes. With an `alias`, `values` are already ours."""
     theirs = {} if alias else values
-    ours_after = [each for each in overrides if not _is_theirs(each, theirs, is_alias=bool(alias))]
-    for override in sorted((each for each in overrides if each not in ours_after), key=lambda each: each[0] != "~"):
+    ours_after = [override for override in overrides if not _is_theirs(override, theirs, is_alias=bool(alias))]
+    their_overrides = [override for override in overrides if override not in ours_after]
+    for override in sorted(their_overrides, key=lambda override: not override.startswith("~")):  # deletions first
         key, _, text = override.partition("=")
         swaps = isinstance(theirs.get(key), dict) and COMPONENT_KEY in theirs[key] and text not in ("null", "None")
         apply_override(theirs, f"{key}.{COMPONENT_KEY}={text}" if swaps else override, None)
@@ -87,14 +88,14 @@ def translate(
         _set(result, key, escaped(value))
     notes = [f"torchtune's {name} is our config {alias.name}." if alias else f"Translated torchtune's config {name}."]
     if needless:
-        notes.append(f"These keys are needless here, and are ignored: {', '.join(needless)}")
+        notes.append(f"These keys are not needed here, and are ignored: {', '.join(needless)}")
     return result, ours_after, notes
 
 
 def _translated(theirs: dict[str, Any], needless: list[str], *, is_whole: bool, devices: int) -> sections.Keys:
     """Yields our dotted keys and their values.
 
-    Overrides of a built-in name set only a few keys, so each may be absent.
+    `is_whole` is false when `theirs` is only the overrides of a built-in config name, so any key may be absent.
     """
     if is_whole:
         yield from _THEIR_DEFAULTS.items()
@@ -111,7 +112,7 @@ def _translated(theirs: dict[str, Any], needless: list[str], *, is_whole: bool, 
         if not is_their_default and not (key == "run_val_every_n_steps" and not theirs.get("dataset_val")):
             yield ours, "auto" if value == -1 else value
     if theirs.get("clip_grad_norm") is not None:
-        # They use infinity to log the norm without clipping, and it is always logged here.
+        # torchtune uses infinity to log the norm without clipping. We always log the norm.
         yield "clip_grad_norm", None if str(theirs["clip_grad_norm"]) == "inf" else theirs["clip_grad_norm"]
     elif "clip_grad_norm" in theirs:
         yield "clip_grad_norm", None
