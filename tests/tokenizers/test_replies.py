@@ -76,7 +76,7 @@ def check_round_trip(chat_format):
 
     assert read("Fig [1] <b>")[1] == Reply("", "Fig [1] <b>", [], "Fig [1] <b>")
     text, reply = read("Fig", reasoning_content="Hmm,\nso", thinking="Hmm,\nso")
-    assert (reply.thought, reply.answer) == ("Hmm,\nso" if "Hmm" in text else "", "Fig")
+    assert (reply.reasoning, reply.answer) == ("Hmm,\nso" if "Hmm" in text else "", "Fig")
     several = [Call("look_up", {"count": 1}), Call("shop.order-now", {}), Call("look_up", {"digits": "1"})]
     if "deepseek" in chat_format.description:  # some of these end the turn after its second call
         del several[2]
@@ -87,10 +87,10 @@ def check_round_trip(chat_format):
     text, reply = read("One moment.", several[:1])
     if "look_up" in text:
         assert reply.calls == several[:1]
-        assert reply.thought + reply.answer == ("One moment." if "moment" in text else "")
+        assert reply.reasoning + reply.answer == ("One moment." if "moment" in text else "")
     text, reply = read("", several[:1], reasoning_content="Hmm", thinking="Hmm")
     if "look_up" in text:
-        assert (reply.thought, reply.answer, reply.calls) == ("Hmm" if "Hmm" in text else "", "", several[:1])
+        assert (reply.reasoning, reply.answer, reply.calls) == ("Hmm" if "Hmm" in text else "", "", several[:1])
 
 
 @pytest.mark.parametrize("name", [*ONE_OF_EACH, *BUILT_IN_TEMPLATES])
@@ -135,7 +135,7 @@ CALLED = [Call("f", {"a": 1})]
 def test_replies_that_differ_from_the_templates_own_output_are_parsed(format_of, name, opening, text, parts):
     chat_format = format_of(name)
     reply = ReplyReader(chat_format).read(text, chat_format.render(QUESTION, prompt=True) + opening)
-    assert (reply.thought, reply.answer, reply.calls) == parts
+    assert (reply.reasoning, reply.answer, reply.calls) == parts
 
 
 @pytest.mark.parametrize("name", ["qwen3_5_think", "gemma4", "lfm2_2_5", "gptoss", "muse_glimmer"])

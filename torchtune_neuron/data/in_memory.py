@@ -12,7 +12,7 @@ from torchtune_neuron.config.component import COMPONENT_KEY
 from torchtune_neuron.config.row_kinds import ROW_KINDS
 from torchtune_neuron.config.schema import Config, DatasetSection
 from torchtune_neuron.config.typed import field_types, structure
-from torchtune_neuron.data.options import encoder_for, most_lost, unknown_token
+from torchtune_neuron.data.options import encoder_for, max_lost_share_of, unknown_token
 from torchtune_neuron.data.readers.arrow_source import without_nulls
 from torchtune_neuron.data.readers.rows import Row
 from torchtune_neuron.data.token_cache import cache_not_writable
@@ -54,7 +54,7 @@ def tokenize_rows(
     encoder = encoder_for(section, "dataset", config, chat_format, config.max_seq_len or 1, ROW_KINDS["chats or pairs"])
     lines = enumerate(_as_json_line(row, f"row {number}") for number, row in enumerate(_plain_rows(rows)))
     samples = encoder.samples((number, Row(f"row {number}", json.loads(line))) for number, line in lines)
-    encoder.report.refuse_if_too_few("The input", most_lost(section, config))
+    encoder.report.refuse_if_too_few("The input", max_lost_share_of(section, config))
     encoder.report.announce("The input")
     if (
         largest := max(int(sequence.tokens.max()) for sample in samples for sequence in sample.sequences)

@@ -22,7 +22,7 @@ def encoder_for(
     return ENCODERS[kind.name](format_for(section, chat_format), shapes, options)
 
 
-def most_lost(section: DatasetSection, config: Config) -> float:
+def max_lost_share_of(section: DatasetSection, config: Config) -> float:
     return config.max_lost_share if section.max_lost_share is None else section.max_lost_share
 
 

@@ -6,7 +6,7 @@ from functools import partial
 from torchtune_neuron.config.row_kinds import ROW_KINDS, Rows
 from torchtune_neuron.config.schema import Config, DatasetSection, as_list
 from torchtune_neuron.data.dataset import Data, Dataset, Part, is_streamed
-from torchtune_neuron.data.options import encoder_for, most_lost, sections_of
+from torchtune_neuron.data.options import encoder_for, max_lost_share_of, sections_of
 from torchtune_neuron.data.shared_defaults import shared_defaults
 from torchtune_neuron.data.token_cache import tokenized_part
 from torchtune_neuron.data.validation import announce_overlap_of_stream, hold_out, read_as_training, without_validation
@@ -26,7 +26,7 @@ def prepare_data(
         encoder = encoder_for(section, name, config, chat_format, max_seq_len, kind)
         part = tokenized_part(section, name, encoder, chat_format, is_held_out=is_held_out, to_score=to_score)
         shown = f"{section.source}, at its start" if section.streaming else str(section.source)
-        part.store.report.refuse_if_too_few(shown, most_lost(section, config), held_out=is_held_out)
+        part.store.report.refuse_if_too_few(shown, max_lost_share_of(section, config), held_out=is_held_out)
         part.store.report.announce(shown)
         return part
 

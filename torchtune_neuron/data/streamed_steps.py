@@ -14,7 +14,7 @@ from torchtune_neuron.config.schema import Config, as_list
 from torchtune_neuron.data.batches import Batch, Place
 from torchtune_neuron.data.dataset import Dataset, is_streamed
 from torchtune_neuron.data.encoding.method_rows import with_prompt_targets
-from torchtune_neuron.data.options import encoder_for, most_lost, sections_of, unknown_token
+from torchtune_neuron.data.options import encoder_for, max_lost_share_of, sections_of, unknown_token
 from torchtune_neuron.data.readers.sources import open_source
 from torchtune_neuron.data.steps import StoredBatches
 from torchtune_neuron.data.stream import Stream
@@ -82,7 +82,7 @@ class StreamedBatches:
                 open_source(section, chat_format.tokenizer),
                 encoder_for(section, name, config, chat_format, config.max_seq_len or 1, start.kind),
                 derive_seed(config.seed, "stream", number) if config.shuffle else None,
-                most_lost(section, config),
+                max_lost_share_of(section, config),
                 overlap,
             )
             for number, (section, name) in enumerate(sections_of(config, "dataset"))

@@ -5,7 +5,7 @@ import numpy as np
 from torchtune_neuron.config import Config
 from torchtune_neuron.config.schema import as_list
 from torchtune_neuron.data.dataset import Dataset
-from torchtune_neuron.data.options import most_lost
+from torchtune_neuron.data.options import max_lost_share_of
 from torchtune_neuron.utils.errors import UserError
 
 
@@ -21,7 +21,7 @@ def unscored_rows(dataset: Dataset) -> dict[str, int]:
 def require_enough_rows(dataset: Dataset, config: Config) -> None:
     """Refuses a dataset that loses too many rows. A chat whose last turns do not fit counts as lost."""
     for part, section in zip(dataset.parts, as_list(config.dataset), strict=True):
-        report, allowed = part.store.report, most_lost(section, config)
+        report, allowed = part.store.report, max_lost_share_of(section, config)
         count = report.lost_rows + report.cut_rows
         if count / report.wanted_rows > allowed and (count > 1 or allowed == 0):
             raise UserError(

@@ -30,7 +30,7 @@ class Answered(NamedTuple):
         return {
             "expected": self.expected.text,
             "generated": self.generated.text,
-            "thought": self.generated.thought,
+            "thought": self.generated.reasoning,
             "match": self.is_right,
             "stop_reason": "length" if self.is_cut_off else "stop",
         }

@@ -51,7 +51,7 @@ _COMMON_REASONING_MARKERS = (
 class Reply:
     """The parts of a reply, without their markers and the white space around them."""
 
-    thought: str = ""
+    reasoning: str = ""
     answer: str | None = ""  # None if the reply ends inside its reasoning
     calls: list[Call] = field(default_factory=list)
     text: str = ""  # everything after the reasoning: the answer, and the calls as they were written
@@ -83,12 +83,12 @@ class ReplyReader:
         `prompt`, or just its end, shows whether a reasoning block is already open. `tools` provide the types of
         arguments that are written without quotes. A call that does not parse stays in the answer.
         """
-        thought, rest = self._split_reasoning(text, prompt)
+        reasoning, rest = self._split_reasoning(text, prompt)
         if rest is None:
-            return Reply(self._bare(thought), None)
+            return Reply(self._bare(reasoning), None)
         rest = _SAMPLED_CALL.sub(lambda found: f"to={found[1] or found[2]}<|channel|>commentary json", rest)
         answer, calls = self._calls.split(rest, tools) if self._calls else (rest, [])
-        return Reply(thought, self._bare(answer), calls, self._bare(rest))
+        return Reply(reasoning, self._bare(answer), calls, self._bare(rest))
 
     def is_thinking(self, start: str, prompt: str = "") -> bool:
         """Whether an unfinished reply is inside a reasoning block, or inside the marker that opens one."""

@@ -156,8 +156,8 @@ class Rollouts:
         if not (schema := settings.get("response_template") or settings.get("response_schema")):
             return [{"role": "assistant", "content": rollout.text}]
         message: dict[str, Any] = {"role": "assistant", "content": reply.answer or ""}
-        if reply.thought:
-            message["thinking" if '"thinking"' in json.dumps(schema) else "reasoning_content"] = reply.thought
+        if reply.reasoning:
+            message["thinking" if '"thinking"' in json.dumps(schema) else "reasoning_content"] = reply.reasoning
         if reply.calls:
             message["tool_calls"] = [{"type": "function", "function": call._asdict()} for call in reply.calls]
         return [message]
