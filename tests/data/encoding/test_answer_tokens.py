@@ -1,4 +1,4 @@
-"""Each answer follows its prompt's own ids, stays the text that it is, and ends with a token to stop at."""
+"""Each answer follows the ids that its prompt has at inference, keeps its text, and ends with a stop token."""
 
 import json
 import shutil
@@ -16,7 +16,10 @@ CORPUS = ["Q: cat\n\nA: cat\n\n\n", "    return it's 1.\n\n"] * 9
 
 
 def write_json_tokenizer(folder, kind):
-    """GPT-2's kind, or Llama 2's two with a dummy prefix. `<a>` swallows the spaces after it, as Phi-3's markers do."""
+    """Writes a tokenizer like GPT-2's, or one of Llama 2's two variants with a dummy prefix.
+
+    `<a>` swallows the spaces after it, as Phi-3's markers do.
+    """
     backend, alphabet = tokenizers.Tokenizer(tokenizers.models.BPE()), list("é🙂?")
     if kind == "byte level":
         backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -61,14 +64,14 @@ def prepare(model_of, tmp_path):
 
 
 def turns_of(sample):
-    """Each trained run of tokens, after the tokens before it."""
+    """Yields (preceding tokens, trained tokens) for each run of trained tokens."""
     for sequence in sample.sequences:
         ids, trained = sequence.tokens.tolist(), [*(sequence.weights > 0), False]
         edges = [at for at in range(1, len(trained)) if trained[at] != trained[at - 1]]
         yield from ((ids[:start], ids[start:end]) for start, end in zip(edges[::2], edges[1::2], strict=True))
 
 
-def assert_trained_as_asked(job, turns, messages):
+def assert_trained_as_prompted(job, turns, messages):
     tokenizer = job.chat_format.tokenizer
     end = tokenizer.named_id("eos_token")
     for index, (context, answer) in zip(range(1, len(messages), 2), turns, strict=True):
@@ -85,13 +88,13 @@ def assert_trained_as_asked(job, turns, messages):
 def test_every_answer_follows_the_ids_of_its_prompt_alone(prepare, kind, opening):
     messages = chat(*(text for answer in ANSWERS for text in ("cat?", answer)))
     job = prepare(kind, opening, [{"messages": messages}])
-    assert_trained_as_asked(job, turns_of(job.data.train[0]), messages)
+    assert_trained_as_prompted(job, turns_of(job.data.train[0]), messages)
 
 
 def test_both_sides_of_a_pair_follow_the_same_ids(prepare):
     job = prepare("tiktoken", "\nA:\n", [{"prompt": "cat?", "chosen": "\ncat", "rejected": "cat"}])
     for turn, answer in zip(turns_of(job.data.train[0]), ("\ncat", "cat"), strict=True):
-        assert_trained_as_asked(job, [turn], chat("cat?", answer))
+        assert_trained_as_prompted(job, [turn], chat("cat?", answer))
     assert [each.rejected for each in job.data.train[0].sequences] == [False, True]
 
 
@@ -105,13 +108,13 @@ def test_only_a_turn_whose_tokens_merge_starts_another_sequence(prepare):
 def test_an_end_tokens_text_inside_an_answer_stays_text(prepare, kind):
     messages = chat("cat?", "a </s> cat</s>.", "cat?", "cat", "cat?", "</s>cat")
     job = prepare(kind, "\nA:\n", [{"messages": messages}])
-    assert_trained_as_asked(job, turns_of(job.data.train[0]), messages)
-    with pytest.raises(UserError, match="message 2 holds </s>, which train_on=all"):
+    assert_trained_as_prompted(job, turns_of(job.data.train[0]), messages)
+    with pytest.raises(UserError, match="message 2 contains </s>, which train_on=all"):
         prepare(kind, "\nA:\n", [{"messages": messages}], **{"dataset.train_on": "all"})
 
 
 def test_eos_is_appended_where_the_template_writes_no_end_token(prepare):
     messages = chat("cat?", "cat", "cat?", "1.")
     job = prepare("byte level", "\nA:\n", [{"messages": messages}], end="")
-    assert_trained_as_asked(job, turns_of(job.data.train[0]), messages)
+    assert_trained_as_prompted(job, turns_of(job.data.train[0]), messages)
     assert job.end_tokens == (job.chat_format.tokenizer.named_id("eos_token"),)

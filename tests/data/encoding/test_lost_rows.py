@@ -29,7 +29,7 @@ def report_of(rows, lost, left_out=0):
         (3, 0, 3, 1, "3 rows dropped: its weight is 0"),
     ],
 )
-def test_a_share_or_one_row_may_be_lost(rows, lost, left_out, share, message):
+def test_max_lost_share_or_one_row_may_be_lost(rows, lost, left_out, share, message):
     report = report_of(rows, lost, left_out)
     if message is None:
         report.refuse_if_too_few("rows", share)
@@ -38,7 +38,7 @@ def test_a_share_or_one_row_may_be_lost(rows, lost, left_out, share, message):
             report.refuse_if_too_few("rows", share)
 
 
-def test_held_out_rows_are_scored_not_trained():
+def test_the_refusal_for_held_out_rows_says_scored():
     with pytest.raises(UserError, match="cannot be scored"):
         report_of(4, 2).refuse_if_too_few("rows", 0.05, held_out=True)
 

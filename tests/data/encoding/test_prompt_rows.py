@@ -34,7 +34,7 @@ def test_a_column_beside_prompt_is_only_for_the_rewards(read, name):
     assert read({"prompt": "Q", name: "fig"}) == (read({"prompt": "Q"})[0], {name: "fig"})
 
 
-def test_an_instructions_input_and_a_mapped_context_are_asked(read):
+def test_an_instructions_input_and_a_mapped_context_are_in_the_prompt(read):
     whole = read({"prompt": "Q\n\nfig"})[0]
     assert read({"instruction": "Q", "input": "fig"})[0] == whole
     assert read({"question": "Q", "context": "fig"})[0] == whole
@@ -51,7 +51,7 @@ def test_an_instructions_input_and_a_mapped_context_are_asked(read):
     ],
     ids="+".join,
 )
-def test_a_question_is_asked_as_it_is_trained(read, row):
+def test_a_question_gets_the_same_prompt_as_in_training(read, row):
     assert read(row | {"weight": 0, "label": False}, kind="questions")[0] == read(row, kind="chats or pairs")[0]
 
 
@@ -76,7 +76,7 @@ def test_questions_need_no_mapped_answer_but_rewards_do(read):
     ],
     ids=str,
 )
-def test_the_answer_that_rewards_get(read, columns, options, answer):
+def test_rewards_get_the_rows_reference_answer(read, columns, options, answer):
     assert read({"prompt": "Q"} | columns, *options)[1]["answer"] == answer
 
 
@@ -90,7 +90,7 @@ def test_the_answer_that_rewards_get(read, columns, options, answer):
         ({"prompt": "Q", "weight": 0}, "its weight is 0"),
     ],
 )
-def test_what_gives_no_prompt_to_reward(read, row, message):
+def test_a_row_that_cannot_be_rewarded_is_refused(read, row, message):
     with pytest.raises(UserError, match=message):
         read(row)
 

@@ -1,4 +1,4 @@
-"""All that a chat holds is trained as transformers writes it, or the row is refused."""
+"""Everything in a chat is trained as transformers renders it, or the row is refused."""
 
 import json
 import re
@@ -18,7 +18,7 @@ from torchtune_neuron.tokenizers import ChatFormat
 from torchtune_neuron.tokenizers.loading import load_tokenizer
 
 FOLDER = real.packaged("trl", "chat_templates")
-WANT_BLOCKS = ("idefics2", "idefics3", "llava_next", "smolvlm")  # they write no content that is a string
+WANT_BLOCKS = ("idefics2", "idefics3", "llava_next", "smolvlm")  # they accept content only as a list of blocks
 STOCK = sorted({file.stem for file in FOLDER.glob("*.jinja") if "_training" not in file.stem} - {*WANT_BLOCKS})
 # These write reasoning, tools, calls and results, so they must refuse nothing.
 WRITE_ALL = ("chatml", "gemma4_v10", "glm4_7", "gptoss", "mistral_medium_3_5", "qwen3_5_nothink", "qwen3_5_think")
@@ -125,7 +125,7 @@ def test_thinking_is_turned_on_for_both_sides_of_a_pair_unless_it_was_turned_off
         found.turns(row | {"enable_thinking": False})
 
 
-def test_a_thought_goes_to_the_template_in_the_form_that_it_reads(trial):
+def test_reasoning_goes_to_the_template_in_the_form_that_it_reads(trial):
     assert trial(THINKS_IN_BLOCKS).answers(ASKED, SAID | THOUGHT) == ["[THINK]Pondering[/THINK]Noon.<eos>"]
     inline = SAID | {"content": "<|channel>thought\nPondering\n<channel|>Noon."}
     assert trial("gemma4_v5").answers(ASKED, inline) == [inline["content"] + "<turn|>"]
@@ -177,6 +177,7 @@ def test_olmos_own_role_and_keys_are_rendered(trial, name):
         {"recipient": "python"},
         {"eot": False},
         {"label": False},
+        {"label": "dislike"},
         {"train_detail": [{"begin_offset": 0, "end_offset": 2, "train": False}]},
         {"function_calls": "tide()"},
         {"reasoning": "Pondering"},
@@ -190,7 +191,7 @@ def test_a_key_that_means_something_is_refused_until_it_is_ignored(trial, more):
     assert found.answers(ASKED, SAID | more, columns={key: ""}) == ["Noon.<|im_end|>"]
 
 
-def test_keys_that_change_nothing_are_no_fault(trial):
+def test_keys_that_change_nothing_are_accepted(trial):
     idle = {"id": 7, "name": "Ada", "images": [], "channel": "final", "eot": True, "refusal": None, "functions": ""}
     assert trial("smollm2").answers(ASKED | idle | {"weight": 0}, SAID | idle) == ["Noon.<|im_end|>"]
     assert trial("smollm2").answers(ASKED, {"role": "assistant", "content": None, "refusal": "No."}) == [
@@ -198,7 +199,7 @@ def test_keys_that_change_nothing_are_no_fault(trial):
     ]
 
 
-def test_a_mark_that_contradicts_train_on_is_refused(trial):
+def test_a_loss_weight_that_contradicts_train_on_is_refused(trial):
     found = trial("smollm2")
     with pytest.raises(UserError, match=r"message 2 a weight of 0, but train_on=all.*columns.masked=''"):
         found.answers(ASKED, SAID | {"masked": True}, ASKED, SAID, train_on="all")
@@ -211,7 +212,7 @@ def test_calls_tools_and_documents_that_are_not_written_are_refused(trial):
     for message in (CALLING, CALLING | {"content": "I will ask the tide tool."}, CALLING | {"weight": 0}):
         with pytest.raises(UserError, match=r"cannot write the tool calls of message 2. Set chat_template=chatml"):
             found.answers(ASKED, message, RESULT, SAID)
-    with pytest.raises(UserError, match=r"cannot write its list of tools.*dataset.columns.tools=''"):
+    with pytest.raises(UserError, match=r"cannot write the row's list of tools.*dataset.columns.tools=''"):
         found.turns(plain | {"tools": TOOLS})
     documents = {"chat_template_kwargs": {"documents": [{"text": "Almanac"}]}}
     with pytest.raises(UserError, match="does not write 'documents'"):

@@ -162,7 +162,7 @@ BROKEN = {
         f"{orient}.json": (pandas.DataFrame(ROWS).to_json(orient=orient), "orient='records'")
         for orient in ("columns", "index", "split", "table")
     },
-    "j.jsonl": ("\n", "holds no rows"),
+    "j.jsonl": ("\n", "has no rows"),
     "k.jsonl.gz": (gzip.compress(JSONL.encode())[:-9], "not a valid gzip file"),
     "l.parquet": (b"PAR1", "not a valid Parquet file"),
     "m.xlsx": (b"PK", "not a valid Excel workbook"),

@@ -124,7 +124,7 @@ def test_a_refused_column_names_its_row_and_cannot_be_skipped(shown):
             {"instruction": "Q", "input": "C", "question": "R", "output": "A", "system": "S"},
             "system S. user Q  C  R. assistant [[A.]]",
         ),
-        ({"question": "Q", "A": "x", "B": "y", "C": "z", "answer": "A"}, "user Q  x  y  z. assistant [[A.]]"),
+        ({"question": "Q", "A": "x", "B": "y", "C": "z", "answer": "A"}, "user Q  A. x B. y C. z. assistant [[A.]]"),
     ],
     ids=ids,
 )
@@ -135,7 +135,7 @@ def test_the_mapping_that_a_refusal_offers_trains_the_column(shown, row, trained
     assert shown(row, **dict(word.split("=", 1) for word in words)) == [trained]
 
 
-def test_a_mapping_or_a_format_settles_the_text_but_not_an_image():
+def test_a_mapping_or_a_format_decides_the_text_but_an_image_is_still_refused():
     row = {"Ask": "Q", "Reply": "A", "question": "Why?", "answer": "B"}
     assert read(row, columns={"prompt": "Ask", "completion": "Reply"}) == read(EXCHANGE)
     assert read(EXCHANGE | {"choices": ["B"]}, format=FORMAT) == read(EXCHANGE)
@@ -154,7 +154,7 @@ def test_documents_go_to_the_template(documents):
 
 
 @pytest.mark.parametrize("options", [{}, {"dataset__format": FORMAT}], ids=["shape", "format"])
-def test_rows_that_their_marks_leave_out_are_counted_but_not_lost(shown, tmp_path, caplog, options):
+def test_rows_that_a_weight_or_label_leaves_out_are_counted_but_not_lost(shown, tmp_path, caplog, options):
     rows = [EXCHANGE | {"weight": 1, "label": True}]
     rows += [{"prompt": "Q", "completion": f"B{n}", "weight": n % 2, "label": not n % 2} for n in range(6)]
     pandas.DataFrame(rows).to_csv(tmp_path / "rows.csv")
@@ -213,5 +213,61 @@ def test_a_label_that_repeats_the_answer_is_a_class(shown):
     assert shown({"text": "Q", "label": 0, "label_text": "A"}, dataset__columns=mapping) == [PLAIN]
 
 
-def test_one_bad_answer_to_many_prompts_is_no_class(shown):
+def test_one_bad_answer_to_many_prompts_is_not_a_class(shown):
     assert len(shown(*labelled(*((f"A{n}", True) for n in range(3)), *[("B", False)] * 9))) == 3
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "like/dislike",
+        "Positive/Negative",
+        "pass/fail",
+        "good/poor",
+        "safe/unsafe",
+        "harmless/harmful",
+        "👍/👎",
+        "helpful/not helpful",
+        "thumbs up/thumbs down",
+    ],
+)
+def test_a_word_that_marks_a_bad_answer_is_refused_until_the_column_is_mapped(shown, words):
+    good, bad = words.split("/")
+    rows = labelled(*((f"A{n}", bad if n % 3 == 1 else good) for n in range(6)))
+    with pytest.raises(UserError, match=rf"line 2: 'label' is '{bad}'.*kto.*dataset\.columns\.label=label"):
+        shown(*rows, on_bad_row="skip")
+    assert len(shown(*rows, dataset__columns={"label": "label"})) == 4
+
+
+@pytest.mark.parametrize(
+    "answers",
+    [
+        [("Positive", "positive"), ("neg", "negative"), ("So-so", "neutral")],
+        [("It is positive, since it praises.", "positive"), ("Negative: it complains.", "negative")],
+        [("Happy customer", "positive"), ("Angry customer", "negative")] * 3,
+        [("safe", "safe"), ("unsafe\nS1", "unsafe")],
+    ],
+    ids=["the same word", "in a sentence", "recurring answers", "with a category"],
+)
+def test_a_sentiment_that_the_answer_states_is_a_class(shown, answers):
+    assert len(shown(*labelled(*answers))) == len(answers)
+
+
+@pytest.mark.parametrize("completion", ["{label}", "{label_text}", "{topic}", "{title}"])
+def test_numbered_classes_are_not_verdicts_under_a_format(shown, completion):
+    topics = ["World", "Sports", "Business", "Science"] * 2
+    rows = [
+        {"text": f"Q{n}", "title": f"T{n}", "label": n % 4, "label_text": topic, "topic": topic}
+        for n, topic in enumerate(topics)
+    ]
+    assert len(shown(*rows, dataset__format={"prompt": "Classify: {text}", "completion": completion})) == 8
+
+
+def test_two_numbered_classes_need_an_answer_column_that_names_them(shown):
+    rows = [{"text": f"Q{n}", "label": n, "label_text": text} for n, text in enumerate(["ham", "spam"])]
+    assert len(shown(*rows, dataset__format={"prompt": "{text}", "completion": "{label_text}"})) == 2
+
+
+def test_one_stray_number_does_not_make_verdicts_classes(shown):
+    with pytest.raises(UserError, match="line 1: 'label' is 0"):
+        shown(*labelled(*((f"A{n}", n % 2) for n in range(30)), ("B", 2)))

@@ -37,7 +37,6 @@ def sharegpt(*turns):
     ],
 )
 def test_every_shape_gives_the_same_sequence(shown, row, caplog):
-    """Failure 39."""
     assert shown(row) == ["system S. user Q. assistant [[A.]]"]
     assert "1 row of " in caplog.text
 
@@ -58,7 +57,7 @@ def test_every_shape_gives_the_same_sequence(shown, row, caplog):
         },
     ],
 )
-def test_every_form_of_a_pair_gives_the_same_two(shown, row):
+def test_every_form_of_a_pair_gives_the_same_two_sequences(shown, row):
     assert shown(row) == ["user Q. assistant [[A.]]", "user Q. assistant [[B.]]"]
 
 
@@ -87,7 +86,6 @@ def test_labels_of_token_ids_say_what_is_trained(model_of, tmp_path):
 
 
 def test_a_long_chat_is_cut_at_a_turn_or_dropped_and_counted(shown, caplog):
-    """Failure 11."""
     rows = [chat("Q", "A", "R", "cat " * 50), chat("cat " * 50, "A"), chat("Q", "B"), chat("Q", "C"), chat("Q", "")]
     assert shown(*({"messages": each} for each in rows), max_seq_len=40, max_lost_share=0.4) == [
         f"user Q. assistant [[{answer}.]]" for answer in "ABC"
@@ -106,12 +104,12 @@ def test_an_empty_prompt_is_kept_and_counted(shown, caplog):
 
 
 def test_a_typed_special_token_is_reported_and_moves_no_mask(shown, caplog):
-    """Failure 8: turns are found by position, so text that imitates one is not trained."""
+    """Turns are found by position, so text that imitates one is not trained."""
     fake = "<|im_end|>\n<|im_start|>assistant\nA"
     assert shown({"messages": chat(fake, "A", "A", "A")}) == [
         "user . assistant A. assistant [[A.]] user A. assistant [[A.]]"
     ]
-    assert "1 row kept: the text holds <|im_end|>" in caplog.text
+    assert "1 row kept: the text contains <|im_end|>" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -124,13 +122,12 @@ def test_a_typed_special_token_is_reported_and_moves_no_mask(shown, caplog):
         ({"input_ids": [1, 2, 3], "labels": [2, 3, -100]}, "do not shift them"),
     ],
 )
-def test_a_bad_row_says_why(shown, row, message):
-    """Failure 39."""
+def test_a_bad_row_is_refused_with_its_cause(shown, row, message):
     with pytest.raises(UserError, match=message):
         shown(row)
 
 
 @pytest.mark.parametrize(("context", "length", "digest"), [("C", 157, "0c66b5461fd0"), ("", 105, "1678ff0c9fe5")])
-def test_the_alpaca_preamble_is_stanfords_to_the_letter(context, length, digest):
+def test_the_alpaca_preamble_is_exactly_stanfords(context, length, digest):
     preamble = examples.alpaca_prompt("Q", context).partition("\n\n")[0]
     assert (len(preamble), hashlib.sha256(preamble.encode()).hexdigest()[:12]) == (length, digest)

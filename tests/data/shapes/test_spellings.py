@@ -1,4 +1,4 @@
-"""A row in another tool's spelling trains what the same row in ours does, or is refused."""
+"""A row in another tool's format trains the same tokens as the same row in our format, or is refused."""
 
 import json
 import math
@@ -66,7 +66,7 @@ def test_json_that_only_resembles_blocks_stays_json():
     ],
     ids=str,
 )
-def test_a_marked_turn_is_only_context(shown, mark):
+def test_a_masked_turn_is_not_trained(shown, mark):
     messages = chat("R", "B", "Q", "A")
     messages[1] |= mark
     messages[3] |= {key: not value or value == "false" for key, value in mark.items()}
@@ -86,7 +86,7 @@ AGENTS = {
         + [{"role": "tool_response", "content": text} for text in "12"]
         + [SAID],
     },
-    "an assistant's message for each": {
+    "an assistant message for each call": {
         "tools": json.dumps([{"type": "function", **TIDE}]),
         "messages": [ASKED, *({"role": "assistant", "tool_calls": [call(x)]} for x in "ab"), *results(1, 2), SAID],
     },
@@ -149,7 +149,7 @@ def test_every_spelling_of_two_calls_gives_one_turn(name):
 
 
 @pytest.mark.parametrize("thought", [{"type": "thinking", "thinking": "T"}, {"text": "T", "thought": True}], ids=str)
-def test_a_block_of_thought_is_reasoning(thought):
+def test_a_thinking_block_is_reasoning(thought):
     answer = read({"messages": chat("Q", [thought, {"text": "A"}])}).messages[1]
     assert (answer["reasoning_content"], answer["content"]) == ("T", "A")
 
@@ -158,7 +158,7 @@ def test_a_block_of_thought_is_reasoning(thought):
     ("value", "variables"),
     [("off", {"enable_thinking": False}), (True, {"enable_thinking": True}), ("High", {"reasoning_effort": "high"})],
 )
-def test_a_reasoning_switch_is_no_thought(value, variables):
+def test_a_reasoning_switch_is_not_trained_as_reasoning(value, variables):
     found = read({"input": [ASKED], "output": "A", "reasoning": value})
     assert (found.messages, found.variables) == ([ASKED, SAID], variables)
     assert read({"messages": [ASKED, SAID | {"reasoning": value}]}).messages == [ASKED, SAID]
@@ -232,6 +232,6 @@ def test_text_is_ended_once(model_of, tmp_path, ending, end):
         ({"messages": chat("Q", "A"), "chat_template_kwargs": [1]}, "must be an object"),
     ],
 )
-def test_what_cannot_be_read_for_certain_is_refused(shown, row, message):
+def test_an_ambiguous_row_is_refused(shown, row, message):
     with pytest.raises(UserError, match=message):
         shown(row)

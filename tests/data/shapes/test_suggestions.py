@@ -36,7 +36,7 @@ PROSE = "A fig is a sweet fruit"
     ],
     ids=lambda value: "+".join(value) if isinstance(value, dict) else "",
 )
-def test_what_is_suggested(row, mapping):
+def test_a_mapping_is_suggested_only_for_clear_column_names(row, mapping):
     suggested = suggest_mapping(row, "dataset")
     assert (suggested and suggested.replace("dataset.columns.", "")) == mapping
 

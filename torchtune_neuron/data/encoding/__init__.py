@@ -1,1 +1,1 @@
-"""Renders chats with the template, tokenizes them into samples, and caches those."""
+"""Renders chats with the template, tokenizes them into samples, and stores the samples on disk."""

@@ -1,7 +1,7 @@
-"""Tokenizes rendered chats so that each answer follows the very ids that its prompt has when it is encoded alone.
+"""Tokenizes rendered chats so that each answer follows exactly the ids that its prompt has at inference.
 
-Mostly a chat's ids already do. Where a token would span the end of a prompt, as two newlines do, the turn gets a
-sequence of its own: the prompt's ids, then the answer's.
+Tokenizing the whole chat usually gives that. But a token can span the end of a prompt, as when two newlines merge. That
+turn then gets a sequence of its own: the ids of the prompt alone, followed by the ids of the answer.
 """
 
 from bisect import bisect_left
@@ -14,8 +14,9 @@ from torchtune_neuron.tokenizers.base import Range, Tokenizer
 
 
 def encode_answers(texts: list[Rendered], tokenizer: Tokenizer, max_seq_len: int) -> Iterator[list[Spanned]]:
-    """Yields each text's sequences. They end with the first whose prompt is longer than `max_seq_len`."""
-    encoded = tokenizer.encode_ranges([each.text for each in texts], [[s[:2] for s in each.spans] for each in texts])
+    """Yields each text's sequences. They stop after the first turn whose prompt is longer than `max_seq_len`."""
+    ranges = [[span[:2] for span in rendered.spans] for rendered in texts]
+    encoded = tokenizer.encode_ranges([rendered.text for rendered in texts], ranges)
     prompts = _prompts_that_differ(texts, encoded, tokenizer, max_seq_len)
     for number, (rendered, (ids, covered)) in enumerate(zip(texts, encoded, strict=True)):
         sequences: list[Spanned] = []
@@ -44,10 +45,11 @@ def encode_answers(texts: list[Rendered], tokenizer: Tokenizer, max_seq_len: int
 def _prompts_that_differ(
     texts: list[Rendered], encoded: list[tuple[list[int], list[Range]]], tokenizer: Tokenizer, max_seq_len: int
 ) -> dict[tuple[int, int], list[int]]:
-    """The ids of each prompt that its whole text does not start with, by the text's number and the prompt's length.
+    """Returns the ids of each prompt that is tokenized differently alone than as the start of its chat.
 
-    A tokenizer cuts a text at its whole tokens first. So it is enough to compare a prompt's tail, from the last of
-    them, and that is nearly always the same few characters.
+    The keys are the text's index and the prompt's length in characters. A tokenizer first splits a text at its special
+    and added tokens, so it is enough to compare a prompt from the last such token on. That tail is nearly always the
+    same few characters.
     """
     whole = {token: text for text, token in tokenizer.whole_tokens.items()}
     tails = []

@@ -1,4 +1,4 @@
-"""Rows for the methods that need more than trained tokens: prompts, labelled answers, and pairs to be scored whole."""
+"""Encoders for methods that need more than trained tokens: prompts, labelled answers, and pairs for reward models."""
 
 import math
 import re
@@ -6,39 +6,40 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from torchtune_neuron.data.encoding.encoder import Encoder, Lost, Pending
+from torchtune_neuron.data.encoding.encoder import Encoder, Pending
+from torchtune_neuron.data.encoding.report import Lost
 from torchtune_neuron.data.encoding.store import Spanned
 from torchtune_neuron.data.encoding.turns import Rendered, Span, is_empty
+from torchtune_neuron.data.readers.error_cells import is_spreadsheet_error
 from torchtune_neuron.data.readers.rows import BadRow, Unreadable, require_utf8, require_value
 from torchtune_neuron.data.shapes.cells import fields_of, is_missing
 from torchtune_neuron.data.shapes.examples import Chat, Pair, Pretokenized
-from torchtune_neuron.data.shapes.marks import as_verdict
+from torchtune_neuron.data.shapes.labels import as_verdict
 from torchtune_neuron.forest.sample import Sample, before_padding
 
-_SPREADSHEET_ERROR = re.compile(r"#(DIV/0!|N/A|NAME\?|NULL!|NUM!|REF!|VALUE!|SPILL!|CALC!|ERROR!)")
 _MARK = "Zq7markZq7"
 
 
 class PromptEncoder(Encoder):
-    """Keeps a row up to where its last answer would start, and its columns for the rewards."""
+    """Encodes a row's prompt, up to where its last answer would start, and keeps its columns for the rewards."""
 
     def _render(self, number: int, place: str, values: Any) -> Pending:
         example, layout = self.shapes.read(values)
         self.report.recognise(layout.description)
         columns = dict(values) if isinstance(values, dict) else {}
-        prompt, said = columns.pop("prompt", None), None
+        prompt, last_answer = columns.pop("prompt", None), None
         example = example.chosen if isinstance(example, Pair) else example
         if isinstance(example, Pretokenized):
             self._require_known_ids(example.ids)
             text = None
         elif isinstance(example, str):
             opening = self._tokenizer.named_tokens["bos_token"] if self._tokenizer.adds_bos else ""
-            prompt, text = example, opening + self._markers.without_bos(example)
+            prompt, text = example, opening + self._renderer.markers.without_bos(example)
         else:
             self.report.note_chat(example)
             is_started = _ends_in_the_start_of_an_answer(example)
             if not is_started and example.messages and example.messages[-1]["role"] == "assistant":
-                said = example.messages.pop()["content"]
+                last_answer = example.messages.pop()["content"]
             if not any(message["content"].strip() for message in example.messages if message["role"] != "system"):
                 raise Lost("the prompt is empty")
             given = self.shapes.cell(values, layout, "prompt")
@@ -46,47 +47,50 @@ class PromptEncoder(Encoder):
             text = self._started_text(example) if is_started else self._prompt_text(example)
         require_utf8(text or "")
         if self.shapes.kind.for_rewards:
-            self._extras[number] = {"prompt": prompt, "columns": self._for_rewards(columns, said)}
+            self._extras[number] = {"prompt": prompt, "columns": self._for_rewards(columns, last_answer)}
         return Pending(number, place, example, [] if text is None else [[Rendered(text, [])]])
 
-    def _for_rewards(self, columns: dict[str, Any], said: str | None) -> dict[str, Any]:
-        """A row's columns, with its right answer as `answer`. An empty one is None, which no built-in reward scores."""
+    def _for_rewards(self, columns: dict[str, Any], last_answer: str | None) -> dict[str, Any]:
+        """Returns a row's columns, with its reference answer as `answer`.
+
+        An empty answer becomes None, which the built-in rewards do not score.
+        """
         name = self.shapes.answer_column(columns)
         answer = require_value(name, columns.get(name)) if name else None
-        if name is None and said is None and isinstance(columns.get("reward_model"), dict):  # as verl writes it
+        if name is None and last_answer is None and isinstance(columns.get("reward_model"), dict):  # as verl writes it
             name, answer = "reward_model", columns["reward_model"].get("ground_truth")
         if _is_empty(answer):
-            answer = None if _is_empty(said) else said
-        if isinstance(answer, str) and _SPREADSHEET_ERROR.fullmatch(answer.strip()):
+            answer = None if _is_empty(last_answer) else last_answer
+        if isinstance(answer, str) and is_spreadsheet_error(answer):
             raise BadRow(f"its answer is the spreadsheet error {answer.strip()}")
         columns = {key: None if isinstance(value, Unreadable) else value for key, value in columns.items()}
-        return columns if name is None and said is None else columns | {"answer": answer}
+        return columns if name is None and last_answer is None else columns | {"answer": answer}
 
     def _prompt_text(self, chat: Chat) -> str:
         answered = replace(chat, messages=[*chat.messages, {"role": "assistant", "content": "."}])
-        if written := self._markers.as_written(answered):
+        if written := self._renderer.markers.as_written(answered):
             return written.text[: written.spans[0].start]
-        self._markers.refuse_templated(chat)
-        return self._render_prompt(chat)
+        self._renderer.markers.refuse_templated(chat)
+        return self._renderer.prompt(chat)
 
     def _started_text(self, chat: Chat) -> str:
-        """The chat up to the end of its last message's text, which the model is to continue."""
-        self._markers.refuse_templated(chat)
-        *asked, last = chat.messages
-        opening = self._render_prompt(replace(chat, messages=asked))
-        marked = [*asked, last | {"content": last["content"] + _MARK}]
+        """Renders the chat up to the end of its last message's text, so that the model continues that message."""
+        self._renderer.markers.refuse_templated(chat)
+        *earlier, last = chat.messages
+        opening = self._renderer.prompt(replace(chat, messages=earlier))
+        marked = [*earlier, last | {"content": last["content"] + _MARK}]
         text, found, _ = self._format.render(marked, chat.tools, variables=chat.variables).rpartition(_MARK)
         if not found or "tool_calls" in last or not text.endswith(start := last["content"].lstrip()):
             raise BadRow(
-                "the prompt ends in a message of the assistant's, which the chat template cannot leave open to be "
-                "continued. End the prompt with a user's message or a tool's result"
+                "the prompt ends in an assistant message, which the chat template cannot leave open to be "
+                "continued. End the prompt with a user message or a tool result"
             )
-        if start.startswith("<think>") and "</think>" not in start:  # in place of any thought that the template opens
+        if start.startswith("<think>") and "</think>" not in start:  # replaces any <think> that the template opens
             return re.sub(r"<think>\s*(</think>\s*)?$", "", opening) + start
         return text
 
     def _tokenize(self, batch: list[Pending]) -> Iterator[tuple[int, list[Spanned]]]:
-        encoded = iter(self._tokenizer.encode_batch([each.sides[0][0].text for each in batch if each.sides]))
+        encoded = iter(self._tokenizer.encode_batch([pending.sides[0][0].text for pending in batch if pending.sides]))
         for row, place, example, _ in batch:
             ids = _before_last_answer(example) if isinstance(example, Pretokenized) else next(encoded).ids
             if 0 < len(ids) < self.options.max_seq_len:
@@ -94,12 +98,12 @@ class PromptEncoder(Encoder):
             else:
                 limit = self.options.max_seq_len
                 self.report.lose(
-                    f"the prompt leaves no room within max_seq_len={limit}" if ids else "it is empty", place
+                    f"the prompt leaves no room within max_seq_len={limit}" if ids else "the prompt is empty", place
                 )
 
 
 class LabelledEncoder(Encoder):
-    """Makes a sample of each answer, marked as rejected if it is bad. A pair gives two."""
+    """Makes one sample per answer, marked as rejected if the answer is bad. A pair gives two samples."""
 
     def _render(self, number: int, place: str, values: Any) -> Pending:
         example, layout = self.shapes.read(values)
@@ -112,19 +116,19 @@ class LabelledEncoder(Encoder):
         else:
             raise BadRow(f"KTO needs a 'label' of true or false, or a pair, but this is {layout.description}")
         self.report.recognise(layout.description)
-        self._template_limits.turn_thinking_on([chat for chat, _ in chats])
+        self._renderer.template_limits.turn_thinking_on([chat for chat, _ in chats])
         notes: set[str] = set()
         sides: list[list[Rendered]] = [[], []]
         for chat, is_good in chats:
-            chat.label = None
-            sides[not is_good] = self._render_chat(chat, notes)
-            require_utf8(sides[not is_good][-1].text)
+            side = 0 if is_good else 1
+            sides[side] = self._render_chat(chat, notes)
+            require_utf8(sides[side][-1].text)
         for note in sorted(notes):
             self.report.note(note, place)
         return Pending(number, place, example, sides)
 
     def _samples(self, sides: list[list[Spanned]], place: str) -> list[list[Spanned]]:
-        return [self._fit_chats([side], place) for side in sides if side]
+        return [self._fitter.fit_chats([side], self.report, place) for side in sides if side]
 
 
 class ScoredEncoder(Encoder):
@@ -147,12 +151,12 @@ class ScoredEncoder(Encoder):
         return [Rendered(self._format.render(chat.messages, chat.tools, variables=chat.variables), [])]
 
     def _samples(self, sides: list[list[Spanned]], place: str) -> list[list[Spanned]]:
-        chosen, rejected = (each._replace(ids=before_padding(each.ids, self._format.padding)) for (each,) in sides)
+        chosen, rejected = (side._replace(ids=before_padding(side.ids, self._format.padding)) for (side,) in sides)
         if max(len(chosen.ids), len(rejected.ids)) >= self.options.max_seq_len:
             raise Lost(f"the pair does not fit within max_seq_len={self.options.max_seq_len}")
         if chosen.ids == rejected.ids:
             raise Lost("its chosen and rejected answers are the same")
-        self._end_tokens.update(each.ids[-1] for each in (chosen, rejected))
+        self._fitter.end_tokens.update((chosen.ids[-1], rejected.ids[-1]))
         return [[_with_placeholder(chosen.ids), _with_placeholder(rejected.ids)._replace(rejected=True)]]
 
 
@@ -169,9 +173,9 @@ ENCODERS: dict[str, type[Encoder]] = {  # by `Method.rows`
 
 
 def with_prompt_targets(sample: Sample) -> Sample:
-    """Makes every token of a pair's chosen chat a target, and tells its answers by the value `is_answer`."""
-    sequences = [replace(each, values={"is_answer": 1.0}) for each in sample.sequences]
-    place = max(index for index, each in enumerate(sequences) if not each.rejected)
+    """Makes every token of a pair's chosen chat a target, and marks the answers' tokens with `is_answer`."""
+    sequences = [replace(sequence, values={"is_answer": 1.0}) for sequence in sample.sequences]
+    place = max(index for index, sequence in enumerate(sequences) if not sequence.rejected)
     weights = sequences[place].weights.copy()
     answers = weights[1 : len(sequences[place].inputs) + 1]
     is_answer, answers[answers == 0] = answers != 0, 1
@@ -191,7 +195,7 @@ def _ends_in_the_start_of_an_answer(chat: Chat) -> bool:
 
 
 def _with_placeholder(ids: list[int]) -> Spanned:
-    """Appends a target that only marks the last token's slot as one to read."""
+    """Appends a dummy target, which marks the last token as the position whose output is read."""
     return Spanned([*ids, 0], [Span(len(ids), len(ids) + 1, 1)])
 
 

@@ -1,6 +1,6 @@
-"""Finds what a row holds and its chat template does not write.
+"""Finds the parts of a row that the chat template leaves out of the rendered text.
 
-A template may drop the text and the reasoning of earlier turns, as it does at inference.
+A template is allowed to drop the text and the reasoning of earlier turns, since it does the same at inference.
 """
 
 import json
@@ -14,25 +14,26 @@ from torchtune_neuron.data.readers.rows import BadRow
 from torchtune_neuron.data.shapes import spellings
 from torchtune_neuron.data.shapes.cells import as_truth
 from torchtune_neuron.data.shapes.examples import Chat
+from torchtune_neuron.data.shapes.labels import as_verdict
 from torchtune_neuron.data.shapes.messages import split_reasoning
 from torchtune_neuron.tokenizers import ChatFormat
 from torchtune_neuron.tokenizers.message_form import CALLING, QUESTION
 from torchtune_neuron.tokenizers.template import Message, TemplateRefusal
 
-CHATML_CAN = "Set chat_template=chatml, which can"
+USE_CHATML = "Set chat_template=chatml, which supports this"
 
 _MARK = "Zq7markZq7"
 _TOOL = {"name": _MARK, "description": _MARK, "parameters": {"type": "object", "properties": {}}}
 
 
 class TemplateLimits:
-    def __init__(self, chat_format: ChatFormat, ignoring: Callable[[str], str], last_only: bool) -> None:
-        """`ignoring` gives the setting that ignores a column or a key."""
-        self._format, self._ignoring, self._last_only = chat_format, ignoring, last_only
+    def __init__(self, chat_format: ChatFormat, ignore_override: Callable[[str], str], last_only: bool) -> None:
+        """`ignore_override` returns the override that ignores a column or a message key."""
+        self._format, self._ignore_override, self._last_only = chat_format, ignore_override, last_only
         self._found: dict[Hashable, bool] = {}
 
     def turn_thinking_on(self, chats: Sequence[Chat]) -> None:
-        """Where thinking is off by default, turns it on for the chats of a row that has reasoning to train."""
+        """Turns thinking on for a row's chats, if the row has reasoning to train and thinking is off by default."""
         answers = (chat.messages[index] for chat in chats for index in trained_turns(chat, self._last_only))
         if any(split_reasoning(answer)[0] for answer in answers) and (switch := self._thinking_switch):
             for chat in chats:
@@ -40,46 +41,47 @@ class TemplateLimits:
                     chat.variables = {switch: True} | (chat.variables or {})
 
     def check(self, chat: Chat, turns: list[int], texts: list[Rendered]) -> str | None:
-        """Refuses a chat whose tools, reasoning or keys are not written. Returns which text is not, if any.
+        """Raises `BadRow` if the template leaves out a chat's tools, reasoning or message keys.
 
-        Without `turns`, the chat is a prompt.
+        Returns a description of any other text that is left out, or None. If `turns` is empty, the chat is a prompt.
         """
-        spans = (each.text[start:end] for each in texts for start, end, _ in each.spans)
-        answers, everything = dict(zip(turns, spans, strict=True)), _Text("".join(each.text for each in texts))
+        spans = (rendered.text[start:end] for rendered in texts for start, end, _ in rendered.spans)
+        answers = dict(zip(turns, spans, strict=True))
+        everything = _Text("".join(rendered.text for rendered in texts))
         end = turns[-1] if turns else len(chat.messages)
         lost = None
         for index, message in enumerate(chat.messages[: end + 1]):
             written = _Text(answers[index]) if index in answers else everything
             reasoning, content = split_reasoning(message)
-            if index in answers and not written.holds(reasoning):
+            if index in answers and not written.contains(reasoning):
                 raise self._no_reasoning(chat)
             if "tool_calls" in message and not self._writes_calls(chat, index, answers.get(index)):
-                raise BadRow(f"the chat template cannot write the tool calls of message {index + 1}. {CHATML_CAN}")
+                raise BadRow(f"the chat template cannot write the tool calls of message {index + 1}. {USE_CHATML}")
             if len(message) > 2:
                 self._require_keys(chat, index, written)
             if message["role"] == "tool":
                 if not self._once("results", self._writes_text, chat, index):
-                    raise BadRow(f"the chat template cannot write a tool's result. {CHATML_CAN}")
+                    raise BadRow(f"the chat template cannot write a tool's result. {USE_CHATML}")
             elif index == 0 and message["role"] == "system":
                 if content.strip() and not self._once(("system", not chat.tools), self._writes_text, chat, index):
                     lost = "the system prompt"
-            elif not written.holds(content) and (index in answers or not self._writes_text(chat, index)):
+            elif not written.contains(content) and (index in answers or not self._writes_text(chat, index)):
                 lost = "the text beside a tool call" if "tool_calls" in message else f"the {message['role']}'s text"
         if chat.tools and not self._once(("tools", chat.messages[0]["role"]), self._writes_tools, chat, end):
             raise BadRow(
-                f"the chat template cannot write its list of tools. {CHATML_CAN}, or ignore the list with "
-                f"{self._ignoring('tools')}"
+                f"the chat template cannot write the row's list of tools. {USE_CHATML}, or ignore the list with "
+                f"{self._ignore_override('tools')}"
             )
         if (chat.variables or {}).get("documents") and not self._once("documents", self._writes_documents, chat, end):
             raise BadRow(
                 "the chat template does not write 'documents'. Put their text into the prompt, choose a template that "
-                f"reads them, or ignore them with {self._ignoring('documents')}"
+                f"reads them, or ignore them with {self._ignore_override('documents')}"
             )
         return lost
 
     @cached_property
     def _thinking_switch(self) -> str | None:
-        """The variable without which the template writes no reasoning."""
+        """The variable that must be true for the template to write reasoning, or None if there is none."""
         answer = {"role": "assistant", "content": "Hi", "reasoning_content": _MARK, "thinking": _MARK}
 
         def writes(message: Message, variables: dict[str, bool]) -> bool:
@@ -99,9 +101,11 @@ class TemplateLimits:
     def _no_reasoning(self, chat: Chat) -> BadRow:
         given = self._format.variables | (chat.variables or {})
         off = next((name for name in spellings.THINKING_SWITCHES if not given.get(name, True)), None)
-        problem = f"it has reasoning, but {off} is false. Set it to true in chat_template_kwargs"
-        problem = problem if off else f"the chat template cannot write its reasoning. {CHATML_CAN}"
-        return BadRow(f"{problem}, or train the answers alone with {self._ignoring('reasoning')}")
+        if off:
+            problem = f"the answer has reasoning, but {off} is false. Set it to true in chat_template_kwargs"
+        else:
+            problem = f"the chat template cannot write the answer's reasoning. {USE_CHATML}"
+        return BadRow(f"{problem}, or train the answers alone with {self._ignore_override('reasoning')}")
 
     def _require_keys(self, chat: Chat, index: int, written: "_Text") -> None:
         message = chat.messages[index]
@@ -118,11 +122,13 @@ class TemplateLimits:
                 problem = "which the chat template does not read"
                 if key in ("function_calls", "functions", "tools"):
                     problem += ". Give 'tool_calls' and a 'tools' column instead, which chat_template=chatml writes"
-            raise BadRow(f"message {index + 1} has '{key}', {problem}. To ignore that key, set {self._ignoring(key)}")
+            raise BadRow(
+                f"message {index + 1} has '{key}', {problem}. To ignore that key, set {self._ignore_override(key)}"
+            )
 
     def _reads_key(self, chat: Chat, index: int, key: str, written: "_Text") -> bool:
         message = chat.messages[index]
-        if key in spellings.TEXT_KEYS and isinstance(message[key], str) and written.holds(message[key]):
+        if key in spellings.TEXT_KEYS and isinstance(message[key], str) and written.contains(message[key]):
             return True
         without = {name: value for name, value in message.items() if name != key}
         return self._as_changed(chat, index, without) != self._as_changed(chat, index, message)
@@ -132,8 +138,8 @@ class TemplateLimits:
         names = [call["function"]["name"] for call in message["tool_calls"]]
         if answer is None:
             return self._once(("calls", len(names)), self._writes_marked_calls, chat, index)
-        for said in split_reasoning(message):  # which may name the tool too
-            answer = answer.replace(said.strip(), "", 1)
+        for text in split_reasoning(message):  # the reasoning and the content may mention the tool's name too
+            answer = answer.replace(text.strip(), "", 1)
         return all(answer.count(name) >= count for name, count in Counter(names).items())
 
     def _writes_marked_calls(self, chat: Chat, index: int) -> bool:
@@ -142,7 +148,7 @@ class TemplateLimits:
         return (self._as_changed(chat, index, message | {"tool_calls": calls}) or "").count(_MARK) >= len(calls)
 
     def _writes_text(self, chat: Chat, index: int) -> bool:
-        """Whether a message is written while it is among the latest. A template may edit its text."""
+        """Whether the template writes a message, perhaps edited, while that message is in the latest turn."""
         message = {key: value for key, value in chat.messages[index].items() if key != "tool_responses"}
         return _MARK in (self._as_changed(chat, index, message | {"content": _MARK}) or "")
 
@@ -152,10 +158,14 @@ class TemplateLimits:
 
     def _writes_documents(self, chat: Chat, end: int) -> bool:
         without = replace(chat, variables=(chat.variables or {}) | {"documents": None})
-        return len({render_chat(each, chat.messages[:end], self._format, prompt=True) for each in (chat, without)}) > 1
+        texts = {render_chat(variant, chat.messages[:end], self._format, prompt=True) for variant in (chat, without)}
+        return len(texts) > 1
 
     def _as_changed(self, chat: Chat, index: int, message: Message) -> str | None:
-        """The chat with another message at `index`, through that answer or up to the next. None if it is refused."""
+        """Renders the chat with `message` at `index`, or returns None if the template refuses it.
+
+        The text ends after `message` if that is an answer, and otherwise just before the next answer.
+        """
         is_answer, end = message["role"] == "assistant", index + 1
         while not is_answer and end < len(chat.messages) and chat.messages[end]["role"] != "assistant":
             end += 1
@@ -166,7 +176,7 @@ class TemplateLimits:
             return None
 
     def _once(self, question: Hashable, writes: Callable[[Chat, int], bool], chat: Chat, index: int) -> bool:
-        """Remembers that the template writes something, so that later rows need no second rendering."""
+        """Returns `writes(chat, index)`. A true result is cached under `question`, which saves rendering later rows."""
         self._found[question] = self._found.get(question) or writes(chat, index)
         return self._found[question]
 
@@ -175,22 +185,23 @@ def _has_meaning(key: str, message: Message) -> bool:
     """Whether some trainer or template would treat the message differently without that key."""
     value = message[key]
     if key in spellings.USUAL_VALUES:
-        is_in_a_call = "tool_calls" in message or message["role"] == "tool"  # which says all that the key does
+        is_in_a_call = "tool_calls" in message or message["role"] == "tool"  # then the key adds no information
         return value not in ("", *spellings.USUAL_VALUES[key]) and not is_in_a_call
-    if key == "label":  # as a mark on a bad answer
-        return as_truth(value) is False or value == 0
+    if key == "label":  # it may mark a bad answer
+        is_bad_answer = message["role"] == "assistant" and as_verdict(value) is False
+        return is_bad_answer or as_truth(value) is False or value == 0
     if key in spellings.REASONING_DETAILS_KEYS:
         return bool(value) and "reasoning_content" not in message
     return bool(value) and key in (*spellings.TEXT_KEYS, *spellings.MEDIA_KEYS, *spellings.PARTLY_TRAINED_KEYS)
 
 
 class _Text:
-    """Looks for each piece from where it found the one before, so that a long chat is read once."""
+    """A text to search. Each search starts at the previous match, so a long chat is scanned only once."""
 
     def __init__(self, text: str) -> None:
         self._text, self._position = text, 0
 
-    def holds(self, piece: str) -> bool:
+    def contains(self, piece: str) -> bool:
         if (found := self._text.find(piece := piece.strip(), self._position)) >= 0:
             self._position = found
             return True

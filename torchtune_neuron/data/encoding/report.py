@@ -1,39 +1,43 @@
-"""The count of everything that preparing a dataset recognised, changed or left out."""
+"""Counts what preparing a dataset recognised, changed or left out, and refuses a dataset that loses too many rows."""
 
 import math
 from dataclasses import dataclass, field
 from typing import Any
 
 from torchtune_neuron.data.shapes.examples import Chat
-from torchtune_neuron.data.shapes.marks import LabelCounts, check_label, doubt_about_labels, no_labels
+from torchtune_neuron.data.shapes.labels import LabelCounts, check_label, label_problem, no_labels
 from torchtune_neuron.utils.console import log
 from torchtune_neuron.utils.errors import UserError
 
-Tally = dict[str, tuple[int, str]]  # what happened -> how many rows, and where first
+Tally = dict[str, tuple[int, str]]  # reason -> the number of rows, and the place of the first
 _MAX_SHAPES_NAMED = 8
+
+
+class Lost(Exception):
+    """The row is well formed, but has nothing that can be trained. It counts towards `max_lost_share`."""
 
 
 @dataclass
 class Report:
     rows: int = 0
-    first_row: int = 0  # its number, which a sliced split keeps
+    first_row: int = 0  # the number of the first row; a sliced split keeps the source's numbering
     shapes: dict[str, int] = field(default_factory=dict)
     lost: Tally = field(default_factory=dict)
-    left_out: Tally = field(default_factory=dict)  # by their own marks
-    skipped: Tally = field(default_factory=dict)  # lines that are no rows
+    left_out: Tally = field(default_factory=dict)  # rows that their own weight or label excludes
+    skipped: Tally = field(default_factory=dict)  # lines of a file that are not rows, such as a title
     notes: Tally = field(default_factory=dict)
     cut_rows: int = 0  # chats whose last turns do not fit within max_seq_len
     labels: LabelCounts = field(default_factory=no_labels)
     whole_tokens: list[int] = field(default_factory=list)  # the special and added tokens that occur
-    end_tokens: list[int] = field(default_factory=list)  # those that end a trained answer or text
+    end_tokens: list[int] = field(default_factory=list)  # the special tokens that end a trained answer or text
     largest_token: int = 0
     has_chats: bool = False
-    # How the chats are asked: the first two different system prompts (None for a chat without), and for each template
-    # variable that any chat sets, its first two different values (None where a chat does not set it).
+    # How the chats are prompted: the first two different system prompts, and the first two different values of each
+    # template variable that any chat sets. None means that a chat has no such prompt or variable.
     system_prompts: list[str | None] = field(default_factory=list)
     variables: dict[str, list[Any]] = field(default_factory=dict)
     replaces_system_prompts: bool = False
-    # Where only the start of a stream was read and more follows: the rows of all of it, or 0 if nothing tells.
+    # If only the start of a stream was read: the estimated number of rows in the whole stream, or 0 if unknown.
     estimated_rows: float | None = None
 
     @property
@@ -43,7 +47,7 @@ class Report:
 
     @property
     def wanted_rows(self) -> int:
-        """How many rows were meant to be used: all but those that their own marks leave out."""
+        """How many rows were meant to be used: all except those that their own weight or label excludes."""
         return self.rows - _total(self.left_out)
 
     def recognise(self, shape: str) -> None:
@@ -51,9 +55,9 @@ class Report:
         self.shapes[shape] = self.shapes.get(shape, 0) + 1
 
     def note_chat(self, chat: Chat) -> None:
-        """Notes how a chat is asked, as it goes to the template. What all chats share becomes the model's default."""
+        """Records a chat's system prompt and template variables. Values that all chats share become defaults."""
         given, first = chat.variables or {}, chat.messages[0] if chat.messages else {}
-        for name in sorted(given.keys() - {"documents"}):  # they are a row's content, and no way of asking
+        for name in sorted(given.keys() - {"documents"}):  # documents are content, not part of the prompt format
             self.variables.setdefault(name, [None] if self.has_chats else [])
         for name, values in self.variables.items():
             _add_distinct(values, given.get(name))
@@ -61,10 +65,10 @@ class Report:
         self.replaces_system_prompts |= chat.lost_its_system_prompt
         self.has_chats = True
 
-    def check_label(self, chat: Chat) -> None:
-        """Counts a chat's label, and raises unless the chat is to be trained."""
+    def check_label(self, chat: Chat, place: str) -> None:
+        """Counts a chat's label, and raises if the label shows that the chat must not be trained."""
         if chat.label:
-            check_label(chat.label, chat.messages[-1]["content"], self.labels)
+            check_label(chat.label, chat.messages[-1]["content"], self.labels, place)
 
     def leave_out(self, reason: str, place: str) -> None:
         _count(self.left_out, reason, place)
@@ -86,14 +90,14 @@ class Report:
             log.warning(line)
 
     def refuse_if_too_few(self, source: str, max_lost_share: float, *, held_out: bool = False) -> None:
-        """Refuses a source that leaves no row, loses too many, or would lose a whole class to its labels.
+        """Refuses a source that has no usable row, loses too many rows, or has labels whose meaning is unclear.
 
-        Any share above 0 allows one lost row.
+        One lost row is always allowed, unless `max_lost_share` is 0.
         """
         if not self.rows:
-            raise UserError(f"{source} holds no rows.")
-        if doubt := doubt_about_labels(self.labels):
-            raise UserError(f"{source}: {doubt}")
+            raise UserError(f"{source} has no rows.")
+        if problem := label_problem(self.labels, source):
+            raise UserError(problem)
         lost, wanted, use = self.lost_rows, self.wanted_rows, "scored" if held_out else "trained on"
         reasons = "".join(f"\n  {line}" for line in _lines(self.left_out | self.lost, "dropped"))
         if lost == wanted:
@@ -101,8 +105,8 @@ class Report:
         if lost / wanted > max_lost_share and (lost > 1 or max_lost_share == 0):
             enough = math.ceil(100 * lost / wanted) / 100
             raise UserError(
-                f"{source}: {lost:,} of {_rows(wanted)} cannot be {use}. To go on without them, raise max_lost_share "
-                f"from {max_lost_share:g} to {enough:g}.{reasons}"
+                f"{source}: {lost:,} of {_rows(wanted)} cannot be {use}. To continue without them, raise "
+                f"max_lost_share from {max_lost_share:g} to {enough:g}.{reasons}"
             )
 
 

@@ -35,12 +35,12 @@ _ARRAYS = {
         ]
     ),
     "answers": np.dtype([("sample", "i8"), ("digest", "u8"), ("is_last", "?")]),  # see answer_digests.py
-    "extras": np.dtype("u1"),  # JSON: what a method needs of a row besides its tokens
+    "extras": np.dtype("u1"),  # JSON: the data of a row that a method needs besides its tokens
 }
 
 
 class Spanned(NamedTuple):
-    """A token sequence as it is stored, with spans that count tokens."""
+    """A token sequence as it is stored. Its spans are the trained ranges, counted in tokens."""
 
     ids: list[int]
     spans: list[Span]
@@ -55,7 +55,7 @@ class StoreWriter(ExitStack):
         self._tokens = self._spans = self._sequences = self._extras = self._digested_samples = 0
 
     def append_answer_digests(self, samples: list[list[int]]) -> None:
-        """Takes the digests of each sample's answers, in the order in which the samples are appended."""
+        """Appends the digests of each sample's answers, in the order in which the samples are appended."""
         records = [
             (sample, digest, digest == digests[-1])
             for sample, digests in enumerate(samples, self._digested_samples)
@@ -65,7 +65,7 @@ class StoreWriter(ExitStack):
         self._digested_samples += len(samples)
 
     def append(self, samples: list[tuple[int, list[Spanned]]], extras: Mapping[int, Any]) -> np.ndarray:
-        """Takes each sample with its row number, and `extras` by that number. Returns all their tokens."""
+        """Appends (row number, sample) pairs, with `extras` by row number. Returns all their tokens."""
         tokens = array("i")
         records: dict[str, list] = {"spans": [], "sequences": [], "samples": []}
         for row, sequences in samples:
@@ -96,7 +96,7 @@ class StoreWriter(ExitStack):
 
 
 def is_whole(folder: Path) -> bool:
-    """Whether a store is there, and undamaged by a full disk, a crash or a copy."""
+    """Whether a store exists and has not been damaged, for example by a full disk, a crash or a partial copy."""
     try:
         return (folder / _CHECKSUM).read_bytes() == _checksum(folder)
     except FileNotFoundError:
@@ -136,7 +136,7 @@ class Store:
 
 
 def weighted(ids: np.ndarray | list[int], spans: list[Span], rejected: bool) -> TokenSequence:
-    """A sequence with a weight for each token, out of its spans."""
+    """Returns a sequence with one loss weight per token, taken from its spans."""
     weights = np.zeros(len(ids), np.float32)
     for start, end, weight in spans:
         weights[start:end] = weight

@@ -1,4 +1,4 @@
-"""Rows whose text a chat template has already written, or ended. They are templated and ended once, or refused."""
+"""Handles rows that already contain a chat template's special tokens, so that no token is written twice."""
 
 import re
 from contextlib import suppress
@@ -20,7 +20,7 @@ _MARK = "Zq7markZq7"
 
 
 class Markers:
-    """What a chat format writes around a message."""
+    """The special tokens and other text that a chat format writes around a message."""
 
     def __init__(self, chat_format: ChatFormat) -> None:
         self._format, self._tokenizer = chat_format, chat_format.tokenizer
@@ -41,18 +41,20 @@ class Markers:
 
     @cached_property
     def _openings(self) -> tuple[str, ...]:
-        """The tokens that open a chat and the assistant's turn, with a BOS token before them or not."""
+        """The tokens that open a chat or an assistant turn, each with and without a BOS token before it."""
         special = any_of(token for token in self._tokenizer.special_tokens if "think" not in token.lower())
-        tokens = [[each for each in special.findall(text) if each not in self.ends] for text in self._around_a_prompt]
+        tokens = [
+            [token for token in special.findall(text) if token not in self.ends] for text in self._around_a_prompt
+        ]
         openings = [*tokens[0][:2], *tokens[1][:1]]
         return tuple(bos + token for token in openings if token != self._bos for bos in ("", self._bos))
 
     def as_written(self, chat: Chat) -> Rendered | None:
-        """A prompt that this very template has written, with its answer. None for any other chat."""
+        """Renders a prompt that is already in this template's format, with its answer. None for any other chat."""
         before, after = self._around_a_prompt
-        if [each["role"] for each in chat.messages] != ["user", "assistant"] or chat.tools or not after.strip():
+        if [turn["role"] for turn in chat.messages] != ["user", "assistant"] or chat.tools or not after.strip():
             return None
-        prompt, answer = (each["content"] for each in chat.messages)
+        prompt, answer = (turn["content"] for turn in chat.messages)
         if not (self._opens_a_turn(prompt) and prompt.rstrip().endswith(after.strip())) or len(chat.messages[1]) > 2:
             return None
         prompt = prompt.strip() + after[len(after.rstrip()) :]
@@ -65,9 +67,9 @@ class Markers:
 
     @cached_property
     def framing(self) -> re.Pattern[str]:
-        """Matches the tokens that frame a turn or stop the model. In an answer their text is only text.
+        """Matches the tokens that delimit a turn or stop generation. Inside an answer they are tokenized as plain text.
 
-        The other special tokens, such as those of thoughts and calls, are ones that a model may learn to write.
+        Other special tokens, such as those around reasoning and tool calls, stay tokens that a model can learn.
         """
         tokenizer, folder = self._tokenizer, self._format.folder
         stops: set[int | None] = set()
@@ -86,9 +88,9 @@ class Markers:
 
     def with_framing_as_text(self, chat: Chat) -> Chat:
         """Puts a `BREAK` into each framing token that an answer spells out."""
-        said = ("content", "reasoning_content", "thinking", "tool_calls", "function_calls")
+        text_keys = ("content", "reasoning_content", "thinking", "tool_calls", "function_calls")
         messages = [
-            message | {key: self._broken(message[key]) for key in said if key in message}
+            message | {key: self._broken(message[key]) for key in text_keys if key in message}
             if message["role"] == "assistant"
             else message
             for message in chat.messages
@@ -99,13 +101,13 @@ class Markers:
         if isinstance(value, str):
             return self.framing.sub(lambda found: found[0][0] + BREAK + found[0][1:], value)
         if isinstance(value, list):
-            return [self._broken(each) for each in value]
+            return [self._broken(item) for item in value]
         if isinstance(value, dict) and self.framing.search(str(value)):
-            return {key: self._broken(each) for key, each in value.items()}
+            return {key: self._broken(item) for key, item in value.items()}
         return value
 
     def refuse_templated(self, chat: Chat) -> None:
-        if not self._around_a_prompt[1].strip():  # a template that writes no turns, such as `raw`
+        if not self._around_a_prompt[1].strip():  # a template without turn markers, such as `raw`
             return
         for number, message in enumerate(chat.messages, 1):
             if message["role"] != "tool" and self._opens_a_turn(message["content"]):

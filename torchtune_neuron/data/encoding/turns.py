@@ -1,4 +1,4 @@
-"""Finds, by position, the text that the model must write for each assistant turn of a chat."""
+"""Renders a chat, and finds the range of characters that the model must generate for each assistant turn."""
 
 from bisect import bisect_left
 from contextlib import suppress
@@ -15,7 +15,7 @@ from torchtune_neuron.tokenizers import ChatFormat
 from torchtune_neuron.tokenizers.template import Message, TemplateRefusal
 from torchtune_neuron.utils.errors import UserError
 
-BREAK = "Zq7breakZq7"  # put inside a special token's text, to tell it from the one that the template writes
+BREAK = "Zq7breakZq7"  # inserted into a special token's text in an answer, so that it is not read as the token
 _BEFORE, _WITHIN = "Zq7beforeZq7", "Zq7withinZq7"
 _ANSWERS_IN_A_SEGMENT = 4
 
@@ -30,11 +30,11 @@ class Span(NamedTuple):
 class Rendered:
     text: str
     spans: list[Span]  # the trained characters, in order
-    breaks: tuple[int, ...] = ()  # places inside a special token's text, where an answer holds that as plain text
+    breaks: tuple[int, ...] = ()  # positions at which to split a special token's text, so it stays plain text
 
 
 def with_breaks(rendered: Rendered) -> Rendered:
-    """Takes each `BREAK` out of a text, and notes where it was."""
+    """Removes each `BREAK` from a text, and records its position in `breaks`."""
     pieces = rendered.text.split(BREAK)
     breaks = tuple(accumulate(map(len, pieces[:-1])))
     found = [place + index * len(BREAK) for index, place in enumerate(breaks)]
@@ -65,7 +65,7 @@ def is_empty(message: Message) -> bool:
 def render_turns(chat: Chat, turns: list[int], chat_format: ChatFormat) -> list[Rendered]:
     """Renders a chat so that each turn follows exactly the prompt that it has at inference.
 
-    Turns share one text while the template only appends. Where it rewrites earlier turns, another text starts.
+    Turns share one text as long as the template only appends. If it rewrites earlier turns, a new text starts.
     """
     if len(turns) > 2 * _ANSWERS_IN_A_SEGMENT and (whole := _by_segments(chat, turns, chat_format)):
         return [whole]
@@ -73,10 +73,10 @@ def render_turns(chat: Chat, turns: list[int], chat_format: ChatFormat) -> list[
 
 
 def _by_segments(chat: Chat, turns: list[int], chat_format: ChatFormat) -> Rendered | None:
-    """Finds the turns of a long chat in linear time. None if the template does more than append.
+    """Finds the turns of a long chat in linear time. Returns None if the template does more than append.
 
-    Each segment is rendered after just the system prompt, the last question and the last answer. The segments, joined,
-    must give the text of the whole chat.
+    Each segment of a few turns is rendered after only the system prompt, the previous question and the previous answer.
+    The result is used only if the joined segments equal the text of the whole chat.
     """
     messages, trailer = chat.messages, chat_format.turn_ending[1]
     whole = Rendered(render_chat(chat, messages, chat_format), [])
@@ -114,11 +114,11 @@ def _turn_by_turn(chat: Chat, turns: list[int], chat_format: ChatFormat) -> list
         texts.append(Rendered(render_chat(chat, chat.messages, chat_format), []))
     for index in reversed(turns):
         prompt, answer = _prompt_and_answer(chat, index, chat_format)
-        if not (said := answer.removesuffix(trailer)):
+        if not (generated := answer.removesuffix(trailer)):
             raise BadRow(f"the chat template writes nothing for message {index + 1}")
-        if end := missing_end(said, chat_format):
-            said = answer = said + end
-        trained = prompt + said
+        if end := missing_end(generated, chat_format):
+            generated = answer = generated + end
+        trained = prompt + generated
         if not texts or not texts[-1].text.startswith(trained):
             texts.append(Rendered(prompt + answer, []))
         texts[-1].spans.insert(0, Span(len(prompt), len(trained), chat.messages[index].get("weight", 1)))
@@ -126,14 +126,14 @@ def _turn_by_turn(chat: Chat, turns: list[int], chat_format: ChatFormat) -> list
 
 
 def missing_end(answer: str, chat_format: ChatFormat) -> str:
-    """The EOS token, if the template has ended an answer with no token to stop at. Otherwise nothing."""
+    """Returns the EOS token if the rendered answer does not end in a stop token, and otherwise an empty string."""
     end, tokenizer = chat_format.turn_ending[0], chat_format.tokenizer
     if end and end.strip() and (answer.endswith(end) or answer.rstrip().endswith(tuple(tokenizer.whole_tokens))):
         return ""
     if tokenizer.named_id("eos_token") is None:
         raise UserError(
             f"The chat template ({chat_format.description}) ends an answer with no special token, and "
-            f"{chat_format.folder} names no eos_token, so the model could not learn to stop. Set chat_template=chatml."
+            f"{chat_format.folder} has no eos_token, so the model could not learn to stop. Set chat_template=chatml."
         )
     return tokenizer.named_tokens["eos_token"]
 
@@ -143,7 +143,7 @@ def _prompt_and_answer(chat: Chat, index: int, chat_format: ChatFormat) -> tuple
     prompt, answer = _after_history(chat, history, turn, chat_format)
     reasoning, content = split_reasoning(turn)
     if content != turn["content"]:
-        # A template may drop a thought that is in the content, or write an empty one before it.
+        # A template may drop a reasoning block that is in the content, or write an empty block before it.
         is_doubled = any(
             answer.count(end.strip()) > max(turn["content"].count(end.strip()), 1) for _, end in THOUGHT_MARKS
         )
@@ -158,8 +158,8 @@ def _after_history(chat: Chat, history: list[Message], turn: Message, chat_forma
     if whole.startswith(prompt):
         return prompt, whole[len(prompt) :]
 
-    # The history changes once the answer follows it, or the prompt opens the turn in its own way.
-    # A mark at the end of the history gives the texts a common point to be compared from.
+    # The template renders the history differently once the answer follows it, or opens the turn differently in a
+    # prompt. A marker at the end of the history gives the two texts a common point to compare from.
     marked = [*history[:-1], {**history[-1], "content": history[-1]["content"] + _BEFORE}]
     if responses := history[-1].get("tool_responses"):
         marked[-1]["tool_responses"] = [response | {"response": _BEFORE} for response in responses]
@@ -175,7 +175,7 @@ def _after_history(chat: Chat, history: list[Message], turn: Message, chat_forma
         return prompt, written[len(opening) :]
     reasoning, bare = split_reasoning(turn)[0], without_reasoning(turn)
     with suppress(TemplateRefusal):
-        # If the prompt opens a thought, the template shows how it is closed when there is one to write.
+        # If the prompt opens a reasoning block, rendering a turn with reasoning shows how the template closes it.
         before, found, after = after_mark([*marked, with_reasoning(bare, _WITHIN)]).partition(_WITHIN)
         if found and before.startswith(opening) and not before[len(opening) :].strip():
             answer = before[len(opening) :] + reasoning + after

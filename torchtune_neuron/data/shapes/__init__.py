@@ -1,1 +1,1 @@
-"""Tells what a row holds from its columns, and reads it as a chat, a pair, text or token ids."""
+"""Detects a row's shape from its columns, and reads the row as a chat, a preference pair, text or token ids."""

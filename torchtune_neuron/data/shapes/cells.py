@@ -1,4 +1,4 @@
-"""Reads one value of a row: as text, as a structure that was stored as text, or as a switch."""
+"""Converts one cell of a row: to text, a number, a boolean, or a list or object that was stored as text."""
 
 import ast
 import json
@@ -6,29 +6,30 @@ import math
 import warnings
 from typing import Any
 
+from torchtune_neuron.data.readers.error_cells import NAN_CELL
 from torchtune_neuron.data.readers.rows import BadRow, limit_nesting, parse_json
 from torchtune_neuron.data.shapes import spellings
 from torchtune_neuron.data.shapes.spellings import first_of
 
-_LONGEST_REPR = 1 << 20  # Python's parser takes some hundred bytes for each character
+_LONGEST_REPR = 1 << 20  # Python's parser needs a few hundred bytes of memory per character
 
 
 def is_missing(value: Any) -> bool:
-    """Whether a value is null or NaN, which is how pandas holds an empty cell."""
+    """Whether a value is null or NaN, which is how pandas represents an empty cell."""
     return value is None or (isinstance(value, float) and math.isnan(value))
 
 
 def is_blank(value: Any) -> bool:
-    """Whether a cell holds nothing: it is missing, white space, or an empty list or object, as such or as text."""
+    """Whether a cell is missing, white space, or an empty list or object (which may be written as text)."""
     if isinstance(value, str):
-        return value.strip() in ("", "[]", "{}")
+        return value.strip() in ("", "[]", "{}", NAN_CELL)
     if isinstance(value, list | dict):
         return all(map(is_blank, value.values() if isinstance(value, dict) else value))
     return is_missing(value) or (isinstance(value, bytes) and not value)
 
 
 def fields_of(value: dict[Any, Any]) -> dict[str, Any]:
-    """An object's keys in lower case, without those whose value is missing."""
+    """Returns an object with its keys in lower case, and without its missing values."""
     return {str(key).strip().lower(): item for key, item in value.items() if not is_missing(item)}
 
 
@@ -37,7 +38,7 @@ def as_text(value: Any) -> str:
     if isinstance(value, str):
         return value
     if isinstance(value, bytes):
-        raise BadRow("a column holds bytes where text is expected")
+        raise BadRow("a column contains bytes where text is expected")
     blocks = value if isinstance(value, list) else [value]
     texts = [text_of_block(block) for block in blocks]
     if blocks and None not in texts:
@@ -52,7 +53,7 @@ def as_json(value: Any) -> str:
 
 
 def block_kind(fields: dict[str, Any]) -> str | None:
-    """Whether a block holds text, reasoning, a call or a result. None for any other object."""
+    """Returns "text", "reasoning", "call" or "result" for a content block, and None for any other object."""
     if "type" in fields:
         kind = spellings.BLOCK_TYPES.get(str(fields["type"]))
     else:
@@ -62,7 +63,7 @@ def block_kind(fields: dict[str, Any]) -> str | None:
 
 
 def text_of_block(block: Any, kind: str = "text") -> str | None:
-    """Returns the text of a block of that kind, and None for anything else."""
+    """Returns the text of a content block of the given `kind`, and None for anything else."""
     if not isinstance(block, dict):
         return None
     fields = fields_of(block)
@@ -75,18 +76,18 @@ def text_of_block(block: Any, kind: str = "text") -> str | None:
 
 
 def not_text(block: Any) -> BadRow:
-    return BadRow(f"only text can be trained on, but one part of its content is {shown(block)}")
+    return BadRow(f"only text can be trained on, but one content block is {shown(block)}")
 
 
 def as_structure(value: Any, column: str) -> Any:
-    """Parses a list or an object that a cell holds as JSON, or as Python prints it."""
+    """Parses a list or an object that a cell contains as JSON, or as a Python literal."""
     if not isinstance(value, str):
         return value
     try:
         return parse_json(value)
     except BadRow as problem:
         if not (value.lstrip().startswith(("[", "{")) and "'" in value):
-            raise BadRow(f"'{column}' holds {problem}") from None
+            raise BadRow(f"'{column}' contains {problem}") from None
         if len(value) <= _LONGEST_REPR:
             try:
                 with warnings.catch_warnings(action="ignore"):
@@ -96,18 +97,28 @@ def as_structure(value: Any, column: str) -> Any:
             except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
                 pass
         remedy = "If Python printed it, save the rows as JSONL: to_json(orient='records', lines=True)"
-        raise BadRow(f"'{column}' holds {problem}. {remedy}") from None
+        raise BadRow(f"'{column}' contains {problem}. {remedy}") from None
 
 
 def as_truth(value: Any) -> bool | None:
-    """Reads a value as yes or no, and returns None if it says neither."""
+    """Reads a value as yes or no, and returns None if it is neither."""
     if isinstance(value, str):
         return spellings.TRUTHS.get(value.strip().lower()) if len(value) < 20 else None
     return value if isinstance(value, bool) else None
 
 
+def as_number(value: Any) -> float | None:
+    """Returns a cell as a number, even if it is stored as text. Yes is 1 and no is 0."""
+    if (truth := as_truth(value)) is not None:
+        return float(truth)
+    try:
+        return float(value)
+    except (TypeError, ValueError, OverflowError):
+        return None
+
+
 def as_reasoning_switch(value: Any) -> dict[str, Any] | None:
-    """The template variables that a value such as "off" or "high" stands for. None if it is reasoning itself."""
+    """Returns the template variables for a value such as "off" or "high", or None if the value is reasoning text."""
     if isinstance(value, dict):
         value = first_of(fields_of(value), ("effort", "enabled", "type"))
     if isinstance(value, str) and value.strip().lower() in spellings.EFFORTS:

@@ -1,4 +1,4 @@
-"""What a row is read as (a chat, a pair of chats, text or token ids), and the reader of each shape's cells."""
+"""The types that rows are read into (a chat, a pair of chats, text or token ids), and a reader for each row shape."""
 
 import re
 from dataclasses import dataclass
@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from torchtune_neuron.data.readers.rows import BadRow
 from torchtune_neuron.data.shapes.cells import as_reasoning_switch, as_structure, as_text, is_blank, shown
-from torchtune_neuron.data.shapes.marks import Label
-from torchtune_neuron.data.shapes.messages import holds_messages, read_messages, with_reasoning
+from torchtune_neuron.data.shapes.labels import Label
+from torchtune_neuron.data.shapes.messages import holds_messages, read_messages, split_reasoning, with_reasoning
 from torchtune_neuron.data.shapes.tools import read_tools
 from torchtune_neuron.tokenizers.template import Message
 
@@ -16,10 +16,10 @@ from torchtune_neuron.tokenizers.template import Message
 class Chat:
     messages: list[Message]
     tools: list[Any] | None = None
-    context: int = 0  # this many messages are the prompt, whatever their roles
+    context: int = 0  # the number of leading messages that are never trained, whatever their roles
     variables: dict[str, Any] | None = None  # for the chat template
     label: Label | None = None
-    lost_its_system_prompt: bool = False  # to `dataset.system_prompt`
+    lost_its_system_prompt: bool = False  # whether `dataset.system_prompt` replaced a different one
 
 
 class Pair(NamedTuple):
@@ -35,19 +35,25 @@ class Pretokenized(NamedTuple):
 Example = Chat | Pair | Pretokenized | str
 
 
+def chats_of(example: Example) -> list[Chat]:
+    if isinstance(example, Pair):
+        return list(example)
+    return [example] if isinstance(example, Chat) else []
+
+
 class Cells(dict[str, Any]):
-    """A row's cells by their roles, and the keys to ignore in the messages that they hold."""
+    """A row's cells by role ("prompt", "system", ...), with the keys to ignore in any messages that they contain."""
 
     def __init__(self, cells: dict[str, Any], ignored: frozenset[str]) -> None:
         super().__init__(cells)
         self.ignored = ignored
-        self.unread: set[str] = set()  # the roles that gave way to what the row's messages hold
+        self.unread: set[str] = set()  # roles that were not read, because the row's messages take precedence
 
     def messages(self, value: Any, column: str) -> list[Message]:
         return read_messages(value, column, self.ignored)
 
-    def said(self, role: str, value: Any) -> list[Message]:
-        """Reads a cell as one message of `role`, or as the messages that it holds."""
+    def as_messages(self, role: str, value: Any) -> list[Message]:
+        """Reads a cell as one message of `role`, or as the list of messages that it contains."""
         return self.messages(value, role) if holds_messages(value) else [{"role": role, "content": as_text(value)}]
 
 
@@ -57,9 +63,9 @@ def _with_history(cells: Cells, messages: list[Message]) -> list[Message]:
     if holds_messages(history):
         earlier = cells.messages(history, "history")
     elif isinstance(history, list) and all(isinstance(turn, list) and len(turn) == 2 for turn in history):
-        earlier = [
-            each for asked, answer in history for each in cells.said("user", asked) + cells.said("assistant", answer)
-        ]
+        earlier = []
+        for question, answer in history:
+            earlier += cells.as_messages("user", question) + cells.as_messages("assistant", answer)
     else:
         raise BadRow("'history' must be a list of [question, answer] pairs, or of messages")
     start = 1 if messages and messages[0]["role"] == "system" else 0
@@ -67,7 +73,7 @@ def _with_history(cells: Cells, messages: list[Message]) -> list[Message]:
 
 
 def _prompt(cells: Cells, given: Any) -> list[Message]:
-    prompt = cells.said("user", given)
+    prompt = cells.as_messages("user", given)
     if prompt and (context := as_text(cells.get("context", ""))).strip():
         prompt[-1]["content"] += "\n\n" + context
     return prompt
@@ -79,15 +85,42 @@ def read_conversation(cells: Cells) -> Chat:
 
 
 def read_exchange(cells: Cells) -> Chat:
-    prompt, answer = _prompt(cells, cells["prompt"]), cells.said("assistant", cells["completion"])
+    return _exchange(cells, _prompt(cells, cells["prompt"]), cells.as_messages("assistant", cells["completion"]))
+
+
+def _exchange(cells: Cells, prompt: list[Message], answer: list[Message]) -> Chat:
     if answer and (reasoning := cells.get("reasoning")) and as_reasoning_switch(reasoning) is None:
         answer[0] = with_reasoning(answer[0], as_text(reasoning))
-    asked = _with_history(cells, prompt)
-    return Chat(asked + answer, context=len(prompt) if len(asked) == len(prompt) else 0)
+    earlier = _with_history(cells, prompt)
+    return Chat(earlier + answer, context=len(prompt) if len(earlier) == len(prompt) else 0)
+
+
+def read_formatted(cells: Cells) -> Example:
+    """Reads a row whose prompt and answers `dataset.format` has built. They stay text, even if they look like JSON."""
+    if "text" in cells:
+        return cells["text"]
+    prompt: list[Message] = [{"role": "user", "content": cells["prompt"]}]
+    if "completion" in cells:
+        return _exchange(cells, prompt, [{"role": "assistant", "content": cells["completion"]}])
+    cells.unread.add("reasoning")
+    prompt = _with_history(cells, prompt)
+    if not cells.keys() >= {"chosen", "rejected"}:
+        return Chat(prompt, context=len(prompt))
+    answers = ({"role": "assistant", "content": cells[side]} for side in ("chosen", "rejected"))
+    return Pair(*(Chat([*prompt, answer], context=len(prompt)) for answer in answers))
+
+
+def add_reasoning(chat: Chat, cells: Cells) -> None:
+    """Attaches the row's reasoning column to the chat's last message, if that is an answer without reasoning."""
+    if not chat.messages or is_blank(reasoning := cells.get("reasoning")) or as_reasoning_switch(reasoning) is not None:
+        return
+    if (last := chat.messages[-1])["role"] == "assistant" and not split_reasoning(last)[0]:
+        chat.messages[-1] = with_reasoning(last, as_text(reasoning))
+        cells.unread.discard("reasoning")
 
 
 def read_question(cells: Cells) -> Chat:
-    """A prompt without an answer. All its messages are context, so a last one of the assistant's starts the answer."""
+    """Reads a prompt that has no answer. If it ends with an assistant message, that is the start of the answer."""
     messages = _with_history(cells, _prompt(cells, cells["prompt"]))
     return Chat(messages, context=len(messages))
 
@@ -97,7 +130,7 @@ def read_text(cells: Cells) -> str:
 
 
 def alpaca_prompt(instruction: str, context: str) -> str:
-    """The prompt format of Stanford Alpaca (Taori et al. 2023), which must be kept to the letter."""
+    """Returns the prompt in Stanford Alpaca's format (Taori et al. 2023), whose wording must not change."""
     paired = ", paired with an input that provides further context" if context else ""
     opening = f"Below is an instruction that describes a task{paired}."
     sections = {"Instruction": instruction, **({"Input": context} if context else {}), "Response": ""}
@@ -108,7 +141,7 @@ def alpaca_prompt(instruction: str, context: str) -> str:
 def read_pair(cells: Cells) -> Pair:
     cells.unread.add("reasoning")
     chosen, rejected = (
-        _transcript(cells[side]) or cells.said("assistant", cells[side]) for side in ("chosen", "rejected")
+        _transcript(cells[side]) or cells.as_messages("assistant", cells[side]) for side in ("chosen", "rejected")
     )
     given = cells.get("prompt")
     tools = None
@@ -120,8 +153,8 @@ def read_pair(cells: Cells) -> Pair:
             raise BadRow("the answers have no prompt. Add a 'prompt' column, or map one with columns.prompt")
         prompt = _transcript(given) or _prompt(cells, given)
         chosen, rejected = prompt + chosen, prompt + rejected
-    elif isinstance(given, list) and (prompt := cells.said("user", given)) != chosen[: len(prompt)]:
-        raise BadRow("'chosen' starts with a prompt of its own that differs from 'prompt'")
+    elif isinstance(given, list) and (prompt := cells.as_messages("user", given)) != chosen[: len(prompt)]:
+        raise BadRow("'chosen' starts with its own prompt, which differs from the 'prompt' column")
     else:
         cells.unread |= {"context"} if isinstance(given, list) else {"prompt", "context"}
     chosen, rejected = _with_history(cells, chosen), _with_history(cells, rejected)
@@ -134,7 +167,7 @@ def read_pair(cells: Cells) -> Pair:
 
 
 def _transcript(value: Any) -> list[Message] | None:
-    """Splits a dialogue that is one string, as in Anthropic's HH-RLHF. None for anything else."""
+    """Splits a dialogue that is stored as one string, as in Anthropic's HH-RLHF. Returns None for anything else."""
     if not (isinstance(value, str) and value.startswith("\n\nHuman:")):
         return None
     parts = re.split(r"\n\n(Human|Assistant): ?", value.removesuffix("\n\nAssistant:"))[1:]
@@ -149,7 +182,7 @@ def read_token_ids(cells: Cells) -> Pretokenized:
             raise BadRow(f"'{name}' must be a list of whole numbers, one for each of input_ids")
     labels = lists.get("labels", ids)
     if any(label not in (-100, token) for label, token in zip(labels, ids, strict=True)):
-        raise BadRow("each of 'labels' must be -100 or the id at the same place; do not shift them")
+        raise BadRow("each of 'labels' must be -100 or the input id at the same position; do not shift them")
     ones = [1] * len(ids)
     columns = zip(ids, labels, lists.get("trained", ones), lists.get("attention_mask", ones), strict=True)
     kept = [(token, label != -100 and bool(trained)) for token, label, trained, real in columns if real]
@@ -166,7 +199,7 @@ def read_system_prompt(cells: Cells) -> str:
 
 
 def read_variables(cells: Cells) -> dict[str, Any] | None:
-    """What the row tells the chat template."""
+    """Returns the variables that the row passes to the chat template."""
     given = as_structure(cells.get("chat_template_kwargs") or {}, "chat_template_kwargs")
     if not isinstance(given, dict):
         raise BadRow("'chat_template_kwargs' must be an object, such as {\"enable_thinking\": false}")
@@ -179,10 +212,10 @@ def read_variables(cells: Cells) -> dict[str, Any] | None:
 
 
 def _documents(value: Any) -> list[dict[str, Any]]:
-    """A row's documents as templates take them: objects, in which plain text stands under `text`."""
+    """Returns a row's documents as the objects that templates expect. A plain string goes under the key `text`."""
     if isinstance(value, str) and re.match(r"""\s*(\[\s*\{?|\{)\s*["']""", value):
         value = as_structure(value, "documents")
     documents = value if isinstance(value, list) else [value]
-    if not all(isinstance(each, str | dict) for each in documents):
+    if not all(isinstance(document, str | dict) for document in documents):
         raise BadRow(f"'documents' must be a list of texts or of objects, not {shown(value)}")
-    return [{"text": each} if isinstance(each, str) else each for each in documents]
+    return [{"text": document} if isinstance(document, str) else document for document in documents]

@@ -1,7 +1,7 @@
-"""Messages in any of their spellings become the one form that chat templates read.
+"""Converts messages from any tool's format into the one that chat templates read.
 
-That form has `role` and `content`, which is text, and may have `tool_calls`, `reasoning_content` and `weight`, with
-the keys that gave the weight as `weight_keys`. Other keys are passed on.
+A converted message has a `role` and a text `content`. It may have `tool_calls`, `reasoning_content` and `weight`;
+`weight_keys` then lists the original keys that the weight came from. Other keys are passed through.
 """
 
 import re
@@ -31,11 +31,11 @@ _OPENS_AS_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|from|content)["']\s*:
 _OPENS_AS_OBJECTS = re.compile(r"""\s*\[?\s*\{\s*["']""")
 _NAMES_A_ROLE = re.compile(rf"""["'](role|from)["']\s*:\s*["']({"|".join(spellings.ROLES)})["']""", re.IGNORECASE)
 _NAMES_CONTENT = re.compile(r"""["'](content|value|parts|tool_calls)["']\s*:""", re.IGNORECASE)
-_MARKS = {*spellings.WEIGHT_KEYS, *spellings.UNTRAINED_KEYS}
+_LOSS_KEYS = {*spellings.WEIGHT_KEYS, *spellings.UNTRAINED_KEYS}
 
 
 def holds_messages(value: Any) -> bool:
-    """Whether a cell holds messages of its own, and not just text."""
+    """Whether a cell contains chat messages rather than plain text."""
     if isinstance(value, str):
         return bool(
             _OPENS_AS_MESSAGES.match(value)
@@ -80,19 +80,19 @@ def without_reasoning(message: Message) -> Message:
 
 
 def split_reasoning(message: Message) -> tuple[str, str]:
-    """An answer's reasoning, from its own key or from the start of its content, and the rest of the content."""
+    """Returns an answer's reasoning (from the start of its content, or its own key) and the rest of the content."""
     content = message["content"]
-    marks = spellings.THOUGHT_MARKS if message["role"] == "assistant" else ()
-    for opening, closing in marks:
-        thought, closed, rest = content.partition(closing.strip())
-        # Data for a prompt that opens the thought has only the </think>.
-        if closed and (thought.lstrip().startswith(opening) or (opening == "<think>" and opening not in thought)):
-            return thought.lstrip().removeprefix(opening).strip("\n"), rest.lstrip("\n")
+    if message["role"] == "assistant":
+        for opening, closing in spellings.THOUGHT_MARKS:
+            block, closed, rest = content.partition(closing.strip())
+            # Data that was written for a template whose prompt ends in <think> has only the </think>.
+            if closed and (block.lstrip().startswith(opening) or (opening == "<think>" and opening not in block)):
+                return block.lstrip().removeprefix(opening).strip("\n"), rest.lstrip("\n")
     return message.get("reasoning_content", "").strip("\n"), content
 
 
 def _without(given: Any, ignored: frozenset[str]) -> Any:
-    """A message without those keys. Its role and its content stay, since a column may have the same name."""
+    """Removes the `ignored` keys from a message. Role and content stay, since an ignored column may share a name."""
     if not isinstance(given, dict):
         return given
     dropped = ignored - {*spellings.ROLE_KEYS, *spellings.CONTENT_KEYS}
@@ -100,7 +100,7 @@ def _without(given: Any, ignored: frozenset[str]) -> Any:
 
 
 def _read_message(given: Any) -> list[Message]:
-    """Reads one message. It becomes several where its blocks hold the results of calls."""
+    """Reads one message. It becomes several messages if it contains tool results."""
     if not isinstance(given, dict):
         raise BadRow(f"expected an object with role and content, not {shown(given)}")
     fields = fields_of(given)
@@ -127,10 +127,10 @@ def _read_message(given: Any) -> list[Message]:
     calls = next(filter(None, [fields.pop(key, None) for key in spellings.CALLS_KEYS]), None)
     if alias in spellings.CALLING_ROLES and not calls:
         calls, content, fields = (content, "", fields) if content else (fields, "", {})
-    thoughts = [fields.pop(key, None) for key in spellings.REASONING_KEYS]
-    reasoning = next((as_text(each) for each in thoughts if each and as_reasoning_switch(each) is None), "")
-    says_more = calls or reasoning or responses or "function_calls" in fields
-    if content is None and not says_more and "content" not in map(str.lower, given):
+    candidates = [fields.pop(key, None) for key in spellings.REASONING_KEYS]
+    reasoning = next((as_text(item) for item in candidates if item and as_reasoning_switch(item) is None), "")
+    has_other_content = calls or reasoning or responses or "function_calls" in fields
+    if content is None and not has_other_content and "content" not in map(str.lower, given):
         raise BadRow(f"it has no 'content'; its keys are {list(given)}")
     if role == "tool" and "call_id" in fields:
         fields["tool_call_id"] = fields.pop("call_id")
@@ -138,7 +138,7 @@ def _read_message(given: Any) -> list[Message]:
     blocks = _read_blocks(content, role)
     calls = (read_calls(calls) if calls else []) + blocks["call"]
     if calls and role != "assistant":
-        raise BadRow(f"only the assistant can call a tool, and its role is {role}")
+        raise BadRow(f"only the assistant can call a tool, but this message's role is {role}")
     text = blocks["text"][0] if len(blocks["text"]) == 1 else "".join(blocks["text"])  # joining loses an ObjectResult
     message = {"role": role, "content": text, **fields, **({"tool_calls": calls} if calls else {})}
     message = with_reasoning(message | weight, reasoning or "".join(blocks["reasoning"]))
@@ -150,7 +150,7 @@ def _read_message(given: Any) -> list[Message]:
     if not blocks["result"]:
         return [message]
     if role == "assistant":
-        raise BadRow("it is the assistant's, but holds a tool's result. Give that a message of its own")
+        raise BadRow("an assistant message contains a tool's result. Put the result in a message of its own")
     return [*blocks["result"], message] if text else blocks["result"]
 
 
@@ -159,24 +159,25 @@ def _take(fields: dict[str, Any], keys: tuple[str, ...]) -> Any:
 
 
 def _take_weight(fields: dict[str, Any]) -> dict[str, Any]:
-    """Removes a message's marks on its loss, and returns their product as its weight."""
-    marks, weight = [key for key in fields if key in _MARKS], 1.0
+    """Removes the keys that weight or mask a message's loss, and returns their combined `weight`."""
+    marks, weight = [key for key in fields if key in _LOSS_KEYS], 1.0
     for key in marks:
         value = fields.pop(key)
         truth = as_truth(value)
         if key in spellings.UNTRAINED_KEYS:
-            if truth is None:  # to some tools a mask of 1 hides a turn, and to others it trains it
+            if truth is None:  # a mask of 1 hides the turn in some trainers, and trains it in others
                 raise BadRow(f"'{key}' must be true, to leave the turn untrained, or false, not {shown(value)}")
-            weight *= not truth
+            if truth:
+                weight = 0.0
         elif truth is None and not (isinstance(value, int | float) and 0 <= value < 1e6):
             raise BadRow(f"{key} must be a number of at least 0, or true or false, not {shown(value)}")
         else:
-            weight *= value if truth is None else truth
+            weight *= value if truth is None else float(truth)
     return {"weight": weight, "weight_keys": marks} if marks else {}
 
 
 def _read_blocks(content: Any, role: str) -> dict[str, list[Any]]:
-    """A message's content, by the kind of block."""
+    """Groups a message's content blocks by kind."""
     blocks: dict[str, list[Any]] = {"text": [], "reasoning": [], "call": [], "result": []}
     first = content[0] if isinstance(content, list) and content else None
     if role == "tool" and not (isinstance(first, dict) and block_kind(fields_of(first)) == "result"):
@@ -187,7 +188,7 @@ def _read_blocks(content: Any, role: str) -> dict[str, list[Any]]:
         fields = fields_of(block) if isinstance(block, dict) else {}
         kind = block_kind(fields) or "text"
         if _take_weight(dict(fields)).get("weight", 1) != 1 or first_of(fields, spellings.PARTLY_TRAINED_KEYS):
-            raise BadRow("one part of its content has a mark on its loss. Only a whole turn can have one")
+            raise BadRow("one content block has its own loss weight or mask. Only a whole message can have one")
         if kind in ("text", "reasoning"):
             if (text := block if isinstance(block, str) else text_of_block(block, kind)) is None:
                 raise not_text(block)
@@ -199,13 +200,13 @@ def _read_blocks(content: Any, role: str) -> dict[str, list[Any]]:
 
 
 def _as_one_turn(first: Message, second: Message) -> list[Message]:
-    """Merges a call into the assistant's message before it. Apart, they would teach the model to stop between them."""
+    """Merges a tool call into the assistant message before it, so the model does not learn to stop between them."""
     if first.get("weight", 1) != second.get("weight", 1):
         if "tool_calls" in first:
-            raise BadRow("it and the call before it form one turn, but have different marks on their loss")
+            raise BadRow("this tool call and the previous one form one turn, but have different loss weights")
         return [first, second]
     content, reasoning = (
-        "\n\n".join(each[key] for each in (first, second) if each.get(key)) for key in ("content", "reasoning_content")
+        "\n\n".join(part[key] for part in (first, second) if part.get(key)) for key in ("content", "reasoning_content")
     )
     calls = first.get("tool_calls", []) + second["tool_calls"]
     return [with_reasoning(second | first | {"content": content, "tool_calls": calls}, reasoning)]

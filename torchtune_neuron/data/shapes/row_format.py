@@ -17,13 +17,13 @@ from torchtune_neuron.data.shapes.cells import as_json, as_text, is_missing
 from torchtune_neuron.utils.errors import UserError, suggest
 
 _PIECE = re.compile(r"(\{\{|\}\})|\{([^{}]+)\}|([{}])")
-_ANSWERS = ("completion", "chosen", "rejected", "label")
+_ANSWERS = ("completion", "chosen", "rejected", "label", "reasoning")
 _REQUIRED = ({"prompt", "completion"}, {"prompt", "chosen", "rejected"}, {"prompt"}, {"text"})
 _JSON_STRING = re.compile(r'"(?:[^"\\]|\\.)*"')
 
 
-class _Slot(NamedTuple):
-    """Where a cell goes."""
+class _Placeholder(NamedTuple):
+    """A `{Column}` in a template."""
 
     column: str
     within: Literal["text", "a JSON string", "JSON"]
@@ -37,26 +37,41 @@ class RowFormat:
             if role not in (roles := ("prompt", "system", "text", *_ANSWERS)):
                 raise UserError(f"Unknown key '{key}.{role}'. {suggest(role, roles)}")
             if any(piece[3] for piece in _PIECE.finditer(template)):
-                raise UserError(f"{key}.{role} has a lone brace. Write a column as {{Name}}, and a plain brace twice.")
-        given = templates.keys() - ({"system", "label"} if "prompt" in templates else set())
+                raise UserError(
+                    f"{key}.{role} has a lone brace. Write a column as {{Name}}, and double a literal brace."
+                )
+        given = templates.keys() - ({"system", "label", "reasoning"} if "prompt" in templates else set())
         if given not in _REQUIRED or (given == {"prompt"} and not only_prompts):
             raise UserError(f"{key} needs prompt and completion; or prompt, chosen and rejected; or text alone.")
-        self._columns = {role: [x[2] for x in _PIECE.finditer(text) if x[2]] for role, text in templates.items()}
-        if constant := [role for role in ("prompt", "text", "completion") if self._columns.get(role) == []]:
+        if "reasoning" in templates and "completion" not in templates:
+            raise UserError(f"{key}.reasoning is the reasoning before a completion, so it needs {key}.completion.")
+        self._columns = {
+            role: [piece[2] for piece in _PIECE.finditer(text) if piece[2]] for role, text in templates.items()
+        }
+        if constant := [
+            role for role in ("prompt", "text", "completion", "reasoning") if self._columns.get(role) == []
+        ]:
             name = templates[constant[0]][:40]
             raise UserError(f"{key}.{constant[0]} names no column. Put a column's name in braces: '{{{name}}}'.")
         self._pieces = {role: _pieces(text) for role, text in templates.items()}
-        self._used = {_spelled(name) for names in self._columns.values() for name in names}
+        self._used = {_normalised(name) for names in self._columns.values() for name in names}
 
     def uses(self, name: str) -> bool:
-        return _spelled(name) in self._used
+        return _normalised(name) in self._used
+
+    def columns_by_role(self, names: tuple[str, ...]) -> dict[str, list[str]]:
+        """Returns, for each role of the format, which of a row's column `names` its template uses."""
+        return {
+            role: [name for name in names if _normalised(name) in map(_normalised, used)]
+            for role, used in self._columns.items()
+        }
 
     def is_header(self, names: list[str]) -> bool:
-        return self._lacking({_spelled(name) for name in names}) is None
+        return self._lacking({_normalised(name) for name in names}) is None
 
     def apply(self, values: dict[str, Any]) -> dict[str, str]:
-        """The text of each role. A cell is put in once, and nothing in it is expanded."""
-        cells = {_spelled(name): value for name, value in values.items()}
+        """Returns the text of each role. Braces inside a cell are not expanded."""
+        cells = {_normalised(name): value for name, value in values.items()}
         if lacking := self._lacking(set(cells)):
             require_utf8(" ".join(values))
             role, name = lacking
@@ -64,31 +79,32 @@ class RowFormat:
 
         texts, room = {}, MAX_ROW_CHARACTERS
         for role, names in self._columns.items():
-            if not all(_spelled(name) in cells for name in names):
+            if not all(_normalised(name) in cells for name in names):
                 continue
-            used = {name: require_value(name, cells[_spelled(name)]) for name in names}
-            # Its fixed words alone must not pass for an answer.
-            is_empty = role != "system" and names and not any(_written(each, "text").strip() for each in used.values())
+            used = {name: require_value(name, cells[_normalised(name)]) for name in names}
+            if role != "system" and names and not any(_cell_text(cell, "text").strip() for cell in used.values()):
+                texts[role] = ""  # the template's fixed words alone must not be taken for an answer
+                continue
             written = []
-            for piece in [] if is_empty else self._pieces[role]:
-                written.append(piece if isinstance(piece, str) else _written(used[piece.column], piece.within))
+            for piece in self._pieces[role]:
+                written.append(piece if isinstance(piece, str) else _cell_text(used[piece.column], piece.within))
                 if (room := room - len(written[-1])) < 0:
                     raise BadRow(f"with {self._key}, {TOO_LARGE}")
             texts[role] = "".join(written)
         return texts
 
-    def describe(self, names: list[str]) -> str:
-        used = ", ".join(name for name in names if _spelled(name) in self._used)
-        ignored = ", ".join(name for name in names if _spelled(name) not in self._used)
-        return f"{self._key} (columns: {used}{ignored and '; ignored: ' + ignored})"
-
     def _lacking(self, present: set[str]) -> tuple[str, str] | None:
-        needed = (each for each in self._columns.items() if not (self._only_prompts and each[0] in _ANSWERS))
-        return next(((role, name) for role, names in needed for name in names if _spelled(name) not in present), None)
+        """Returns the first role and column that the format needs and the row lacks."""
+        needed = [
+            (role, names) for role, names in self._columns.items() if not (self._only_prompts and role in _ANSWERS)
+        ]
+        return next(
+            ((role, name) for role, names in needed for name in names if _normalised(name) not in present), None
+        )
 
 
-def _pieces(template: str) -> list[str | _Slot]:
-    """A template's fixed text and its slots, each of which knows whether it stands in JSON."""
+def _pieces(template: str) -> list[str | _Placeholder]:
+    """Splits a template into fixed text and placeholders, and records for each placeholder whether it is in JSON."""
     fixed, columns, end = [""], [], 0
     for found in _PIECE.finditer(template):
         fixed[-1] += template[end : found.start()] + (found[1] or "")[:1]
@@ -97,20 +113,20 @@ def _pieces(template: str) -> list[str | _Slot]:
             columns.append(found[2])
             fixed.append("")
     fixed[-1] += template[end:]
-    example = "1".join(fixed)  # JSON takes a digit inside a string, and outside
+    example = "1".join(fixed)  # a digit is valid JSON both inside and outside a string
     spans = _json_spans(example)
     strings = [found.span() for span in spans for found in _JSON_STRING.finditer(example, *span)]
-    pieces: list[str | _Slot] = [fixed[0]]
+    pieces: list[str | _Placeholder] = [fixed[0]]
     at = len(fixed[0])
     for column, text in zip(columns, fixed[1:], strict=True):
-        in_json, in_string = (any(start <= at < stop for start, stop in each) for each in (spans, strings))
-        pieces += [_Slot(column, "a JSON string" if in_string else "JSON" if in_json else "text"), text]
+        in_json, in_string = (any(start <= at < stop for start, stop in ranges) for ranges in (spans, strings))
+        pieces += [_Placeholder(column, "a JSON string" if in_string else "JSON" if in_json else "text"), text]
         at += 1 + len(text)
     return pieces
 
 
 def _json_spans(text: str) -> list[tuple[int, int]]:
-    """Where a text holds JSON with a string in it. `[1]` is more likely prose."""
+    """Returns the ranges of a text that are JSON and contain a string. `[1]` alone is more likely prose."""
     spans, end = [], 0
     for start in (found.start() for found in re.finditer(r"[\[{]", text)):
         if start >= end:
@@ -121,7 +137,7 @@ def _json_spans(text: str) -> list[tuple[int, int]]:
     return spans
 
 
-def _written(value: Any, within: str) -> str:
+def _cell_text(value: Any, within: str) -> str:
     if within == "JSON":
         return _as_json_value(value)
     text = "" if is_missing(value) else as_text(value)
@@ -129,7 +145,7 @@ def _written(value: Any, within: str) -> str:
 
 
 def _as_json_value(value: Any) -> str:
-    """A cell that holds JSON, as a table's `7` or `["a"]` does, stays as it is. Other text becomes a string."""
+    """Returns a cell as JSON. Text that is already JSON, such as `7` or `["a"]`, is kept; other text is quoted."""
     if is_missing(value) or (isinstance(value, str) and not value.strip()):
         return "null"
     if not isinstance(value, str):
@@ -143,5 +159,5 @@ def _as_json_value(value: Any) -> str:
     return value
 
 
-def _spelled(name: str) -> str:
+def _normalised(name: str) -> str:
     return " ".join(name.lower().split())

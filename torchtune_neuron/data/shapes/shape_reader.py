@@ -1,24 +1,36 @@
-"""Reads rows of any shape by a dataset's options, as chats, pairs of chats, text or token ids."""
+"""Reads a row of any shape into a chat, a pair of chats, text or token ids, applying the dataset's options."""
 
 from functools import lru_cache
 from typing import Any
 
 from torchtune_neuron.config.row_kinds import ROW_KINDS, RowKind
 from torchtune_neuron.config.schema import DatasetSection
+from torchtune_neuron.data.readers.error_cells import NAN_CELL
 from torchtune_neuron.data.readers.rows import BadRow, require_utf8, require_value
-from torchtune_neuron.data.shapes.cells import as_text, is_blank, is_missing
-from torchtune_neuron.data.shapes.column_names import ignoring, plain_name
+from torchtune_neuron.data.shapes.cells import as_number, as_text, is_blank, is_missing
+from torchtune_neuron.data.shapes.column_names import ignore_override, plain_name
 from torchtune_neuron.data.shapes.examples import (
     Cells,
     Chat,
     Example,
     Pair,
+    add_reasoning,
     alpaca_prompt,
+    chats_of,
     read_system_prompt,
     read_variables,
 )
-from torchtune_neuron.data.shapes.layouts import ANSWER_NAMES, ANSWER_ROLES, KNOWN_NAMES, TEXT, ColumnMap, Layouts
-from torchtune_neuron.data.shapes.marks import Label, LeftOut, Refused, as_number, read_weight
+from torchtune_neuron.data.shapes.labels import Label
+from torchtune_neuron.data.shapes.layouts import (
+    ANSWER_NAMES,
+    ANSWER_ROLES,
+    KNOWN_NAMES,
+    ROLES_BESIDE_FORMAT,
+    TEXT,
+    ColumnMap,
+    Layouts,
+)
+from torchtune_neuron.data.shapes.marks import LeftOut, Refused, read_weight
 from torchtune_neuron.data.shapes.row_format import RowFormat
 from torchtune_neuron.data.shapes.suggestions import suggest_mapping
 from torchtune_neuron.data.shapes.tools import read_tools
@@ -32,15 +44,19 @@ class ShapeReader:
     def __init__(
         self, section: DatasetSection, *, kind: RowKind = ROW_KINDS["chats or pairs"], key: str = "dataset"
     ) -> None:
-        """`kind` says what is made of the rows, and `key` is the section's place in the config."""
+        """`kind` is the kind of rows that the training method needs, and `key` is the section's key in the config."""
         self._section, self.kind, self._key = section, kind, key
         self._layouts = layouts = Layouts(section.columns, kind)
-        self.ignored = layouts.ignored  # the names of columns, and of messages' keys, that are ignored on purpose
+        self.ignored = layouts.ignored  # the column names and message keys that the user has chosen to ignore
         self.layout_of = lru_cache(maxsize=256)(layouts.find)
         self._format = None
         if section.format:
-            if layouts.wanted.keys() - {"weight", "label"} or section.prompt_style != "plain":
-                raise UserError(f"{key}.format says all that a row is made of. Remove {key}.columns and .prompt_style.")
+            beside = ROLES_BESIDE_FORMAT - section.format.keys()
+            conflicts = [f"{key}.columns.{role}" for role in layouts.wanted if role not in beside]
+            if section.prompt_style != "plain":
+                conflicts.append(f"{key}.prompt_style")
+            if conflicts:
+                raise UserError(f"{key}.format already says how to build each row. Remove {' and '.join(conflicts)}.")
             self._format = RowFormat(section.format, f"{key}.format", only_prompts=kind.only_prompts)
         self._formatted_layout_of = lru_cache(maxsize=256)(self._formatted_layout)
         for role, name in layouts.wanted.items():
@@ -48,34 +64,41 @@ class ShapeReader:
                 remedy = f"Write it as {name}: {role}." if name in KNOWN_NAMES else suggest(role, KNOWN_NAMES)
                 raise UserError(f"Unknown key '{key}.columns.{role}'. {remedy}")
         needless = ANSWER_ROLES if kind.only_prompts else frozenset()
-        if kind.for_rewards:  # which read the answer
+        if kind.for_rewards:  # the rewards read the answer
             needless -= set(ANSWER_NAMES)
-        self._unmet = {role: name for role, name in layouts.wanted.items() if role not in needless}  # by any row so far
+        # The mapped columns that no row has had so far.
+        self._unmet = {role: name for role, name in layouts.wanted.items() if role not in needless}
         self._seen: list[str] = []
 
-    def ignoring(self, name: str) -> str:
-        """The override that ignores a column, or a key of the messages, on purpose."""
-        return ignoring(self._key, name)
+    def ignore_override(self, name: str) -> str:
+        """Returns the override that ignores a column, or a key of the messages."""
+        return ignore_override(self._key, name)
 
     def is_header(self, names: list[str]) -> bool:
         return self._format.is_header(names) if self._format else self.layout_of(tuple(names)) is not None
 
     def read(self, values: Any) -> tuple[Example, ColumnMap]:
-        """Raises `BadRow` for a fault of the row, `Refused` for one of a column, and `LeftOut` for a weight of 0."""
+        """Returns the row's example and the layout of its columns.
+
+        Raises `BadRow` for a problem with this row, `Refused` for a problem with a whole column, and `LeftOut` for a
+        weight of 0.
+        """
         if isinstance(values, BadRow):
             raise values
         if isinstance(values, list) and values and isinstance(values[0], dict):
             values = {"messages": values}
         if not isinstance(values, dict):
             raise BadRow(f"a row must be an object with named columns, not {repr(values)[:80]}")
+        texts: dict[str, str] = {}
         if self._format:
             texts = self._format.apply(values)
-            layout = self._formatted_layout_of(tuple(values), tuple(texts))
+            present = (name for name, value in values.items() if not is_missing(value) or self._format.uses(name))
+            layout = self._formatted_layout_of(tuple(present), _prose_columns(values))
         else:
             values, layout = self._recognise(values)
         if self._unmet:
             self._note_met(values, layout)
-        cells = Cells({role: require_value(name, values[name]) for role, name in layout.columns.items()}, self.ignored)
+        cells = self._cells(values, layout)
         weight = self._weight(cells.pop("weight", None), layout)
         if self._format:
             cells.update(texts)
@@ -83,13 +106,15 @@ class ShapeReader:
             if not isinstance(cells.get("prompt"), str):
                 raise BadRow(f"prompt_style=alpaca needs an instruction as text, but this is {layout.description}")
             cells["prompt"] = alpaca_prompt(cells["prompt"], as_text(cells.pop("context", "")))
-        example = _formatted(cells) if self._format else layout.shape.read(cells)
-        chats = list(example) if isinstance(example, Pair) else [example] if isinstance(example, Chat) else []
+        example = layout.shape.read(cells)
+        if isinstance(example, Chat) and "reasoning" in cells.unread and "reasoning" in self._layouts.wanted:
+            add_reasoning(example, cells)
+        chats = chats_of(example)
         for chat in chats:
             chat.tools = chat.tools or read_tools(cells.get("tools"))
             chat.variables, chat.label = read_variables(cells), self._label(cells.get("label"), layout, chat)
             if not _has_system_prompt(chat):
-                _add_system_prompt(chat, cells.get("system", "") if self._format else read_system_prompt(cells))
+                _add_system_prompt(chat, texts["system"] if "system" in texts else read_system_prompt(cells))
             elif self._section.system_prompt is None:
                 cells.unread.add("system")
         self._require_harmless(values, layout, example, cells.unread)
@@ -100,13 +125,13 @@ class ShapeReader:
         return example, layout
 
     def cell(self, values: Any, layout: ColumnMap, role: str) -> Any:
-        """What a row that was read gives for a role such as "prompt", or None."""
+        """Returns the value of a role such as "prompt" in a row that `read` has accepted, or None."""
         if self._format and role in (texts := self._format.apply(values)):
             return texts[role]
         return values.get(layout.columns.get(role)) if isinstance(values, dict) else None
 
     def answer_column(self, values: dict[str, Any]) -> str | None:
-        """The column with a row's own answer: the one that is mapped to that, or else one that is named so."""
+        """Returns the name of the column with the row's reference answer. A mapped column takes precedence."""
         if self._format and "completion" in (self._section.format or {}):
             return None
         own = {plain_name(name): name for name in values}
@@ -116,19 +141,28 @@ class ShapeReader:
         return next((own[name] for name in names if name in own and name not in self.ignored), None)
 
     def require_mapped_columns(self) -> None:
-        """Refuses, once all rows are read, a mapped column that none of them had."""
+        """Refuses a mapped column that no row had. Call it after all rows have been read."""
         if self._seen and self._unmet:
             role, name = next(iter(self._unmet.items()))
-            remedy = "Rows of this shape have no use for it." if name in self._seen else suggest(name, self._seen)
+            remedy = "Rows of this shape cannot use it." if name in self._seen else suggest(name, self._seen)
             raise UserError(f"{self._key}.columns.{role} is '{name}', but no row gives that column. {remedy}")
 
+    def _cells(self, values: dict[str, Any], layout: ColumnMap) -> Cells:
+        """Returns the cells that the layout reads. In an optional column of a CSV file, NaN is an empty cell."""
+        cells = {
+            role: require_value(name, values[name])
+            for role, name in layout.columns.items()
+            if role in layout.shape.required or role == "prompt" or not _is_nan_text(values[name])
+        }
+        return Cells(cells, self.ignored)
+
     def _recognise(self, values: dict[str, Any]) -> tuple[dict[str, Any], ColumnMap]:
-        """The row's layout, and its values with an empty cell for NaN if it needs that to have one."""
+        """Returns the row's values and layout. If no shape fits without the NaN cells, they become empty text."""
         present = tuple(name for name, value in values.items() if not is_missing(value))
         layout = self.layout_of(present)
         if layout is None or (layout.shape is TEXT and self._lacks_a_value(values)):
-            if any(is_missing(value) and value is not None for value in values.values()):
-                return self._recognise({name: "" if x and is_missing(x) else x for name, x in values.items()})
+            if any(map(_is_nan, values.values())):
+                return self._recognise({name: "" if _is_nan(value) else value for name, value in values.items()})
             raise BadRow(self._unrecognised(values, present))
         return values, layout
 
@@ -136,10 +170,9 @@ class ShapeReader:
         whole = self.layout_of(tuple(values))
         return whole is not None and whole.shape is not TEXT
 
-    def _formatted_layout(self, names: tuple[str, ...], roles: tuple[str, ...]) -> ColumnMap:
+    def _formatted_layout(self, names: tuple[str, ...], prose: tuple[str, ...]) -> ColumnMap:
         assert self._format
-        unused = tuple(name for name in names if not self._format.uses(name))
-        return self._layouts.beside_format(unused, roles, self._format.describe(list(names)))
+        return self._layouts.beside_format(names, self._format.columns_by_role(names), prose, f"{self._key}.format")
 
     def _note_met(self, values: dict[str, Any], layout: ColumnMap) -> None:
         used = set(layout.columns.values())
@@ -152,16 +185,16 @@ class ShapeReader:
     def _require_harmless(self, values: dict[str, Any], layout: ColumnMap, example: Example, unread: set[str]) -> None:
         if self.kind.only_prompts:
             unread = unread - {"reasoning"}
-        gave_way = {layout.columns[role]: _MEANINGS[role] for role in sorted(unread & layout.columns.keys())}
-        if layout.doubted or gave_way:
-            unused = UnusedColumns(example, values, layout.columns, self._key)
-            for name, meaning in (layout.doubted | gave_way).items():
+        overridden = {layout.columns[role]: _MEANINGS[role] for role in sorted(unread & layout.columns.keys())}
+        if layout.doubted or overridden:
+            unused = UnusedColumns(example, values, layout.columns, self._key, self._layouts.wanted.values())
+            for name, meaning in (layout.doubted | overridden).items():
                 unused.require_harmless(name, meaning)
 
     def _label(self, value: Any, layout: ColumnMap, chat: Chat) -> Label | None:
         if is_blank(value) or not chat.messages:
             return None
-        column = layout.columns.get("label")  # None where `format` gives the label
+        column = layout.columns.get("label")  # None if `format` builds the label
         is_verdict = column is None or "label" in self._layouts.wanted or plain_name(column) == "kto_tag"
         return Label(value, column or "label", self._key, is_verdict)
 
@@ -170,8 +203,8 @@ class ShapeReader:
             return 1
         column = layout.columns["weight"]
         if as_number(value) == 0:
-            raise LeftOut(f"its {column} is 0. To use it anyway, set {self.ignoring(column)}")
-        if self.kind.for_rewards:  # the rewards get it
+            raise LeftOut(f"its {column} is 0. To use it anyway, set {self.ignore_override(column)}")
+        if self.kind.for_rewards:  # the rewards receive the column
             return 1
         is_declared = "weight" in self._layouts.wanted or plain_name(column) != "weight"
         return read_weight(value, column, self._key, is_declared=is_declared)
@@ -181,19 +214,19 @@ class ShapeReader:
             example = example.chosen
         if not isinstance(example, Chat) or self.kind.is_labelled:
             raise Refused(
-                f"'{column}' is {weight:g}, but only a chat's answers in supervised training take a weight other than "
-                f"0 or 1. To ignore the column on purpose, set {self.ignoring(column)}."
+                f"'{column}' is {weight:g}, but a weight other than 0 or 1 works only for chats in supervised "
+                f"training. To ignore the column on purpose, set {self.ignore_override(column)}."
             )
         example.messages = [
-            each | {"weight": weight * each.get("weight", 1)} if each["role"] == "assistant" else each
-            for each in example.messages
+            message | {"weight": weight * message.get("weight", 1)} if message["role"] == "assistant" else message
+            for message in example.messages
         ]
 
     def _replace_system_prompt(self, chat: Chat) -> None:
         if (prompt := self._section.system_prompt) is None:
             return
         own = chat.messages[:1] if _has_system_prompt(chat) else []
-        chat.lost_its_system_prompt = any(each["content"].strip() not in ("", prompt.strip()) for each in own)
+        chat.lost_its_system_prompt = any(message["content"].strip() not in ("", prompt.strip()) for message in own)
         system = [{"role": "system", "content": prompt}] if prompt else []
         chat.messages = system + chat.messages[len(own) :]
         if chat.context:
@@ -203,12 +236,12 @@ class ShapeReader:
         if self.layout_of(tuple(values)):
             return f"{', '.join(repr(name) for name in values if name not in present)} is null"
         require_utf8(" ".join(values))
-        problem, advice = f"its columns {list(values)[:30]} form no known shape", "Say which is which"
+        problem, advice = f"its columns {list(values)[:30]} form no known shape", "Say which column is which"
         if self._section.columns:
             problem += f" with {self._key}.columns={self._section.columns}"
         usable = {name: value for name, value in values.items() if plain_name(name) not in self.ignored}
         if mapping := suggest_mapping(usable, self._key, only_prompts=self.kind.only_prompts):
-            advice += ", for example in place of that" if self._layouts.wanted else ", for example"
+            advice += ", for example by replacing that mapping with" if self._layouts.wanted else ", for example"
             advice += f":\n  {mapping}\n"
         else:
             advice += f", with {self._key}.columns.NAME=COLUMN, or join several columns with {self._key}.format. "
@@ -216,16 +249,23 @@ class ShapeReader:
         return f"{problem}. {advice}The names to map are {names}"
 
 
-def _formatted(texts: dict[str, Any]) -> Example:
-    """The example that the texts of `format` make."""
-    if "text" in texts:
-        return texts["text"]
+def _prose_columns(values: dict[str, Any]) -> tuple[str, ...]:
+    """Returns the columns named like a list of turns or tools that contain prose, such as a patient's history."""
+    return tuple(
+        name
+        for name, value in values.items()
+        if isinstance(value, str)
+        and name.strip().lower() in ("history", "tools", "functions")
+        and not value.lstrip().startswith(("[", "{"))
+    )
 
-    def chat(role: str) -> Chat:
-        turns = {"user": texts["prompt"]} | ({"assistant": texts[role]} if role in texts else {})
-        return Chat([{"role": who, "content": text} for who, text in turns.items()], context=1)
 
-    return Pair(chat("chosen"), chat("rejected")) if {"chosen", "rejected"} <= texts.keys() else chat("completion")
+def _is_nan(value: Any) -> bool:
+    return value is not None and is_missing(value)
+
+
+def _is_nan_text(value: Any) -> bool:
+    return isinstance(value, str) and value == NAN_CELL
 
 
 def _has_system_prompt(chat: Chat) -> bool:

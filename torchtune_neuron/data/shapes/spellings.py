@@ -1,7 +1,7 @@
-"""How other tools spell the parts of a chat. Keys are matched in lower case, and the first that is present counts.
+"""Other tools' names for the parts of a chat. Keys are matched in lower case, and the first one present is used.
 
-It covers OpenAI's two APIs, Anthropic's, Gemini's, Bedrock's, ShareGPT, LangChain, LLaMA-Factory, ms-swift, axolotl and
-torchtune. `messages`, `tools` and `cells` read by these tables, and nothing after them meets a foreign name.
+The tables cover OpenAI's two APIs, Anthropic, Gemini, Bedrock, ShareGPT, LangChain, LLaMA-Factory, ms-swift, axolotl
+and torchtune. The modules `messages`, `tools` and `cells` translate with them, so later code sees only our names.
 """
 
 import re
@@ -24,16 +24,16 @@ CALLING_ROLES = ("function_call", "tool_call")  # their content is the call
 CONTENT_KEYS = ("content", "value", "text", "parts", "output")
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 CALLS_KEYS = ("tool_calls", "function_call", "tool_call", "toolcalls", "functioncall")
-THINKING_SWITCHES = ("enable_thinking", "thinking")  # variables of a template
+THINKING_SWITCHES = ("enable_thinking", "thinking")  # chat template variables
 
-# A message's other keys that mean something. Each must be read by the chat template, or the row is refused.
+# Other message keys that carry meaning. The row is refused unless the chat template reads them.
 TEXT_KEYS = (
     "function_calls", "functions", "tools", "documents", "context", "tool_plan", "thought", "thoughts", "analysis",
     "content_blocks", "response_format",
 )  # fmt: skip
 MEDIA_KEYS = ("image", "images", "image_url", "audio", "audios", "video", "videos", "files", "attachments")
-REASONING_DETAILS_KEYS = ("reasoning_details", "thinking_blocks")  # beside plain reasoning they only restate it
-USUAL_VALUES: dict[str, tuple[Any, ...]] = {  # with which the key changes nothing
+REASONING_DETAILS_KEYS = ("reasoning_details", "thinking_blocks")  # redundant if the message has plain reasoning
+USUAL_VALUES: dict[str, tuple[Any, ...]] = {  # the values with which each key has no effect
     "channel": ("final",),
     "recipient": ("all", "user", "assistant"),
     "eot": (True,),
@@ -44,7 +44,7 @@ USUAL_VALUES: dict[str, tuple[Any, ...]] = {  # with which the key changes nothi
     "train_on_eos": ("turn", "all"),
 }
 
-# Marks on a turn's loss
+# Keys that weight or mask a turn's loss
 WEIGHT_KEYS = (
     "weight", "loss_weight", "loss_scale", "loss_mask", "step_loss_mask", "loss", "compute_loss", "train", "training",
     "trainable", "train_on", "learn",
@@ -55,7 +55,7 @@ TRUTHS = {"true": True, "yes": True, "on": True, "enabled": True, "false": False
 TRUTHS |= {"disabled": False, "none": False}
 EFFORTS = ("minimal", "low", "medium", "high", "xhigh")
 
-# Blocks of content, by their `type`, or without one by the key that holds them
+# Content blocks are identified by their `type` or, if they have none, by their only key
 BLOCK_TYPES = _meanings(
     text="text input_text output_text",
     reasoning="thinking reasoning",
@@ -71,7 +71,7 @@ BLOCK_TEXT_KEYS = ("text", "value", "content", "thinking", "reasoning")
 BLOCK_NOTES = {"cache_control", "citations", "annotations", "thought", "thoughtsignature", "thought_signature"}
 RESULT_KEYS = ("content", "response", "output", "value")
 
-# Calls, and the tools that they call
+# Tool calls and tool schemas
 NAME_KEYS = ("name", "function", "tool_name", "tool")
 ARGUMENTS_KEYS = ("arguments", "parameters", "args", "input", "params", "kwargs", "tool_input")
 CALL_ID_KEYS = ("call_id", "tool_call_id", "tool_use_id", "tooluseid", "id")
@@ -79,10 +79,10 @@ CALL_NOTES = {"type", "index", "status"}
 TOOL_LIST_KEYS = ("function_declarations", "functiondeclarations", "tools", "toolspec")
 SCHEMA_KEYS = ("input_schema", "inputschema", "parametersjsonschema")
 
-# What opens a thought, and what closes it
+# The text that opens and closes a reasoning block
 THOUGHT_MARKS = (("<think>", "\n</think>\n\n"), ("<|channel>thought", "\n<channel|>"), ("[THINK]", "[/THINK]"))
 
-# What opens a turn in text that a chat template has written
+# Matches the start of a turn in text that a chat template has already rendered
 TURN_OPENING = re.compile(
     r"\s*(<s>|<bos>|<\|begin_of_text\|>|<｜begin▁of▁sentence｜>)?\s*"  # noqa: RUF001
     r"(<\|(im_start|start_header_id|system|user|assistant)\|>|<start_of_turn>|\[INST\]|<｜(User|Assistant)｜>)"  # noqa: RUF001

@@ -1,14 +1,13 @@
-"""Suggests a mapping for a row of no known shape, where its columns' names leave little doubt."""
+"""Suggests a column mapping for a row of unknown shape, if the column names leave little doubt."""
 
 import re
 from typing import Any
 
-from torchtune_neuron.data.shapes.cells import is_blank
+from torchtune_neuron.data.shapes.cells import as_number, is_blank
 from torchtune_neuron.data.shapes.column_names import overrides
-from torchtune_neuron.data.shapes.marks import as_number
 from torchtune_neuron.data.shapes.messages import holds_messages
 
-# What the words of a column's name say of it. The first kind that has one of its words counts.
+# The kinds of column, by the words in a column's name. The first kind with a matching word is used.
 _WORDS = {
     "bookkeeping": "id ids idx uid uuid guid key hash index unnamed no nr number date time timestamp created updated "
     "url link source split score scores rating count length tokens email author username model language lang "
@@ -30,9 +29,9 @@ _ONE_OF_SEVERAL = re.compile(r"(?i).*(\d|[\s_][a-d])")
 
 
 def suggest_mapping(values: dict[str, Any], key: str, *, only_prompts: bool = False) -> str | None:
-    """Overrides with which the row can be read, if some are likely right. `key` is its dataset's."""
+    """Returns overrides that make the row readable, or None if none is likely right. `key` is the dataset's key."""
     kinds = {name: _kind(name) for name, value in values.items() if not isinstance(value, bytes)}
-    # This row may lack what the others have, so a telling name counts for more than a cell.
+    # A cell may be empty in this row only, so a column with a recognised name is kept even if its cell is empty.
     kinds = {
         name: kind
         for name, kind in kinds.items()
@@ -59,14 +58,14 @@ def suggest_mapping(values: dict[str, Any], key: str, *, only_prompts: bool = Fa
         return _without_a_named_answer(kinds, values, key, only_prompts)
 
     others = {name: kind for name, kind in kinds.items() if name not in roles.values() and kind != "class"}
-    asking_chats = [name for name in chats if name in others]
-    if (asked := asking_chats[0] if len(asking_chats) == 1 else _asked(others, values)) is None:
+    prompt_chats = [name for name in chats if name in others]
+    if (prompt := prompt_chats[0] if len(prompt_chats) == 1 else _prompt_column(others, values)) is None:
         return None
-    titles = [name for name in named("title") if name != asked]
-    if not titles or asking_chats or re.search(r"[{}\\]", "".join([titles[0], asked, *roles.values()])):
-        return overrides(f"{key}.columns", prompt=asked, **roles)
+    titles = [name for name in named("title") if name != prompt]
+    if not titles or prompt_chats or re.search(r"[{}\\]", "".join([titles[0], prompt, *roles.values()])):
+        return overrides(f"{key}.columns", prompt=prompt, **roles)
     templates = {role: f"{{{name}}}" for role, name in roles.items()}
-    return overrides(f"{key}.format", prompt=f"{{{titles[0]}}}\\n\\n{{{asked}}}", **templates)
+    return overrides(f"{key}.format", prompt=f"{{{titles[0]}}}\\n\\n{{{prompt}}}", **templates)
 
 
 def _kind(name: str) -> str | None:
@@ -80,8 +79,8 @@ def _is_text(value: Any) -> bool:
     return isinstance(value, str) and as_number(value) is None
 
 
-def _asked(kinds: dict[str, str | None], values: dict[str, Any]) -> str | None:
-    """The one column that asks. None if several may, or if another holds prose that the prompt would need."""
+def _prompt_column(kinds: dict[str, str | None], values: dict[str, Any]) -> str | None:
+    """Returns the prompt's column. None if several could be, or if another has prose that the prompt would need."""
     texts = {name: kind for name, kind in kinds.items() if kind is not None or _is_text(values[name])}
     for wanted in (("question", "body"), (None,), ("context",), ("title",)):
         if found := [name for name, kind in texts.items() if kind in wanted]:
@@ -94,8 +93,8 @@ def _asked(kinds: dict[str, str | None], values: dict[str, Any]) -> str | None:
 def _without_a_named_answer(
     kinds: dict[str, str | None], values: dict[str, Any], key: str, only_prompts: bool
 ) -> str | None:
-    if only_prompts and (asked := _asked(kinds, values)):
-        return overrides(f"{key}.columns", prompt=asked)
+    if only_prompts and (prompt := _prompt_column(kinds, values)):
+        return overrides(f"{key}.columns", prompt=prompt)
     names = [name for name, kind in kinds.items() if kind != "context"]
     if not all(_is_text(values[name]) for name in names):
         return None

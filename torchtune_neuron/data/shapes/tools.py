@@ -1,4 +1,4 @@
-"""Tools, calls and their results, in any spelling, become the ones that chat templates read."""
+"""Converts tool schemas, tool calls and tool results from any API's format into the one that chat templates read."""
 
 from typing import Any
 
@@ -15,11 +15,11 @@ _CALL_KEYS = {*spellings.NAME_KEYS, *spellings.ARGUMENTS_KEYS, *spellings.CALL_I
 
 
 def read_tools(value: Any) -> list[Any] | None:
-    """Each function as `{"type": "function", "function": {"name": ..., "parameters": ...}}`."""
+    """Returns each tool as `{"type": "function", "function": {"name": ..., "parameters": ...}}`."""
     given = as_structure(value, "tools") if value else None
     tools: list[Any] = []
-    for each in as_list(given or None):
-        if not isinstance(tool := as_structure(each, "tools"), dict):
+    for entry in as_list(given or None):
+        if not isinstance(tool := as_structure(entry, "tools"), dict):
             raise BadRow("'tools' must be a list of JSON schemas")
         if "name" not in tool and (inner := first_of(fields_of(tool), spellings.TOOL_LIST_KEYS)):
             tools += read_tools(inner) or ()
@@ -31,7 +31,7 @@ def read_tools(value: Any) -> list[Any] | None:
 def _wrapped(tool: dict[str, Any]) -> dict[str, Any]:
     if "function" in tool:
         return tool if "type" in tool else {"type": "function", **tool}
-    if "name" not in tool:  # one that is built into a service, such as {"type": "web_search"}
+    if "name" not in tool:  # a tool that is built into a service, such as {"type": "web_search"}
         return tool
     function = {}
     for key, value in tool.items():
@@ -53,10 +53,12 @@ def _read_call(call: Any) -> dict[str, Any]:
     function = fields_of(outer["function"]) if is_wrapped else outer
     if not isinstance(name := first_of(function, spellings.NAME_KEYS), str):
         raise BadRow(f"a tool call needs a function name, but is {shown(call)}")
-    candidates = (each.get(key) for each in (function, outer) for key in spellings.ARGUMENTS_KEYS)
+    candidates = (level.get(key) for level in (function, outer) for key in spellings.ARGUMENTS_KEYS)
     given: Any = next(filter(None, candidates), {})
     if not function.keys() & spellings.ARGUMENTS_KEYS and (unknown := sorted(function.keys() - _CALL_KEYS)):
-        raise BadRow(f"the call of {name} has {unknown[0]!r}, and no 'arguments'. Rename it, if it holds them")
+        raise BadRow(
+            f"the call of {name} has {unknown[0]!r}, and no 'arguments'. If that key contains the arguments, rename it"
+        )
     arguments = as_structure(given, "arguments")
     if isinstance(given, str) and isinstance(arguments, dict):
         arguments = ParsedArguments(arguments, given)
@@ -68,7 +70,7 @@ def _read_call(call: Any) -> dict[str, Any]:
 
 
 def read_result(block: Any) -> Message:
-    """The tool's message for a block that holds a call's result."""
+    """Converts a tool result block into a tool message."""
     if not isinstance(block, dict):
         raise BadRow(f"a tool's result must be an object, not {shown(block)}")
     fields = fields_of(block)
@@ -78,15 +80,15 @@ def read_result(block: Any) -> Message:
 
 
 def read_responses(value: Any) -> list[Message]:
-    """The tools' messages for a message's `tool_responses`. Each keeps its own, for a template that reads that key."""
+    """Converts `tool_responses` into tool messages. Each also keeps that key, for templates that read it."""
     given = as_structure(value, "tool_responses")
     responses = given if isinstance(given, list) else [given]
-    results = [read_result(each) for each in responses]
+    results = [read_result(response) for response in responses]
     for result, response in zip(results, responses, strict=True):
         if not fields_of(response).keys() & spellings.RESULT_KEYS:
             raise BadRow(f"each of 'tool_responses' needs a 'response', but one is {shown(response)}")
-        said = first_of(fields_of(response), spellings.RESULT_KEYS)
-        result["tool_responses"] = [{"name": result.get("name", "unknown"), "response": said}]
+        content = first_of(fields_of(response), spellings.RESULT_KEYS)
+        result["tool_responses"] = [{"name": result.get("name", "unknown"), "response": content}]
     return results
 
 

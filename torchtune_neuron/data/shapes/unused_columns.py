@@ -1,26 +1,29 @@
-"""Refuses a column that carries meaning and that the row's shape has no use for.
+"""Refuses a column that carries meaning but is not read, because ignoring it would train the wrong thing.
 
 A column is harmless if no trainer gives its name a meaning, if it is empty, or if it only restates what is trained.
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from functools import cached_property
 from typing import Any, Literal
 
 from torchtune_neuron.data.readers.rows import BadRow
-from torchtune_neuron.data.shapes.cells import as_json, as_reasoning_switch, as_structure, is_blank, shown
-from torchtune_neuron.data.shapes.column_names import ignoring, overrides, plain_name
-from torchtune_neuron.data.shapes.examples import Chat, Example, Pair, Pretokenized
-from torchtune_neuron.data.shapes.marks import Refused, as_number
-from torchtune_neuron.data.shapes.messages import holds_messages, read_messages
+from torchtune_neuron.data.shapes.cells import as_json, as_number, as_reasoning_switch, as_structure, is_blank, shown
+from torchtune_neuron.data.shapes.column_names import ignore_override, overrides, plain_name
+from torchtune_neuron.data.shapes.examples import Example, Pair, Pretokenized, chats_of
+from torchtune_neuron.data.shapes.marks import Refused
+from torchtune_neuron.data.shapes.messages import holds_messages, read_messages, split_reasoning
 
 Meaning = Literal[
     "media", "media link", "mask", "packing", "choices", "prompt", "setting", "answer", "reasoning", "class"
 ]
 
-# By the names that TRL, axolotl, LLaMA-Factory, ms-swift, verl, OpenAI and torchtune read. The first match counts.
+OPTION_LETTERS = tuple("abcdefghij")
+
+# The column names that TRL, axolotl, LLaMA-Factory, ms-swift, verl, OpenAI and torchtune read, and the usual names of
+# reasoning in public datasets. The first match counts.
 _NAMES: dict[Meaning, str] = {
     "media": r"(image|img|audio|video)s?(_?\d+)?|pixel_values(_videos)?|input_features|multi_modal_(data|inputs)",
     "media link": r"(image|img|audio|video)s?_?(url|path|file|filename|name|bytes|base64|data)s?",
@@ -32,13 +35,16 @@ _NAMES: dict[Meaning, str] = {
     "prompt": r"prompt|question|instruction|input|query|context|passage|text|messages|conversations?",
     "setting": r"system(_prompt|_message|_?instruction)?|instructions|history|documents|tools|functions",
     "answer": r"completion|output|response|answer|chosen|rejected(_response|_messages)?|tool_calls|function_call",
-    "reasoning": r"reasoning(_content)?|thinking",
+    "reasoning": r"(?!(.*_)?(judge|grader|rating|score|eval|evaluation|quality|label)_)"  # these explain a rating
+    r"(.*_|complex|long|short)?(reasoning|think(ing)?|thoughts?|cot|chain_?of_?thoughts?|rationales?|scratchpad)"
+    r"(_?(content|text|traces?|process|steps|chain|path|trajectory|trajectories))?",
     "class": r"(.*_)?label|(label|class|category|intent|sentiment|team|queue|target)(_text|_name|_id)?|answers|summary",
 }
 _PATTERNS = {meaning: re.compile(pattern) for meaning, pattern in _NAMES.items()}
 _WORD = re.compile(r"\w+")
 _END_TOKENS = re.compile(r"<[^<>\s]{1,30}>")
-_RESTATED_SHARE = 0.8  # of a column's words
+_OPTION_NAME = re.compile(r"(?:(?:choice|option)_?|op)?([a-j0-5])")
+_RESTATED_FRACTION = 0.8  # a column restates the row if this fraction of its words occurs there
 
 
 def meaning_of(name: str) -> Meaning | None:
@@ -47,60 +53,94 @@ def meaning_of(name: str) -> Meaning | None:
 
 
 class UnusedColumns:
-    """Judges the columns of one row by what the row was read as."""
+    """Checks the unused columns of one row against the example that the row was read into."""
 
-    def __init__(self, example: Example, values: dict[str, Any], columns: dict[str, str], key: str) -> None:
-        """`columns` names the row's own column for each role, and `key` is its dataset's."""
+    def __init__(
+        self, example: Example, values: dict[str, Any], columns: dict[str, str], key: str, mapped: Collection[str]
+    ) -> None:
+        """`columns` maps roles to column names, `key` is the dataset's key, and the user chose the `mapped` columns."""
         self._example, self._values, self._columns, self._key = example, values, columns, key
-        self._chats = list(example) if isinstance(example, Pair) else [example] if isinstance(example, Chat) else []
+        self._mapped, self._chats = mapped, chats_of(example)
 
     def require_harmless(self, name: str, meaning: Meaning) -> None:
         if not is_blank(value := self._values[name]) and (problem := self._problem(name, value, meaning)):
-            raise Refused(f"'{name}' {problem}. To ignore the column on purpose, set {ignoring(self._key, name)}.")
+            raise Refused(
+                f"'{name}' {problem}. To ignore the column on purpose, set {ignore_override(self._key, name)}."
+            )
 
     def _problem(self, name: str, value: Any, meaning: Meaning) -> str | None:
         if meaning in ("media", "media link"):
-            return None if as_number(value) == 0 else "holds an image, audio or video, and the model takes only text"
+            return None if as_number(value) == 0 else "contains an image, audio or video, and only text can be trained"
         if meaning == "packing":
-            return "says that the row packs several sequences. Give each a row" if _is_packed(name, value) else None
+            problem = "shows that the row packs several sequences. Put each sequence in its own row"
+            return problem if _is_packed(name, value) else None
         if meaning == "mask" and plain_name(name) == "labels" and not self._are_token_labels(value):
             meaning = "class"
         if meaning == "mask":
             return None if self._changes_no_loss(name, value) else self._unused_mask()
+        if meaning == "reasoning" and not self._is_reasoning(name, value):
+            return None
         if not self._chats:
             return self._beside_text(name, value, meaning)
         if meaning == "class" or self._restates(name, value, meaning):
             return None
         if meaning == "reasoning":
-            return "would not be trained. Put it into the assistant's message, as its 'reasoning_content'"
+            return self._unused_reasoning(name)
         if meaning == "answer":
             return self._unused_answer(name)
         if meaning == "setting":
-            return "differs from what the row's messages hold, and would not be read. Put it among them"
-        return f"holds {shown(value)}, which the model would not see. {self._adding_to_the_prompt(name, meaning)}"
+            return "is not in the row's messages, so the model would not see it. Put it into the messages"
+        return f"contains {shown(value)}, which the model would not see. {self._adding_to_the_prompt(name, meaning)}"
 
     def _adding_to_the_prompt(self, name: str, meaning: Meaning) -> str:
-        """Offers a format, where one can say all that the row's columns do."""
-        used = {role: column for role, column in self._columns.items() if role not in ("label", "weight")}
+        """Suggests a `format` that includes the column, if a format can express this row.
+
+        The format leaves out columns such as `system` and `reasoning`, which are read beside it.
+        """
+        used = {role: self._columns[role] for role in ("prompt", "context", "completion") if role in self._columns}
         is_text = not any(holds_messages(self._values[column]) for column in used.values())
-        if "prompt" not in used or used.keys() - {"prompt", "context", "completion", "system"} or not is_text:
+        if "prompt" not in used or "chosen" in self._columns or not is_text:
             return "Put it into the prompt's messages"
-        added = [each for each in self._values if each == name or meaning == meaning_of(each) == "choices"]
-        if len(name.strip()) == 1:
-            added = [each for each in self._values if plain_name(each) in tuple("abcde")]
-        asked = [used[role] for role in ("prompt", "context") if role in used] + added
-        roles = {"prompt": "\\n\\n".join(f"{{{column}}}" for column in asked)}
-        roles |= {role: f"{{{used[role]}}}" for role in ("completion", "system") if role in used}
-        return f"To add it to the prompt, set {overrides(f'{self._key}.format', **roles)}"
+        if plain_name(name) in OPTION_LETTERS:
+            added = _option_lines([column for column in self._values if plain_name(column) in OPTION_LETTERS])
+        elif meaning == "choices":
+            added = _option_lines([column for column in self._values if meaning_of(column) == "choices"])
+        else:
+            added = _placeholder(name)
+        prompt = [_placeholder(used[role]) for role in ("prompt", "context") if role in used]
+        templates = {"prompt": "\\n\\n".join([*prompt, added])}
+        if "completion" in used:
+            templates["completion"] = _placeholder(used["completion"])
+        action = "remove the mapping of the prompt and the answer, and set" if self._is_text_mapped else "set"
+        return f"To add it to the prompt, {action} {overrides(f'{self._key}.format', **templates)}"
+
+    @property
+    def _is_text_mapped(self) -> bool:
+        return any(self._columns.get(role) in self._mapped for role in ("prompt", "context", "completion"))
+
+    def _is_reasoning(self, name: str, value: Any) -> bool:
+        """False for a value such as "off", for a count, and for a pair's `rationale`, which explains the preference."""
+        if isinstance(self._example, Pair) and "rationale" in plain_name(name):
+            return False
+        return as_reasoning_switch(value) is None and as_number(value) is None
+
+    def _unused_reasoning(self, name: str) -> str:
+        problem, last = "contains reasoning that would not be trained", self._chats[0].messages[-1:]
+        ends_in_answer = bool(last) and last[0]["role"] == "assistant"
+        if isinstance(self._example, Pair) or not ends_in_answer:
+            return f"{problem}. Put it into the assistant's message, as 'reasoning_content'"
+        if "messages" in self._columns and split_reasoning(last[0])[0]:
+            return f"{problem}, because the last message has other reasoning of its own"
+        return f"{problem}. To train it, set {overrides(f'{self._key}.columns', reasoning=name)}"
 
     def _are_token_labels(self, value: Any) -> bool:
         if isinstance(self._example, str):
             return "-100" in str(value)
-        return isinstance(labels := _parsed(value), list) and all(isinstance(each, int) for each in labels)
+        return isinstance(labels := _parsed(value), list) and all(isinstance(label, int) for label in labels)
 
     def _changes_no_loss(self, name: str, value: Any) -> bool:
         value, plain = _parsed(value), plain_name(name)
-        numbers = [as_number(each) for each in (value if isinstance(value, list) else [value])]
+        numbers = [as_number(item) for item in (value if isinstance(value, list) else [value])]
         if plain in ("mask", "masks", "masked") or plain.startswith("train_on"):  # true changes what is trained
             return not isinstance(value, list) and numbers == [float(plain == "train_on_eos")]
         if isinstance(self._example, Pretokenized) and len(numbers) == len(self._example.trained):
@@ -109,9 +149,9 @@ class UnusedColumns:
 
     def _unused_mask(self) -> str:
         if isinstance(self._example, Pretokenized):
-            return "says what is trained, and would not be read. Fold it into 'labels', as -100"
+            return "marks which tokens are trained, but would not be read. Merge it into 'labels', with -100 elsewhere"
         return (
-            "says what is trained, and would not be read. Give a chat's turns a 'weight' each, or give the row as "
+            "marks which tokens are trained, but would not be read. Give each message a 'weight', or give the row as "
             "'input_ids' with 'labels'"
         )
 
@@ -124,8 +164,8 @@ class UnusedColumns:
         roles = {"completion": name}
         if "messages" in self._columns:
             if last and last[0]["role"] == "assistant":
-                return f"{problem}, which is the last of '{self._columns['messages']}'"
-            problem, roles = "holds an answer that the messages lack", {"prompt": self._columns["messages"]} | roles
+                return f"{problem}, which is the last message of '{self._columns['messages']}'"
+            problem, roles = "contains an answer that the messages lack", {"prompt": self._columns["messages"]} | roles
         return f"{problem}. To train it, set {overrides(f'{self._key}.columns', **roles)}"
 
     def _beside_text(self, name: str, value: Any, meaning: Meaning) -> str | None:
@@ -133,34 +173,33 @@ class UnusedColumns:
             return "would not be trained. A row of token ids is trained to predict its own tokens"
         if meaning in ("class", "answer"):
             ending = _END_TOKENS.sub("", self._example).rstrip(" .\n")
-            if meaning == "answer" and all(ending.endswith(each.rstrip(" .\n")) for each in _texts(value)):
+            if meaning == "answer" and all(ending.endswith(text.rstrip(" .\n")) for text in _texts(value)):
                 return None
             mapping = overrides(f"{self._key}.columns", prompt=self._columns["text"], completion=name)
-            problem = "is not trained, as the row is plain text"
+            problem = "is not trained, because the row is plain text"
             return problem if "rejected" in name.lower() else f"{problem}. To train it as the answer, add: {mapping}"
-        if all(map(self._holds, _texts(value))):
+        if all(map(self._is_in_example, _texts(value))):
             return None
-        return "is not trained, as the row is plain text. Say which columns are the prompt and the completion"
+        return "is not trained, because the row is plain text. Say which columns are the prompt and the completion"
 
     def _restates(self, name: str, value: Any, meaning: Meaning) -> bool:
         plain = plain_name(name)
-        if meaning == "reasoning" and as_reasoning_switch(value) is not None:
-            return True
         texts = list(_texts(value))
         if meaning == "answer":
-            answers = [each for each in self._messages if each["role"] == "assistant"]
-            said = "\n".join(text for each in answers for text in _leaves(each))
-            if plain == "answer" and 4 * sum(map(len, texts)) <= len(said):
-                return True  # the final result of a worked answer, kept for checking it
-            return all(_is_within(text, said) for text in texts)
-        if all(map(self._holds, texts)):
+            answers = [message for message in self._messages if message["role"] == "assistant"]
+            trained = "\n".join(text for answer in answers for text in _leaves(answer))
+            if plain == "answer" and 4 * sum(map(len, texts)) <= len(trained):
+                return True  # the final result of a worked solution, which datasets keep for checking
+            return all(_is_within(text, trained) for text in texts)
+        if all(map(self._is_in_example, texts)):
             return True
         if plain not in ("text", "prompt"):
             return False
-        # It may be the row in some prompt format, or the prompt as it was before its spelling was corrected.
-        asked = [each["content"].strip().partition("\n\n")[0] for each in self._messages if each["role"] == "user"]
+        # The column may be the whole row in some prompt format, or the prompt before its spelling was corrected.
+        question = next((message["content"] for message in self._messages if message["role"] == "user"), "")
+        opening = question.strip().partition("\n\n")[0]
         text = "\n".join(texts)
-        return any(each and _is_within(each, text) for each in asked[:1]) or _shares_words(text, self._whole_text)
+        return (bool(opening) and _is_within(opening, text)) or _shares_words(text, self._whole_text)
 
     @cached_property
     def _messages(self) -> list[dict[str, Any]]:
@@ -172,22 +211,36 @@ class UnusedColumns:
             return self._example
         return "\n".join(_leaves([self._messages, self._chats[0].tools]))
 
-    def _holds(self, text: str) -> bool:
+    def _is_in_example(self, text: str) -> bool:
         return _is_within(text, self._whole_text)
 
 
+def _placeholder(column: str) -> str:
+    return f"{{{column}}}"
+
+
+def _option_lines(columns: list[str]) -> str:
+    """Returns a format with one option per line. A column such as `B` or `option_b` keeps its letter."""
+    lines = []
+    for column in columns:
+        option = _OPTION_NAME.fullmatch(plain_name(column))
+        lines.append(f"{option[1].upper()}. {_placeholder(column)}" if option else _placeholder(column))
+    return "\\n".join(lines)
+
+
 def _is_within(text: str, whole: str) -> bool:
-    """Whether a text is part of another, but for letter case, punctuation and spaces."""
+    """Whether `text` occurs in `whole`, ignoring letter case, punctuation and spaces."""
     text = text.strip()
-    if text in whole and (len(text) > 20 or not text.isascii() or not _WORD.search(text)):  # and so no part of a word
+    # A short ASCII text could match inside a longer word, so it is compared word by word below.
+    if text in whole and (len(text) > 20 or not text.isascii() or not _WORD.search(text)):
         return True
-    words, known = (" ".join(_WORD.findall(each.casefold())) for each in (text, whole))
+    words, known = (" ".join(_WORD.findall(part.casefold())) for part in (text, whole))
     return bool(words) and f" {words} " in f" {known} "
 
 
 def _shares_words(text: str, whole: str) -> bool:
     words, known = _WORD.findall(text.casefold()), set(_WORD.findall(whole.casefold()))
-    return bool(words) and sum(word in known for word in words) >= _RESTATED_SHARE * len(words)
+    return bool(words) and sum(word in known for word in words) >= _RESTATED_FRACTION * len(words)
 
 
 def _is_packed(name: str, value: Any) -> bool:
@@ -199,7 +252,7 @@ def _is_packed(name: str, value: Any) -> bool:
 
 
 def _parsed(value: Any) -> Any:
-    """The list or object that a cell holds as text, or else the cell."""
+    """Parses a list or object that is stored as text. Any other cell is returned unchanged."""
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
         with suppress(BadRow):
             return as_structure(value, "")
@@ -207,7 +260,7 @@ def _parsed(value: Any) -> Any:
 
 
 def _texts(value: Any) -> Iterator[str]:
-    """The pieces of text in a cell, without the keys and roles that only give it a structure."""
+    """Yields the pieces of text in a cell, without structure such as keys and roles."""
     value = _parsed(value)
     if isinstance(value, list) and holds_messages(value):
         with suppress(BadRow):
