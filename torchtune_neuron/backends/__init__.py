@@ -1,4 +1,4 @@
-"""The only code that names a device."""
+"""One backend for each kind of device. Other packages ask the backend, and never test for a device by name."""
 
 import os
 
@@ -18,13 +18,15 @@ BACKENDS: dict[str, type[Backend]] = {kind.name: kind for kind in (CPU, CUDA, Ne
 
 
 def backend_for(device: str) -> Backend:
-    """The backend of that name, or of this machine. It touches no device, so an absent one can be planned for."""
+    """Returns the backend for `device`. It does not start the device, so `tune plan` works without one."""
     if device not in ("auto", *BACKENDS):
         raise UserError(f"There is no device '{device}'. {suggest(str(device), ['auto', *BACKENDS])}")
     if device == "auto":
-        # Several processes on a Mac share its CPU.
-        others = (BACKENDS[name]() for name in ("neuron", "hpu", "xpu", *["mps"] * ("RANK" not in os.environ)))
-        device = "cuda" if torch.cuda.is_available() else next((x.name for x in others if x.local_devices()), "cpu")
+        names = ["neuron", "hpu", "xpu"]
+        if "RANK" not in os.environ:  # several processes on a Mac use its CPU, since MPS serves only one
+            names.append("mps")
+        present = (name for name in names if BACKENDS[name]().local_devices())
+        device = "cuda" if torch.cuda.is_available() else next(present, "cpu")
     return BACKENDS[device]()
 
 
@@ -33,12 +35,12 @@ def host_backend() -> Backend:
 
 
 def likeliest_backend() -> Backend:
-    """As `auto`, but it also takes a device that only a recipe of its own would use."""
+    """Returns the backend of `device=auto`, except that it prefers an installed XLA to the CPU."""
     found = backend_for("auto")
     return XLA() if isinstance(found, CPU) and XLA().local_devices() else found
 
 
 def backend_of_ray(resources: dict[str, float], asked: Backend) -> Backend:
-    """The backend of Ray workers that have these resources each. Ray calls every maker's GPU the same."""
+    """Returns the backend for Ray workers with these resources. Ray calls the GPUs of every vendor "GPU"."""
     kinds = (Neuron, HPU, XPU if isinstance(asked, XPU) else CUDA)
     return next((kind for kind in kinds if resources.get(kind.ray_resource)), CPU)()

@@ -20,7 +20,7 @@ from torchtune_neuron.modules.target_logits import Vocabulary
 from torchtune_neuron.utils.compiling import compiled
 from torchtune_neuron.utils.errors import UserError
 
-_COPIES_UNDER_A_CAP = 5  # of a score in bf16: its tanh and its probability in fp32, and that rounded
+_COPIES_UNDER_A_CAP = 5  # per bf16 score: its tanh and its probability in fp32, and the probability in bf16
 Kernels = Literal["plain", "in place", "compiled"]
 Strategy = Literal["single", "fsdp", "spmd", "zero1"]
 
@@ -28,30 +28,30 @@ Strategy = Literal["single", "fsdp", "spmd", "zero1"]
 class Backend(ABC):
     name: str
     process_group: str
-    if_absent: str = ""
+    if_absent: str = ""  # the end of the error message for a missing device, with what to install
     ray_resource: str
     runs_on_ray = True
     has_own_memory = True
-    offloads_well = False  # it copies to and from pinned memory while it computes
-    keeps_gradients = False  # as zeros between steps
-    has_static_flash = False  # a flash kernel for plain rows, within the limits of planning/static.py
+    offloads_well = False  # it can copy to and from pinned host memory while it computes
+    keeps_gradients = False  # gradients are zeroed between steps, not freed
+    has_static_flash = False  # it has a flash kernel for causal rows, within the limits in planning/static.py
     compiles_final_norm = False
-    has_fused_adamw = True  # that honours `grad_scale`
+    has_fused_adamw = True  # a fused AdamW kernel that respects `grad_scale`
     averages_in_collectives = True
     trains_in_fp16 = True
-    is_static = False  # every new shape costs a compilation, so a run keeps to one
+    is_static = False  # every new shape needs a compilation, so a run uses only one shape
     compiles_by_default = False
-    fuses_by_default = False  # the projections of one input
-    slot_multiple = fewest_slots = 1  # of a row
-    replays_dropout = True  # torch can restore the device's generator, to recompute with the same noise
-    # A pass costs as much as this many more tokens would: launches, and reading the weights.
+    fuses_by_default = False  # projections of the same input share one matrix
+    slot_multiple = fewest_slots = 1  # constraints on the width of a forest's rows
+    replays_dropout = True  # torch can restore the device's generator, so recomputation repeats the dropout
+    # A pass's fixed cost, for kernel launches and reading the weights, as an equivalent number of tokens.
     pass_overhead = 512
-    largest_useful_pass = 16_384  # a larger one is no faster for each token
+    largest_useful_pass = 16_384  # in tokens; a larger pass is no faster per token
     logits_per_chunk = 1 << 26
-    # Generation may run this many tokens before it reads them. Above 1, every token also has the same shapes.
+    # Generation runs this many tokens before the host reads them. Above 1, every token also has the same shapes.
     tokens_between_waits = 1
-    most_sequences = 256  # that generate at once
-    optimizer_slice = 1 << 24  # elements
+    most_sequences = 256  # the most that generate at once
+    optimizer_slice = 1 << 24  # how many elements the optimizer updates at once
     reserved_bytes = 1 << 30  # of a device's memory, for its runtime and for fragmentation
 
     device: torch.device
@@ -64,7 +64,7 @@ class Backend(ABC):
 
     @abstractmethod
     def memory(self) -> int | None:
-        """Bytes that one process may use, if the device is here to ask."""
+        """Returns the bytes that one process may use, or None if the device cannot be queried."""
 
     @abstractmethod
     def peak_memory(self) -> int: ...
@@ -74,13 +74,13 @@ class Backend(ABC):
             raise UserError(f"device={self.name}, but {self.if_absent}")
 
     def plan_for(self, hardware: HardwareSection) -> None:  # noqa: B027
-        """Takes from a profile what only the device could tell otherwise."""
+        """Takes the device's properties from a hardware profile, for planning without the device."""
 
     def has_fp8(self) -> bool:
         return False
 
     def strategy(self, *, has_process_group: bool) -> Strategy:
-        """How a model is spread over this kind of device."""
+        """Returns how a model is distributed over devices of this kind."""
         return "fsdp" if has_process_group else "single"
 
     def planned_strategy(self, hardware: HardwareSection, devices: int) -> Strategy:
@@ -90,16 +90,16 @@ class Backend(ABC):
         return 1
 
     def adapt(self, model: nn.Module) -> None:  # noqa: B027
-        """Sets the switches with which a model's modules avoid what this device does badly."""
+        """Sets the options that make a model's modules avoid operations that this device does badly."""
 
     def default_processes(self) -> int:
         return self.local_devices()
 
     def configure_environment(self, processes: int) -> None:  # noqa: B027
-        """Sets defaults for this process and its children. What the user has set stays."""
+        """Sets environment variables for this process and its children, unless the user has set them."""
 
     def early_environment(self) -> dict[str, str]:
-        """The defaults that a worker needs before its process group is made, which Ray does before we run."""
+        """Returns the variables that must be set before the process group, which Ray creates before our code runs."""
         return {}
 
     def start(self, *, with_process_group: bool, **rendezvous: Any) -> None:
@@ -108,86 +108,89 @@ class Backend(ABC):
             dist.init_process_group(self.process_group, **rendezvous)
 
     def allocate(self, model: nn.Module) -> None:
-        """Gives a model on the meta device its memory here."""
+        """Allocates, on this device, the parameters of a model that is on the meta device."""
         # `to_empty` takes a second to import sympy, which a run that does not compile never needs.
-        model._apply(lambda each: torch.empty(each.shape, dtype=each.dtype, device=self.device))
+        model._apply(lambda tensor: torch.empty(tensor.shape, dtype=tensor.dtype, device=self.device))
 
     def attention(self, forest: Forest, dtype: torch.dtype, *models: Architecture) -> Attend:
-        """How attention runs over a forest, for the `models` that will read it and compute in `dtype`."""
+        """Returns the attention function for a forest, on which `models` will run in `dtype`."""
         if forest.is_causal:
             return CausalAttention(forest.positions)
         return DenseAttention(forest.positions, forest.subtree_end)
 
     def flash_attention(self, forest: Forest, calls: int, *models: Architecture) -> Attend:
-        """Attention by `calls` calls of a flash kernel, where `has_static_flash`. `forest` is on the host."""
+        """Returns attention that calls a flash kernel `calls` times, if `has_static_flash`. `forest` is on the host."""
         raise NotImplementedError
 
     def kept_scores(
         self, model: Architecture, dtype: torch.dtype, width: int, context: float, *, is_tree: bool
     ) -> float:
-        """The numbers that attention keeps for each query and head, in rows of `width` where a query sees `context`."""
+        """Returns how many numbers attention keeps for backward, per query and head.
+
+        A row has `width` slots, and a query attends to `context` keys on average.
+        """
         if not model.attentions:
             return 0
-        if any(each.cap or each.has_sinks for each in model.attentions):
+        if any(spec.cap or spec.has_sinks for spec in model.attentions):
             return _COPIES_UNDER_A_CAP * width
         has_mask = is_tree or any(window and window < width for window in model.windows)
         return has_mask * width / model.num_heads
 
     def computed_keys(self, model: Architecture, dtype: torch.dtype, width: int, context: float) -> float:
-        """How many keys attention computes for each query of such a forest."""
+        """Returns how many keys attention computes per query of a forest, including masked keys."""
         return width
 
     def kernels(self, *, is_compiled: bool) -> Kernels:
-        """How elementwise work is done, which decides what it keeps and allocates."""
+        """Returns how elementwise operations run, which decides how much memory they take."""
         return "plain"
 
     def tuned_classes(self, *, is_compiled: bool) -> dict[type[nn.Module], type[nn.Module]]:
-        """For some of the decoder's classes, a subclass that is faster here."""
+        """Maps some of the decoder's module classes to subclasses that are faster on this device."""
         return {}
 
     def tune(self, model: nn.Module, classes: dict[type[nn.Module], type[nn.Module]]) -> None:
-        """Gives modules faster classes. One that has a subclass already, the user's or FSDP's, keeps it."""
+        """Switches modules to the faster `classes`. A module that the user or FSDP has subclassed is left alone."""
         self.adapt(model)
         for module in model.modules():
             module.__class__ = classes.get(type(module), type(module))
 
     def vocabulary(self, *, is_compiled: bool) -> Vocabulary:
-        """What computes the head's softmax, where one process has all of it."""
+        """Returns what computes the output head's softmax, when the vocabulary is not sharded."""
         return Vocabulary()
 
     def compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
         return compiled(function, dynamic=True)
 
     def compile_half(self, function: Callable[..., Tensor], *, trains: bool) -> Callable[..., Tensor]:
-        """Compiles half a block, which `trains` if any of its weights does."""
+        """Compiles half a block. `trains` says whether any of its weights is trained."""
         return self.compile(function)
 
     def compile_by_rows(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """Compiles a part of a layer, whose tensors differ from call to call in their leading sizes."""
+        """Compiles a part of a layer whose inputs vary in their first dimension."""
         return self.compile(function)
 
     def norms(self, tensors: list[Tensor]) -> Tensor:
-        """A vector in fp32 that has the norm of all these tensors together."""
-        # By rows: one running sum over millions of squares would lose their low digits.
-        return torch.cat([torch.linalg.vector_norm(each, dim=-1).float().flatten() for each in tensors])
+        """Returns an fp32 vector whose norm is the norm of all these tensors together."""
+        # Row by row, because one running sum over millions of squares would lose precision.
+        return torch.cat([torch.linalg.vector_norm(tensor, dim=-1).float().flatten() for tensor in tensors])
 
     def recompute(self, function: Callable[..., Tensor], *arguments: Any) -> Tensor:
-        """Calls `function` and keeps only its arguments, to call it again in backward."""
+        """Calls `function` with activation checkpointing: only its arguments are kept for backward."""
         return checkpoint(function, *arguments, use_reentrant=False)
 
     def seed(self, seed: int) -> None:
         torch.manual_seed(seed)
 
     def flush(self) -> None:  # noqa: B027
-        """Ends the program that a lazy device has been recording. It does not wait."""
+        """Launches the program that a lazy device has recorded, without waiting for it."""
 
     @property
     def only_traces(self) -> bool:
-        """Whether the run is only collecting programs to compile, so that its numbers mean nothing."""
+        """Whether the run only collects programs to compile, so that its numbers are meaningless."""
         return False
 
     def program_cache(self) -> str | None:
-        """Where compiled programs are kept between runs, on a device that takes long to compile."""
+        """Returns where compiled programs are cached between runs, on devices that compile slowly."""
         return None
 
     def compilations(self) -> int:
@@ -195,7 +198,7 @@ class Backend(ABC):
         return dynamo.counters["stats"]["unique_graphs"] if dynamo else 0
 
     def fallbacks(self) -> list[str]:
-        """The operators that ran on the CPU because the device lacks them."""
+        """Returns the operators that ran on the CPU because the device lacks them."""
         return []
 
 

@@ -23,7 +23,7 @@ from torchtune_neuron.utils import allocator
 
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 _HUGE_PAGES = Path("/sys/kernel/mm/transparent_hugepage")
-_BF16_MUST_GAIN = 1.5  # it costs precision, and a slower optimizer step
+_BF16_MUST_GAIN = 1.5  # the speed-up that justifies its lower precision and slower optimizer step
 
 
 class CPU(Backend):
@@ -34,16 +34,14 @@ class CPU(Backend):
     pass_overhead = 128
     largest_useful_pass = 1280
     logits_per_chunk = 1 << 25
-    optimizer_slice = 1 << 19  # stays in the cache
-    reserved_bytes = 3 << 30  # the system needs some, and the heap has gaps
+    optimizer_slice = 1 << 19  # fits the CPU's cache
+    reserved_bytes = 3 << 30  # for the operating system, and for heap fragmentation
 
     def local_devices(self) -> int:
         return 1
 
     def auto_dtype(self) -> str:
-        """Times both dtypes and returns the faster: bf16 is four times faster on some CPUs, seven times slower on
-        others.
-        """
+        """Times both dtypes, because bf16 is four times faster on some CPUs and seven times slower on others."""
         fp32, bf16 = (_matmul_seconds(dtype) for dtype in (torch.float32, torch.bfloat16))
         return "bf16" if fp32 > _BF16_MUST_GAIN * bf16 else "fp32"
 
@@ -57,7 +55,7 @@ class CPU(Backend):
 
     def configure_environment(self, processes: int) -> None:
         set_defaults(**allocator.VARIABLES)
-        if _HUGE_PAGES.is_dir():  # torch reads this when it allocates its first tensor, so no import may make one
+        if _HUGE_PAGES.is_dir():  # torch reads this at its first allocation, so no import may create a tensor
             set_defaults(THP_MEM_ALLOC_ENABLE="1")
         if processes > 1:
             set_defaults(OMP_NUM_THREADS=str(max(1, torch.get_num_threads() // processes)))
@@ -94,9 +92,11 @@ class CPU(Backend):
 
 
 def _needs_a_large_mask(width: int, *models: Architecture) -> bool:
-    """Whether plain rows would take memory for every query and key."""
-    layers = (each for model in models for each in model.attentions)
-    return width > MOST_KEYS_KEPT and any(x.cap or x.has_sinks or (x.window or width) < width for x in layers)
+    """Whether causal rows of this width would need a mask or scores for every pair of query and key."""
+    layers = (spec for model in models for spec in model.attentions)
+    return width > MOST_KEYS_KEPT and any(
+        spec.cap or spec.has_sinks or (spec.window or width) < width for spec in layers
+    )
 
 
 def _matmul_seconds(dtype: torch.dtype) -> float:

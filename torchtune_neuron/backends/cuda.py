@@ -23,14 +23,16 @@ class CUDA(GPU):
 
     @property
     def capability(self) -> float:
-        """The compute capability of the card in use; before one is, of the hardware profile or this machine's card."""
+        """The compute capability: of the GPU once started, and before that of the profile or this machine's GPU."""
         if self._planned_capability and not hasattr(self, "device"):
             return self._planned_capability
         return float("{}.{}".format(*torch.cuda.get_device_capability())) if torch.cuda.is_available() else _AMPERE
 
     @property
     def tile_capability(self) -> float | None:
-        return None if torch.version.hip else self.capability  # under ROCm that is the gfx generation, 9 or more
+        return (
+            None if torch.version.hip else self.capability
+        )  # under ROCm, `capability` is the gfx generation, 9 or more
 
     def has_fp8(self) -> bool:
         return (self.tile_capability or 0) >= _HOPPER
@@ -51,9 +53,9 @@ class CUDA(GPU):
         return torch.cuda.max_memory_allocated()
 
     def configure_environment(self, processes: int) -> None:
-        if "PYTORCH_ALLOC_CONF" not in os.environ and not torch.version.hip:  # which has crashed with it
+        if "PYTORCH_ALLOC_CONF" not in os.environ and not torch.version.hip:  # ROCm has crashed with this setting
             set_defaults(PYTORCH_CUDA_ALLOC_CONF="expandable_segments:True")  # passes differ in size
 
     def start(self, *, with_process_group: bool, **rendezvous: Any) -> None:
-        torch.backends.cuda.enable_cudnn_sdp(False)  # it builds a plan for each new length
+        torch.backends.cuda.enable_cudnn_sdp(False)  # cuDNN builds a plan for each new length
         super().start(with_process_group=with_process_group, **rendezvous)

@@ -32,20 +32,22 @@ class GPU(Backend):
 
     @property
     def tile_capability(self) -> float | None:
-        """The NVIDIA card to size attention's tiles for. Without one, Inductor chooses them."""
+        """The NVIDIA compute capability that FlexAttention's tiles are sized for. With None, Inductor chooses them."""
         return None
 
     def start(self, *, with_process_group: bool, **rendezvous: Any) -> None:
         runtime = getattr(torch, self.name)
         index = int(os.environ.get("LOCAL_RANK", 0)) if with_process_group else runtime.current_device()
         if index >= self.local_devices():
-            raise UserError(f"More processes were started than this machine's {self.local_devices()} GPUs.")
+            raise UserError(
+                f"More processes were started than this machine's {self.local_devices()} GPUs. Lower --nproc_per_node."
+            )
         runtime.set_device(index)
         super().start(with_process_group=with_process_group, **rendezvous)
         self.device = torch.device(self.name, index)
 
     def adapt(self, model: nn.Module) -> None:
-        # SDPA's kernel for masks, fp32 and older cards takes no grouped heads, and it would build every score.
+        # SDPA's kernel for masks, fp32 and older GPUs lacks grouped-query attention. Its fallback builds all scores.
         for module in model.modules():
             if hasattr(module, "repeats_kv_heads"):
                 module.repeats_kv_heads = True  # type: ignore[assignment]
@@ -64,7 +66,9 @@ class GPU(Backend):
             return 0
         if not model.attentions:
             return 0
-        repeated = 2 * model.head_dim * (1 - model.num_kv_heads / model.num_heads)  # keys and values, as `adapt` asks
+        repeated = (
+            2 * model.head_dim * (1 - model.num_kv_heads / model.num_heads)
+        )  # the keys and values that `adapt` repeats
         return super().kept_scores(model, dtype, width, context, is_tree=is_tree) + repeated
 
     def computed_keys(self, model: Architecture, dtype: torch.dtype, width: int, context: float) -> float:
@@ -82,8 +86,8 @@ class GPU(Backend):
     def compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """Compiles a function for fixed shapes, except in the dimensions that are marked to vary."""
         options = {
-            "triton.mix_order_reduction": False,  # its thresholds of size would become guards
-            "keep_addmm_fused_for_half_dtypes": False,  # cuBLAS first copies an addend; the next kernel adds it free
+            "triton.mix_order_reduction": False,  # its size thresholds would become guards, and cause recompilation
+            "keep_addmm_fused_for_half_dtypes": False,  # cuBLAS would copy the addend; the next kernel adds it for free
         }
         known = torch._inductor.list_options()
         return compiled(function, dynamic=False, options={name: options[name] for name in options if name in known})
@@ -100,21 +104,21 @@ class GPU(Backend):
         return torch.stack(torch._foreach_norm(tensors, 2, torch.float32))
 
     def _takes_flex(self, dtype: torch.dtype, *models: Architecture, width: int, is_tree: bool) -> bool:
-        """Whether FlexAttention serves these models.
+        """Whether these models use FlexAttention.
 
-        Plain rows go to SDPA's flash kernel, and heads that no tile fits to a dense mask.
+        Plain causal rows use SDPA's flash kernel instead, and head sizes that fit no tile use a dense mask.
         """
-        layers = [each for model in models for each in model.attentions]
-        needs_mask = is_tree or any(each.cap or each.window or each.has_sinks for each in layers)
+        layers = [spec for model in models for spec in model.attentions]
+        needs_mask = is_tree or any(spec.cap or spec.window or spec.has_sinks for spec in layers)
         return needs_mask and all(
             kernel_options(self.tile_capability, size, dtype.itemsize) is not None
-            for size in {x.head_dim for x in layers}
+            for size in {spec.head_dim for spec in layers}
         )
 
 
 def _for_any_pass(program: Callable[..., Any], trains: bool, block: nn.Module, x: Tensor, *rest: Any) -> Any:
-    """Calls half a block so that one program serves every length, the first block, and validation too."""
-    for tensor in (x, *(each for each in tree_leaves(rest) if isinstance(each, Tensor))):
+    """Calls a compiled half block so that one program serves every length, the first block and validation."""
+    for tensor in (x, *(leaf for leaf in tree_leaves(rest) if isinstance(leaf, Tensor))):
         vary(tensor, 0, 1)
     _vary_paths(rest)
     if not trains or (x.requires_grad and torch.is_grad_enabled()):
@@ -126,10 +130,10 @@ def _for_any_pass(program: Callable[..., Any], trains: bool, block: nn.Module, x
 
 def _for_any_rows(program: Callable[..., Any], *arguments: Any) -> Any:
     _vary_paths(arguments)
-    return program(*tree_map_only(Tensor, lambda each: vary(each, 0), arguments))
+    return program(*tree_map_only(Tensor, lambda tensor: vary(tensor, 0), arguments))
 
 
 def _vary_paths(arguments: tuple[Any, ...]) -> None:
-    for each in arguments:
-        if isinstance(each, Paths):
-            vary(each.parents, 0)
+    for argument in arguments:
+        if isinstance(argument, Paths):
+            vary(argument.parents, 0)

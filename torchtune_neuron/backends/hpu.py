@@ -17,11 +17,11 @@ class HPU(Backend):
     ray_resource = "HPU"
     is_static = compiles_by_default = True
     averages_in_collectives = replays_dropout = False
-    largest_useful_pass = 4096  # attention is under a dense mask
+    largest_useful_pass = 4096  # attention uses a dense mask
     reserved_bytes = 4 << 30
     if_absent = (
-        "no Gaudi card answers. Install Intel's Gaudi software, with its habana-torch-plugin and the torch that it "
-        "pairs with (https://docs.habana.ai), or use its container."
+        "no Gaudi device was found. Install Intel's Gaudi software, with its habana-torch-plugin and the matching "
+        "torch (https://docs.habana.ai), or use Intel's container."
     )
 
     def local_devices(self) -> int:
@@ -43,7 +43,7 @@ class HPU(Backend):
 
     def start(self, *, with_process_group: bool, **rendezvous: Any) -> None:
         self._runtime()
-        if with_process_group:  # this import picks the card by LOCAL_RANK
+        if with_process_group:  # this import picks the device by LOCAL_RANK
             import_module(f"{_BRIDGE}.torch.distributed.hccl")
         super().start(with_process_group=with_process_group, **rendezvous)
 

@@ -20,19 +20,21 @@ EFA_SETTINGS = {"FI_PROVIDER": "efa", "FI_EFA_USE_DEVICE_RDMA": "1", "FI_EFA_FOR
 
 
 def configure_efa(processes: int) -> None:
-    """Sends collectives between nodes over AWS's fabric adapter."""
+    """Sends collectives between nodes over AWS's Elastic Fabric Adapter."""
     if int(os.environ.get("WORLD_SIZE", 1)) > int(os.environ.get("LOCAL_WORLD_SIZE", processes)):
         set_defaults(**EFA_SETTINGS)
 
 
 def visible_cores(present: int) -> int:
-    """How many of the cores this process may use, as the runtime's variables say. The list overrules the number."""
+    """Returns how many cores this process may use. NEURON_RT_VISIBLE_CORES overrides NEURON_RT_NUM_CORES."""
     listed, number = (os.environ.get(f"NEURON_RT_{name}_CORES", "").strip() for name in ("VISIBLE", "NUM"))
     try:
         spans = [[int(end) for end in span.split("-")] for span in listed.split(",") if span]
         return min(present, sum(span[-1] - span[0] + 1 for span in spans) or int(number or present))
     except ValueError:
-        raise UserError("NEURON_RT_VISIBLE_CORES must be like 0-3,8 and NEURON_RT_NUM_CORES a number.") from None
+        raise UserError(
+            "NEURON_RT_VISIBLE_CORES must be a list such as 0-3,8, and NEURON_RT_NUM_CORES must be a number."
+        ) from None
 
 
 class Neuron(Backend):
@@ -55,7 +57,7 @@ class Neuron(Backend):
         return visible_cores(_runtime().device_count()) if is_here else 0
 
     def auto_dtype(self) -> str:
-        return "mixed"  # fp32 master weights, as AWS's own recipes have
+        return "mixed"  # fp32 master weights, as in AWS's own recipes
 
     def memory(self) -> int | None:
         return _runtime().get_device_properties().total_memory if hasattr(self, "device") else None
@@ -95,7 +97,7 @@ class Neuron(Backend):
 
 
 def _caches() -> dict[str, str]:
-    """These default to the temporary folder. The cache of locks must stay local, and is left there."""
+    """Moves the compiler's caches out of the temporary folder. Its lock files must be local, so they stay there."""
     return {f"TORCH_NEURONX_{kind.upper()}_CACHE_DIR": str(cache_dir() / "neuron" / kind) for kind in ("neff", "hlo")}
 
 

@@ -1,4 +1,7 @@
-"""nki-library's flash attention, as operators of the `neuron` device. Its options change places, so all go by name."""
+"""nki-library's flash attention, as operators of the `neuron` device.
+
+Options are passed by name, because their order changes between releases.
+"""
 
 import torch_neuronx
 from nkilib.core.attention.attention_bwd import attention_bwd

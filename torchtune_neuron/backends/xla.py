@@ -17,7 +17,7 @@ from torchtune_neuron.modules import Linear
 from torchtune_neuron.utils.files import cache_dir
 
 _CORES_ON_A_CHIP = 2  # of Trainium 1
-# Without the last, the -inf in attention's scores becomes NaN in a transpose.
+# Without the last flag, the -inf in attention's scores becomes NaN in a transpose.
 _COMPILER_FLAGS = ("--model-type=transformer", "--distribution-strategy=llm-training", "--enable-saturate-infinity")
 
 
@@ -27,11 +27,11 @@ class XLA(Backend):
     ray_resource = "TPU"
     runs_on_ray = False
     is_static = True
-    keeps_gradients = True  # or a step's first pass would be another program than its second
+    keeps_gradients = True  # otherwise a step's first pass would compile to a different program than its second
     largest_useful_pass = 8192
     reserved_bytes = 2 << 30
     if_absent = (
-        "torch_xla is not installed. In an environment of its own, run: pip install '.[xla]' . "
+        "torch_xla is not installed. In a separate environment, run: pip install '.[xla]' . "
         f"For a TPU add 'torch_xla[tpu]==2.9.0'; for Trn1 add 'torch-neuronx==2.9.*' --extra-index-url {NEURON_INDEX} ."
     )
 
@@ -39,7 +39,7 @@ class XLA(Backend):
         return self.default_processes() if find_spec("torch_xla") else 0
 
     def default_processes(self) -> int:
-        """The number of Trainium cores, or else 1, since one process then drives every device by SPMD."""
+        """Returns the number of Trainium cores. Elsewhere it is 1, since one process drives every device by SPMD."""
         return visible_cores(_CORES_ON_A_CHIP * _trainium_chips()) or 1
 
     def auto_dtype(self) -> str:
@@ -52,7 +52,7 @@ class XLA(Backend):
         return self._memory_info().get("peak_bytes_used", 0)
 
     def configure_environment(self, processes: int) -> None:
-        # torch_xla would otherwise build 0 and 1 into a program, and compile another when a rate touches them.
+        # torch_xla would otherwise compile 0 and 1 as constants, and recompile when the learning rate equals one.
         set_defaults(XLA_NO_SPECIAL_SCALARS="1", XLA_DISABLE_FUNCTIONALIZATION="1")
         if _trainium_chips():
             set_defaults(NEURON_COMPILE_CACHE_URL=str(cache_dir() / "neuron" / "xla"), MALLOC_ARENA_MAX="64")
@@ -74,7 +74,7 @@ class XLA(Backend):
             torch.distributed.init_process_group(self.process_group, init_method="xla://")
         elif not torch.distributed.is_initialized():
             torch_xla.runtime.use_spmd()
-            if torch_xla.runtime.process_count() > 1:  # only the hosts talk through it
+            if torch_xla.runtime.process_count() > 1:  # this group carries only messages between the hosts
                 torch.distributed.init_process_group("gloo", init_method="xla://")
         self.device = torch_xla.device()
 
@@ -104,7 +104,7 @@ class XLA(Backend):
         if not torch.is_grad_enabled():
             return function(*arguments)
         block, x, *rest = arguments
-        # It finds the weights' gradients only if an input wants one.
+        # This checkpoint computes the weights' gradients only if an input requires a gradient.
         return checkpoint(function, block, x if x.requires_grad else x.detach().requires_grad_(), *rest)
 
     def seed(self, seed: int) -> None:
@@ -132,7 +132,7 @@ class XLA(Backend):
         return sorted(metrics.executed_fallback_ops())
 
     def _memory_info(self) -> dict[str, int]:
-        """The device's memory statistics. Only a TPU driven by one process reports its memory."""
+        """Returns the device's memory statistics, which only a TPU without SPMD reports."""
         if not hasattr(self, "device"):
             return {}
         import torch_xla.runtime

@@ -8,7 +8,7 @@ from torchtune_neuron.backends.gpu import GPU
 class XPU(GPU):
     name = "xpu"
     process_group = "cpu:gloo,xpu:xccl"
-    trains_in_fp16 = False  # its products with an fp32 result are CUDA's
+    trains_in_fp16 = False  # only CUDA has the fp16 matmul with an fp32 result
     if_absent = (
         "torch finds no Intel GPU. Install Intel's driver, and torch's XPU build: "
         "pip install --force-reinstall torch --index-url https://download.pytorch.org/whl/xpu . IPEX is not needed."

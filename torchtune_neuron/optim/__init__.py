@@ -1,1 +1,1 @@
-"""Optimizers, their state on disk, and the learning rate by step."""
+"""Optimizers, their state on disk, and learning-rate schedules."""

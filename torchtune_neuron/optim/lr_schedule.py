@@ -15,13 +15,13 @@ def warmup_steps(section: ScheduleSection, total_steps: int) -> int:
 
 
 def lr_factor(section: ScheduleSection, step: int, total_steps: int) -> float:
-    """The share of the peak rate for a step, counted from 1. It is above zero, unless `warmup_from_zero`."""
+    """Returns a step's fraction of the peak learning rate. Steps count from 1. Only `warmup_from_zero` gives 0."""
     warmup = warmup_steps(section, total_steps)
     if step <= warmup:
         return (step - section.warmup_from_zero) / warmup
     if section.name == "constant":
         return 1.0
-    # The rate holds until this step, and then falls to its floor.
+    # The learning rate is constant until this step, and then decays to its minimum.
     held = max(warmup, total_steps - round(section.decay_ratio * total_steps)) if section.name == "wsd" else warmup
     done = max(0, step - 1 - held) / max(1, total_steps - held)
     left = (1 + math.cos(math.pi * done)) / 2 if section.name == "cosine" else 1 - done

@@ -1,6 +1,6 @@
-"""Muon (Jordan et al. 2024) for the blocks' matrices, and AdamW for the tables, norms and biases.
+"""Muon (Jordan et al. 2024) for the blocks' matrices, and AdamW for the embeddings, norms and biases.
 
-A step orthogonalises a whole matrix. So the ranks put each one together, and every rank keeps its part of the result.
+Muon orthogonalises a whole matrix, so the ranks assemble each matrix, and every rank keeps its shard of the result.
 """
 
 from typing import Any
@@ -14,12 +14,12 @@ from torchtune_neuron.optim.adamw import AdamW
 from torchtune_neuron.parallel.placement import Placement
 from torchtune_neuron.utils.seeds import derive_seed
 
-_TABLES = ("embedding.weight", "head.weight", "layer_inputs.table")
+_EMBEDDINGS = ("embedding.weight", "head.weight", "layer_inputs.table")
 _MOMENTUM = "momentum_buffer"
 
 
 def as_section(defaults: dict[str, Any]) -> tuple[OptimizerSection, dict[str, Any]]:
-    """Splits the settings of a `torch.optim.Muon` into our section, and the rest."""
+    """Splits the settings of a `torch.optim.Muon` into an `OptimizerSection` and the remaining options."""
     shared = {key: defaults[key] for key in ("lr", "weight_decay", "momentum")}
     return OptimizerSection(**shared), {key: defaults[key] for key in defaults.keys() - shared.keys()}
 
@@ -35,13 +35,13 @@ class Muon(AdamW):
         compile: bool,
         options: dict[str, Any],
     ) -> None:
-        """`options` go to `torch.optim.Muon`."""
-        self._matrices = {name for name, each in parameters.items() if each.dim() == 2 and name not in _TABLES}
+        """`options` are passed to `torch.optim.Muon`."""
+        self._matrices = {name for name, weight in parameters.items() if weight.dim() == 2 and name not in _EMBEDDINGS}
         self._options, self._nesterov = options, options.get("nesterov", True)
         super().__init__(parameters, groups, section, placement, seed, compile)
         self.name = "torch.optim.Muon"
-        matrices = ((name, each) for name, each in parameters.items() if name in self._matrices)
-        self.state[_MOMENTUM] = {name: placement.zeros_like(name, each, each.dtype) for name, each in matrices}
+        matrices = ((name, weight) for name, weight in parameters.items() if name in self._matrices)
+        self.state[_MOMENTUM] = {name: placement.zeros_like(name, weight, weight.dtype) for name, weight in matrices}
 
     def has_moments(self, name: str) -> bool:
         return name not in self._matrices
@@ -55,14 +55,14 @@ class Muon(AdamW):
 
     def _update_matrix(self, name: str, parameter: nn.Parameter) -> None:
         held: Any = (parameter, parameter.grad, self.state[_MOMENTUM][name])
-        shard, grad, buffer = (self._placement.shard(name, each) for each in held)
+        shard, grad, buffer = (self._placement.shard(name, tensor) for tensor in held)
         gradient, momentum = grad.values.float() * self._gradient_factor, self._section.momentum
         mean = buffer.values.float().lerp_(gradient, 1 - momentum)
         buffer.values.copy_(mean)
         whole = gradient.new_zeros(parameter.shape)
         if shard.is_primary:
             whole[shard.region] = gradient.lerp_(mean, momentum) if self._nesterov else mean
-        lr, weight_decay = self._rates(name)
+        lr, weight_decay = self._lr_and_decay(name)
         change = self._orthogonalised(self._placement.sum_over_shards(whole), lr)[shard.region]
         exact = change.add(shard.values, alpha=1 - lr * weight_decay)
         if parameter.dtype != torch.bfloat16:
@@ -73,7 +73,7 @@ class Muon(AdamW):
             stored.copy_(rounding.to_bf16(wanted, noise))
 
     def _orthogonalised(self, direction: Tensor, lr: float) -> Tensor:
-        """The change that torch's Muon makes along `direction`: its step from zero, without momentum."""
+        """Returns the update of torch's Muon for `direction`: one step from zero weights, without momentum."""
         scratch = torch.zeros_like(direction)
         scratch.grad = direction
         torch.optim.Muon([scratch], lr, weight_decay=0, momentum=0, **self._options).step()

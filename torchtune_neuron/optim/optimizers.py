@@ -29,19 +29,19 @@ class TorchOptimizer:
         self, parameters: dict[str, nn.Parameter], groups: dict[str, GroupSection], component: Component
     ) -> None:
         self.name, self.parameters = component.path, parameters
-        by_rates = defaultdict(list)
+        by_settings = defaultdict(list)
         for name, parameter in parameters.items():
             group = groups.get(name)
-            by_rates[(group.lr_scale, group.weight_decay) if group else (1.0, None)].append(parameter)
+            by_settings[(group.lr_scale, group.weight_decay) if group else (1.0, None)].append(parameter)
         listed = [
             {"params": members} | ({} if decay is None else {"weight_decay": decay})
-            for (_, decay), members in by_rates.items()
+            for (_, decay), members in by_settings.items()
         ]
         self.optimizer = build_torch_optimizer(component, listed if groups else list(parameters.values()))
         self._peaks = [float(group["lr"]) for group in self.optimizer.param_groups]
         self.peak_lr = self._peaks[0]
         if groups:
-            self._peaks = [peak * scale for peak, (scale, _) in zip(self._peaks, by_rates, strict=True)]
+            self._peaks = [peak * scale for peak, (scale, _) in zip(self._peaks, by_settings, strict=True)]
 
     @property
     def state(self) -> dict[str, dict[str, Any]]:
@@ -53,9 +53,9 @@ class TorchOptimizer:
         return state
 
     def prepare_to_load(self) -> None:
-        """Makes the state that loading fills.
+        """Creates the state that loading fills.
 
-        An optimizer makes its state in its first step, so it takes one at a rate of zero.
+        A torch optimizer creates its state in its first step, so this takes one step at a learning rate of zero.
         """
         for parameter in self.parameters.values():
             parameter.grad = torch.ones_like(parameter)
@@ -66,9 +66,11 @@ class TorchOptimizer:
     def begin(self, step: int, lr_factor: float, gradient_factor: Tensor | None) -> None:
         for group, peak in zip(self.optimizer.param_groups, self._peaks, strict=True):
             group["lr"] = peak * lr_factor
-        for parameter in self.parameters.values() if gradient_factor is not None else ():
+        if gradient_factor is None:
+            return
+        for parameter in self.parameters.values():
             if (gradient := parameter.grad) is not None:
-                getattr(gradient, "_local_tensor", gradient).mul_(gradient_factor.to(gradient.device))  # type: ignore[union-attr]
+                getattr(gradient, "_local_tensor", gradient).mul_(gradient_factor.to(gradient.device))
 
     def update(self, names: list[str]) -> None:
         self.optimizer.step()
@@ -80,12 +82,13 @@ Optimizer = AdamW | TorchOptimizer
 def build_optimizer(
     parameters: dict[str, nn.Parameter], groups: dict[str, GroupSection], config: Config, placement: Placement
 ) -> Optimizer:
-    """Builds the optimizer that the config asks for. `groups` has the group of each parameter that is in one."""
+    """Builds the config's optimizer. `groups` maps a parameter's name to its group, if it has one."""
     section, rest = config.optimizer, (placement, config.seed, bool(config.compile))
     if isinstance(section, OptimizerSection):
         if section.name == "adamw":
             return AdamW(parameters, groups, section, *rest)
-        return Muon(parameters, groups, section, *rest, {"adjust_lr_fn": "match_rms_adamw"})  # so one rate serves both
+        # With this scaling, one learning rate suits both Muon and the AdamW that trains the other parameters.
+        return Muon(parameters, groups, section, *rest, {"adjust_lr_fn": "match_rms_adamw"})
     if not uses_muon(config) or placement.backend.is_static:
         return TorchOptimizer(parameters, groups, section)
     ours, options = as_section(_on_one_matrix(section).defaults)
@@ -93,13 +96,16 @@ def build_optimizer(
 
 
 def check_optimizer(config: Config) -> None:
-    """Refuses, before weights load, a `_component_` that builds no optimizer or cannot take its groups."""
+    """Refuses, before weights load, a `_component_` that is no optimizer or does not suit the groups or layout."""
     if not isinstance(config.optimizer, Component):
         return
     if any(
         getattr(parallel_of(config), axis) not in ("auto", 1) for axis in ("pipeline", "expert")
     ) and has_factored_state(config):
-        raise UserError(f"The state of {config.optimizer} cannot be cut by parallel.pipeline or parallel.expert.")
+        raise UserError(
+            f"The state of {config.optimizer} is not shaped like the weights, so parallel.pipeline and parallel.expert "
+            "cannot shard it. Remove them, or use another optimizer."
+        )
     decays = "weight_decay" in _on_one_matrix(config.optimizer).defaults
     if not decays and any(group.weight_decay is not None for group in optimizer_groups(config)):
         raise UserError(f"optimizer.groups sets weight_decay, which {config.optimizer} does not have.")
@@ -108,7 +114,7 @@ def check_optimizer(config: Config) -> None:
 
 
 def has_factored_state(config: Config) -> bool:
-    """Whether a `_component_` keeps tensors of other shapes than its weights', as Adafactor does."""
+    """Whether a `_component_` has state that is shaped differently from its weights, as Adafactor does."""
     if not isinstance(config.optimizer, Component) or uses_muon(config):
         return False
     optimizer = _on_one_matrix(config.optimizer)
@@ -116,7 +122,7 @@ def has_factored_state(config: Config) -> bool:
     weight.grad = torch.ones_like(weight)
     try:
         optimizer.step()
-    except (TypeError, RuntimeError):  # it needs a closure, or a device
+    except (TypeError, RuntimeError):  # it needs a closure or a particular device
         return True
     return any(isinstance(x, Tensor) and x.shape not in ((), weight.shape) for x in optimizer.state[weight].values())
 
@@ -130,7 +136,7 @@ def build_torch_optimizer(component: Component, parameters: list[Any]) -> torch.
     try:
         optimizer = Component(component.path, arguments)(parameters)
     except (TypeError, ValueError, RuntimeError) as error:
-        raise UserError(f"optimizer: {component.path} refuses its arguments: {error}") from None
+        raise UserError(f"optimizer: {component.path} rejected its arguments: {error}") from None
     if not isinstance(optimizer, torch.optim.Optimizer):
         raise UserError(f"optimizer._component_ must build a torch optimizer, and {component.path} does not.")
     return optimizer

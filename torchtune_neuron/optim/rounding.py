@@ -1,6 +1,6 @@
-"""Narrow formats for weights and moments, rounded at random so that small updates add up and are not lost.
+"""Stochastic rounding of weights and optimizer state to bf16 or 8 bits, so that small updates still add up.
 
-`noise` is uniform: int32 below 2**16, or on devices that cannot reinterpret bits, a float below 1.
+`noise` is uniform: an int32 below 2**16, or a float below 1 on devices that cannot reinterpret bits.
 """
 
 import math
@@ -10,13 +10,13 @@ from torch import Tensor
 
 NOISE_LEVELS = 1 << 16
 
-# 8-bit moments need no scale for a block, so they do not depend on how a tensor is sharded.
-_OCTAVE_STEPS, _LOWEST_OCTAVE = 4, -60  # the second moment, from 2**-60 to 2**3.75
+# The 8-bit format has no per-block scale, so it does not depend on how a tensor is sharded.
+_OCTAVE_STEPS, _LOWEST_OCTAVE = 4, -60  # the second moment ranges from 2**-60 to 2**3.75
 _LARGEST_RATIO = 8.0  # of the first moment to the root of the second; AdamW's usual betas keep it below 7.3
 
 
 def to_bf16(exact: Tensor, noise: Tensor) -> Tensor:
-    """An fp32 tensor whose values bf16 holds exactly. `exact` is overwritten."""
+    """Rounds to values that bf16 represents exactly, and returns them in fp32. `exact` is overwritten."""
     if noise.is_floating_point():
         spacing = 2.0 ** (exact.abs().clamp(min=1e-30).log2().floor() - 7)
         return (exact / spacing + noise).floor() * spacing
@@ -24,14 +24,14 @@ def to_bf16(exact: Tensor, noise: Tensor) -> Tensor:
 
 
 def from_8_bits(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
-    """Both moments in fp32, from an int8 and a uint8 code."""
+    """Decodes Adam's two moments to fp32, from an int8 and a uint8 code."""
     square = _second_moment(second.float())
     root_of_ratio = first.float() / 127
     return root_of_ratio * root_of_ratio.abs() * _LARGEST_RATIO * square.sqrt(), square
 
 
 def to_8_bits(mean: Tensor, square: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
-    """Each moment goes to the code above or below, with the odds that leave its expected value as it is."""
+    """Encodes Adam's two moments. Each rounds up or down at random, with odds that preserve its expected value."""
     draw = noise if noise.is_floating_point() else noise / NOISE_LEVELS
     below = ((square.clamp(min=1e-30).log2() - _LOWEST_OCTAVE) * _OCTAVE_STEPS).floor().clamp(0, 254)
     second = below + (square > torch.lerp(_second_moment(below), _second_moment(below + 1), draw))

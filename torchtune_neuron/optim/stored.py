@@ -19,14 +19,14 @@ _SCALARS, _OTHER_SHAPES = "optimizer_scalars.json", "optimizer_other.safetensors
 
 
 class StoredOptimizer:
-    """Saves and loads an optimizer's state: a file for each kind, under the weights' stored names."""
+    """Saves and loads an optimizer's state. Each kind of state is one file, keyed by the weights' stored names."""
 
     def __init__(self, optimizer: Optimizer, placement: Placement, weight_map: WeightMap) -> None:
         self._optimizer, self._placement, self._weight_map = optimizer, placement, weight_map
 
     def snapshot(self, keep: Callable[[str, Shard], Shard]) -> Callable[[Path, bool], None]:
-        """A function of a folder and `is_main` that writes the present state. `keep` may copy each named shard."""
-        shaped, other, scalars = self._sorted()
+        """Returns `write(folder, is_main)`, which writes the current state. `keep` may copy each named shard."""
+        shaped, other, scalars = self._state_by_shape()
         shard, weight_map = self._placement.shard, self._weight_map
         by_kind = {
             kind: {name: keep(f"{kind}/{name}", shard(name, tensor)) for name, tensor in tensors.items()}
@@ -44,7 +44,7 @@ class StoredOptimizer:
             for kind, shards in by_kind.items():
                 weight_map.save(folder / f"{kind}.safetensors", shards, None, is_main=is_main)
             if others:
-                parts = ((key, each.region, each.values) for key, each in others.items() if each.is_primary)
+                parts = ((key, shard.region, shard.values) for key, shard in others.items() if shard.is_primary)
                 write_tensors(folder / _OTHER_SHAPES, headers, parts, is_main=is_main)
             if values and is_main:
                 write_json(folder / _SCALARS, values)
@@ -54,8 +54,8 @@ class StoredOptimizer:
     @torch.no_grad()
     def load(self, folder: Path) -> None:
         self._optimizer.prepare_to_load()
-        shaped, other, scalars = self._sorted()
-        remedy = "Resume with the optimizer, model and freeze that it was saved with."
+        shaped, other, scalars = self._state_by_shape()
+        remedy = "Resume with the optimizer, model and freeze settings that the checkpoint was saved with."
         for kind, tensors in shaped.items():
             stored = StoredTensors.find(folder, [f"{kind}.safetensors"])
             stored.require(self._weight_map.shapes_of(list(tensors)), remedy)
@@ -74,7 +74,8 @@ class StoredOptimizer:
             state = self._optimizer.optimizer.state[self._optimizer.parameters[name]]
             state[kind] = current.fill_(value) if isinstance(current, Tensor) else value
 
-    def _sorted(self) -> tuple[dict[str, dict[str, Tensor]], dict[str, Tensor], dict[tuple[str, str], Any]]:
+    def _state_by_shape(self) -> tuple[dict[str, dict[str, Tensor]], dict[str, Tensor], dict[tuple[str, str], Any]]:
+        """Divides the state into tensors shaped like their parameter, other tensors, and scalars."""
         shaped: dict[str, dict[str, Tensor]] = defaultdict(dict)
         other, scalars = {}, {}
         for kind, values in self._optimizer.state.items():

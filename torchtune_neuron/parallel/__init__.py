@@ -1,1 +1,1 @@
-"""Where a model lives: applied to a finished model, from outside."""
+"""Shards a finished model over devices. The model's own code does not know how it is sharded."""

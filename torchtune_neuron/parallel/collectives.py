@@ -13,7 +13,7 @@ _REDUCE_SCATTER = getattr(collectives, "reduce_scatter_single", collectives.redu
 
 
 class Group(ABC):
-    """The ranks along some axes of a mesh. These calls have no gradient."""
+    """The ranks along some axes of a mesh. Its collectives are not differentiable."""
 
     size: int
     rank: int
@@ -46,12 +46,12 @@ class MeshGroup(Group):
         return collectives.wait_tensor(summed).transpose(0, dim)
 
     def all_to_all(self, x: Tensor, sent: list[int] | None = None, received: list[int] | None = None) -> Tensor:
-        """Sends each rank its number of rows, by default an even share."""
+        """Sends `sent[rank]` rows of `x` to each rank. By default, the rows are split evenly."""
         return collectives.wait_tensor(collectives.all_to_all_single(x.contiguous(), received, sent, self.mesh))
 
 
 class XLAGroup(Group):
-    """On XLA, torch's own collectives ignore their group. These name every group of the axis, as XLA requires."""
+    """A group on XLA, where torch's collectives ignore their group. Each call must list every group of the axis."""
 
     def __init__(self, groups: list[list[int]], rank: int) -> None:
         from torch_xla.core import xla_model

@@ -1,7 +1,7 @@
 """Context parallelism by heads (Ulysses; Jacobs et al. 2023).
 
-A rank holds a slice of a forest's slots. Around each mixer it trades that for all slots of some heads, so the kernels
-see the whole forest, and the work is even for any tree.
+Each rank has a slice of a forest's slots. Before a mixer, an all-to-all gives it all the slots of some heads instead,
+and another reverses that afterwards. So the kernels see the whole forest, and any tree is split evenly.
 """
 
 import math
@@ -36,14 +36,14 @@ class SlotShare(AllSlots):
         return _SharedLogits(**vars(logits), group=self._group)
 
 
-def _traded(x: Tensor, group: MeshGroup, dealt: int, joined: int) -> Tensor:
-    """Deals one dimension out to the ranks, and joins what they send along another."""
-    parts = AllToAll.apply(x.unflatten(dealt, (group.size, -1)).movedim(dealt, 0), group, None, None)
+def _all_to_all(x: Tensor, group: MeshGroup, split: int, joined: int) -> Tensor:
+    """Splits dimension `split` among the ranks, and concatenates what they send along dimension `joined`."""
+    parts = AllToAll.apply(x.unflatten(split, (group.size, -1)).movedim(split, 0), group, None, None)
     return parts.movedim(0, joined).flatten(joined, joined + 1)
 
 
 class _OwnHeads(NamedTuple):
-    """What attention reads of a layer, for some of its heads."""
+    """The attributes of an attention layer that the kernels read, for this rank's heads."""
 
     window: int | None
     cap: float | None
@@ -62,8 +62,8 @@ class _AttendByHeads:
             k, v = k.repeat_interleave(repeats, 1), v.repeat_interleave(repeats, 1)
         sinks = None if layer.sinks is None else local(layer.sinks).chunk(group.size)[group.rank]
         own: Any = _OwnHeads(layer.window, layer.cap, layer.scale, layer.repeats_kv_heads, sinks)
-        q, k, v = (_traded(each.transpose(1, 2), group, 2, 1).transpose(1, 2) for each in (q, k, v))
-        return _traded(self._attend(q, k, v, own).transpose(1, 2), group, 1, 2).transpose(1, 2)
+        q, k, v = (_all_to_all(tensor.transpose(1, 2), group, 2, 1).transpose(1, 2) for tensor in (q, k, v))
+        return _all_to_all(self._attend(q, k, v, own).transpose(1, 2), group, 1, 2).transpose(1, 2)
 
 
 class _PathsByHeads:
@@ -72,21 +72,26 @@ class _PathsByHeads:
 
     def convolve(self, x: Tensor, weight: Tensor, layer: nn.Module) -> Tensor:
         group = self._group
-        whole = _traded(x.reshape(self._rows, -1, x.shape[-1]), group, 2, 1)
+        whole = _all_to_all(x.reshape(self._rows, -1, x.shape[-1]), group, 2, 1)
         mixed = self._paths.convolve(whole, weight.chunk(group.size, 1)[group.rank], layer)
-        return _traded(mixed, group, 1, 2).reshape(x.shape)
+        return _all_to_all(mixed, group, 1, 2).reshape(x.shape)
 
     def scan(self, rule: Rule, layer: nn.Module, *inputs: Tensor) -> Tensor:
-        whole = (_traded(each.unflatten(0, (self._rows, -1)), self._group, 2, 1).flatten(0, 1) for each in inputs)
+        whole = (
+            _all_to_all(tensor.unflatten(0, (self._rows, -1)), self._group, 2, 1).flatten(0, 1) for tensor in inputs
+        )
         mixed = self._paths.scan(rule, layer, *whole)
-        return _traded(mixed.unflatten(0, (self._rows, -1)), self._group, 1, 2).flatten(0, 1)
+        return _all_to_all(mixed.unflatten(0, (self._rows, -1)), self._group, 1, 2).flatten(0, 1)
 
     delta_rule = scan
 
 
 @dataclass(frozen=True, eq=False)
 class _SharedLogits(TargetLogits):
-    """Shares out the head. Every rank gets every target's value, since a pair's loss is no sum over them."""
+    """Splits the output head's targets among the ranks.
+
+    Every rank then gathers all results, because a loss such as DPO's is not a sum over targets.
+    """
 
     group: MeshGroup
 

@@ -20,11 +20,11 @@ def forest_on_device(
 ) -> Forest:
     """Returns a forest that each of `models` can run, computing in `dtype`.
 
-    `on_host` has a forest for each of the placement's data ranks. With `flash_calls`, attention is that many calls of
-    the backend's flash kernel.
+    `on_host` has one forest for each of the placement's data ranks. With `flash_calls`, attention runs as that many
+    calls of the backend's flash kernel.
     """
     backend, forest = placement.backend, placement.to_device(on_host)
-    paths = Paths(on_host[0].positions, backend.device) if any(each.is_recurrent for each in models) else None
+    paths = Paths(on_host[0].positions, backend.device) if any(model.is_recurrent for model in models) else None
     if flash_calls:
         attention = backend.flash_attention(on_host[0], flash_calls, *models)
     else:

@@ -1,4 +1,4 @@
-"""FSDP2, around tensor, context and expert parallelism. Plain replication is a shard degree of 1."""
+"""FSDP2, combined with tensor, context and expert parallelism. DDP is FSDP with a shard degree of 1."""
 
 from typing import Any
 
@@ -21,7 +21,7 @@ from torchtune_neuron.modules.linked import FIXED
 from torchtune_neuron.modules.swapping import matching_modules
 from torchtune_neuron.parallel.collectives import MeshGroup
 from torchtune_neuron.parallel.context import SlotShare
-from torchtune_neuron.parallel.experts import apply_expert_parallel, is_dealt
+from torchtune_neuron.parallel.experts import apply_expert_parallel, is_sharded_by_expert
 from torchtune_neuron.parallel.mesh import MeshShape, place_of
 from torchtune_neuron.parallel.placement import Placement
 from torchtune_neuron.parallel.tensor import apply_tensor_parallel, arrange_for_shards
@@ -58,29 +58,32 @@ class FSDPPlacement(Placement):
         is_trained = [
             parameter.requires_grad for name, parameter in model.named_parameters() if not name.endswith(FIXED)
         ]
-        # Frozen weights are held in the dtype that they compute in, and adapters are cast where they are used.
+        # Frozen weights are stored in the compute dtype already, and adapters are cast where they are used.
         gathered_dtype = model.compute_dtype if all(is_trained) else None
         precision = MixedPrecisionPolicy(gathered_dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
         offload = CPUOffloadPolicy(pin_memory=self.backend.offloads_well) if section.cpu_offload else OffloadPolicy()
         axes = ("replicate", "shard") if self.mesh.replicate > 1 else "shard"
 
-        # Whether each group is resharded after forward. The root keeps the tables, which backward needs first.
+        # Whether each FSDP group is resharded after forward. The root is not: backward needs its output head first.
         groups: dict[nn.Module, bool] = dict.fromkeys(model.layers, bool(section.reshard_after_forward))
         for pattern, how in section.sharding.items():
             for name, module in matching_modules(model, pattern, "parallel.sharding"):
                 if not name.startswith("layers."):
                     raise UserError(
-                        f"parallel.sharding: '{pattern}' matches {name}, but only blocks and their parts can."
+                        f"parallel.sharding: '{pattern}' matches {name}, but a pattern may match only blocks "
+                        "(layers.N) and the modules inside them."
                     )
                 groups[module] = how == "apart"
-        if not any(is_trained):  # a teacher has no backward, after which they would be resharded
+        if not any(is_trained):  # a teacher has no backward, which is when groups would otherwise be resharded
             groups = dict.fromkeys(groups, True)
-        for block in model.layers if self._experts else ():  # they shard over fewer ranks, and their adapters do not
-            groups |= {each: groups[block] for each in block.modules() if isinstance(each, Experts | StackedLoRA)}
+        if self._experts:  # experts are sharded over fewer ranks than their adapters, so both need their own groups
+            for block in model.layers:
+                stacked = (module for module in block.modules() if isinstance(module, Experts | StackedLoRA))
+                groups |= dict.fromkeys(stacked, groups[block])
         groups = {module: reshards for module, reshards in groups.items() if not absent >= set(module.parameters())}
         policies: Any = {"mp_policy": precision, "offload_policy": offload, "ignored_params": absent}
         try:
-            for module in [*(each for each in reversed(list(model.modules())) if each in groups), model]:
+            for module in [*(child for child in reversed(list(model.modules())) if child in groups), model]:
                 mesh = (self._expert_mesh if isinstance(module, Experts) else self._device_mesh)[axes]
                 fully_shard(module, mesh=mesh, reshard_after_forward=groups.get(module, False), **policies)
                 if not self.backend.averages_in_collectives:
@@ -96,7 +99,7 @@ class FSDPPlacement(Placement):
             return Shard.whole(tensor, is_primary=dist.get_rank() == 0)
         mesh, is_primary = tensor.device_mesh, True
         spans = [range(size) for size in tensor.shape]
-        # The tensor-parallel cut is made first, and FSDP cuts its pieces.
+        # Tensor parallelism shards first, and FSDP shards the result again.
         for axis, placement in reversed(list(enumerate(tensor.placements))):
             rank = mesh.get_local_rank(axis)
             if placement.is_replicate():
@@ -105,7 +108,7 @@ class FSDPPlacement(Placement):
                 dim = placement.dim  # type: ignore[attr-defined]
                 size = -(-len(spans[dim]) // mesh.size(axis))
                 spans[dim] = spans[dim][rank * size : (rank + 1) * size]
-        if self._experts and is_dealt(name):
+        if self._experts and is_sharded_by_expert(name):
             first = self._experts.rank * len(tensor)
             spans[0] = range(first + spans[0].start, first + spans[0].stop)
         return Shard(tensor._local_tensor.detach(), tuple(slice(span.start, span.stop) for span in spans), is_primary)
@@ -135,9 +138,11 @@ class FSDPPlacement(Placement):
         return True
 
     def reduce_gradients(self, model: TransformerDecoder) -> None:
-        # An expert's gradient has summed its group's tokens before FSDP averages it.
-        for name, parameter in self.trainable(model).items() if self._experts else ():
-            if is_dealt(name) and parameter.grad is not None:
+        if not self._experts:
+            return
+        # An expert's gradient already sums the tokens of its whole expert group, which FSDP's average leaves out.
+        for name, parameter in self.trainable(model).items():
+            if is_sharded_by_expert(name) and parameter.grad is not None:
                 self.shard(name, parameter.grad).values.div_(self.mesh.expert)
 
     def sum(self, values: Tensor) -> Tensor:
@@ -145,11 +150,11 @@ class FSDPPlacement(Placement):
         return values
 
     def _leave_out(self, model: TransformerDecoder) -> set[nn.Parameter]:
-        """Empties the parameters that this process holds nothing of, and returns them."""
+        """Empties the parameters of which this process stores no shard, and returns them."""
         return set()
 
     def _mesh_of(self, **between: int) -> DeviceMesh:
-        """This stage's mesh, with shard x context cut into the axes given."""
+        """Returns a mesh in which the ranks of shard x context are divided into the given axes."""
         mesh, names = self.mesh, ("pipeline", "replicate", *between, "tensor")
         ranks = self._ranks.reshape(mesh.pipeline, mesh.replicate, *between.values(), mesh.tensor)
         return DeviceMesh(self.backend.device.type, torch.from_numpy(ranks), mesh_dim_names=names)

@@ -1,4 +1,4 @@
-"""The degrees of a device mesh, which of them a model allows, and which rank stands where."""
+"""The shape of a device mesh, the shapes that a model allows, and the position of each rank."""
 
 from collections.abc import Iterator
 from itertools import pairwise, product
@@ -11,8 +11,14 @@ from torchtune_neuron.modules import Architecture
 from torchtune_neuron.modules.formats.table import configured_format
 from torchtune_neuron.utils.errors import UserError
 
-AXES = ("pipeline", "replicate", "shard", "context", "tensor")  # of the table of ranks; neighbours share the last
-# On Trn2 a group's chips must form a ring. Of four chips in a row, the outer two do, and the inner two.
+AXES = (
+    "pipeline",
+    "replicate",
+    "shard",
+    "context",
+    "tensor",
+)  # of the rank table; neighbouring ranks differ in the last
+# On Trn2, a group's chips must form a ring. Among four consecutive chips, the outer two do, and so do the inner two.
 _EIGHTS_ON_TRN2 = [0, 1, 2, 3, 12, 13, 14, 15, *range(4, 12)]
 
 
@@ -26,12 +32,12 @@ class MeshShape(NamedTuple):
 
     @property
     def data_ranks(self) -> int:
-        """How many passes run side by side."""
+        """The number of passes that run at the same time."""
         return self.replicate * self.shard
 
     @property
     def weight_shards(self) -> int:
-        """Into how many parts FSDP cuts a weight."""
+        """The number of shards into which FSDP splits a weight."""
         return self.shard * self.context
 
     @property
@@ -40,15 +46,17 @@ class MeshShape(NamedTuple):
 
     @property
     def is_plain(self) -> bool:
+        """Whether it uses only data and tensor parallelism."""
         return self.pipeline == self.context == self.expert == 1
 
     def __str__(self) -> str:
         degrees = [f"{name} {degree}" for name in AXES if (degree := getattr(self, name)) > 1]
-        return (" x ".join(degrees) or "one device") + f", with experts over {self.expert}" * (self.expert > 1)
+        text = " x ".join(degrees) or "one device"
+        return f"{text}, with experts split over {self.expert} devices" if self.expert > 1 else text
 
 
 def rank_table(mesh: MeshShape, topology: str | None) -> np.ndarray:
-    """The rank at each place of the mesh, along `AXES`."""
+    """Returns the rank at each position of the mesh, with one dimension for each of `AXES`."""
     ranks = np.arange(mesh.devices)
     if topology == "trn2" and mesh.tensor == 8:
         ranks = ranks.reshape(-1, 16)[:, _EIGHTS_ON_TRN2]
@@ -56,7 +64,7 @@ def rank_table(mesh: MeshShape, topology: str | None) -> np.ndarray:
 
 
 def groups_along(table: np.ndarray, *axes: str) -> list[list[int]]:
-    """Every group of ranks whose places differ only along these axes."""
+    """Returns every group of ranks whose positions differ only along these axes."""
     moved = np.moveaxis(table, [AXES.index(name) for name in axes], range(-len(axes), 0))
     return moved.reshape(-1, int(np.prod(moved.shape[-len(axes) :]))).tolist()
 
@@ -66,10 +74,10 @@ def place_of(rank: int, table: np.ndarray) -> dict[str, int]:
 
 
 def stage_layers(model: Architecture, stages: int) -> list[range]:
-    """Each stage's layers. The last one gets fewer, since it computes the head."""
+    """Returns each stage's layers. The last stage gets fewer, since it also computes the output head."""
     count, used = model.num_layers, model.layers[-1].projections(model.hidden_size).values()
     share = experts.top_k / experts.count if (experts := model.layers[-1].experts) else 1
-    block = sum(each.weights * (share if each.experts > 1 else 1) for each in used)
+    block = sum(linear.weights * (share if linear.experts > 1 else 1) for linear in used)
     total, ends = count + model.vocab_size * model.hidden_size / block, [0]
     for stage in range(1, stages):
         ends.append(min(max(round(stage * total / stages), ends[-1] + 1), count - stages + stage))
@@ -82,13 +90,13 @@ def tensor_degrees(config: Config, architecture: Architecture, devices: int) -> 
             return False
         kv_heads, allowed = architecture.num_kv_heads, config.hardware.tensor_degrees
         widths = (architecture.projections[name][1] for name in ("o_proj", "down_proj"))
-        cuts_a_block = not all(configured_format(config).can_split(width, degree) for width in widths)
+        splits_quantization_block = not all(configured_format(config).can_split(width, degree) for width in widths)
         return (
             not (devices % degree or architecture.num_heads % degree)
             and not any(layer.mlp.width % degree for layer in architecture.layers if layer.mlp)
             and (kv_heads % degree == 0 or degree % kv_heads == 0)
             and (not allowed or degree in allowed)
-            and not cuts_a_block
+            and not splits_quantization_block
             and _routes(config.hardware.topology, degree, devices)
         )
 
@@ -96,13 +104,13 @@ def tensor_degrees(config: Config, architecture: Architecture, devices: int) -> 
 
 
 def mesh_shapes(config: Config, models: list[Architecture], devices: int) -> list[MeshShape]:
-    """The meshes that the config leaves open for these models, the trained one first. Plain ones come first."""
+    """Returns the meshes that the config allows, plain ones first. `models` starts with the trained model."""
     asked = parallel_of(config)
     if config.hardware.topology == "trn1" and devices not in (1, 2, 8, 16) and devices % 32:
-        raise UserError(f"Trn1's collectives take 2, 8, 16 or a multiple of 32 cores, and this run has {devices}.")
+        raise UserError(f"Trn1's collectives need 2, 8, 16 or a multiple of 32 cores, but this run has {devices}.")
     powers = [2**exponent for exponent in range(devices.bit_length())]
     stages, slices, experts = (
-        powers if each == "auto" else [each] for each in (asked.pipeline, asked.context, asked.expert)
+        powers if degree == "auto" else [degree] for degree in (asked.pipeline, asked.context, asked.expert)
     )
     found, obstacles = [], []
     for pipeline, context, tensor in product(stages, slices, _tensor_choices(config, models, devices)):
@@ -112,28 +120,33 @@ def mesh_shapes(config: Config, models: list[Architecture], devices: int) -> lis
         for mesh in (MeshShape(replicate, shard, tensor, pipeline, context, expert) for expert in experts):
             if mesh.devices == devices:
                 obstacles.append(next(_obstacles(mesh, models), None))
-                found += [mesh] * (obstacles[-1] is None)
+                if obstacles[-1] is None:
+                    found.append(mesh)
     if not found and obstacles:
         raise UserError(str(obstacles[0]))
     if not found:
         degrees = " x ".join(f"{name}={getattr(asked, name)}" for name in AXES)
         raise UserError(
-            f"parallel.{degrees} cannot make the {devices} device{'s' * (devices > 1)} of this run. "
+            f"The degrees under `parallel` ({degrees}) do not multiply to the {_devices(devices)} of this run. "
             "Change a degree, or leave it at auto."
         )
     return sorted(found, key=lambda mesh: not mesh.is_plain)
 
 
+def _devices(count: int) -> str:
+    return f"{count} devices" if count > 1 else f"{count} device"
+
+
 def _routes(topology: str | None, degree: int, devices: int) -> bool:
-    """Whether the devices' links can carry the collectives of tensor groups of that size."""
+    """Whether the devices' links can carry the collectives of tensor-parallel groups of this size."""
     if topology == "trn2":
         return degree in (2, 4, 16, 64) or (degree == 8 and devices % 16 == 0)
     return topology != "trn1" or degree in (2, 8, 16, 32)
 
 
 def _tensor_choices(config: Config, models: list[Architecture], devices: int) -> list[int]:
-    """The tensor degrees to try, the preferred one first."""
-    model = next((each for each in models if not each.splits_by_heads), models[0])
+    """Returns the tensor-parallel degrees to try, the preferred one first."""
+    model = next((candidate for candidate in models if not candidate.splits_by_heads), models[0])
     asked, degrees = parallel_of(config), tensor_degrees(config, model, devices)
     if asked.tensor == "auto":
         preferred = max(degree for degree in degrees if degree <= asked.preferred_tensor)
@@ -142,33 +155,34 @@ def _tensor_choices(config: Config, models: list[Architecture], devices: int) ->
         return [asked.tensor]
     if not model.splits_by_heads:
         raise UserError(
-            f"parallel.tensor={asked.tensor} cannot split this model's layers (docs/models.md says which can be). "
-            "Remove it: sharding alone serves every model."
+            f"parallel.tensor={asked.tensor} cannot split this model's layers. docs/models.md lists the families that "
+            "it supports, and it does not support reward models. Remove it: FSDP alone works for every model."
         )
-    others = f"These degrees do: {', '.join(map(str, degrees))}."
+    others = f"These degrees work: {', '.join(map(str, degrees))}."
     if not _routes(topology := config.hardware.topology, asked.tensor, devices):
         raise UserError(f"parallel.tensor={asked.tensor} cannot be routed on {devices} cores of {topology}. {others}")
     raise UserError(
-        f"parallel.tensor={asked.tensor} does not fit {devices} device{'s' * (devices > 1)} and a model with "
-        f"{model.num_heads} heads, {model.num_kv_heads} key/value heads and an MLP of {model.intermediate_size}. "
-        f"{others}"
+        f"parallel.tensor={asked.tensor} does not fit {_devices(devices)} and a model with {model.num_heads} attention "
+        f"heads, {model.num_kv_heads} key/value heads and an MLP width of {model.intermediate_size}. {others}"
     )
 
 
 def _obstacles(mesh: MeshShape, models: list[Architecture]) -> Iterator[str]:
-    """Why the models cannot be cut into those stages, slices of slots and shares of experts."""
-    pipeline, context, expert = (f"parallel.{x}={getattr(mesh, x)}" for x in ("pipeline", "context", "expert"))
+    """Yields each reason why the models cannot use this mesh's pipeline, context or expert degree."""
+    pipeline, context, expert = (f"parallel.{axis}={getattr(mesh, axis)}" for axis in ("pipeline", "context", "expert"))
     for model in models:
         if mesh.pipeline > model.num_layers:
-            yield f"{pipeline} is more stages than the model's {model.num_layers} layers."
-        if mesh.pipeline > 1 and (model.input_vocab_size or any(x.kv_source is not None for x in model.layers)):
-            yield f"{pipeline} would part layers that share keys or read the tokens' own table. Remove it."
+            yield f"{pipeline} is more stages than the model's {model.num_layers} layers. Lower it."
+        if mesh.pipeline > 1 and (model.input_vocab_size or any(layer.kv_source is not None for layer in model.layers)):
+            yield f"{pipeline} cannot split a model whose layers share keys or have per-layer embeddings. Remove it."
         heads = {layer.mixer.heads(model.hidden_size) // mesh.tensor for layer in model.layers if layer.mixer}
-        if uneven := [each for each in (*sorted(heads), model.hidden_size) if each % mesh.context]:
-            yield f"{context} deals out each device's heads, and must divide their number, {uneven[0]}."
-        if uneven := [x.experts.count for x in model.layers if x.experts and x.experts.count % mesh.expert]:
+        if uneven := [count for count in (*sorted(heads), model.hidden_size) if count % mesh.context]:
+            yield f"{context} splits the heads among devices, so it must divide their number, {uneven[0]}."
+        if uneven := [
+            layer.experts.count for layer in model.layers if layer.experts and layer.experts.count % mesh.expert
+        ]:
             yield f"{expert} must divide the model's {uneven[0]} experts."
     if mesh.expert > 1 and not models[0].has_experts:
-        yield f"{expert} deals out experts, and this model has none. Remove it."
+        yield f"{expert} splits experts among devices, but this model has none. Remove it."
     if mesh.weight_shards % mesh.expert:
         yield f"{expert} must divide shard x context, which is {mesh.weight_shards}."

@@ -1,7 +1,7 @@
-"""Pipeline parallelism: each stage holds some layers, and runs a pass's backward a few passes after its forward.
+"""Pipeline parallelism: each stage has some layers, and runs a pass's backward a few passes after its forward.
 
-Every stage builds the same forests, so it knows each shape, and only the stream and its gradient travel. With that lag,
-a recipe's plain loop is the schedule "one forward, one backward" (Narayanan et al. 2021).
+Every stage builds the same forests, so it knows every shape, and only the hidden states and their gradients are sent.
+That delay turns a recipe's plain loop into the schedule "one forward, one backward" (Narayanan et al. 2021).
 """
 
 from collections import deque
@@ -23,25 +23,27 @@ from torchtune_neuron.parallel.placement import replace_parameter
 
 
 class _Pass(NamedTuple):
-    """The tensors of a pass that have a gradient, at the two ends of this stage."""
+    """The tensors that this stage received and sent in one pass, and whose gradients it must exchange."""
 
     received: list[Tensor]
     sent: list[Tensor]
 
 
-class _Line:
-    """Sends in one direction. Each has a group of its own, since NCCL runs a group's transfers in order."""
+class _Channel:
+    """Sends in one direction. Each direction has its own group, since NCCL runs a group's transfers in order."""
 
     def __init__(self, chains: list[list[int]], step: int, most_under_way: int) -> None:
-        self._group, (chain,) = _own_group(chains), (each for each in chains if dist.get_rank() in each)
-        self._source, self._target = (chain[(chain.index(dist.get_rank()) + x) % len(chain)] for x in (-step, step))
+        self._group, (chain,) = _own_group(chains), (ranks for ranks in chains if dist.get_rank() in ranks)
+        self._source, self._target = (
+            chain[(chain.index(dist.get_rank()) + offset) % len(chain)] for offset in (-step, step)
+        )
         self._under_way: deque[list[tuple[Any, Tensor]]] = deque()
         self._most = most_under_way
 
     def send(self, tensors: list[Tensor]) -> None:
         self.wait(self._most - 1)
-        whole = [each.detach().contiguous() for each in tensors]
-        self._under_way.append([(dist.isend(each, self._target, self._group), each) for each in whole])
+        whole = [tensor.detach().contiguous() for tensor in tensors]
+        self._under_way.append([(dist.isend(tensor, self._target, self._group), tensor) for tensor in whole])
 
     def receive(self, into: Tensor) -> Tensor:
         dist.recv(into, self._source, self._group)
@@ -73,18 +75,21 @@ class _Stage(Stage):
 
     @property
     def _has_backward(self) -> bool:
-        return torch.is_grad_enabled() and any(each.requires_grad for each in self._model.parameters())
+        return torch.is_grad_enabled() and any(parameter.requires_grad for parameter in self._model.parameters())
 
 
 class PipelinePlacement(FSDPPlacement):
-    """The other stages' parameters stay, without rows, so that every process lists the same tensors when it saves."""
+    """One stage of a pipeline.
+
+    Other stages' parameters remain as empty tensors, so that every process lists the same tensors when it saves.
+    """
 
     runs_passes_in_turn = False
 
     def __init__(self, backend: Backend, mesh: MeshShape, ranks: np.ndarray, section: ParallelSection) -> None:
         super().__init__(backend, mesh, ranks, section)
         chains, self.stage = groups_along(ranks, "pipeline"), self._place["pipeline"]
-        self.onward, self._back = _Line(chains, 1, mesh.pipeline), _Line(chains, -1, 1)
+        self.onward, self._back = _Channel(chains, 1, mesh.pipeline), _Channel(chains, -1, 1)
         self._ends = _own_group([[chain[0], chain[-1]] for chain in chains])
         self._peers = _own_group(groups_along(ranks, *AXES[1:]))
         self._lag = mesh.pipeline - 1 - self.stage
@@ -93,7 +98,7 @@ class PipelinePlacement(FSDPPlacement):
 
     def shard(self, name: str, tensor: Tensor) -> Shard:
         shard = super().shard(name, tensor)
-        # Past the first stage, an embedding is a tied head's copy of it.
+        # After the first stage, the embedding is only a copy that serves as the tied output head.
         return shard._replace(is_primary=False) if self.stage and name.startswith("embedding.") else shard
 
     def reshard(self, model: TransformerDecoder) -> None:
@@ -105,23 +110,24 @@ class PipelinePlacement(FSDPPlacement):
         self.current = _Pass([], [])
         while len(self._waiting) > (0 if is_last_pass else self._lag):
             received, sent = self._waiting.popleft()
-            ends = [(each, self._back.receive(each.new_empty(each.shape))) for each in sent]
-            # Before the last stage, the loss is that of stand-in logits.
-            ends = [each for each in ends if each[0].requires_grad] if self._lag else [(loss, torch.ones_like(loss))]
+            ends = [(tensor, self._back.receive(tensor.new_empty(tensor.shape))) for tensor in sent]
+            # Before the last stage, the loss comes from placeholder logits, so the received gradients are used.
+            ends = [end for end in ends if end[0].requires_grad] if self._lag else [(loss, torch.ones_like(loss))]
             if ends:
                 self.before_backward(model, is_last_pass=is_last_pass and not self._waiting)
-                model.unshard()  # type: ignore[operator]  # FSDP would on reaching the model's result, which is unused
+                # FSDP unshards when backward reaches the model's result, which this backward may never do.
+                model.unshard()  # type: ignore[operator]
                 torch.autograd.backward([end for end, _ in ends], [gradient for _, gradient in ends])
-            self._back.send([torch.zeros_like(each) if each.grad is None else each.grad for each in received])
+            self._back.send([torch.zeros_like(tensor) if tensor.grad is None else tensor.grad for tensor in received])
         if is_last_pass:
             self._back.wait()
 
     def abandon_step(self, model: TransformerDecoder) -> bool:
-        return False  # what the stages have sent one another cannot be called back
+        return False  # transfers between stages cannot be cancelled
 
     def reduce_gradients(self, model: TransformerDecoder) -> None:
         super().reduce_gradients(model)
-        is_shared = self.stage in (0, self.mesh.pipeline - 1) and _ties_ends(model)
+        is_shared = self.stage in (0, self.mesh.pipeline - 1) and _head_is_the_embedding(model)
         for name, parameter in self.trainable(model).items():
             if not len(parameter):  # so that a torch optimizer lists the same state on every stage
                 parameter.grad = torch.zeros_like(parameter)
@@ -140,7 +146,7 @@ class PipelinePlacement(FSDPPlacement):
             if module == "layers":
                 is_held = int(rest.partition(".")[0]) in stage.layers
             else:
-                is_last = stage.is_last and (module != "embedding" or _ties_ends(model))
+                is_last = stage.is_last and (module != "embedding" or _head_is_the_embedding(model))
                 is_held = is_last or (stage.is_first and module == "embedding")
             if not is_held:
                 replace_parameter(
@@ -150,10 +156,10 @@ class PipelinePlacement(FSDPPlacement):
         return absent
 
 
-def _ties_ends(model: TransformerDecoder) -> bool:
-    return model.architecture.tied and model.score is None
+def _head_is_the_embedding(model: TransformerDecoder) -> bool:
+    return model.architecture.tied and model.architecture.head.layer is None
 
 
 def _own_group(groups: list[list[int]]) -> Any:
-    """Makes all these groups, as every process must, and returns the one that this process is in, if any."""
+    """Creates all these groups, as every process must, and returns the one that contains this process, if any."""
     return dist.new_subgroups_by_enumeration(groups)[0]

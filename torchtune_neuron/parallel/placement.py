@@ -1,4 +1,4 @@
-"""A model on one device. Other placements override what they do differently."""
+"""The base placement, for a model on one device. Placements for several devices override parts of it."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -15,7 +15,7 @@ from torchtune_neuron.utils import transfers
 
 
 def replace_parameter(model: nn.Module, name: str, values: Tensor) -> None:
-    """Gives a parameter other values. If they are only a part of it, its module remembers the whole shape."""
+    """Replaces a parameter's values. If they are only a shard, the module records the full shape."""
     path, _, leaf = name.rpartition(".")
     module, old = model.get_submodule(path), model.get_parameter(name)
     if values.shape != old.shape:
@@ -25,29 +25,29 @@ def replace_parameter(model: nn.Module, name: str, values: Tensor) -> None:
 
 class Placement:
     loss_factor = 1  # undoes an average over ranks, where gradients must be summed
-    counts_results = True  # among the processes that compute the same pass, this one reports it
-    is_copy = False  # it gets the results that another host does, and leaves it to that one to report them
-    noise_key: tuple[int, ...] = ()  # tells apart the processes that compute other parts of one pass
-    runs_passes_in_turn = True  # or else several are under way at once, and no rank can wait for all between two
-    data_ranks: Sequence[int] = (0,)  # whose passes this process computes
+    counts_results = True  # among the processes that compute the same pass, this one reports the results
+    is_copy = False  # another host computes the same results, and reports them
+    noise_key: tuple[int, ...] = ()  # gives different random noise to processes that compute different parts of a pass
+    runs_passes_in_turn = True  # if false, passes overlap, so the ranks cannot synchronise between two of them
+    data_ranks: Sequence[int] = (0,)  # the data-parallel ranks whose passes this process computes
 
     def __init__(self, backend: Backend, mesh: MeshShape) -> None:
         self.backend, self.mesh = backend, mesh
 
     def arrange(self, model: TransformerDecoder) -> None:
-        """Makes the changes to shapes and weight specs that this placement needs, before anything is checked."""
+        """Changes shapes and weight specs as this placement needs, before the model is checked."""
 
     def place(self, model: TransformerDecoder) -> None:
-        """Gives a model on the meta device its memory."""
+        """Allocates the parameters of a model that is on the meta device."""
         self.backend.allocate(model)
 
     def trainable(self, model: TransformerDecoder) -> dict[str, nn.Parameter]:
-        """The parameters that the optimizer updates, by name."""
+        """Returns the parameters that the optimizer updates, by name."""
         self.reshard(model)
         return {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
 
     def shard(self, name: str, tensor: Tensor) -> Shard:
-        """This process's part of a trainable parameter, its gradient, or state of its shape."""
+        """Returns this process's shard of a trainable parameter, of its gradient, or of its optimizer state."""
         return Shard.whole(tensor)
 
     def held(self, model: TransformerDecoder) -> Iterator[tuple[str, Shard]]:
@@ -56,7 +56,7 @@ class Placement:
         return ((name, self.shard(name, parameter)) for name, parameter in model.named_parameters())
 
     def whole(self, parameter: Tensor, dtype: Any) -> Tensor:
-        """All of a parameter on this process's device. It is no copy if it is held so, and in that dtype."""
+        """Returns the whole parameter on this process's device. It copies only to gather shards or to cast."""
         return parameter.detach().to(dtype)
 
     def zeros_like(self, name: str, parameter: Tensor, dtype: torch.dtype) -> Tensor:
@@ -70,14 +70,14 @@ class Placement:
         """Drops gathered copies of the weights."""
 
     def backward(self, model: TransformerDecoder, loss: Tensor, *, is_last_pass: bool) -> None:
-        """Adds a pass's gradient. It may be put off until later passes have started, but not past the last."""
+        """Accumulates a pass's gradient. A pipeline may delay this, but all are done when the last pass returns."""
         self.before_backward(model, is_last_pass=is_last_pass)
         loss.backward()
 
     def before_backward(self, model: TransformerDecoder, *, is_last_pass: bool) -> None: ...
 
     def abandon_step(self, model: TransformerDecoder) -> bool:
-        """Forgets the passes that a failure left under way, and returns whether a new step can follow."""
+        """Discards the passes that a failure left unfinished, and returns whether a new step can follow."""
         return True
 
     def reduce_gradients(self, model: TransformerDecoder) -> None: ...
@@ -89,9 +89,9 @@ class Placement:
         return values
 
     def sum_over_shards(self, values: Tensor) -> Tensor:
-        """Sums a tensor over the processes that hold the same layers as this one."""
+        """Sums a tensor over the processes that have the same layers as this one."""
         return self.sum(values)
 
     def reported(self, values: Tensor) -> Tensor:
-        """This process's term in a sum of results over the hosts."""
+        """Returns this process's term in a sum of results over all processes: `values`, or zeros for a duplicate."""
         return values if self.counts_results and not self.is_copy else torch.zeros_like(values)

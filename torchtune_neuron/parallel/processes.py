@@ -1,4 +1,4 @@
-"""Joins the processes of a run, and ends them all when one fails."""
+"""Connects the processes of a run, and ends them all when one fails."""
 
 import itertools
 import os
@@ -25,19 +25,22 @@ _guest_numbers = itertools.count()
 
 
 def is_worker() -> bool:
-    """Whether a launcher started this process for one device. A pod's RANK, without LOCAL_RANK, numbers its node."""
+    """Whether a launcher started this process for one device. In a pod without LOCAL_RANK, RANK numbers the node."""
     return {"RANK", "WORLD_SIZE", "LOCAL_RANK", "MASTER_ADDR"} <= os.environ.keys()
 
 
 @contextmanager
 def guest_process_group(backend: Backend) -> Iterator[None]:
-    """Under a launcher, makes the process group and destroys it afterwards. So no failure ends the caller's process."""
+    """Under a launcher, creates the process group and destroys it afterwards.
+
+    `joined` then finds an existing group, so a failure raises in the caller and does not end its process.
+    """
     if dist.is_initialized() or not is_worker():
         yield
         return
     backend.require()
     backend.configure_environment(1)
-    # A launcher's store outlives the group, and must not give the next one this one's addresses.
+    # A launcher's store outlives the group. A new prefix keeps the next group from reading this one's addresses.
     store, rank, size = next(dist.rendezvous("env://"))
     store = dist.PrefixStore(f"torchtune_neuron/{next(_guest_numbers)}", store)
     backend.start(with_process_group=True, store=store, rank=rank, world_size=size)
@@ -49,7 +52,7 @@ def guest_process_group(backend: Backend) -> Iterator[None]:
 
 
 def forget_meshes() -> None:
-    """DTensor caches results by equal meshes, and would hand a later run one whose groups are destroyed."""
+    """Clears DTensor's caches. They treat equal meshes as one, so a later run would get destroyed groups."""
     if "torch.distributed.tensor" in sys.modules:
         from torch.distributed.tensor import DTensor
 
@@ -59,7 +62,7 @@ def forget_meshes() -> None:
 
 @contextmanager
 def joined(backend: Backend, *, distributed: bool) -> Iterator[HostGroup]:
-    """Starts the device and joins the other processes. The owner of an existing process group deals with failures."""
+    """Starts the device and joins the other processes. If a process group exists, its creator handles failures."""
     creates_group = distributed and {"RANK", "WORLD_SIZE"} <= os.environ.keys() and not dist.is_initialized()
     backend.require()
     backend.configure_environment(1)
@@ -84,7 +87,7 @@ def joined(backend: Backend, *, distributed: bool) -> Iterator[HostGroup]:
 class _Watchdog:
     """Ends all processes when one fails.
 
-    The first process to fail tells why. The others, which may be stuck in a collective, leave without a word.
+    The first process to fail prints the cause. The others, which may be stuck in a collective, exit silently.
     """
 
     def __init__(self, group: HostGroup) -> None:
@@ -100,7 +103,7 @@ class _Watchdog:
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         try:
             if error is None or isinstance(error, Stopped):
-                # One without tensors: a gloo thread that frees a tensor while Python exits aborts the process.
+                # A barrier has no tensors. A gloo thread that frees a tensor while Python exits aborts the process.
                 dist.barrier(self._group.process_group)
         except RuntimeError as lost:
             error = lost
@@ -110,21 +113,21 @@ class _Watchdog:
             self._fail(error)
 
     def _fail(self, error: BaseException) -> NoReturn:
-        is_told = isinstance(error, TuneError)
+        has_message = isinstance(error, TuneError)
         status = error.exit_status if isinstance(error, TuneError) else 1
         cause = (
             f"error: {error}"
-            if is_told
+            if has_message
             else printable(hide(f"rank {self._group.rank} failed:\n{''.join(traceback.format_exception(error))}"))
         )
         try:
             if self._store.add(_FAILURES, 1) > 1:
                 self._follow()
-            if is_told:
+            if has_message:
                 report_to_parent(str(error))
             print(cause, file=sys.stderr, flush=True)
             self._store.set(_CAUSE, f"{status} {self._node} {cause}")
-            # The store lives on the first node, and must outlast the other nodes' next look at it.
+            # The store is on the first node, and must stay up until the other nodes have polled it.
             time.sleep(2 * _POLL_SECONDS)
         except dist.DistError:
             print(cause, file=sys.stderr, flush=True)
@@ -137,7 +140,9 @@ class _Watchdog:
                     self._follow()
         except dist.DistError:
             if not self._done.wait(5):
-                print("error: The first node is gone, so this one stops too.", file=sys.stderr, flush=True)
+                print(
+                    "error: The first node is no longer reachable, so this node stops too.", file=sys.stderr, flush=True
+                )
                 os._exit(1)
 
     def _follow(self) -> NoReturn:

@@ -1,4 +1,4 @@
-"""XLA's SPMD: one program for whole tensors, which the compiler cuts over the mesh."""
+"""XLA's SPMD: one program is written for whole tensors, and the compiler shards it over the mesh."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -21,7 +21,7 @@ _BATCH = ("replicate", "shard")
 
 
 class SPMDPlacement(Placement):
-    """Each host runs the same program on the same passes, and sends its devices their parts."""
+    """Every host runs the same program on the same passes, and sends each of its devices a shard."""
 
     def __init__(self, backend: Backend, mesh: MeshShape) -> None:
         super().__init__(backend, mesh)
@@ -35,7 +35,7 @@ class SPMDPlacement(Placement):
         specs = {name: self._spec(parameter, dims.get(parameter)) for name, parameter in model.named_parameters()}
         self._specs = specs | self._specs
         for name, parameter in list(model.named_parameters()):
-            # From the host, each device gets only its part. An empty tensor would first be whole on all.
+            # Copying from the host gives each device only its shard. `torch.empty` would allocate it whole on each.
             module, _, leaf = name.rpartition(".")
             values = self._marked(
                 torch.zeros(parameter.shape, dtype=parameter.dtype).to(self.backend.device), specs[name]
@@ -46,7 +46,7 @@ class SPMDPlacement(Placement):
         model.embedding.register_forward_hook(self._mark_stream)
 
     def shard(self, name: str, tensor: Tensor) -> Shard:
-        return Shard.whole(tensor)._replace(values=tensor, to_host=_put_together)
+        return Shard.whole(tensor)._replace(values=tensor, to_host=_gather_on_host)
 
     def zeros_like(self, name: str, parameter: Tensor, dtype: torch.dtype) -> Tensor:
         return self._marked(torch.zeros(parameter.shape, dtype=dtype).to(self.backend.device), self._specs[name])
@@ -59,13 +59,13 @@ class SPMDPlacement(Placement):
         return stack_forests(forests).map(move)
 
     def before_backward(self, model: TransformerDecoder, *, is_last_pass: bool) -> None:
-        # Gradients that exist from the start make a step's first pass the same program as its others.
+        # With gradients allocated in advance, a step's first pass compiles to the same program as its later ones.
         for name, parameter in self.trainable(model).items():
             if parameter.grad is None:
                 parameter.grad = self.zeros_like(name, parameter, parameter.dtype)
 
     def _mark_stream(self, block: nn.Module, arguments: Any, result: Any) -> None:
-        """Cuts the stream along the sequence too, so that the tensor axis does not repeat the norms."""
+        """Also shards the residual stream along the sequence, so that tensor-parallel ranks do not repeat the norms."""
         stream = result[0] if isinstance(result, tuple) else result
         self._marked(stream, (_BATCH, None if stream.shape[1] % self.mesh.tensor else "tensor", None))
 
@@ -86,14 +86,14 @@ class SPMDPlacement(Placement):
         return tensor
 
 
-def _put_together(tensor: Tensor) -> Tensor:
+def _gather_on_host(tensor: Tensor) -> Tensor:
     """Gathers a sharded tensor on the host.
 
-    `tensor.cpu()` would compile a program to gather it, and again at every save. Only several hosts need that.
+    `tensor.cpu()` would compile a program for the gather at every save, so it is used only with several hosts.
     """
     if "devices=" not in torch_xla._XLAC._get_xla_sharding_spec(tensor) or torch_xla.runtime.process_count() > 1:
         return tensor.cpu()
     whole = torch.empty(tensor.shape, dtype=tensor.dtype)
-    for part in spmd.XLAShardedTensor(tensor).local_shards:
-        whole[tuple(part.indices)] = part.data
+    for shard in spmd.XLAShardedTensor(tensor).local_shards:
+        whole[tuple(shard.indices)] = shard.data
     return whole

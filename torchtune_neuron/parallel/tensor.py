@@ -1,6 +1,6 @@
-"""Tensor parallelism: Megatron's scheme, with the stream sharded along the sequence between the linear layers.
+"""Tensor parallelism as in Megatron, with the residual stream sharded along the sequence between the linear layers.
 
-Modules compute on their local parts of the weights, and hooks add the collectives around them.
+Modules compute on their local shards of the weights, and hooks add the collectives around them.
 """
 
 from collections.abc import Callable, Iterator
@@ -18,18 +18,21 @@ _ROW_PARALLEL = ("o_proj", "down_proj")
 
 
 def arrange_for_shards(model: TransformerDecoder, degree: int) -> None:
-    """Pads the tables to a multiple of `degree`, and gives each shard of a fused layer a share of every part."""
-    for table in model.tables():
-        padded = table.weight.new_empty(-(-table.vocab_size // degree) * degree, table.weight.shape[1])
-        table.weight, table.padding = nn.Parameter(padded, table.weight.requires_grad), len(padded) - table.vocab_size
+    """Pads the embeddings to a multiple of `degree`, and orders fused layers so that each shard has every part."""
+    for embedding in model.tables():
+        padded = embedding.weight.new_empty(-(-embedding.vocab_size // degree) * degree, embedding.weight.shape[1])
+        embedding.weight, embedding.padding = (
+            nn.Parameter(padded, embedding.weight.requires_grad),
+            len(padded) - embedding.vocab_size,
+        )
     for _, layer in _linear_layers(model):
         layer.groups = degree
     model.selects_early = False
 
 
 def sharded_dims(model: TransformerDecoder, degree: int) -> dict[nn.Parameter, int]:
-    """The dimension along which each parameter is cut. The others are held whole."""
-    dims = {table.weight: 0 for table in model.tables()}
+    """Returns the dimension along which each parameter is sharded. Parameters that are not listed are replicated."""
+    dims = {embedding.weight: 0 for embedding in model.tables()}
     for name, layer in _linear_layers(model):
         if is_replicated(name, model, degree):
             continue
@@ -45,12 +48,15 @@ def sharded_dims(model: TransformerDecoder, degree: int) -> dict[nn.Parameter, i
 def apply_tensor_parallel(
     model: TransformerDecoder, group: Group, hold: Callable[[str, Tensor, int | None], Tensor]
 ) -> None:
-    """`hold` is given each parameter's name, this rank's part and the dimension of the cut, and makes its tensor."""
+    """Shards the model's weights over `group`, and adds the collectives.
+
+    `hold` gets each parameter's name, this rank's shard and the sharded dimension, and returns the tensor to store.
+    """
     degree, rank, architecture = group.size, group.rank, model.architecture
     dims = sharded_dims(model, degree)
-    for table in model.tables():
-        rows = len(table.weight) // degree
-        table.tokens = range(min(rank * rows, table.vocab_size), min((rank + 1) * rows, table.vocab_size))
+    for embedding in model.tables():
+        rows = len(embedding.weight) // degree
+        embedding.tokens = range(min(rank * rows, embedding.vocab_size), min((rank + 1) * rows, embedding.vocab_size))
     model.vocabulary = _VocabularyShard(group, model.embedding.tokens, architecture.vocab_size)
 
     for name, parameter in list(model.named_parameters()):
@@ -64,7 +70,7 @@ def apply_tensor_parallel(
             for adapter in layer.adapters.values():
                 adapter.sum_over_shards = group.all_reduce  # type: ignore[assignment]
         elif is_replicated(name, model, degree):
-            # Neighbouring ranks share a head, so no query head has to move.
+            # Neighbouring ranks use the same key/value head, so no query head has to move.
             head = rank * architecture.num_kv_heads // degree
             layer.rows = slice(head * architecture.head_dim, (head + 1) * architecture.head_dim)
 
@@ -88,7 +94,7 @@ def _linear_layers(model: TransformerDecoder) -> Iterator[tuple[str, Linear]]:
 
 
 def is_replicated(name: str, model: TransformerDecoder, degree: int) -> bool:
-    """Whether every rank holds the linear layer `name` whole, as it does with more ranks than key/value heads."""
+    """Whether every rank has all of the linear layer `name`. That happens with more ranks than key/value heads."""
     return name in ("k_proj", "v_proj") and degree > model.architecture.num_kv_heads
 
 
@@ -97,7 +103,7 @@ class _VocabularyShard(Vocabulary):
         self._group, self._tokens, self._size = group, tokens, size
 
     def log_prob_and_grad(self, logits: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
-        """Computes the same as its parent, over shards.
+        """Computes the same as `Vocabulary`, from shards of the logits.
 
         Ranks exchange two numbers for each target, and never their logits.
         """

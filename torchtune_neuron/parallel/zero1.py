@@ -1,4 +1,4 @@
-"""XLA with a process for each core: tensor parallelism on plain tensors, and ZeRO-1 over the data groups."""
+"""XLA with one process per core: tensor parallelism on plain tensors, and ZeRO-1 over the data-parallel ranks."""
 
 from collections.abc import Iterator
 
@@ -17,7 +17,7 @@ from torchtune_neuron.parallel.tensor import apply_tensor_parallel, arrange_for_
 
 
 class Zero1Placement(Placement):
-    """A core holds its tensor shard of the model, and of that only some rows of the master weights and moments."""
+    """Each core has a tensor-parallel shard of the model, and some rows of its master weights and optimizer state."""
 
     def __init__(self, backend: Backend, mesh: MeshShape, ranks: np.ndarray) -> None:
         super().__init__(backend, mesh)
@@ -25,8 +25,8 @@ class Zero1Placement(Placement):
             XLAGroup(groups_along(ranks, *axes), dist.get_rank()) for axes in (["tensor"], ["shard"], AXES)
         )
         self._masters: dict[str, nn.Parameter] = {}
-        self._cuts: dict[str, int] = {}  # the dimension, of each parameter that tensor parallelism cuts
-        self._shapes: dict[str, torch.Size] = {}  # of this core's parts
+        self._sharded_dims: dict[str, int] = {}  # of each parameter that tensor parallelism shards
+        self._shapes: dict[str, torch.Size] = {}  # of this core's tensor-parallel shards
         self.data_ranks, self.counts_results = (self._data.rank,), self._tensor.rank == 0
 
     def arrange(self, model: TransformerDecoder) -> None:
@@ -35,7 +35,7 @@ class Zero1Placement(Placement):
 
     def place(self, model: TransformerDecoder) -> None:
         if self.mesh.tensor > 1:
-            apply_tensor_parallel(model, self._tensor, self._note_cut)
+            apply_tensor_parallel(model, self._tensor, self._note_sharded_dim)
         for name, parameter in model.named_parameters():
             self._shapes[name] = parameter.shape
             if parameter.requires_grad:
@@ -49,15 +49,15 @@ class Zero1Placement(Placement):
         return self._masters
 
     def shard(self, name: str, tensor: Tensor) -> Shard:
-        """This rank's rows of a master weight. Those past the region's end are padding."""
-        part = self._part(name, tensor)
+        """Returns this rank's rows of a master weight. Rows past the end of the region are padding."""
+        part = self._tensor_shard(name, tensor)
         rows, *columns = part.region
         start = min(rows.start + self._data.rank * len(tensor), rows.stop)
         return part._replace(region=(slice(start, min(start + len(tensor), rows.stop)), *columns))
 
     def held(self, model: TransformerDecoder) -> Iterator[tuple[str, Shard]]:
         for name, parameter in model.named_parameters():
-            part = self._part(name, parameter)
+            part = self._tensor_shard(name, parameter)
             master_dtype = self._masters[name].dtype if name in self._masters else None
             yield name, part._replace(is_primary=part.is_primary and self._data.rank == 0, master_dtype=master_dtype)
         yield from ((name, self.shard(name, master)) for name, master in self._masters.items())
@@ -73,7 +73,7 @@ class Zero1Placement(Placement):
             assert gradient is not None
             padding = (0, 0) * (master.dim() - 1) + (0, len(master) * self._data.size - len(gradient))
             summed = self._data.reduce_scatter(nn.functional.pad(gradient.float(), padding), 0)
-            if self._tensor.size > 1 and name not in self._cuts:  # each copy saw other tokens or heads
+            if self._tensor.size > 1 and name not in self._sharded_dims:  # each replica saw different tokens or heads
                 summed = self._tensor.all_reduce(summed)
             master.grad = summed.to(master.dtype)
 
@@ -87,14 +87,14 @@ class Zero1Placement(Placement):
     def sum(self, values: Tensor) -> Tensor:
         return self._world.all_reduce(values)
 
-    def _note_cut(self, name: str, own: Tensor, dim: int | None) -> Tensor:
+    def _note_sharded_dim(self, name: str, own: Tensor, dim: int | None) -> Tensor:
         if dim is not None:
-            self._cuts[name] = dim
+            self._sharded_dims[name] = dim
         return own
 
-    def _part(self, name: str, values: Tensor) -> Shard:
-        """`values`, with the region of this core's tensor shard of a parameter."""
-        shape, cut = self._shapes.get(name, values.shape), self._cuts.get(name)
-        starts = [self._tensor.rank * size * (dim == cut) for dim, size in enumerate(shape)]
+    def _tensor_shard(self, name: str, values: Tensor) -> Shard:
+        """Returns `values`, with the region of the parameter that this core's tensor-parallel shard covers."""
+        shape, sharded_dim = self._shapes.get(name, values.shape), self._sharded_dims.get(name)
+        starts = [self._tensor.rank * size * (dim == sharded_dim) for dim, size in enumerate(shape)]
         region = tuple(slice(start, start + size) for start, size in zip(starts, shape, strict=True))
-        return Shard(values, region, is_primary=cut is not None or self._tensor.rank == 0)
+        return Shard(values, region, is_primary=sharded_dim is not None or self._tensor.rank == 0)

@@ -1,1 +1,1 @@
-"""Works out the Job that a config asks for, and the Plan by which it fits its devices. It reads no weights."""
+"""Plans how a job fits on its devices: layout, pass size, checkpointing and compilation. It reads no weights."""

@@ -1,4 +1,4 @@
-"""The smallest changes with which a job would fit."""
+"""Suggests the smallest config changes that would make a job fit in memory."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -19,6 +19,7 @@ _Change = tuple[str, Callable[[MemoryInputs], MemoryInputs]]
 
 
 def changes_that_fit(inputs: MemoryInputs, config: Config, backend: Backend, budget: int) -> str:
+    """Returns advice for an error message: the smallest sets of overrides that bring the peak within `budget`."""
     changes = list(_changes(inputs, config, backend))
     fitting: list[tuple[list[str], int]] = []
     for count in range(1, _MOST_CHANGES + 1):
@@ -26,7 +27,8 @@ def changes_that_fit(inputs: MemoryInputs, config: Config, backend: Backend, bud
             names = [name for name, _ in chosen]
             if not any(set(earlier) <= set(names) for earlier, _ in fitting):
                 memory = estimate(reduce(lambda changed, change: change[1](changed), chosen, inputs))
-                fitting += [(names, memory.peak)] * memory.fits(budget)
+                if memory.fits(budget):
+                    fitting.append((names, memory.peak))
     offers = [f"{' '.join(names)} ({gib(peak)})" for names, peak in fitting[:_MOST_OFFERS]]
     for shard in (inputs.mesh.shard << doublings for doublings in range(1, 10)):
         spread = replace(
@@ -39,9 +41,9 @@ def changes_that_fit(inputs: MemoryInputs, config: Config, backend: Backend, bud
 
 
 def _changes(inputs: MemoryInputs, config: Config, backend: Backend) -> Iterator[_Change]:
-    """Yields the changes that save memory. Those that leave the result as it is come first."""
+    """Yields each override that saves memory, with its effect. Those that leave the result unchanged come first."""
     if inputs.checkpointing is not True:
-        yield "activation_checkpointing=true", lambda each: replace(each, checkpointing=True)
+        yield "activation_checkpointing=true", lambda old: replace(old, checkpointing=True)
     if inputs.tokens > _SHORTEST_PASS and not inputs.steps_in_backward:
         tokens = max(_SHORTEST_PASS, inputs.tokens // 4)
         shorter = (
@@ -49,26 +51,26 @@ def _changes(inputs: MemoryInputs, config: Config, backend: Backend) -> Iterator
         )
         yield (
             f"tokens_per_pass={tokens}{shorter}",
-            lambda each: replace(each, tokens=tokens, targets=min(each.targets, tokens), passes=2),
+            lambda old: replace(old, tokens=tokens, targets=min(old.targets, tokens), passes=2),
         )
     if inputs.is_fsdp and not inputs.reshards:
-        yield "parallel.reshard_after_forward=true", lambda each: replace(each, reshards=True)
+        yield "parallel.reshard_after_forward=true", lambda old: replace(old, reshards=True)
     if backend.offloads_well and inputs.checkpointing is True and not inputs.offloads_activations:
-        yield "activation_offloading=true", lambda each: replace(each, offloads_activations=True)
+        yield "activation_offloading=true", lambda old: replace(old, offloads_activations=True)
     if backend.offloads_well and inputs.is_fsdp and not inputs.cpu_offload:
-        yield "parallel.cpu_offload=true", lambda each: replace(each, cpu_offload=True)
+        yield "parallel.cpu_offload=true", lambda old: replace(old, cpu_offload=True)
     if inputs.trained_size > 2:
-        yield "dtype=bf16", lambda each: replace(each, trained_size=2, compute_size=2)
+        yield "dtype=bf16", lambda old: replace(old, trained_size=2, compute_size=2)
     if isinstance(config.optimizer, OptimizerSection) and not uses_muon(config) and not inputs.lora_spec:
         if not inputs.state_size:
-            yield "optimizer.state_bits=8", lambda each: replace(each, state_size=2)
+            yield "optimizer.state_bits=8", lambda old: replace(old, state_size=2)
         if inputs.mesh.devices == inputs.passes == 1 and not inputs.steps_in_backward:
             yield (
                 "optimizer.in_backward=true clip_grad_norm=null",
-                lambda each: replace(each, steps_in_backward=True),
+                lambda old: replace(old, steps_in_backward=True),
             )
     usual = inputs.lora_spec or LoRASpec(rank=16, alpha=32, targets=tuple(inputs.architecture.projections))
     if not inputs.lora_spec:
-        yield "lora.rank=16", lambda each: replace(each, lora_spec=usual)
+        yield "lora.rank=16", lambda old: replace(old, lora_spec=usual)
     if usual.base_format == PLAIN:
-        yield "lora.quantize_base=true", lambda each: replace(each, lora_spec=replace(usual, base_format=NF4()))
+        yield "lora.quantize_base=true", lambda old: replace(old, lora_spec=replace(usual, base_format=NF4()))

@@ -1,4 +1,4 @@
-"""The ways to run a job on one mesh: each size of pass, with and without recomputing and resharding, measured."""
+"""Lists the ways to run a job on one mesh: each pass size, with and without checkpointing and resharding."""
 
 import math
 from collections.abc import Iterator
@@ -22,17 +22,19 @@ from torchtune_neuron.planning.costs.time import Forward
 from torchtune_neuron.planning.workload import RolloutWorkload, Workload
 from torchtune_neuron.utils.errors import UserError
 
-_WORTH_DOUBLING = 0.97  # a share of the computed tokens
+_WORTH_DOUBLING = 0.97  # a doubled pass size must cut the computed tokens to this fraction
 
 
 class Choice(NamedTuple):
+    """One way to run the job. Its counts are totals over the whole run."""
+
     packer: Packer
     inputs: MemoryInputs
-    forward: Forward  # of the run, with each pass's overhead
-    computed: int
+    forward: Forward  # includes a fixed overhead for each pass
+    computed: int  # tokens, with padding
     padding: int
-    rounds: int  # of passes side by side, in the run
-    unevenness: float  # how much longer the run takes, since each round waits for its largest pass
+    rounds: int  # in one round, every data-parallel rank runs one pass
+    unevenness: float  # the slowdown from each round waiting for its largest pass
 
 
 class Choices:
@@ -64,28 +66,30 @@ class Choices:
                 tokens_per_pass=most,
                 max_seq_len=workload.max_seq_len,
                 data_ranks=mesh.data_ranks,
-                slot_multiple=math.lcm(backend.slot_multiple, mesh.tensor * mesh.context),  # both cut the sequence
+                slot_multiple=math.lcm(
+                    backend.slot_multiple, mesh.tensor * mesh.context
+                ),  # both axes shard the sequence
                 most_runs=config.hardware.flash_calls if packing == "tree" else None,
                 fewest_slots=backend.fewest_slots,
                 pads_targets=backend.slot_multiple > 1,
             )
             if backend.is_static:
-                # A pass larger than a rank's share of the largest step would be padding.
+                # A pass larger than one rank's part of the largest step would only add padding.
                 needed = max(slots_needed(step, share=packing != "none") for step in workload.steps) / mesh.data_ranks
                 most = most if asked != "auto" else min(most, round(8 * needed))
                 options = static.shapes(packer, workload, most, mesh.tensor)
                 yield from options if asked == "auto" else options[-1:]
             elif config.steps_in_backward:
-                yield self._one_pass_a_step(packer)
+                yield self._one_pass_per_step(packer)
             elif asked != "auto":
                 yield packer
             else:
                 yield from (replace(packer, tokens_per_pass=size) for size in self._pass_sizes(packer))
 
     def _pass_sizes(self, packer: Packer) -> list[int]:
-        """The pass sizes to try.
+        """Returns the pass sizes to try, largest first.
 
-        Largest first. They go past the backend's useful size only while that spares repeating shared prefixes.
+        A size above the backend's largest useful one is tried only if it avoids recomputing shared prefixes.
         """
 
         def computed(size: int) -> int:
@@ -99,14 +103,14 @@ class Choices:
             sizes.append(2 * sizes[-1])
         return sizes[::-1]
 
-    def _one_pass_a_step(self, packer: Packer) -> Packer:
+    def _one_pass_per_step(self, packer: Packer) -> Packer:
         asked = self._config.tokens_per_pass
         whole = replace(packer, tokens_per_pass=2**40)
         largest = max(whole.pack(step).counts["tokens_computed"] for step in self._workload.every_step())
         if asked != "auto" and largest > asked:
             raise UserError(
-                f"optimizer.in_backward needs one pass a step, but a step computes up to {largest:,} tokens and "
-                f"tokens_per_pass is {asked:,}. Raise that, or lower the batch size."
+                f"optimizer.in_backward needs each step to fit in one pass (micro-batch), but a step has up to "
+                f"{largest:,} tokens and tokens_per_pass is {asked:,}. Raise tokens_per_pass, or lower the batch size."
             )
         return replace(packer, tokens_per_pass=largest)
 
@@ -120,11 +124,11 @@ class Choices:
         job, config, backend, workload = self._job, self._config, self._backend, self._workload
         model, ranks, shape = job.base.architecture, mesh.data_ranks, packer.shape
         steps = self._passes(packer)
-        passes = [each for step in steps for each in step]
+        passes = [samples for step in steps for samples in step]
         computed = workload.total([sum(map(packer.computed_slots, step)) for step in steps])
         useful = workload.total(
             [
-                sum(slots_needed(x, share=packer.merges_prefixes, most_runs=packer.most_runs) for x in step)
+                sum(slots_needed(samples, share=packer.merges_prefixes, most_runs=packer.most_runs) for samples in step)
                 for step in steps
             ]
         )
@@ -137,7 +141,7 @@ class Choices:
             all_targets, keys = count * targets, dense_keys or shape.slots / 2
             score_bytes: float = dense_keys * 4  # in fp32
         else:
-            # Steps that were not sampled can fill a pass to its limit.
+            # A step that was not measured may fill a pass up to its limit.
             seen = max(map(packer.computed_slots, passes))
             is_all = workload.is_complete
             tokens = (
@@ -153,7 +157,7 @@ class Choices:
         is_8_bit = isinstance(config.optimizer, OptimizerSection) and config.optimizer.state_bits
         inputs = MemoryInputs(
             architecture=model,
-            frozen_models=tuple(each.architecture for each in job.frozen_models.values()),
+            frozen_models=tuple(source.architecture for source in job.frozen_models.values()),
             frozen=job.selection.frozen,
             has_one_moment=uses_muon(config),
             lora_spec=job.lora_spec,
@@ -180,10 +184,11 @@ class Choices:
         )
         forward = Forward.of(model, computed + count * backend.pass_overhead, all_targets, keys)
         rounds = [[step[first : first + ranks] for first in range(0, len(step), ranks)] for step in steps]
-        slowest = workload.total([sum(max(map(packer.computed_slots, each)) for each in step) for step in rounds])
+        slowest = workload.total([sum(max(map(packer.computed_slots, group)) for group in step) for step in rounds])
         return Choice(packer, inputs, forward, computed, computed - useful, count // ranks, slowest * ranks / computed)
 
     def cache_bytes(self, prompts: int) -> int:
+        """Returns the size of the generation cache for this many prompts, or 0 if the method does not generate."""
         workload, generation = self._workload, self._job.method.generation
         if not (generation and isinstance(workload, RolloutWorkload)):
             return 0

@@ -1,4 +1,4 @@
-"""How a job will run."""
+"""The plan for a job, and the summary that `tune plan` prints."""
 
 import copy
 from dataclasses import dataclass
@@ -21,9 +21,13 @@ def gib(size: float) -> str:
     return f"{size / 2**30:,.1f} GiB" if size >= 2**30 / 10 else f"{size / 2**20:,.1f} MiB"
 
 
+def _counted(count: int, singular: str, plural: str) -> str:
+    return f"{count:,} {plural if count > 1 else singular}"
+
+
 @dataclass(frozen=True, kw_only=True)
 class Plan:
-    """How a job is scheduled on its devices. It decides no result. The main process sends it to the others."""
+    """How a job is scheduled on its devices. A plan never changes the result. Rank 0 sends it to the other ranks."""
 
     device: str
     strategy: Strategy
@@ -39,20 +43,20 @@ class Plan:
     budget: int | None  # bytes that tensors may take on a device, if known
     trained_parameters: int
     steps: int
-    passes: int  # on one device in a step, at most
-    # Over the whole run, from a sample of its steps:
+    passes: int  # the most that one device runs in a step
+    # Totals for the whole run, estimated from some of its steps:
     tokens: int
     tokens_computed: int
     tokens_padding: int
     tokens_trained: int
     flops: float
-    seconds: float | None  # if the hardware's rate is known
-    idle_share: float = 0.0  # of a step's time, as a pipeline fills and drains
-    waiting_share: float | None = None  # for transfers, if the links' rates are known
+    seconds: float | None  # if the hardware's peak FLOP/s are known
+    idle_share: float = 0.0  # the fraction of a step that a pipeline spends filling and draining
+    waiting_share: float | None = None  # the fraction spent waiting for transfers, if the bandwidths are known
     notes: tuple[str, ...] = ()
 
     def render(self, config: AnyConfig) -> AnyConfig:
-        """A copy of a job's config with this plan's choices written in, so that no `auto` is left."""
+        """Returns a copy of the config with this plan's choices written in, so that no `auto` is left."""
         rendered: Any = copy.deepcopy(config)
         rendered.device, rendered.compile, rendered.activation_checkpointing = self.device, self.compile, self.recompute
         rendered.packing, rendered.tokens_per_pass = self.packer.packing, self.packer.tokens_per_pass
@@ -72,38 +76,45 @@ class Plan:
             settings["fp8"] = True
         if self.mesh.weight_shards > 1:
             settings["parallel.reshard_after_forward"] = self.reshard
+        available = f" of {gib(self.budget)}" if self.budget else ""
         lines = [
             "Settings: " + " ".join(f"{key}={str(value).lower()}" for key, value in settings.items()),
             f"Layout: {self.mesh}; {self.trained_parameters:,} trained parameters",
-            f"Memory: {gib(memory.peak)}{f' of {gib(self.budget)}' if self.budget else ''} a device "
-            + self._held(config),
-            f"Work: {self.steps:,} step{'s' * (self.steps > 1)} of up to {self.passes} pass{'es' * (self.passes > 1)}; "
-            f"about {self.tokens:,} tokens held, {self.tokens_computed:,} computed, {self.tokens_trained:,} trained; "
-            f"{self.flops:.2g} FLOPs",
+            f"Memory: {gib(memory.peak)}{available} per device {self._memory_details(config)}",
+            f"Work: {_counted(self.steps, 'step', 'steps')} of up to "
+            f"{_counted(self.passes, 'pass (micro-batch)', 'passes (micro-batches)')} per device; "
+            f"about {self.tokens:,} tokens in the samples, {self.tokens_computed:,} computed, "
+            f"{self.tokens_trained:,} trained on; {self.flops:.2g} FLOPs",
         ]
         if self.idle_share:
-            lines.append(f"Pipeline: a stage is idle for {self.idle_share:.0%} of a step; more passes would lower that")
+            lines.append(
+                f"Pipeline: each stage is idle for {self.idle_share:.0%} of a step; more passes would lower that"
+            )
         if self.waiting_share:
-            lines.append(f"Transfers: a device waits for {self.waiting_share:.0%} of a step (modelled)")
+            lines.append(f"Communication: each device waits for {self.waiting_share:.0%} of a step (modelled)")
         if memory.cache:
-            lines.append(f"Sampling: a cache of {gib(memory.cache)} a device, which is freed before the update")
+            lines.append(f"Sampling: a KV cache of {gib(memory.cache)} per device, freed before the update")
         if self.seconds is not None:
             lines.append(
-                f"Time: {self.seconds / 60:,.1f} minutes at {config.hardware.utilisation:.0%} of the peak rate"
+                f"Time: about {self.seconds / 60:,.1f} minutes, assuming {config.hardware.utilisation:.0%} of the "
+                "hardware's peak FLOP/s"
             )
         return [*lines, *self.notes]
 
-    def _held(self, config: Config) -> str:
-        """What makes up the peak, and where the rest is."""
+    def _memory_details(self, config: Config) -> str:
+        """Describes what makes up the peak, and what is allocated later or on the host."""
         memory, offloads = self.memory, parallel_of(config).cpu_offload and self.memory.on_host
         text = f"at the peak ({', '.join(f'{name} {gib(size)}' for name, size in memory.parts.items() if size)})"
         if config.steps_in_backward:
-            text += "; each gradient is applied and freed as soon as it is made"
+            text += "; each gradient is applied and freed as soon as it is computed"
         elif memory.all_gradients > memory.gradients:
-            text += f"; gradients of {gib(memory.all_gradients)} come later, as activations are freed"
-        held = ["weights, gradients and the optimizer"] * bool(offloads)
-        held += ["activations"] * config.activation_offloading
-        return text + f"; the host holds {gib(memory.on_host)} of {' and '.join(held)}" * bool(memory.on_host)
+            text += f"; gradients grow to {gib(memory.all_gradients)} later, as activations are freed"
+        if memory.on_host:
+            offloaded = ["weights, gradients and optimizer state"] if offloads else []
+            if config.activation_offloading:
+                offloaded.append("activations")
+            text += f"; {gib(memory.on_host)} of {' and '.join(offloaded)} are offloaded to the host"
+        return text
 
     def to_json(self, config: Config) -> dict[str, Any]:
         config = self.render(config)

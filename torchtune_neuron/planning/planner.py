@@ -1,4 +1,4 @@
-"""Resolves every `auto` to the fastest choice that fits, or refuses with the changes that would fit."""
+"""Resolves every `auto` to the fastest choice that fits in memory. If none fits, it says which changes would."""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -22,20 +22,24 @@ from torchtune_neuron.planning.plan import Plan, gib
 from torchtune_neuron.planning.workload import MeasuredWorkload, RolloutWorkload, Workload
 from torchtune_neuron.utils.errors import UserError
 
-_RESHARDING = 1.03  # what it costs in time, roughly
-_EACH_AXIS = 1.03  # beyond sharding, for its smaller products and its copies
-_WORTH_A_SEARCH = 1.1  # the least that another axis must gain to be taken
-_MOSTLY_PADDING = 0.5  # a share of the computed tokens
+_RESHARDING = 1.03  # the rough slowdown from resharding after forward
+_EACH_AXIS = 1.03  # the slowdown from each axis other than FSDP's, for its smaller matmuls and its copies
+_WORTH_A_SEARCH = 1.1  # the smallest speed-up for which another axis is used
+_MOSTLY_PADDING = 0.5  # a fraction of the computed tokens
+
+
+class DoesNotFitError(UserError):
+    """No plan fits in the devices' memory."""
 
 
 def found_dtype(config: Config, backend: Backend) -> str:
-    """The dtype that a config asks for, or that `auto` stands for on its hardware."""
+    """Returns the config's dtype, with `auto` resolved for its hardware."""
     backend.plan_for(config.hardware)
     return backend.auto_dtype() if config.dtype == "auto" else config.dtype
 
 
 def measured_workload(prepared: Prepared, backend: Backend, steps: int = 8) -> Workload:
-    """The workload of some of the run's steps. A static shape must hold them all, so it takes twice as many."""
+    """Measures some of the run's steps. A fixed shape must suit every step, so it is sized from twice as many."""
     if generation := prepared.job.method.generation:
         return RolloutWorkload(prepared.job.config, prepared.data, prepared.batches, steps, generation)
     workload = MeasuredWorkload(prepared.job.config, prepared.data, prepared.batches, steps * (1 + backend.is_static))
@@ -45,7 +49,7 @@ def measured_workload(prepared: Prepared, backend: Backend, steps: int = 8) -> W
 
 
 def plan_ahead(prepared: Prepared, backend: Backend, devices: int, steps: int = 8) -> Plan:
-    """Plans a job for devices that need not be here."""
+    """Plans a job for devices that this machine need not have."""
     strategy = backend.planned_strategy(prepared.job.config.hardware, devices)
     return Planner(prepared.job, measured_workload(prepared, backend, steps), backend, devices, strategy).resolve()
 
@@ -55,7 +59,7 @@ class Planner:
         self._job, self._config, self._workload = job, job.config, workload
         self._backend, self._devices, self._strategy = backend, devices, strategy
         hardware = job.config.hardware
-        self._knows_rates = devices > 1 and all(
+        self._knows_speeds = devices > 1 and all(
             (hardware.peak_tflops, hardware.link_gb_per_s, hardware.network_gb_per_s)
         )
         self._compiles = backend.compiles_by_default if job.config.compile == "auto" else bool(job.config.compile)
@@ -79,14 +83,14 @@ class Planner:
         if best is None:
             assert budget is not None
             advice = changes_that_fit(smallest.inputs, config, backend, budget)
-            raise UserError(
-                f"This job needs {gib(estimate(smallest.inputs).peak)} on each device, and {gib(budget)} can be used. "
-                f"{advice}\nTo try anyway, raise hardware.memory_gib."
+            raise DoesNotFitError(
+                f"This job needs {gib(estimate(smallest.inputs).peak)} on each device, but only {gib(budget)} is "
+                f"available. {advice}\nTo try anyway, raise hardware.memory_gib."
             )
         return self._plan(self._with_largest_cache(best, budget), budget)
 
     def _with_largest_cache(self, choice: Choice, budget: int | None) -> Choice:
-        """Gives sampling room for all of a device's prompts at once, or for as many as fit."""
+        """Sizes the generation cache for all of a device's prompts at once, or for as many as fit."""
         workload, generation = self._workload, self._job.method.generation
         if not (generation and isinstance(workload, RolloutWorkload)):
             return choice
@@ -96,6 +100,7 @@ class Planner:
         return choice._replace(inputs=next(inputs for inputs in candidates if estimate(inputs).fits(budget)))
 
     def _cost(self, choice: Choice) -> float:
+        """Returns the time that a choice spends computing, in FLOPs. It ranks the choices on one mesh."""
         inputs, forward = choice.inputs, choice.forward
         flops = forward.with_backward(**self._backward)
         flops += forward.recomputed(inputs.checkpointing, is_compiled=inputs.kernels == "compiled")
@@ -106,9 +111,9 @@ class Planner:
         return fill / (choice.rounds + fill)
 
     def _waiting_share(self, choice: Choice) -> float | None:
-        """The share of a device's time that it waits for transfers, if the hardware's rates are known."""
+        """Returns the fraction of its time that a device waits for transfers, if the hardware's speeds are known."""
         hardware, devices = self._config.hardware, choice.inputs.mesh.devices
-        if not (self._knows_rates and hardware.peak_tflops):
+        if not (self._knows_speeds and hardware.peak_tflops):
             return None
         flops = self._cost(choice) * (1 - self._idle_share(choice)) * choice.unevenness
         computing = flops / choice.rounds / devices / (hardware.peak_tflops * 1e12 * hardware.utilisation)
@@ -116,39 +121,42 @@ class Planner:
         return waiting / (waiting + computing)
 
     def _price(self, choice: Choice) -> float:
-        """A choice's time, in FLOPs, as far as it can be compared across meshes."""
+        """Returns `_cost` with uneven passes and communication added, so that it can be compared across meshes."""
         axes = sum(degree > 1 for degree in choice.inputs.mesh[2:])
         return self._cost(choice) * choice.unevenness * _EACH_AXIS**axes / (1 - (self._waiting_share(choice) or 0))
 
     def _fuses(self, mesh: MeshShape) -> bool:
-        """Whether the projections of one input share a matrix. `auto` leaves them apart for what may need them so."""
+        """Whether projections of the same input share one matrix.
+
+        `auto` keeps them separate if custom modules, sharding patterns or a custom optimizer may rely on that.
+        """
         config, parallel = self._config, parallel_of(self._config)
-        if uses_muon(config) and not config.lora:  # it orthogonalises each projection alone
+        if uses_muon(config) and not config.lora:  # Muon orthogonalises each projection separately
             return False
-        if self._strategy == "spmd" and mesh.tensor > 1:  # the compiler would move the parts between shards
+        if self._strategy == "spmd" and mesh.tensor > 1:  # splitting the result would move data between shards
             return False
-        is_own = config.modules or parallel.sharding or isinstance(config.optimizer, Component)
-        return self._backend.fuses_by_default and not is_own if parallel.fuse == "auto" else bool(parallel.fuse)
+        is_custom = config.modules or parallel.sharding or isinstance(config.optimizer, Component)
+        return self._backend.fuses_by_default and not is_custom if parallel.fuse == "auto" else bool(parallel.fuse)
 
     def _search(self, budget: int | None) -> tuple[Choice | None, Choice]:
-        """The best choice that fits, and the smallest of the first mesh.
+        """Returns the best choice that fits, if any, and the first mesh's choice with the lowest peak.
 
-        The first plain mesh that fits stands, unless another axis gains enough and the config gives no plain degree.
-        A pipeline asks more of a recipe, so it is tried only if nothing else fits, or if transfers would take most of
-        the time.
+        The first plain mesh that fits is the default. A mesh with another axis replaces it only if that is clearly
+        faster, and the config sets none of `replicate`, `shard` and `tensor`. A pipeline restricts what a recipe may
+        do, so it is tried only if nothing else fits, or if transfers would take most of the time.
         """
         meshes = self._meshes()
         first = list(self._choices.on(meshes[0]))
         best = None
-        for mesh in (each for each in meshes if each.is_plain):
+        for mesh in (shape for shape in meshes if shape.is_plain):
             if best := self._best_of(first if mesh == meshes[0] else self._choices.on(mesh), budget):
                 break
         for in_stages in (False, True):
             if best and not self._may_be_beaten(best, in_stages):
                 continue
-            others = (each for each in meshes if not each.is_plain and (each.pipeline > 1) == in_stages)
-            rivals = filter(None, (self._best_of(self._choices.on(each), budget) for each in others))
-            rival = min(rivals, key=self._price, default=None) if self._knows_rates else next(rivals, None)
+            others = (shape for shape in meshes if not shape.is_plain and (shape.pipeline > 1) == in_stages)
+            rivals = filter(None, (self._best_of(self._choices.on(shape), budget) for shape in others))
+            rival = min(rivals, key=self._price, default=None) if self._knows_speeds else next(rivals, None)
             if rival and (not best or _WORTH_A_SEARCH * self._price(rival) < self._price(best)):
                 best = rival
         return best, min(first, key=lambda choice: estimate(choice.inputs).peak)
@@ -162,31 +170,36 @@ class Planner:
 
     def _meshes(self) -> list[MeshShape]:
         job, asked = self._job, parallel_of(self._config)
-        models = [each.architecture for each in (job.base, *job.frozen_models.values())]
+        models = [source.architecture for source in (job.base, *job.frozen_models.values())]
         meshes = mesh_shapes(self._config, models, self._devices)
-        # Left at `auto`, an axis is not tried where it is refused, or where a part of the job is the user's own.
-        is_own = self._config.modules or isinstance(self._config.optimizer, Component)
-        if job.method.generation or self._backend.is_static or is_own:
+        # An axis left at `auto` is not tried where it would be refused, or with custom modules or a custom optimizer.
+        is_custom = self._config.modules or isinstance(self._config.optimizer, Component)
+        if job.method.generation or self._backend.is_static or is_custom:
             unasked = [axis for axis in ("pipeline", "context", "expert") if getattr(asked, axis) == "auto"]
-            unasked += ["tensor"] * bool(job.method.generation) + ["replicate"] * (self._strategy == "zero1")
-            meshes = [each for each in meshes if all(getattr(each, axis) == 1 for axis in unasked)]
+            if job.method.generation:
+                unasked.append("tensor")
+            if self._strategy == "zero1":
+                unasked.append("replicate")
+            meshes = [mesh for mesh in meshes if all(getattr(mesh, axis) == 1 for axis in unasked)]
         if not meshes:
-            raise UserError(f"The parallel keys leave some of this run's {self._devices} devices idle. Raise a degree.")
+            raise UserError(
+                f"The degrees under `parallel` leave some of this run's {self._devices} devices idle. Raise a degree."
+            )
         return meshes
 
     def _best_of(self, choices: Iterable[Choice], budget: int | None) -> Choice | None:
         self._rivals = [choice for choice in choices if estimate(choice.inputs).fits(budget)]
-        return min(self._rivals, key=self._price if self._knows_rates else self._cost, default=None)
+        return min(self._rivals, key=self._price if self._knows_speeds else self._cost, default=None)
 
     def _plan(self, best: Choice, budget: int | None) -> Plan:
         job, workload, model = self._job, self._workload, self._job.base.architecture
         work = (best.computed - best.padding, workload.trained, workload.mean_context)
         inputs, hardware = best.inputs, self._config.hardware
         flops = Forward.of(model, *work).with_backward(**self._backward) * job.method.updates_per_step
-        flops += sum(sum(Forward.of(each, *work)) for each in inputs.frozen_models)
+        flops += sum(sum(Forward.of(frozen, *work)) for frozen in inputs.frozen_models)
         is_live = job.method.generation or job.method.keeps_starting_weights
         flops += job.method.reference_forwards * sum(Forward.of(model, *work)) / (1 if is_live else workload.epochs)
-        rate = (hardware.peak_tflops or 0) * 1e12 * hardware.utilisation * inputs.mesh.devices
+        flops_per_second = (hardware.peak_tflops or 0) * 1e12 * hardware.utilisation * inputs.mesh.devices
         idle, waiting = self._idle_share(best), self._waiting_share(best)
         return Plan(
             device=self._backend.name,
@@ -209,7 +222,7 @@ class Planner:
             tokens_padding=best.padding,
             tokens_trained=workload.trained,
             flops=flops,
-            seconds=flops / rate / (1 - idle) / (1 - (waiting or 0)) if rate else None,
+            seconds=flops / flops_per_second / (1 - idle) / (1 - (waiting or 0)) if flops_per_second else None,
             idle_share=idle,
             waiting_share=waiting,
             notes=tuple(self._static_notes(best)) if best.packer.shape else (),
@@ -221,21 +234,21 @@ class Planner:
         is_flash = static.reaches_flash_kernel(packer, self._job.base.architecture, best.inputs.mesh.tensor)
         others = [self._cost(choice) for choice in self._rivals if choice.packer.packing != packer.packing]
         if config.packing != "auto":
-            why = "as asked"
+            why = "as configured"
         elif others:
-            why = f"the other would cost {min(others) / self._cost(best):.2f} times as much"
+            why = f"the other packing would cost {min(others) / self._cost(best):.2f} times as much"
         else:
-            why = "the other does not fit"
+            why = "the other packing does not fit"
+        flash = ""
+        if self._backend.has_static_flash:
+            flash = f"; its attention {'can' if is_flash else 'cannot'} use Neuron's flash kernel"
         yield (
-            f"Every pass has {packer.shape.rows} x {packer.shape.slots} tokens, {share:.0%} of them padding. "
-            f"packing={packer.packing} ({why})"
-            + f"; its attention {'can' if is_flash else 'cannot'} use Neuron's flash kernel"
-            * self._backend.has_static_flash
-            + "."
+            f"Shape: every pass is padded to {packer.shape.rows} x {packer.shape.slots} tokens, and {share:.0%} of "
+            f"them are padding. packing={packer.packing} ({why}){flash}."
         )
         if share > _MOSTLY_PADDING and best.inputs.passes == 1:
             key = "global_batch_tokens" if config.global_batch_tokens else "global_batch_size"
             yield (
-                f"warning: A step is too small for {packer.data_ranks} data-parallel ranks, and is mostly "
-                f"padding. {key}={getattr(config, key) * math.ceil(1 / (1 - share))} would fill them."
+                f"warning: The batch is too small for {packer.data_ranks} data-parallel ranks, so each step is mostly "
+                f"padding. {key}={getattr(config, key) * math.ceil(1 / (1 - share))} would fill the ranks."
             )

@@ -1,4 +1,4 @@
-"""What a job's samples ask of a device: measured on some of its steps, or without data assumed."""
+"""The sizes of a job's samples and steps: measured on some of its steps, or assumed when there is no data."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -18,7 +18,7 @@ _MOST_SAMPLES = 4096
 
 
 class Workload:
-    """Steps of samples as long as `max_seq_len` allows, which share nothing."""
+    """An assumed workload, in which every sample has `max_seq_len` tokens and no two share a prefix."""
 
     def __init__(self, config: Config) -> None:
         self.max_seq_len = length = config.max_seq_len or 1
@@ -27,13 +27,13 @@ class Workload:
         self.steps = [
             [Sample([TokenSequence(np.full(length, n), weights)], n) for n in range(min(count, _MOST_SAMPLES))]
         ]
-        self.weights = [1.0]  # how many of the run's steps each stands for
+        self.weights = [1.0]  # how many of the run's steps each of `steps` represents
         self.total_steps = self.epochs = self.most_sequences = 1
         self.most_trained, self.tokens = length, count * length
-        self.is_complete = False  # whether `steps` are all that will run
+        self.is_complete = False  # whether `steps` covers the whole run
 
     def total(self, for_each_step: list[float] | list[int]) -> int:
-        """The sum over the whole run, from a value for each of `steps`."""
+        """Estimates a total for the whole run, given a value for each of `steps`."""
         return round(float(np.dot(self.weights, for_each_step)))
 
     def every_step(self) -> Iterator[list[Sample]]:
@@ -56,7 +56,7 @@ class Workload:
 
     @cached_property
     def largest_step(self) -> int:
-        """The most tokens that a step can hold, before sharing."""
+        """The most tokens that a step can have, before prefixes are merged."""
         return self.tokens
 
     @property
@@ -64,12 +64,12 @@ class Workload:
         return min(self.largest_step, self.max_seq_len)
 
     def widest_row(self, packing: str) -> int:
-        """The length of the longest row, under a packing that shares nothing."""
+        """Returns the width of a pass's widest row, under a packing that does not merge prefixes."""
         return self.longest_concat_row if packing == "concat" else self.longest_sequence
 
     @cached_property
     def mean_context(self) -> float:
-        """How many keys a computed token sees: a shared prefix is seen by all that follows it."""
+        """The mean number of keys that a computed token attends to. A shared prefix is computed only once."""
         samples = self.steps[0]
         lengths = np.array([len(sequence.inputs) for sample in samples for sequence in sample.sequences])
         own = min(1.0, slots_needed(samples) / lengths.sum())
@@ -83,20 +83,22 @@ class MeasuredWorkload(Workload):
         self.max_seq_len, self.total_steps, self.epochs = config.max_seq_len or 1, batches.total_steps, batches.epochs
         chosen = batches.spread(max(2, min(steps, _MOST_SAMPLES // len(batches.spread(1)[0].samples))))
         self.steps = [train.samples(batch.samples) for batch in chosen]
-        # The short step that ends an epoch stands only for others like it.
+        # The last step of an epoch is short, so it represents only other such steps.
         short = [batch.ends_epoch and len(chosen) > 1 for batch in chosen]
         endings = sum(short) * self.total_steps // chosen[-1].step
-        self.weights = [endings if each else (self.total_steps - endings) / (len(short) - sum(short)) for each in short]
+        self.weights = [
+            endings if is_short else (self.total_steps - endings) / (len(short) - sum(short)) for is_short in short
+        ]
         self.tokens = self.total([int(train.tokens[batch.samples].sum()) for batch in chosen])
-        self.most_sequences = max(int(each.sequences.max()) for each in self._datasets)
-        self.most_trained = max(each.most_targets for each in self._datasets)
+        self.most_sequences = max(int(dataset.sequences.max()) for dataset in self._datasets)
+        self.most_trained = max(dataset.most_targets for dataset in self._datasets)
         self.is_complete = len(chosen) == self.total_steps and not data.validation
 
     def every_step(self) -> Iterator[list[Sample]]:
         return (self._batches.samples(batch.samples) for batch in self._batches)
 
     def allow_for_unseen(self, *, is_static: bool) -> None:
-        """Leaves room for a stream's later samples: twice the longest so far, and in a fixed shape as long as any."""
+        """Leaves room for a stream's later samples: twice the longest so far, or `max_seq_len` for a fixed shape."""
         if any(part.store.report.estimated_rows is not None for part in self._datasets[0].parts):
             self.is_complete = False
             self.longest_sequence = self.max_seq_len if is_static else min(self.max_seq_len, 2 * self.longest_sequence)
@@ -104,21 +106,23 @@ class MeasuredWorkload(Workload):
 
     @cached_property
     def largest_tree(self) -> int:
-        return max(each.largest(lambda sample: slots_needed([sample])) for each in self._datasets)
+        return max(dataset.largest(lambda sample: slots_needed([sample])) for dataset in self._datasets)
 
     def largest_tree_within(self, most_runs: int | None) -> int:
         if not most_runs:
             return self.largest_tree
-        sizes = (each.largest(lambda sample: slots_needed([sample], most_runs=most_runs)) for each in self._datasets)
+        sizes = (
+            dataset.largest(lambda sample: slots_needed([sample], most_runs=most_runs)) for dataset in self._datasets
+        )
         return max(self.largest_tree, *sizes)
 
     @cached_property
     def longest_sequence(self) -> int:
-        return max(each.largest(lambda sample: widest([sample])) for each in self._datasets)
+        return max(dataset.largest(lambda sample: widest([sample])) for dataset in self._datasets)
 
     @cached_property
     def largest_step(self) -> int:
-        config, tokens = self._config, np.concatenate([each.tokens for each in self._datasets])
+        config, tokens = self._config, np.concatenate([dataset.tokens for dataset in self._datasets])
         if config.global_batch_tokens:
             return max(config.global_batch_tokens, int(tokens.max()))
         repeats = int(np.ceil(max(part.weight for part in self._datasets[0].parts)))
@@ -127,19 +131,19 @@ class MeasuredWorkload(Workload):
 
 
 class RolloutWorkload(MeasuredWorkload):
-    """Steps of prompts, each with a group of completions that are as long as they may be."""
+    """A workload of prompts, each with a group of completions of the maximum length."""
 
     def __init__(self, config: Config, data: Data, batches: Batches, steps: int, generation: Generation) -> None:
         super().__init__(config, data, batches, max(2, steps // generation.group_size))
         self._generation, self.is_complete = generation, False
         self.prompts = self.steps
         inputs = [sample.sequences[0].inputs for step in self.steps for sample in step]
-        self.common_prefix = min(shared_length(inputs[0], each) for each in inputs)
-        self.longest_prompt = max(int(each.tokens.max()) - 1 for each in self._datasets)
+        self.common_prefix = min(shared_length(inputs[0], tokens) for tokens in inputs)
+        self.longest_prompt = max(int(dataset.tokens.max()) - 1 for dataset in self._datasets)
         self.steps = [
-            [self._completed(x, n) for x in step for n in range(generation.group_size)] for step in self.steps
+            [self._completed(prompt, n) for prompt in step for n in range(generation.group_size)] for step in self.steps
         ]
-        self.tokens = self.total([sum(len(each.sequences[0].tokens) for each in step) for step in self.steps])
+        self.tokens = self.total([sum(len(sample.sequences[0].tokens) for sample in step) for step in self.steps])
         self.most_trained = generation.max_new_tokens
         self.largest_tree = self.longest_sequence = min(self.max_seq_len, self.longest_prompt + self.most_trained)
 

@@ -1,4 +1,4 @@
-"""The bytes that each kind of layer keeps for backward, and that its backward takes for a while."""
+"""Estimates the bytes that each layer keeps for backward, and the temporary bytes that its backward allocates."""
 
 from torchtune_neuron.modules.layer_specs import LayerSpec
 from torchtune_neuron.modules.mixer import FP32
@@ -12,7 +12,7 @@ def stream_bytes(inputs: MemoryInputs) -> float:
 
 
 def kept_activations(inputs: MemoryInputs) -> tuple[float, float]:
-    """What a pass keeps for backward, and the most that one block's backward adds to that."""
+    """Returns the bytes that a pass keeps for backward, and the most that one block's backward adds to them."""
     model, stream, narrow = inputs.architecture, stream_bytes(inputs), inputs.compute_size
     reached = model.layers[inputs.frozen.first_layers :]
     halves = {layer: (_mixer(inputs, layer), _feed_forward(inputs, layer)) for layer in set(reached)}
@@ -25,7 +25,7 @@ def kept_activations(inputs: MemoryInputs) -> tuple[float, float]:
             kept, again = 0 if inputs.offloads_activations else stream, mixer + feed_forward
         else:
             kept, again = (mixer + stream, feed_forward) if inputs.checkpointing else (mixer + feed_forward, 0)
-        # A layer's own input is kept as it comes from the table and the projection, and as their sum.
+        # A per-layer input is kept as its embedding, as its projection, and as the sum of the two.
         total += rows * kept + inputs.tokens * narrow * layer.input_width * (1 + (not inputs.lora_spec))
         total += inputs.tokens * FP32 * (layer.experts.count if layer.experts else 0)
         # The feed-forward part's backward comes first, and frees what it kept.
@@ -37,7 +37,7 @@ def kept_activations(inputs: MemoryInputs) -> tuple[float, float]:
 
 
 def _mixer(inputs: MemoryInputs, layer: LayerSpec) -> float:
-    """What a block's first half keeps for each token."""
+    """Returns the bytes per token that a block's mixer half keeps."""
     if not layer.mixer:
         return 0
     model, hidden = inputs.architecture, inputs.architecture.hidden_size
@@ -46,12 +46,12 @@ def _mixer(inputs: MemoryInputs, layer: LayerSpec) -> float:
 
 
 def _feed_forward(inputs: MemoryInputs, layer: LayerSpec) -> float:
-    """What a block's second half keeps for each token."""
+    """Returns the bytes per token that a block's feed-forward half keeps."""
     if not (layer.has_feed_forward or layer.input_width):
         return 0
     model, degree, narrow = inputs.architecture, inputs.mesh.tensor, inputs.compute_size
     hidden, wide = model.hidden_size, stream_bytes(inputs)
-    # Gate, up and their product; plain autograd keeps the activation too.
+    # The gate, the up projection and their elementwise product. Plain autograd also keeps the activation.
     is_plain = inputs.kernels == "plain"
     numbers = hidden + model.output_norms * hidden / degree + _adapters(inputs, layer, "mlp", "routed", "layer_input")
     numbers += (3 + is_plain) * layer.mlp.width / degree if layer.mlp else 0
@@ -67,19 +67,21 @@ def _feed_forward(inputs: MemoryInputs, layer: LayerSpec) -> float:
 
 
 def _adapters(inputs: MemoryInputs, layer: LayerSpec, *parts: str) -> float:
-    """The numbers that the adapters in some parts of a block keep for each token."""
+    """Returns how many numbers per token the LoRA adapters keep, in the named `parts` of a block."""
     model, lora_spec, degree, total = inputs.architecture, inputs.lora_spec, inputs.mesh.tensor, 0.0
-    for path, each in layer.projections(model.hidden_size).items():
+    for path, linear in layer.projections(model.hidden_size).items():
         if lora_spec and path.partition(".")[0] in parts and model.target_of(path) in lora_spec.targets:
             is_output = path.endswith(("o_proj", "down_proj"))
-            rows, columns = (each.outputs, each.inputs / degree) if is_output else (each.outputs / degree, each.inputs)
-            uses = layer.experts.top_k if layer.experts and each.experts > 1 else 1
+            rows, columns = (
+                (linear.outputs, linear.inputs / degree) if is_output else (linear.outputs / degree, linear.inputs)
+            )
+            uses = layer.experts.top_k if layer.experts and linear.experts > 1 else 1
             total += uses * lora_spec.rank + lora_spec.dora * rows + bool(lora_spec.dropout) * 2 * columns
     return total
 
 
 def _norm_backward(inputs: MemoryInputs) -> float:
-    """The bytes for each token that an uncompiled norm's backward holds: four copies in fp32, and three gradients."""
+    """Returns the bytes per token of an uncompiled norm's backward: four copies in fp32, and three gradients."""
     return inputs.architecture.hidden_size / inputs.mesh.tensor * (4 * FP32 + 3 * inputs.compute_size)
 
 
@@ -95,7 +97,7 @@ def _feed_forward_backward(inputs: MemoryInputs, layer: LayerSpec, rows: int) ->
     numbers, matrix = 2 * inner + 2 * hidden, inner * hidden
     if experts := layer.experts:
         numbers = max(numbers, experts.top_k * (3 * experts.width + hidden * (1 + bool(inputs.lora_spec))))
-        numbers += 2 * experts.top_k * hidden * (inputs.mesh.expert > 1)  # as they are sent and received
+        numbers += 2 * experts.top_k * hidden * (inputs.mesh.expert > 1)  # the tokens sent and received
         matrix = 2 * experts.count * experts.width * hidden / inputs.mesh.expert
     if not inputs.lora_spec:
         return (rows * numbers + matrix) * narrow

@@ -1,4 +1,4 @@
-"""The peak of allocated tensors on one device, from sizes alone."""
+"""Estimates the peak of allocated tensors on one device, from sizes alone."""
 
 from dataclasses import replace
 from typing import NamedTuple
@@ -17,10 +17,10 @@ class Memory(NamedTuple):
     weights: int
     gradients: int
     optimizer: int
-    activations: int  # with whatever else a pass allocates for a while
-    all_gradients: int  # once backward has ended; 0 if they never exist together
-    on_host: int  # offloaded, and no part of the peak
-    cache: int = 0  # while it samples, which may or may not be the peak
+    activations: int  # includes a pass's temporary tensors
+    all_gradients: int  # when backward has ended; 0 if they never all exist at once
+    on_host: int  # offloaded, so not part of the peak
+    cache: int = 0  # the generation cache, which may or may not exist at the peak
 
     @property
     def parts(self) -> dict[str, int]:
@@ -31,7 +31,7 @@ class Memory(NamedTuple):
         return sum(self.parts.values())
 
     def fits(self, budget: int | None) -> bool:
-        """Whether the peak fits a budget. Only the activations are an estimate, which may be a tenth too low."""
+        """Whether the peak fits a budget. Only the activations are uncertain, so they get a margin of 10%."""
         return not budget or self.peak + self.activations / 10 <= budget
 
 
@@ -39,38 +39,44 @@ def estimate(inputs: MemoryInputs) -> Memory:
     """Estimates a step's peak, on the device where it is highest."""
     if inputs.mesh.pipeline == 1:
         return estimate_stage(inputs)
-    stages = {0, 1, inputs.mesh.pipeline - 1}  # later ones hold fewer passes than the second
+    stages = {0, 1, inputs.mesh.pipeline - 1}  # later middle stages keep fewer passes than the second
     return max((estimate_stage(inputs.of_stage(stage)) for stage in stages), key=lambda memory: memory.peak)
 
 
 def estimate_stage(inputs: MemoryInputs) -> Memory:
-    """Estimates one stage's peak: the largest of the moments at which it can come."""
+    """Estimates one stage's peak, as the largest of the points in a step at which it can occur.
+
+    `wide` is the size of a trained weight in bytes, and `narrow` the size of the dtype that layers compute in.
+    """
     model, mesh, wide, narrow = inputs.architecture, inputs.mesh, inputs.trained_size, inputs.compute_size
-    block, table = _block_parameters(model, mesh.tensor), model.vocab_size * model.hidden_size / mesh.tensor
+    block, embedding = _block_parameters(model, mesh.tensor), model.vocab_size * model.hidden_size / mesh.tensor
     count = inputs.is_first or inputs.is_last if model.tied else inputs.is_first + inputs.is_last
-    tables, shards = count * table + model.input_parameters, mesh.weight_shards
+    embeddings, shards = count * embedding + model.input_parameters, mesh.weight_shards
     # Under expert parallelism, FSDP gathers only a rank's own experts.
     experts = max(
-        sum(x.weights for x in layer.projections(model.hidden_size).values() if x.experts > 1) for layer in model.layers
+        sum(linear.weights for linear in layer.projections(model.hidden_size).values() if linear.experts > 1)
+        for layer in model.layers
     )
     gathered = 1 - experts * (1 - 1 / mesh.expert) / model.block_parameters
-    layers = sum(each.weights for _, each in model.linear_layers) / model.block_parameters  # in units of the largest
+    layers = (
+        sum(linear.weights for _, linear in model.linear_layers) / model.block_parameters
+    )  # in units of the largest layer
     if inputs.lora_spec:
         trained, trained_size = adapter_parameters(model, inputs.lora_spec) / mesh.tensor, FP32
         per_weight = inputs.lora_spec.base_format.bytes_per_weight(model.hidden_size, narrow)
         block_bytes = block * per_weight + trained * FP32 / layers
-        weights = layers * block_bytes + tables * narrow
+        weights = layers * block_bytes + embeddings * narrow
     else:
-        trained, trained_size, block_bytes = layers * block + tables, wide, block * narrow
+        trained, trained_size, block_bytes = layers * block + embeddings, wide, block * narrow
         weights = trained * wide
     frozen = inputs.frozen.parameters / mesh.tensor
     trained = max(0, trained - frozen)
     gradients, state = trained * trained_size, trained * (inputs.state_size or 2 * trained_size)
-    trained_tables = (
-        table * ((not inputs.frozen.embedding) + (not (model.tied or inputs.frozen.head))) * (not inputs.lora_spec)
+    trained_embeddings = (
+        embedding * ((not inputs.frozen.embedding) + (not (model.tied or inputs.frozen.head))) * (not inputs.lora_spec)
     )
-    state -= inputs.has_one_moment * (trained - trained_tables) * trained_size
-    # Sampling shares the weights where they are whole, and in the dtype that it computes in.
+    state -= inputs.has_one_moment * (trained - trained_embeddings) * trained_size
+    # Generation needs its own copy of the weights, unless they are unsharded and already in the compute dtype.
     sampled_copy = weights if inputs.lora_spec else weights * narrow / wide
     sampled_copy *= inputs.is_fsdp or (wide != narrow and not inputs.lora_spec)
     starting_weights = inputs.holds_starting_weights * gradients / shards
@@ -78,7 +84,7 @@ def estimate_stage(inputs: MemoryInputs) -> Memory:
         state = (state + 2 * gradients) / mesh.data_ranks
         weights, gradients = (weights, gradients) if inputs.lora_spec else (trained * narrow, trained * narrow)
     else:
-        weights, gradients, state = (each / shards for each in (weights, gradients, state))
+        weights, gradients, state = (size / shards for size in (weights, gradients, state))
     on_host = (
         inputs.offloads_activations
         * model.num_layers
@@ -89,21 +95,24 @@ def estimate_stage(inputs: MemoryInputs) -> Memory:
     )
     if inputs.cpu_offload:
         on_host, weights, gradients, state = on_host + weights + gradients + state, 0, 0, 0
-    weights += starting_weights + sum(_frozen_model_bytes(inputs, each) for each in inputs.frozen_models)
+    weights += starting_weights + sum(
+        _frozen_model_bytes(inputs, frozen_model) for frozen_model in inputs.frozen_models
+    )
 
-    table_gradient = 0 if inputs.lora_spec or inputs.frozen.head or not inputs.is_last else table * narrow
-    held_tables = held_block = reducing = casts = 0.0
+    head_gradient = 0 if inputs.lora_spec or inputs.frozen.head or not inputs.is_last else embedding * narrow
+    held_embeddings = held_block = reducing = casts = 0.0
     if inputs.is_fsdp:
-        held_tables, held_block = tables * narrow, block_bytes * gathered
-        # A group's gradients are copied to fp32 to be reduced, and the copy before it may still be held.
+        held_embeddings, held_block = embeddings * narrow, block_bytes * gathered
+        # An FSDP group's gradients are copied to fp32 for the reduction, while the previous group's copy may remain.
         reducing = 0 if inputs.lora_spec else block * gathered * (narrow + 2 * FP32)
     elif wide != narrow and not inputs.lora_spec and not inputs.shards_only_state:
-        casts = narrow * (table + block * (1 if inputs.checkpointing is True else layers))
+        casts = narrow * (embedding + block * (1 if inputs.checkpointing is True else layers))
 
     def held(blocks_if_resharding: int) -> float:
         blocks = blocks_if_resharding if inputs.reshards else layers
-        return held_tables + blocks * held_block + casts + table_gradient
+        return held_embeddings + blocks * held_block + casts + head_gradient
 
+    # Each `in_...` pair is the bytes of gradients, and of everything else temporary, at one point in the step.
     one_pass, in_backward = kept_activations(replace(inputs, tokens=inputs.tokens // mesh.context))
     kept = one_pass * inputs.open_passes
     earlier = gradients if inputs.passes > 1 else 0
@@ -111,32 +120,35 @@ def estimate_stage(inputs: MemoryInputs) -> Memory:
     in_block = (earlier, kept + in_backward + held(2) + reducing * FP32 / (narrow + 2 * FP32))
     in_reduction = (earlier, kept - one_pass * min(1, 2 / model.num_layers) + held(1) + reducing)
     all_gradients = 0 if inputs.steps_in_backward else gradients
-    # When backward reaches the first block, the other blocks have traded what they kept for their gradients.
+    # When backward reaches the first block, the other blocks have freed their activations and gained gradients.
     done = 1 - 1 / model.num_layers
-    of_blocks = max(0, all_gradients - (not inputs.lora_spec) * tables * trained_size / shards) * done
+    of_blocks = max(0, all_gradients - (not inputs.lora_spec) * embeddings * trained_size / shards) * done
     in_first_block = (of_blocks, in_block[1] - done * one_pass)
-    # What replicas have summed is kept in fp32 until backward ends.
+    # With replicas, the reduced gradients stay in fp32 until backward ends.
     summed = layers * block * FP32 / shards * (mesh.replicate > 1 and trained_size < FP32)
-    ending = max(_embedding_backward(inputs, table, tables), held_tables + reducing)
-    # Before a step's last backward, gathered blocks and later passes are still held.
+    ending = max(_embedding_backward(inputs, embedding, embeddings), held_embeddings + reducing)
+    # Until a step's last backward, the gathered blocks and the activations of later passes remain.
     if inputs.passes > 1 and inputs.is_fsdp:
-        ending += kept - one_pass + (not inputs.reshards) * (layers * held_block + held_tables)
+        ending += kept - one_pass + (not inputs.reshards) * (layers * held_block + held_embeddings)
     at_the_end = (all_gradients, summed + ending)
-    in_update = (gradients if not inputs.steps_in_backward else table_gradient, _update(inputs, table))
+    in_update = (gradients if not inputs.steps_in_backward else head_gradient, _update(inputs, embedding))
     in_sampling = (0, sampled_copy + inputs.cache_bytes + in_backward if inputs.cache_bytes else 0)
-    moments = in_head, in_block, in_reduction, in_first_block, at_the_end, in_update, in_sampling
-    at_the_peak, activations = max(moments, key=sum)
+    points = in_head, in_block, in_reduction, in_first_block, at_the_end, in_update, in_sampling
+    at_the_peak, activations = max(points, key=sum)
     return Memory(*map(round, (weights, at_the_peak, state, activations, all_gradients, on_host, inputs.cache_bytes)))
 
 
 def with_sampling(inputs: MemoryInputs) -> Memory:
-    """The estimate for a job that also answers a few prompts between steps."""
+    """Estimates the peak of a job that also generates for a few prompts between steps."""
     return estimate(replace(inputs, cache_bytes=1))
 
 
 def adapter_parameters(model: Architecture, lora_spec: LoRASpec) -> int:
-    adapted = (each for name, each in model.linear_layers if name in lora_spec.targets)
-    in_blocks = sum(x.experts * (lora_spec.rank * (x.outputs + x.inputs) + lora_spec.dora * x.outputs) for x in adapted)
+    adapted = (linear for name, linear in model.linear_layers if name in lora_spec.targets)
+    in_blocks = sum(
+        linear.experts * (lora_spec.rank * (linear.outputs + linear.inputs) + lora_spec.dora * linear.outputs)
+        for linear in adapted
+    )
     in_head = (HEAD_TARGET in lora_spec.targets) * lora_spec.rank * (model.vocab_size + model.hidden_size)
     return in_blocks + in_head + (2 - model.tied) * len(lora_spec.tokens) * model.hidden_size
 
@@ -149,7 +161,7 @@ def _block_parameters(model: Architecture, degree: int) -> float:
 
 def _frozen_model_bytes(inputs: MemoryInputs, model: Architecture) -> float:
     held = model.parameters / inputs.mesh.tensor / inputs.mesh.weight_shards / inputs.mesh.pipeline
-    blocks = sum(each.weights for _, each in model.linear_layers)
+    blocks = sum(linear.weights for _, linear in model.linear_layers)
     gathered = model.parameters - blocks + 2 * model.block_parameters if inputs.is_fsdp else 0
     return inputs.compute_size * (held + gathered / inputs.mesh.tensor)
 
@@ -166,33 +178,33 @@ def _head(inputs: MemoryInputs) -> float:
         per_logit = (
             narrow * (1 + (inputs.kernels != "plain" and narrow < FP32)) + wide_copies * FP32
         ) / inputs.mesh.tensor
-    table = model.vocab_size * model.hidden_size / inputs.mesh.tensor
+    embedding = model.vocab_size * model.hidden_size / inputs.mesh.tensor
     if inputs.lora_spec:
-        copies = 2 * narrow * table * bool(inputs.lora_spec.tokens)
+        copies = 2 * narrow * embedding * bool(inputs.lora_spec.tokens)
     else:
-        copies = inputs.is_fp16 * table * (2 * FP32 - narrow)  # its gradient is summed in fp32
+        copies = inputs.is_fp16 * embedding * (2 * FP32 - narrow)  # the head's gradient is summed in fp32
     rows = 4 * inputs.targets / inputs.mesh.context
-    if inputs.mesh.context > 1:  # all slots are gathered, and the targets' taken from them
+    if inputs.mesh.context > 1:  # all slots are gathered, and then the targets are selected
         rows += inputs.tokens + inputs.targets
     return logits * per_logit + rows * model.hidden_size * narrow + copies
 
 
-def _embedding_backward(inputs: MemoryInputs, table: float, tables: float) -> float:
-    """The bytes that the embedding's backward needs, beyond the finished gradients."""
-    if inputs.lora_spec or not tables or (inputs.frozen.embedding and inputs.frozen.head):
+def _embedding_backward(inputs: MemoryInputs, embedding: float, embeddings: float) -> float:
+    """Returns the bytes that the embedding's backward needs, beyond the finished gradients."""
+    if inputs.lora_spec or not embeddings or (inputs.frozen.embedding and inputs.frozen.head):
         return 0
     if inputs.is_fsdp:
         summing = max(
-            table * inputs.compute_size * (inputs.architecture.tied or not inputs.reshards),
-            tables * FP32 / inputs.mesh.weight_shards,
+            embedding * inputs.compute_size * (inputs.architecture.tied or not inputs.reshards),
+            embeddings * FP32 / inputs.mesh.weight_shards,
         )
-        return tables * (inputs.compute_size + FP32) + summing * (not inputs.architecture.input_parameters)
-    # The head's gradient waits for the embedding's, and their sum is added to that of earlier passes.
+        return embeddings * (inputs.compute_size + FP32) + summing * (not inputs.architecture.input_parameters)
+    # A tied head's gradient is kept until the embedding's is ready. Their sum is added to that of earlier passes.
     copies = inputs.architecture.tied + (inputs.passes > 1 or inputs.steps_in_backward) * (not inputs.frozen.embedding)
-    return max(copies * table, (inputs.passes > 1) * inputs.architecture.input_parameters) * inputs.trained_size
+    return max(copies * embedding, (inputs.passes > 1) * inputs.architecture.input_parameters) * inputs.trained_size
 
 
-def _update(inputs: MemoryInputs, table: float) -> float:
+def _update(inputs: MemoryInputs, embedding: float) -> float:
     is_fused = inputs.state_size is None and (inputs.lora_spec or inputs.trained_size == FP32)
-    copies = 2 if inputs.kernels == "compiled" else 8  # with the table of noise
-    return 0 if is_fused else copies * FP32 * min(inputs.optimizer_slice, table / inputs.mesh.weight_shards)
+    copies = 2 if inputs.kernels == "compiled" else 8  # includes the noise for stochastic rounding
+    return 0 if is_fused else copies * FP32 * min(inputs.optimizer_slice, embedding / inputs.mesh.weight_shards)

@@ -1,4 +1,4 @@
-"""All that a device's peak of memory depends on."""
+"""Everything that a device's peak memory depends on."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -17,13 +17,13 @@ class MemoryInputs:
     frozen_models: tuple[Architecture, ...] = ()
     lora_spec: LoRASpec | None = None
     frozen: Frozen
-    has_one_moment: bool = False  # for each of the blocks' weights, as Muon keeps
+    has_one_moment: bool = False  # Muon keeps one state tensor for a block's weight, where AdamW keeps two
     trained_size: int  # bytes of a trained weight
-    compute_size: int
-    state_size: float | None = None  # of a weight's optimizer state; AdamW's two moments, if not given
+    compute_size: int  # bytes of the dtype that layers compute in
+    state_size: float | None = None  # bytes of optimizer state per weight; None means AdamW's two moments
     mesh: MeshShape
     is_fsdp: bool = False
-    shards_only_state: bool = False  # XLA with a process for each core
+    shards_only_state: bool = False  # ZeRO-1, on XLA with one process per core
     reshards: bool = True
     cpu_offload: bool = False
     checkpointing: bool | str = False
@@ -33,21 +33,21 @@ class MemoryInputs:
     targets: int
     passes: int = 1  # in a step
     score_bytes: float = 0  # that attention keeps for each query and head
-    scores_at_once: bool = False  # its backward works on all of a layer's scores, and not on a block
+    scores_at_once: bool = False  # attention's backward builds all of a layer's scores, not a block at a time
     kernels: Kernels
     is_fp16: bool
     logits_per_chunk: int
     optimizer_slice: int
-    holds_starting_weights: bool = False  # in the device's own memory, as a CPU does
-    cache_bytes: int = 0  # of generation
-    # Of one stage of a pipeline, whose `architecture` then has only its layers:
+    holds_starting_weights: bool = False  # a copy of them counts against this device's memory, as on a CPU
+    cache_bytes: int = 0  # of the generation cache
+    # For one stage of a pipeline. `architecture` then has only that stage's layers.
     is_first: bool = True
     is_last: bool = True
-    open_passes: int = 1  # whose backward has not run
+    open_passes: int = 1  # passes whose forward has run and whose backward has not
 
     @property
     def training(self) -> Training:
-        """The part of these that a mixer's memory depends on."""
+        """The settings that a mixer's memory depends on."""
         return Training(
             itemsize=self.compute_size,
             is_fp16=self.is_fp16,

@@ -1,4 +1,4 @@
-"""What a step's work costs in time, counted in FLOPs. Only the order of the choices matters."""
+"""Estimates compute time as a count of FLOPs, with which the planner ranks its choices."""
 
 from typing import NamedTuple
 
@@ -15,13 +15,13 @@ class Forward(NamedTuple):
 
     @classmethod
     def of(cls, model: Architecture, slots: float, targets: float, keys: float) -> "Forward":
-        """Counts a model's FLOPs. Each of the `slots` meets `keys` keys, or those of its window."""
+        """Counts a model's FLOPs, if each of the `slots` attends to `keys` keys, or to those in its window."""
         projections = mlps = attention = 0.0
         for layer in model.layers:
             rows = min(slots, targets) if model.runs_on_targets_only(layer) else slots
-            for path, each in layer.projections(model.hidden_size).items():
-                used = layer.experts.top_k if layer.experts and each.experts > 1 else 1
-                flops = 2 * rows * used * each.outputs * each.inputs
+            for path, linear in layer.projections(model.hidden_size).items():
+                used = layer.experts.top_k if layer.experts and linear.experts > 1 else 1
+                flops = 2 * rows * used * linear.outputs * linear.inputs
                 if layer.mixer and path.startswith(f"{layer.mixer.name}."):
                     projections += flops
                 else:
@@ -31,16 +31,19 @@ class Forward(NamedTuple):
         return cls(projections, mlps, 2 * targets * model.vocab_size * model.hidden_size, attention)
 
     def with_backward(self, *, trained: float, reached: float = 1.0) -> float:
-        """The FLOPs of both passes, if shares of the weights are `trained`, and of the layers `reached` by backward."""
+        """Returns the FLOPs of forward and backward.
+
+        `trained` is the fraction of weights that are trained, and `reached` that of layers which backward runs through.
+        """
         layers = self.projections + self.mlps
         return (
             (1 + reached) * layers + 2 * self.head + trained * (layers + self.head) + (1 + 2 * reached) * self.attention
         )
 
     def recomputed(self, checkpointing: bool | str, *, is_compiled: bool) -> float:
-        """The FLOPs that checkpointing adds.
+        """Returns the FLOPs that activation checkpointing adds.
 
-        Autograd stops before an MLP's last product, whose result it does not need. A compiled half runs whole.
+        Uncompiled, recomputation skips an MLP's last matmul, since backward does not need its result.
         """
         if not checkpointing:
             return 0
