@@ -31,7 +31,7 @@ make_programs() {
     fi
 }
 
-# in_background 'NAME...' COMMAND...: runs an install, for which the tests that need one of the names then wait.
+# in_background 'NAME...' COMMAND...: installs in the background. A test that needs one of the names waits for it.
 # tests/support/installs.py reads the files.
 in_background() {
     local name names=$1

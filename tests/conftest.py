@@ -17,7 +17,7 @@ if os.environ.get("PYTEST_XDIST_WORKER"):
 
 
 def pytest_addoption(parser):
-    parser.addoption("--long", action="store_true", help="also run the long matrices")
+    parser.addoption("--long", action="store_true", help="also run the cases marked `long`")
     parser.addoption("--quick", action="store_true", help="one case of each test, and none that starts a process")
 
 
@@ -29,8 +29,8 @@ def pytest_collection_modifyitems(config, items):
         quick.skip_tests_that_start_processes()
     config.hook.pytest_deselected(items=list(set(items) - set(kept)))
     items[:] = kept
-    for item in items:  # those that share a module's fixture go to one worker, so that it is built once
-        fixtures = [each[-1] for each in item._fixtureinfo.name2fixturedefs.values()]
+    for item in items:  # tests that share a module's fixture go to one worker, so that it is built once
+        fixtures = [definitions[-1] for definitions in item._fixtureinfo.name2fixturedefs.values()]
         if any(fixture.scope == "module" for fixture in fixtures) and not item.get_closest_marker("xdist_group"):
             item.add_marker(pytest.mark.xdist_group(item.path.stem))
 
@@ -41,7 +41,7 @@ def pytest_runtest_setup(item):
 
 @pytest.hookimpl(wrapper=True)
 def pytest_collection():
-    """Imports make a million objects that stay, which the garbage collector would walk again and again."""
+    """Freezes the million objects that imports create, which the garbage collector would otherwise keep scanning."""
     gc.disable()
     try:
         return (yield)
@@ -53,7 +53,7 @@ def pytest_collection():
 
 @pytest.fixture
 def forked_children(monkeypatch):
-    """When the product starts `tune` from this process, as a sweep does, the child has torch imported already."""
+    """Makes child `tune` processes, such as a sweep's, start as forks that have torch imported already."""
     monkeypatch.setattr(sys, "executable", forking.python())
     for name, value in forking.VARIABLES.items():
         monkeypatch.setenv(name, value)
@@ -66,7 +66,7 @@ def own_cache(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def model_of(tmp_path_factory):
-    """A tiny checkpoint of a family, written by transformers. Tests must not change it."""
+    """Returns a function that writes a family's tiny checkpoint with transformers, once. Tests must not change it."""
     made = {}
 
     def get(family="llama", **changes):

@@ -1,4 +1,4 @@
-"""A compiled step on the oldest torch that we allow, which the environment of XLA_PYTHON has."""
+"""A compiled step on the oldest supported torch, which is the one in XLA_PYTHON's environment."""
 
 import json
 import os
@@ -18,7 +18,7 @@ from torchtune_neuron import Engine
 from torchtune_neuron.backends import Backend, cpu, gpu
 from torchtune_neuron.utils.compiling import compiled
 
-# The CPU compiles the functions that a GPU does. Generating code for them would take minutes.
+# The CPU traces the same functions as a GPU, but generates no code for them, which would take minutes.
 for name in ("compile_half", "compile_by_rows", "tuned_classes", "vocabulary"):
     setattr(cpu.CPU, name, getattr(gpu.GPU, name))
 cpu.CPU.attention = Backend.attention
@@ -37,7 +37,7 @@ print(json.dumps([torch.__version__, torch._dynamo.utils.counters["stats"]["uniq
     ("family", "lora"),
     [
         ("llama", True),
-        *(pytest.param(each, False, marks=pytest.mark.long) for each in ("gemma4", "ministral3", "qwen3_5")),
+        *(pytest.param(family, False, marks=pytest.mark.long) for family in ("gemma4", "ministral3", "qwen3_5")),
     ],
 )
 def test_a_compiled_step_equals_a_plain_one(model_of, family, lora):

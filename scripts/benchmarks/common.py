@@ -1,4 +1,4 @@
-"""What the benchmarks share. Each measurement runs in a process of its own, and prints one JSON object last."""
+"""Helpers for the benchmarks. Each measurement runs in its own process, and prints a JSON object as its last line."""
 
 import json
 import resource
@@ -35,7 +35,7 @@ def read_rows(path: str | Path) -> list[dict[str, Any]]:
 
 
 def write_random_model(folder: Path, builder: str, tokenizer: str | None = None, **changes: Any) -> Path:
-    """A bf16 checkpoint with a builder's shapes, and a model's tokenizer or one that only counts."""
+    """Writes a random bf16 checkpoint with a builder's shapes, and the named model's tokenizer or a dummy one."""
     import tokenizers
     import torch
 

@@ -1,4 +1,4 @@
-"""Validation loss after a few steps, at the default rate and at a large model's.
+"""Compares validation loss after a few steps at the default learning rate and at a large model's usual one.
 
 python scripts/benchmarks/defaults.py DATA MODEL [key=value ...]
 """

@@ -1,4 +1,4 @@
-"""Greedy answers to some prompts, by us or by transformers' batched `generate`. Loading is not timed."""
+"""Times greedy generation, by our sampler or by transformers' batched `generate`. Loading is not timed."""
 
 import time
 
@@ -18,8 +18,8 @@ def ours():
 
     loaded = SavedModel(job["model"]).load("auto", job["dtype"])
     start = time.perf_counter()
-    answers = complete(loaded, [encode_prompt(loaded, each) for each in prompts], [job["tokens"]] * len(prompts))
-    report(seconds=time.perf_counter() - start, tokens=sum(len(each.tokens) for each in answers))
+    answers = complete(loaded, [encode_prompt(loaded, item) for item in prompts], [job["tokens"]] * len(prompts))
+    report(seconds=time.perf_counter() - start, tokens=sum(len(item.tokens) for item in answers))
 
 
 def peer():

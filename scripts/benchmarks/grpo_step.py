@@ -1,4 +1,4 @@
-"""The second step of GRPO, ours or TRL's. No token ends a completion, and no group ties."""
+"""Times the second step of GRPO, ours or TRL's. Every completion has full length, and no group's rewards tie."""
 
 import time
 from unittest import mock
@@ -13,7 +13,7 @@ rows = [{"prompt": row["messages"][:-1]} for row in read_rows(job["rows"])[: STE
 lengths = []
 
 
-def by_place(completion_ids, **others):
+def by_position(completion_ids, **others):
     lengths.append(sum(map(len, completion_ids)))
     return [float(place % GROUP) for place in range(len(completion_ids))]
 
@@ -22,7 +22,7 @@ def ours():
     keep_freed_memory()  # as `tune run` does
     from torchtune_neuron import finetune
 
-    section = {"rewards": [by_place], "group_size": GROUP, "max_new_tokens": job["tokens"]}
+    section = {"rewards": [by_position], "group_size": GROUP, "max_new_tokens": job["tokens"]}
     settings = {"global_batch_size": job["prompts"], "shuffle": False, "dtype": job["dtype"]}
     with mock.patch("torchtune_neuron.engine.sampling.stop_tokens", return_value=frozenset()):
         last = finetune(job["model"], rows, grpo=section, output_dir=job["output"], **settings).metrics[-1]
@@ -44,7 +44,7 @@ def peer():
                 torch.cuda.synchronize()
             times.append(time.perf_counter())
 
-    micro_batch = 2  # it generates for the whole step at once
+    micro_batch = 2  # TRL still generates for the whole step at once
     arguments = trl.GRPOConfig(
         job["output"],
         per_device_train_batch_size=micro_batch,
@@ -61,7 +61,9 @@ def peer():
         save_strategy="no",
         report_to=[],
     )
-    trl.GRPOTrainer(job["model"], [by_place], arguments, datasets.Dataset.from_list(rows), callbacks=[Clock()]).train()
+    trl.GRPOTrainer(
+        job["model"], [by_position], arguments, datasets.Dataset.from_list(rows), callbacks=[Clock()]
+    ).train()
     report(seconds=times[-1] - times[-2], tokens=lengths[-1])
 
 

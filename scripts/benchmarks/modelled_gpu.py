@@ -1,4 +1,4 @@
-"""Counts a full-size step on a pretended card, and models its time on an H100. It needs the `dev` extra.
+"""Counts the work of a full-size step on a simulated GPU, and models its time on an H100. It needs the `dev` extra.
 
 python scripts/benchmarks/modelled_gpu.py [BUILDER [key=value ...]]
 """
@@ -10,10 +10,10 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[2]))
 
-from tests.support.card import CARDS, with_shapes
-from tests.support.card.counting import count_run
-from tests.support.card.time_model import Cost
 from tests.support.fake_cluster import token_rows, weightless_model
+from tests.support.simulated_gpu import GPUS, with_shapes
+from tests.support.simulated_gpu.counting import count_run
+from tests.support.simulated_gpu.time_model import Cost
 
 JOBS = [("llama3.llama3_8b", ["lora=true"]), ("qwen2_5.qwen2_5_1_5b_instruct", [])]
 
@@ -27,9 +27,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("builder", nargs="?", help="such as gemma.gemma_2b")
     parser.add_argument("overrides", nargs="*", metavar="key=value")
-    parser.add_argument("--card", choices=CARDS, default="h100")
-    parser.add_argument("--length", type=int, default=2048, help="tokens in a row")
-    parser.add_argument("--batch", type=int, default=16, help="rows in a step")
+    parser.add_argument("--card", choices=GPUS, default="h100")
+    parser.add_argument("--length", type=int, default=2048, help="tokens per sample")
+    parser.add_argument("--batch", type=int, default=16, help="samples per step")
     arguments = parser.parse_intermixed_args()
     for builder, overrides in [(arguments.builder, arguments.overrides)] if arguments.builder else JOBS:
         with tempfile.TemporaryDirectory() as name:

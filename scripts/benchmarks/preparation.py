@@ -1,8 +1,8 @@
-"""Preparing chat rows beside TRL: time and memory, for a tenth of the rows too, and a second start.
+"""Compares the time and memory of preparing chat rows with TRL's. Ours is also run on fewer rows, and from its cache.
 
     python scripts/benchmarks/preparation.py CHATS.jsonl [--rows 200000]
 
-The file's rows are repeated, each time with another number before the question.
+The file's rows are repeated, with a different number before each question.
 """
 
 import argparse

@@ -1,8 +1,8 @@
-"""Generation beside transformers, and a GRPO step beside TRL: the same model, prompts and dtype.
+"""Times generation against transformers, and a GRPO step against TRL, with the same model, prompts and dtype.
 
     python scripts/benchmarks/sampling.py DATA_FOLDER
 
-The folder holds gsm8k_test.jsonl and banking77_test.jsonl (see docs/performance.md).
+The folder contains gsm8k_test.jsonl and banking77_test.jsonl (see docs/performance.md).
 """
 
 import argparse
@@ -13,7 +13,7 @@ from common import SMOLLM, measure
 
 from torchtune_neuron.backends import backend_for
 
-# The script of each side, then the file, its prompts and the most new tokens.
+# The script, the data file, the number of prompts, and the limit on new tokens.
 WORKLOADS = {
     "generate-gsm8k": ("generating.py", "gsm8k_test", 64, 256),
     "generate-banking77": ("generating.py", "banking77_test", 256, 16),

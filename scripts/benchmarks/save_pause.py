@@ -1,4 +1,4 @@
-"""How long training pauses for a save, written at once and in the background.
+"""Measures how long training pauses for a save, with and without `save_in_background`.
 
 python scripts/benchmarks/save_pause.py MODEL DATA
 """
@@ -34,4 +34,4 @@ for in_background in ("false", "true"):
                     step.backward(token_loss(model, forest))
                 step.update()
                 ended = time.perf_counter()
-    print(f"save_in_background={in_background}:", ", ".join(f"{each:.2f} s" for each in pauses))
+    print(f"save_in_background={in_background}:", ", ".join(f"{pause:.2f} s" for pause in pauses))

@@ -1,4 +1,4 @@
-"""How evenly an epoch is cut over 4 ranks, and how much of it is padding on Trainium. It counts, and needs no device.
+"""Counts how evenly an epoch is split over 4 ranks, and how much of it is padding on Trainium. It needs no device.
 
 python scripts/benchmarks/scheduling.py DATA_FOLDER
 """
@@ -29,13 +29,15 @@ def epoch(name: str, batch_size: int, setting: str) -> None:
     loads, computed = [], 0
     for batch in batches:
         work = packer.pack(data.train.samples(batch.samples))
-        lengths = [sum(len(each.inputs) for sample in samples for each in sample.sequences) for samples in work.passes]
+        lengths = [
+            sum(len(sequence.inputs) for sample in samples for sequence in sample.sequences) for samples in work.passes
+        ]
         useful = list(map(slots_needed, work.passes)) if packer.merges_prefixes else lengths
         loads.append([sum(useful[rank::RANKS]) for rank in range(RANKS)])
         computed += work.counts["tokens_computed"]
     excess = np.max(loads, 1).sum() / np.mean(loads, 1).sum() - 1
     print(
-        f"{name}, {batch_size} samples a step, {setting}, packing={packer.packing}: each step's busiest rank has "
+        f"{name}, {batch_size} samples per step, {setting}, packing={packer.packing}: each step's busiest rank has "
         f"{excess:.1%} more tokens than the mean; {1 - np.sum(loads) / computed:.2%} of computed tokens are padding"
     )
 

@@ -1,8 +1,8 @@
-"""Each rank's peak private memory while a Gemma-2B-shaped checkpoint is loaded and saved, on Linux.
+"""Measures each rank's peak private memory while a Gemma-2B-shaped checkpoint is loaded and saved. Linux only.
 
     torchrun --standalone --nproc_per_node 4 scripts/benchmarks/sharded_memory.py SCRATCH_FOLDER
 
-It exits non-zero if a rank takes more than its shard, the largest tensor and 1 GiB.
+It fails if a rank uses more than the sum of its shard, the largest tensor and 1 GiB.
 """
 
 import json
@@ -26,7 +26,7 @@ GIB = 2**30
 
 
 def private_bytes() -> int:
-    """Mapped files are left out: ranks share them, and the system can drop them."""
+    """Excludes memory-mapped files, because ranks share them and the system can evict them."""
     return int(re.findall(r"RssAnon:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024
 
 
@@ -56,11 +56,11 @@ def main(folder: Path) -> None:
     settings |= {"dtype": "bf16", "device": "cpu", "hardware.memory_gib": 1000}  # it takes no step
     with Run(load_config(DistributedConfig, None, [f"{key}={value}" for key, value in settings.items()])) as run:
         model, start = run.build_model(), time.perf_counter()
-        largest = max(each.numel() * each.itemsize for each in model.parameters())
+        largest = max(parameter.numel() * parameter.itemsize for parameter in model.parameters())
         loading = peak_during(lambda: (run.place(model), run.load_weights(model))[1])
         shards, file = dict(run.runtime.placement.held(model)), folder / "run/model.safetensors"
         saving = peak_during(lambda: WeightMap(model).save(file, shards, None, is_main=run.group.is_main))
-    shard = sum(each.values.numel() * each.values.itemsize for each in shards.values())
+    shard = sum(held.values.numel() * held.values.itemsize for held in shards.values())
     allowed = shard + largest + GIB
     print(
         f"rank {dist.get_rank()}: shard {shard / GIB:.2f} GiB; peak {loading / GIB:.2f} GiB loading and "

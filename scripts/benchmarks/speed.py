@@ -1,8 +1,8 @@
-"""Training speed beside TRL and torchtune: the same model, rows, dtype and samples a step.
+"""Compares training speed with TRL and torchtune, with the same model, data, dtype and batch size.
 
     python scripts/benchmarks/speed.py DATA_FOLDER [--torchtune PYTHON]
 
-The folder holds banking77_train.jsonl, gsm8k_train.jsonl and gsm8k_preferences.jsonl (see docs/performance.md).
+The folder contains banking77_train.jsonl, gsm8k_train.jsonl and gsm8k_preferences.jsonl (see docs/performance.md).
 """
 
 import argparse
@@ -32,8 +32,8 @@ SHAPES = {
 }
 
 
-def matmul_rate(dtype: str, device: str) -> float:
-    """FLOP/s of the best of several large products."""
+def matmul_flops(dtype: str, device: str) -> float:
+    """Returns the FLOP/s of the fastest of several large matmuls."""
     size = 2048 if device == "cpu" else 8192
     matrix = torch.randn(size, size, device=device).to(torch.bfloat16 if dtype == "bf16" else torch.float32)
     seconds = []
@@ -46,12 +46,13 @@ def matmul_rate(dtype: str, device: str) -> float:
 
 def show(name: str, result: dict) -> float:
     assert all(0 < norm < float("inf") for norm in result["grad_norms"]), f"{name} had no gradient"
-    rate = sum(result["samples"][WARM_UP:]) / sum(result["seconds"][WARM_UP:])
+    throughput = sum(result["samples"][WARM_UP:]) / sum(result["seconds"][WARM_UP:])
     memory, warm_up = result["peak_memory"] / 2**30, sum(result["seconds"][:WARM_UP])
     print(
-        f"  {name:10}{rate:8.2f} samples/s {memory:5.1f} GiB   warm-up {warm_up:4.0f} s   {result['note']}", flush=True
+        f"  {name:10}{throughput:8.2f} samples/s {memory:5.1f} GiB   warm-up {warm_up:4.0f} s   {result['note']}",
+        flush=True,
     )
-    return rate
+    return throughput
 
 
 def compare(name: str, job: dict, scratch: Path, torchtune: str | None, device: str) -> None:
@@ -61,10 +62,10 @@ def compare(name: str, job: dict, scratch: Path, torchtune: str | None, device: 
     else:
         best = measure("with_trl.py", job | {"output": str(scratch / "search"), "search": True})
     peers = {"TRL": show("TRL", measure("with_trl.py", job | best | {"output": str(scratch / "trl")}))}
-    before = matmul_rate(job["dtype"], device)
+    before = matmul_flops(job["dtype"], device)
     ours = measure("with_ours.py", job | {"output": str(scratch / name)})
-    limit = max(before, matmul_rate(job["dtype"], device))  # a busy moment must not lower it
-    rate = show("ours", ours)
+    limit = max(before, matmul_flops(job["dtype"], device))  # the maximum, so that a busy moment cannot lower it
+    throughput = show("ours", ours)
     if torchtune and job["method"] != "dpo":
         tune_data = [sys.executable, "-m", "torchtune_neuron", "data", "--json"]
         tune_data += [f"model={job['model']}", f"dataset={job['rows']}"]
@@ -73,20 +74,20 @@ def compare(name: str, job: dict, scratch: Path, torchtune: str | None, device: 
         peers["torchtune"] = show(
             "torchtune", measure("with_torchtune.py", job | files | {"output": str(scratch / "tt")}, torchtune)
         )
-    ratios = ", ".join(f"{rate / theirs:.2f}x {peer}" for peer, theirs in peers.items())
-    share = ours["flops"] * rate / BATCH / limit
+    ratios = ", ".join(f"{throughput / theirs:.2f}x {peer}" for peer, theirs in peers.items())
+    share = ours["flops"] * throughput / BATCH / limit
     print(f"  {ratios}; {share:.0%} of the matmul limit ({limit / 1e9:,.0f} GFLOP/s)", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=Path)
-    parser.add_argument("--torchtune", metavar="PYTHON", help="of an environment with torchtune 0.6.1")
+    parser.add_argument("--torchtune", metavar="PYTHON", help="the Python of an environment with torchtune 0.6.1")
     parser.add_argument("--model", default=SMOLLM)
     parser.add_argument("--shape", choices=SHAPES, help="random weights of this shape, with the model's tokenizer")
     parser.add_argument("--dtype", choices=("fp32", "bf16"), help="by default, the one that dtype=auto picks")
-    parser.add_argument("--micro-batch", type=int, help="TRL's, in place of a search for the fastest")
-    parser.add_argument("--steps", type=int, default=4, help="timed, after the warm-up")
+    parser.add_argument("--micro-batch", type=int, help="TRL's micro-batch size; by default, the fastest found")
+    parser.add_argument("--steps", type=int, default=4, help="steps to time, after the warm-up")
     parser.add_argument("--only", nargs="*", choices=[*WORKLOADS, "start"], default=[*WORKLOADS, "start"])
     arguments = parser.parse_args()
     backend = backend_for("auto")
@@ -112,7 +113,7 @@ def main() -> None:
             }
 
             def seconds(script: str) -> float:
-                fresh = tempfile.mkdtemp(dir=scratch)  # neither starts with its rows tokenized
+                fresh = tempfile.mkdtemp(dir=scratch)  # so that neither starts with its rows tokenized
                 variables = os.environ | {"TORCHTUNE_NEURON_CACHE": fresh}
                 return measure(script, start | {"output": f"{fresh}/run"}, env=variables)["start"]
 

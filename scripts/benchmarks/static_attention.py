@@ -1,4 +1,4 @@
-"""Tokens computed and attention's memory on Trn2, by packing and kernel. Both are the planner's, for one core.
+"""Prints the planner's computed tokens and attention memory for one Trn2 core, for each packing and kernel.
 
 python scripts/benchmarks/static_attention.py NAME=FILE ...
 """
@@ -28,14 +28,14 @@ def cell(file: str, settings: list[str]) -> str:
     schema = DPOConfig if "preferences" in file else DistributedConfig
     prepared = prepare(load_config(schema, None, [*JOB, f"dataset={file}", *settings]), "mixed")
     plan = plan_ahead(prepared, backend_for("neuron"), 1, steps=64)
-    setup, heads = plan.memory_inputs, prepared.job.base.architecture.num_heads
+    inputs, heads = plan.memory_inputs, prepared.job.base.architecture.num_heads
     # A kernel keeps one fp32 number for each query and head, and a mask keeps every score.
-    kept = setup.tokens * heads * max(4, setup.score_bytes)
+    kept = inputs.tokens * heads * max(4, inputs.score_bytes)
     return f"{plan.tokens_computed / 1000:,.0f}; {kept / 2**20:,.2f}"
 
 
 print("Thousands of tokens computed in an epoch; MiB that a layer keeps of a pass's scores")
 print("| Data |", " | ".join(WAYS), "|")
-for name, file in (each.split("=") for each in sys.argv[1:]):
+for name, file in (word.split("=") for word in sys.argv[1:]):
     with quiet():
-        print(f"| {name} |", " | ".join(cell(file, each) for each in WAYS.values()), "|")
+        print(f"| {name} |", " | ".join(cell(file, settings) for settings in WAYS.values()), "|")

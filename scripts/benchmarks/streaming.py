@@ -1,4 +1,4 @@
-"""A stream's start and memory on a large file, which is made by repeating a small one.
+"""Measures how fast streaming starts and how much memory it takes, on a large file made by repeating a small one.
 
 python scripts/benchmarks/streaming.py MODEL DATA.jsonl GIGABYTES
 """

@@ -1,4 +1,4 @@
-"""Tokens a second with nothing shared, on random weights: Llama 3 8B with LoRA, and Qwen 2.5 1.5B in full.
+"""Measures tokens per second without shared prefixes, on random weights: Llama 3 8B with LoRA, Qwen 2.5 1.5B in full.
 
 python scripts/benchmarks/throughput.py [--layers N]
 """
@@ -19,9 +19,9 @@ WARM_UP, TIMED = 3, 8
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--layers", type=int, help="cut the models short, to try the script on a small machine")
-    parser.add_argument("--length", type=int, default=2048, help="tokens in a row")
-    parser.add_argument("--batch", type=int, default=16, help="rows in a step")
+    parser.add_argument("--layers", type=int, help="use only this many layers, to try the script on a small machine")
+    parser.add_argument("--length", type=int, default=2048, help="tokens per sample")
+    parser.add_argument("--batch", type=int, default=16, help="samples per step")
     arguments, draw = parser.parse_args(), random.Random(0)
     changes = {"num_hidden_layers": arguments.layers} if arguments.layers else {}
     for builder, method in MODELS.items():

@@ -1,4 +1,4 @@
-"""One run of ours, with default settings."""
+"""Times one run of torchtune-neuron, with default settings."""
 
 import os
 import time

@@ -1,4 +1,4 @@
-"""One run of torchtune 0.6.1's own recipe, packed and compiled. It runs in torchtune's environment."""
+"""Times one run of torchtune 0.6.1's own recipe, packed and compiled. Run it in torchtune's environment."""
 
 import itertools
 import json
@@ -15,7 +15,7 @@ from torchtune.datasets import PackedDataset
 
 job = given_job()
 is_lora, rows = job["method"] == "lora", read_rows(job["tokens"])
-# Packs hold whole rows. This length wastes little, and keeps the dense attention of a CPU small.
+# A pack contains only whole rows. This length needs little padding, and keeps the CPU's dense attention small.
 length = max(1024, -(-2 * max(len(row["input_ids"]) for row in rows) // 64) * 64)
 examples = [
     {
@@ -25,7 +25,7 @@ examples = [
     for row in rows
 ]
 packs = PackedDataset(examples, max_seq_len=length)
-packs_a_step = max(1, round(len(packs) * job["batch"] / len(rows)))
+packs_per_step = max(1, round(len(packs) * job["batch"] / len(rows)))
 times, norms = [], []
 
 
@@ -49,7 +49,7 @@ class Clock:
 
 sizes = json.loads(Path(job["folder"], "config.json").read_text())
 model = {
-    "_component_": f"torchtune.models.llama3_2.{'lora_' * is_lora}llama3_2",
+    "_component_": f"torchtune.models.llama3_2.{'lora_' if is_lora else ''}llama3_2",
     "vocab_size": sizes["vocab_size"], "num_layers": sizes["num_hidden_layers"], "embed_dim": sizes["hidden_size"],
     "num_heads": sizes["num_attention_heads"], "num_kv_heads": sizes["num_key_value_heads"], "max_seq_len": length,
     "intermediate_dim": sizes["intermediate_size"], "rope_base": sizes["rope_theta"], "scale_factor": 1,
@@ -74,7 +74,7 @@ config = {
                      "num_warmup_steps": 0},
     "loss": {"_component_": "torchtune.modules.loss.CEWithChunkedOutputLoss"},
     "device": "cuda" if torch.cuda.is_available() else "cpu", "dtype": job["dtype"], "compile": True, "seed": 0,
-    "batch_size": 1, "gradient_accumulation_steps": packs_a_step, "clip_grad_norm": 1.0, "shuffle": False, "epochs": 1,
+    "batch_size": 1, "gradient_accumulation_steps": packs_per_step, "clip_grad_norm": 1.0, "shuffle": False, "epochs": 1,
     "max_steps_per_epoch": None, "output_dir": job["output"], "resume_from_checkpoint": False,
     "optimizer_in_bwd": False, "enable_activation_checkpointing": False,
 }  # fmt: skip
@@ -87,7 +87,7 @@ times.append(time.perf_counter())
 recipe.train()
 report(
     seconds=[end - start for start, end in itertools.pairwise(times)],
-    samples=[packs_a_step * len(rows) / len(packs)] * len(norms),
+    samples=[packs_per_step * len(rows) / len(packs)] * len(norms),
     grad_norms=norms,
-    note=f"{packs_a_step} packs of {length} a step, compiled",
+    note=f"{packs_per_step} packs of {length} per step, compiled",
 )

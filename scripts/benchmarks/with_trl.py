@@ -1,4 +1,4 @@
-"""One run of TRL, at the micro-batch size and attention implementation that are fastest here."""
+"""Times one run of TRL, at the micro-batch size and attention implementation that are fastest on this machine."""
 
 import os
 import time
@@ -15,7 +15,7 @@ job = given_job()
 is_dpo, batch = job["method"] == "dpo", job["batch"]
 dtype = {"fp32": torch.float32, "bf16": torch.bfloat16}[job["dtype"]]
 rows = read_rows(job["rows"])
-# As prompt and completion, so that it too trains only on the answers.
+# As prompt and completion, so that TRL also trains only on the answers.
 rows = rows if is_dpo else [{"prompt": row["messages"][:-1], "completion": row["messages"][-1:]} for row in rows]
 
 
@@ -60,7 +60,7 @@ def build(micro_batch, attention):
         report_to=[],
     )
     # `all-linear` would leave out the experts, which we adapt.
-    experts = [name for name, each in model.named_parameters() if ".experts." in name and each.dim() == 3]
+    experts = [name for name, weight in model.named_parameters() if ".experts." in name and weight.dim() == 3]
     targets = {"target_modules": "all-linear", "target_parameters": experts or None}
     lora = peft.LoraConfig(r=16, lora_alpha=32, **targets) if job["method"] == "lora" else None
     reference = {"ref_model": load(attention)} if is_dpo else {}
@@ -70,8 +70,8 @@ def build(micro_batch, attention):
     return trainer(model, args=arguments, train_dataset=data, processing_class=tokenizer, peft_config=lora, **reference)
 
 
-def seconds_a_sample(trainer, size):
-    """On the first rows. The first call warms up."""
+def seconds_per_sample(trainer, size):
+    """Times forward and backward on the first rows, after one call to warm up."""
     examples = [trainer.train_dataset[index] for index in range(max(size, 4))]
     batches = [
         trainer._prepare_inputs(trainer.data_collator(examples[at : at + size])) for at in range(0, len(examples), size)
@@ -85,11 +85,11 @@ def seconds_a_sample(trainer, size):
 
 if job.get("search"):
     trainers = {attention: build(1, attention) for attention in ("sdpa", "eager")}
-    timings = {(1, attention): seconds_a_sample(trainer, 1) for attention, trainer in trainers.items()}
+    timings = {(1, attention): seconds_per_sample(trainer, 1) for attention, trainer in trainers.items()}
     attention = min(timings, key=timings.get)[1]
-    for size in (2, 4, 8, 16):  # until two in a row are no faster
+    for size in (2, 4, 8, 16):  # until two sizes in succession are no faster
         if size <= 4 * min(timings, key=timings.get)[0]:
-            timings[size, attention] = seconds_a_sample(trainers[attention], size)
+            timings[size, attention] = seconds_per_sample(trainers[attention], size)
     micro_batch, attention = min(timings, key=timings.get)
     report(micro_batch=micro_batch, attention=attention)
 else:

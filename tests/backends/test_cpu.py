@@ -23,6 +23,6 @@ print(wrong)
 
 @pytest.mark.long
 def test_the_first_cosines_of_a_process_equal_its_later_ones():
-    """Without the backend's start, they differ in about one process in a hundred."""
+    """Without the warm-up call in `CPU.start`, they differ in about one process in a hundred."""
     command, variables = [sys.executable, "-c", FIRST_COSINES], environment(OMP_NUM_THREADS="2")
     assert subprocess.run(command, capture_output=True, text=True, env=variables, check=True).stdout == "0\n"

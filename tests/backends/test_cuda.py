@@ -1,4 +1,4 @@
-"""The CUDA path's numbers against the CPU's: on a GPU if there is one, and otherwise on a pretended card."""
+"""Compares the CUDA path's results with the CPU's: on a real GPU if there is one, and otherwise on a simulated one."""
 
 import contextlib
 import io
@@ -8,14 +8,16 @@ from unittest import mock
 import pytest
 import torch
 
-from tests.support import card, tiny
-from tests.support.card import on_gpu
+from tests.support import simulated_gpu, tiny
 from tests.support.running import DISTRIBUTED, assert_same_run, column, tensors, train, train_on_ranks
+from tests.support.simulated_gpu import on_gpu
 from torchtune_neuron.cli import main
 from torchtune_neuron.modules.attention import dense
 
 long = pytest.mark.long
-pytestmark = pytest.mark.skipif(not (torch.cuda.is_available() or card.is_possible()), reason=card.NEEDS)
+pytestmark = pytest.mark.skipif(
+    not (torch.cuda.is_available() or simulated_gpu.is_possible()), reason=simulated_gpu.NEEDS
+)
 WIDE = {"hidden_size": 64, "head_dim": 32, "num_attention_heads": 2, "num_key_value_heads": 1, "intermediate_size": 64}
 SHORT = {"max_steps": 2, "global_batch_size": 4}
 
@@ -80,7 +82,7 @@ def test_a_run_in_fp32_equals_the_cpus(model_of, chats, tmp_path, family, settin
     ],
     ids=str,
 )
-def test_narrow_dtypes_and_savers_track_the_cpu(model_of, chats, tmp_path, name, settings):
+def test_low_precision_and_memory_saving_options_track_the_cpu(model_of, chats, tmp_path, name, settings):
     model = model_of("llama", **WIDE)
     job = {"recipe": DISTRIBUTED, "model": model, "dataset": chats, "lr_scheduler": "constant"} | SHORT | settings
     expected = train(tmp_path / "cpu", **job | {"dtype": "fp32", "fp8": False})
@@ -88,8 +90,8 @@ def test_narrow_dtypes_and_savers_track_the_cpu(model_of, chats, tmp_path, name,
     tolerance = 0.1 if "fp8" in settings else {"fp16": 0.002}.get(settings["dtype"], 0.02)
     assert column(found) == pytest.approx(column(expected), rel=tolerance / 2)
     assert column(found, "grad_norm") == pytest.approx(column(expected, "grad_norm"), rel=tolerance)
-    start, ours, theirs = (tensors(each) for each in (model, tmp_path / "cuda/final", tmp_path / "cpu/final"))
-    errors, moves = (torch.cat([(each[name] - theirs[name]).flatten() for name in start]) for each in (ours, start))
+    start, ours, theirs = (tensors(run) for run in (model, tmp_path / "cuda/final", tmp_path / "cpu/final"))
+    errors, moves = (torch.cat([(run[name] - theirs[name]).flatten() for name in start]) for run in (ours, start))
     assert errors.norm() < 20 * tolerance * moves.norm() / (1 + 2 * ("fp8" in settings))
 
 
@@ -104,7 +106,7 @@ def test_two_gpus_equal_the_cpu(model_of, chats, tmp_path):
 
 
 def printed_without_scores(*commands):
-    """Fails if a mask or the scores of every query and key are built."""
+    """Like `printed`, but fails if attention builds a dense mask or all of its scores."""
     refusal = AssertionError("dense attention")
     with (
         mock.patch.object(dense.DenseAttention, "__init__", side_effect=refusal),
@@ -120,8 +122,8 @@ def test_generation_and_evaluation_equal_the_cpus_without_a_dense_mask(model_of,
         ["generate", model, " ".join(tiny.WORDS), "--raw", "--max-new-tokens=3", "--dtype=fp32"],
         ["eval", model, chats, "--limit=3", "--no-generate", "--json", "--dtype=fp32"],
     ]
-    answer, scores = printed(*([*each, "--device=cpu"] for each in commands))
-    found = on_gpu("l4", printed_without_scores, *([*each, "--device=cuda"] for each in commands))
+    answer, scores = printed(*([*command, "--device=cpu"] for command in commands))
+    found = on_gpu("l4", printed_without_scores, *([*command, "--device=cuda"] for command in commands))
     assert answer.strip()
     assert found[0] == answer
     assert json.loads(found[1])["model"]["loss"] == pytest.approx(json.loads(scores)["model"]["loss"], rel=1e-4)

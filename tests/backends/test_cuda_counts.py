@@ -1,29 +1,29 @@
-"""What full-size steps ask of a pretended card: programs, launches, waits, bytes and memory."""
+"""Counts the programs, kernel launches, waits, bytes and memory of full-size steps on a simulated GPU."""
 
 import random
 
 import pytest
 
-from tests.support import card, tiny
-from tests.support.card.counting import count_decoding, count_run
-from tests.support.card.time_model import Cost
+from tests.support import simulated_gpu, tiny
 from tests.support.fake_cluster import token_rows, weightless_model
 from tests.support.running import DISTRIBUTED
+from tests.support.simulated_gpu.counting import count_decoding, count_run
+from tests.support.simulated_gpu.time_model import Cost
 
 long = pytest.mark.long
-pytestmark = pytest.mark.skipif(not card.is_possible(), reason=card.NEEDS)
+pytestmark = pytest.mark.skipif(not simulated_gpu.is_possible(), reason=simulated_gpu.NEEDS)
 LLAMA, QWEN = "llama3.llama3_8b", "qwen2_5.qwen2_5_1_5b_instruct"
 
 
 def counted(folder, name, builder, rows, *settings, layers=None, **options):
     model = weightless_model(folder / "model", builder, **({"num_hidden_layers": layers} if layers else {}))
     job = [DISTRIBUTED, *settings, f"model={model}", f"dataset={rows}", f"output_dir={folder}/run"]
-    counts = card.with_shapes(name, count_run, job, **options)
+    counts = simulated_gpu.with_shapes(name, count_run, job, **options)
     assert not counts.graph_breaks
     return counts
 
 
-def assert_planned_within_a_tenth(counts):
+def assert_planned_within_10_percent(counts):
     peak = max(step.peak for step in counts.steps)
     print(f"{peak / 2**30:.2f} GiB counted, {counts.plan['peak_memory'] / 2**30:.2f} GiB planned")
     assert counts.plan["peak_memory"] == pytest.approx(peak, rel=0.1)
@@ -35,7 +35,7 @@ def assert_planned_within_a_tenth(counts):
     ids=str,
 )
 def test_a_step_of_32768_tokens_on_an_h100(tmp_path, builder, lora, launches, gigabytes):
-    """The bounds lie a little above the counts in docs/performance.md."""
+    """The bounds are slightly above the counts in docs/performance.md."""
     rows = token_rows(tmp_path / "rows.jsonl", 32, 2048)
     counts = counted(tmp_path, "h100", builder, rows, f"lora={lora}", "global_batch_size=16")
     first, second = counts.steps
@@ -44,12 +44,12 @@ def test_a_step_of_32768_tokens_on_an_h100(tmp_path, builder, lora, launches, gi
     assert (second.graphs, second.waits) == (0, 1)
     assert launches / 2 < cost.launches < launches
     assert gigabytes / 2 < cost.bytes / 1e9 < gigabytes
-    assert_planned_within_a_tenth(counts)
+    assert_planned_within_10_percent(counts)
 
 
 @pytest.mark.parametrize("builder", [QWEN, pytest.param("qwen3_5.qwen3_5_0_8b", marks=long)])
 def test_decoding_has_fixed_shapes_and_waits_once_in_16_tokens(builder):
-    bursts = card.with_shapes("h100", count_decoding, builder)
+    bursts = simulated_gpu.with_shapes("h100", count_decoding, builder)
     assert len(bursts) >= 4
     assert {(graphs, waits) for graphs, waits, _ in bursts} == {(0, 1)}
     assert len({shapes for _, _, shapes in bursts}) == 1
@@ -59,9 +59,9 @@ def test_gemma_2b_gets_through_a_step_within_an_l4s_limits(tmp_path):
     rows = token_rows(tmp_path / "rows.jsonl", 64, 2047)
     counts = counted(tmp_path, "l4", "gemma.gemma_2b", rows, "--config", "gemma_2b", compiles=".")
     assert sum(name.startswith("triton_tem") for name, _ in counts.shared_memory) == 2
-    assert max(size for _, size in counts.shared_memory) <= card.CARDS["l4"].shared_memory
+    assert max(size for _, size in counts.shared_memory) <= simulated_gpu.GPUS["l4"].shared_memory
     assert max(step.peak for step in counts.steps) <= counts.plan["memory_available"]
-    assert_planned_within_a_tenth(counts)
+    assert_planned_within_10_percent(counts)
 
 
 @pytest.mark.parametrize(
@@ -108,11 +108,11 @@ def test_an_epoch_of_many_lengths_compiles_only_in_its_first_step(tmp_path, name
     ],
     ids=str,
 )
-def test_the_plan_is_within_a_tenth_of_the_counted_peak(tmp_path, name, builder, ranks, settings):
+def test_the_plan_is_within_10_percent_of_the_counted_peak(tmp_path, name, builder, ranks, settings):
     rows = token_rows(tmp_path / "rows.jsonl", 16 * ranks, 2048)
     layers = 4 if builder.startswith(("qwen3_5", "gpt_oss", "granite")) else None  # to be quick
     counts = counted(
         tmp_path, name, builder, rows, f"global_batch_size={8 * ranks}", *settings, ranks=ranks, layers=layers
     )
     assert counts.steps[1].graphs == 0
-    assert_planned_within_a_tenth(counts)
+    assert_planned_within_10_percent(counts)

@@ -17,7 +17,7 @@ from torchtune_neuron.modules.attention.runs import RunAttention, key_runs
 
 
 def branching_samples(draw, count):
-    """Each goes on from some part of an earlier one, so trees are deep, and some are prefixes or copies."""
+    """Each sample continues a prefix of an earlier one, so trees are deep, and some samples are prefixes or copies."""
     rows = [[]]
     for _ in range(count):
         parent = draw.choice(rows)[:70]
@@ -50,7 +50,7 @@ def test_outputs_and_gradients_equal_the_dense_masks(seed):
     layer = SimpleNamespace(window=window, scale=0.4, cap=None, sinks=None, repeats_kv_heads=False)
     generator, width = torch.Generator().manual_seed(seed), forest.tokens.shape[1]
     q, k, v, weights = (2 * torch.randn(1, heads, width, 8, generator=generator) for heads in (4, 2, 2, 4))
-    inputs, results = [each.requires_grad_() for each in (q, k, v)], []
+    inputs, results = [tensor.requires_grad_() for tensor in (q, k, v)], []
     flash = RunAttention(forest.positions, calls, [window], stand_in_kernels(), torch.device("cpu"))
     for attend in (flash, DenseAttention(forest.positions, forest.subtree_end)):
         out = attend(*inputs, layer)
@@ -75,6 +75,6 @@ def test_every_pass_fits_the_fixed_shape(seed):
     samples, shape = branching_samples(random.Random(seed), 60), Shape(1, 256, 384, 384, 384)
     packer = Packer(packing="tree", tokens_per_pass=256, max_seq_len=99, data_ranks=3, shape=shape, most_runs=2)
     passes = packer.pack(samples).passes
-    assert sorted(sample.index for each in passes for sample in each) == list(range(60))
+    assert sorted(sample.index for one_pass in passes for sample in one_pass) == list(range(60))
     assert len(passes) % 3 == 0
-    assert {packer.forest(each).tokens.shape for each in passes} == {(1, 256)}
+    assert {packer.forest(one_pass).tokens.shape for one_pass in passes} == {(1, 256)}

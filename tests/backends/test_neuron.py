@@ -1,4 +1,4 @@
-"""What can be known of the Neuron backend without Trainium."""
+"""Tests of the Neuron backend that need no Trainium. tests/support/neuron_contract.py defines the contract."""
 
 import json
 import os
@@ -72,7 +72,7 @@ def test_the_contract_holds_on_four_ranks(settings_of, tmp_path):
         assert_same_run(tmp_path / job, tmp_path / f"cpu {job}", 3e-4)
 
 
-def test_the_contract_can_be_broken():
+def test_the_contract_detects_violations():
     with Contract() as contract:
         values = torch.ones(3)
         values[values > 0].double().sum().item()
@@ -109,7 +109,7 @@ def test_the_process_group_comes_before_the_device(monkeypatch):
     assert calls == ["neuron", "device"]
 
 
-def test_the_users_own_settings_stay(monkeypatch):
+def test_the_users_own_environment_variables_are_kept(monkeypatch):
     own = {"FI_PROVIDER": "tcp", "TORCH_NEURONX_HLO_CACHE_DIR": "mine", "WORLD_SIZE": "128", "LOCAL_WORLD_SIZE": "64"}
     monkeypatch.setattr(os, "environ", os.environ | own)
     Neuron().configure_environment(64)
@@ -120,7 +120,9 @@ def test_the_users_own_settings_stay(monkeypatch):
 
 def test_the_extra_cannot_resolve_to_the_placeholder():
     extra = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]["neuron"]
-    (wanted,) = (each.specifier for each in map(Requirement, extra) if each.name == "torch-neuronx")
+    (wanted,) = (
+        requirement.specifier for requirement in map(Requirement, extra) if requirement.name == "torch-neuronx"
+    )
     assert "1.0" not in wanted
     assert "2.14.3.0.1" in wanted
 

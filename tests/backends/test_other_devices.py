@@ -1,4 +1,4 @@
-"""Apple's, Intel's and AMD's devices: a step on the CPU by each backend's rules, within its maker's limits."""
+"""Apple's, Intel's and AMD's devices: runs each backend's code on the CPU, and checks its vendor's limits."""
 
 import os
 from functools import cache
@@ -42,9 +42,9 @@ class ROCmOnCPU(XPUOnCPU, CUDA):
 
 @cache
 def without_mps_kernel():
-    """The operators that torch's own table gives a kernel on other devices, and none on Apple's."""
+    """Returns the operators for which torch's native_functions.yaml lists a CPU kernel, but none for MPS."""
     table = Path(torchgen.__file__).parent / "packaged/ATen/native/native_functions.yaml"
-    entries = {each["func"].partition("(")[0]: each for each in yaml.load(table.read_text(), yaml.CSafeLoader)}
+    entries = {entry["func"].partition("(")[0]: entry for entry in yaml.load(table.read_text(), yaml.CSafeLoader)}
 
     def lacks(entry):
         keys = " ".join(
@@ -53,7 +53,7 @@ def without_mps_kernel():
         return "CPU" in keys and not {"MPS", "CompositeExplicitAutograd"} & set(keys.replace(",", " ").split())
 
     # Attention picks its kernel by the device.
-    return {f"aten.{name}" for name, each in entries.items() if lacks(each) and "_for_cpu" not in name}
+    return {f"aten.{name}" for name, entry in entries.items() if lacks(entry) and "_for_cpu" not in name}
 
 
 @pytest.mark.parametrize("method", [{}, {"lora": True}, {"dtype": "bf16"}], ids=str)
@@ -110,10 +110,10 @@ def test_gaudis_collectives_only_sum(model_of, chats, tmp_path, kind, averages):
         finally:
             dist.destroy_process_group()
     assert reductions
-    assert any(each == dist.ReduceOp.AVG for each in reductions) == averages
+    assert any(reduction == dist.ReduceOp.AVG for reduction in reductions) == averages
 
 
-def test_copies_to_apples_gpu_are_waited_for(monkeypatch):
+def test_copies_to_apples_gpu_are_blocking(monkeypatch):
     monkeypatch.setattr(transfers, "waited_for", set())
     (backend := MPS()).start(with_process_group=False)
     tensor = mock.Mock()

@@ -1,4 +1,4 @@
-"""Trainium's profiles, routes and variables, and Trn1's tensor parallelism over gloo."""
+"""Trainium's profiles, allowed groups and environment variables, and Trn1's tensor parallelism over gloo."""
 
 import json
 import os
@@ -19,7 +19,7 @@ from torchtune_neuron.launcher.start import processes_to_start
 from torchtune_neuron.parallel.mesh import MeshShape, groups_along, mesh_shapes, rank_table
 from torchtune_neuron.utils.catalog import PROFILES
 
-# From AWS's tables: chips, ranks on a chip, and a chip's memory in GiB and dense bf16 TFLOP/s.
+# From AWS's tables: chips, ranks per chip, and a chip's memory in GiB and dense bf16 TFLOP/s.
 _TRN1, _TRN2 = (2, 32, 190), (4, 96, 667)
 INSTANCES = {
     "trn1.2xlarge": (1, *_TRN1), "trn1.32xlarge": (16, *_TRN1), "trn1n.32xlarge": (16, *_TRN1),
@@ -33,8 +33,8 @@ def configured(*overrides):
 
 @pytest.mark.parametrize("name", [name for name in PROFILES.built_in() if name.startswith("trn")])
 def test_a_profile_agrees_with_awss_table(name):
-    (chips, ranks, memory, rate), found = INSTANCES[name], configured(f"hardware={name}").hardware
-    assert (found.devices, found.memory_gib * ranks, found.peak_tflops * ranks) == (chips * ranks, memory, rate)
+    (chips, ranks, memory, tflops), found = INSTANCES[name], configured(f"hardware={name}").hardware
+    assert (found.devices, found.memory_gib * ranks, found.peak_tflops * ranks) == (chips * ranks, memory, tflops)
 
 
 def test_groups_of_8_on_trn2_pair_chips_that_form_a_ring():
@@ -46,10 +46,10 @@ def test_groups_of_8_on_trn2_pair_chips_that_form_a_ring():
 @pytest.mark.parametrize(
     ("profile", "devices", "tensor", "message"),
     [
-        ("trainium2", 64, 32, "cannot be routed on 64 cores of trn2. These degrees do: 1, 2, 4, 8, 16"),
+        ("trainium2", 64, 32, "cannot be routed on 64 cores of trn2. These degrees work: 1, 2, 4, 8, 16"),
         ("trn2.48xlarge", 8, 8, "cannot be routed on 8 cores"),
         ("trainium1", 32, 4, "cannot be routed"),
-        ("trainium1", 4, 2, "collectives take 2, 8, 16"),
+        ("trainium1", 4, 2, "collectives need 2, 8, 16"),
     ],
 )
 def test_what_cannot_route_is_refused(profile, devices, tensor, message):
@@ -58,7 +58,7 @@ def test_what_cannot_route_is_refused(profile, devices, tensor, message):
         mesh_shapes(config, [ready_architectures()["llama3_1_8b"]], devices)
 
 
-def test_a_mesh_whose_ranks_are_out_of_order_trains_alike(model_of, chats, tmp_path):
+def test_a_mesh_whose_ranks_are_out_of_order_gives_the_same_run(model_of, chats, tmp_path):
     job = {"model": model_of("gemma"), "dataset": chats, "dataset_val": 0.2}
     train_on_ranks(tmp_path, 4, {"ring": job | {"parallel.tensor": 2}}, "ring_worker")
     train(tmp_path / "alone", **job)
@@ -76,7 +76,7 @@ def test_only_visible_cores_count(monkeypatch, tmp_path, variables, cores):
         assert (config.device, processes_to_start(DISTRIBUTED, config, Neuron())) == ("neuron", cores)
 
 
-def test_trn1s_compiler_flags_join_the_users(monkeypatch):
+def test_trn1s_compiler_flags_are_added_to_the_users(monkeypatch):
     monkeypatch.setattr(os, "environ", os.environ | {"NEURON_CC_FLAGS": "--model-type generic --cache_dir=/mine"})
     monkeypatch.setattr("torchtune_neuron.backends.xla._trainium_chips", lambda: 16)
     for _ in ("the launcher", "a worker"):
@@ -88,7 +88,7 @@ def test_trn1s_compiler_flags_join_the_users(monkeypatch):
 
 def test_tensor_parallelism_on_trn1_equals_one_process(model_of, chats, pairs, tmp_path):
     saving = {"epochs": 2, "save_every_n_steps": 4}
-    # Name -> what decides the result, and the layout. The gemma has one key/value head, and the others two.
+    # Name -> the settings that decide the result, and the layout. Gemma has one key/value head, and the others two.
     cases = {
         "full": ({"model": model_of("gemma")} | saving, {"parallel.tensor": 2}),
         "biases": ({"model": model_of("llama_biased")}, {"parallel.tensor": 2, "parallel.fuse": True}),

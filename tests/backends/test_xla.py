@@ -1,4 +1,4 @@
-"""Real torch_xla, on virtual CPU devices. XLA_PYTHON names the Python of an environment that has it."""
+"""Real torch_xla, on virtual CPU devices. Set XLA_PYTHON to the Python of an environment that has torch_xla."""
 
 import json
 import os
@@ -21,10 +21,10 @@ from tests.support.running import (
 PYTHON = os.environ.get("XLA_PYTHON")
 pytestmark = [pytest.mark.xdist_group("xla"), pytest.mark.skipif(not PYTHON, reason="XLA_PYTHON is not set")]
 
-XLA_ON_CPU = {"PJRT_DEVICE": "CPU", "XLA_FLAGS": "--xla_backend_optimization_level=0"}  # compiling takes the time
-# 18 rows in steps of 4, so an epoch ends in a short one.
+XLA_ON_CPU = {"PJRT_DEVICE": "CPU", "XLA_FLAGS": "--xla_backend_optimization_level=0"}  # compiling dominates the time
+# 18 rows in steps of 4, so an epoch's last step is short.
 LONG = {"global_batch_size": 4, "max_steps": 20, "run_val_every_n_steps": 3, "save_every_n_steps": 7}
-# Name -> the family, what decides the result, and what must not.
+# Name -> the family, the settings that decide the result, and the settings that must not change it.
 SPMD = {
     "llama": ("llama3", LONG, {"parallel.tensor": 2, "log_every_n_steps": 5}),
     "mistral": ("mistral", {}, {"packing": "none", "activation_checkpointing": True}),
@@ -66,15 +66,16 @@ def settings_of(model_of, chats, pairs):
 
 
 def run_jobs(folder, style, jobs):
-    """In one process. Returns what each observed."""
+    """Runs all jobs in one launch, and returns what was observed in each."""
     listed = {
         name: [job.pop("recipe", "full_finetune_xla"), overrides({"output_dir": folder / name, "device": "xla", **job})]
         for name, job in jobs.items()
     }
     folder.mkdir(exist_ok=True)
     (folder / "jobs.json").write_text(json.dumps(listed))
-    launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"] * (style != "spmd")
-    launcher += ["--nproc-per-node=2"] * (style == "hosts")
+    launcher = [] if style == "spmd" else ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    if style == "hosts":
+        launcher.append("--nproc-per-node=2")
     done = subprocess.run(
         [PYTHON, *launcher, "-m", "tests.support.xla_worker", folder / "jobs.json"],
         capture_output=True,
@@ -103,7 +104,7 @@ def observed(folder, settings_of, pytestconfig):
                 jobs |= {dtype: jobs["llama"] | {"dtype": dtype, "max_steps": 4} for dtype in ("mixed", "bf16")}
             else:
                 jobs["precompile"] = jobs["llama"] | {"max_steps": 8}
-            made[style] = None  # a failure is not tried again by every test
+            made[style] = None  # so that later tests do not repeat a failed launch
             made[style] = run_jobs(folder / style, style, jobs)
         return made[style]
 
@@ -113,13 +114,13 @@ def observed(folder, settings_of, pytestconfig):
 @pytest.mark.parametrize(
     ("style", "job"),
     [
-        pytest.param(style, job, marks=[pytest.mark.long] * ((style, job) in NOT_IN_CI))
+        pytest.param(style, job, marks=[pytest.mark.long] if (style, job) in NOT_IN_CI else [])
         for style, jobs in STYLES.items()
         for job in jobs
     ],
 )
 def test_losses_and_weights_equal_the_cpus(observed, folder, settings_of, tmp_path, style, job):
-    """Failures 36 to 38. This environment has no XLA."""
+    """This environment has no XLA, so the comparison also shows that the output loads without it."""
     seen = observed(style)[job]
     assert (seen["error"], seen["fallbacks"]) == (None, [])
     train(tmp_path, **{"recipe": DISTRIBUTED} | settings_of(style, job))
@@ -130,7 +131,7 @@ def test_losses_and_weights_equal_the_cpus(observed, folder, settings_of, tmp_pa
 
 @pytest.mark.parametrize("style", STYLES)
 def test_nothing_compiles_after_warm_up_and_a_resume_is_the_same_program(observed, folder, style):
-    """Failures 34 and 35. Step 3 is the first to validate, and 7 the first to save."""
+    """Step 3 is the first to validate, and step 7 the first to save."""
     whole, resumed = observed(style)["llama"], observed(style)["resumed"]
     assert whole["compilations"][0] > 0
     assert set(whole["compilations"][3:]) == {whole["compilations"][3]}
@@ -145,7 +146,7 @@ def test_the_host_waits_only_to_log(observed):
 
 
 @pytest.mark.parametrize("dtype", ["mixed", "bf16"])
-def test_narrow_dtypes_track_fp32(observed, folder, dtype):
+def test_low_precision_tracks_fp32(observed, folder, dtype):
     assert (observed("spmd")[dtype]["error"], observed("spmd")[dtype]["fallbacks"]) == (None, [])
     ours, exact = (column(metrics(folder / "spmd" / job)) for job in (dtype, "llama"))
     assert ours[:2] == pytest.approx(exact[:2], rel=0.02)
@@ -157,19 +158,19 @@ def test_a_loss_that_is_not_finite_stops_the_run(observed, style):
 
 
 def test_two_hosts_count_each_result_once(settings_of, tmp_path):
-    """Virtual devices cannot span hosts, so each of the two computes all, and only their talk is real."""
+    """Virtual devices cannot span hosts, so both hosts compute everything, and only their messages are real."""
     job = settings_of("spmd", "dpo") | {"max_steps": 2, "save_every_n_steps": 1}
     run_jobs(tmp_path, "hosts", {"hosts": dict(job)})
     train(tmp_path / "alone", **job)
     assert_same_run(tmp_path / "hosts", tmp_path / "alone", 1e-3)
 
 
-def test_spmd_cuts_weights_over_both_axes_and_the_stream_along_the_sequence(observed):
+def test_spmd_shards_weights_over_both_axes_and_the_residual_stream_along_the_sequence(observed):
     assert observed("spmd")["llama"]["stream"].startswith("{devices=[2,2,1]")
     assert observed("spmd")["llama"]["sharding"].startswith("{devices=[2,2]")
 
 
-def test_a_process_for_each_core_shards_its_state_by_collectives(observed, folder):
+def test_one_process_per_core_shards_its_state_by_collectives(observed, folder):
     seen = observed("processes")
     assert {"reduce-scatter", "all-gather"} <= set(seen["llama"]["collectives"])
     assert seen["precompile"]["error"] is None
@@ -177,7 +178,7 @@ def test_a_process_for_each_core_shards_its_state_by_collectives(observed, folde
 
 
 def test_transformers_4_reads_the_output_as_we_do(observed, folder, tmp_path):
-    """Failure 20. That environment has transformers 4, and this one wrote the base with transformers 5."""
+    """XLA's environment has transformers 4, and the base model was written with transformers 5."""
     code = (
         "import sys, torch, transformers; assert transformers.__version__ < '5'\n"
         "load = transformers.AutoModelForCausalLM.from_pretrained\n"
@@ -191,7 +192,6 @@ def test_transformers_4_reads_the_output_as_we_do(observed, folder, tmp_path):
 
 
 def test_the_oldest_torch_trains_with_no_optional_package(settings_of, tmp_path):
-    """Failure 45."""
     job = settings_of("spmd", "gemma")
     run = [PYTHON, "-m", "torchtune_neuron", "run", "--nproc_per_node=2", DISTRIBUTED]
     subprocess.run([*run, *overrides(job | {"output_dir": tmp_path / "old"})], check=True, env=environment())

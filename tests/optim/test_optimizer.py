@@ -12,7 +12,7 @@ from torchtune_neuron.parallel.placement import Placement
 
 
 def movement(dtype, start, *, is_static=False, steps=200, **section):
-    """Of 20,000 weights, under gradients with a steady part and a noisy one."""
+    """Returns how far each of 20,000 weights moves, under gradients with a constant part and a noisy part."""
     backend, generator = CPU(), torch.Generator().manual_seed(0)
     backend.start(with_process_group=False)
     backend.is_static = is_static
@@ -36,13 +36,13 @@ def movement(dtype, start, *, is_static=False, steps=200, **section):
 @pytest.mark.parametrize("is_static", [False, True])
 @pytest.mark.parametrize("start", [0.02, 1.0])
 def test_bf16_loses_no_small_update(start, is_static):
-    """Failure 12. At 1.0, a step is a four-thousandth of bf16's spacing, so the mean over 20,000 has 4% of noise."""
+    """At 1.0, an update is 1/4,000 of bf16's spacing, so the mean over 20,000 weights still has 4% of noise."""
     expected = movement(torch.float32, 0.0).mean().item()
     found = movement(torch.bfloat16, start, is_static=is_static).mean().item()
     assert found == pytest.approx(expected, rel=0.1 if start == 1 else 0.02)
 
 
-def test_8_bit_moments_move_weights_as_far_as_fp32_ones():
+def test_8_bit_state_moves_weights_as_far_as_fp32_state():
     found, expected = (movement(torch.float32, 0.0, steps=300, state_bits=bits) for bits in (8, None))
     assert found.mean().item() == pytest.approx(expected.mean().item(), rel=0.03)
     assert (found / expected).std() < 0.1
@@ -77,12 +77,12 @@ def test_stepping_inside_backward_is_refused_with_clipping_or_several_passes(mod
     job = {"model": model_of(), "dataset": chats, "optimizer.in_backward": True}
     with pytest.raises(UserError, match="clip_grad_norm=null"):
         train(tmp_path, **job)
-    with pytest.raises(UserError, match="needs one pass a step"):
+    with pytest.raises(UserError, match="needs each step to fit in one pass"):
         train(tmp_path, **job, clip_grad_norm=None, tokens_per_pass=100)
 
 
 def test_a_default_run_in_bf16_moves_every_kind_of_weight_as_fp32_does(model_of, chats, tmp_path):
-    """Failure 12, through the recipe. Rounded to the nearest, no norm weight would move at all."""
+    """If updates were rounded to nearest, no norm weight would move at all."""
     model = model_of(dtype=torch.bfloat16, hidden_size=256, num_hidden_layers=1)
     job = {"model": model, "dataset": chats, "optimizer": {"lr": 1e-4}, "lr_scheduler": "constant", "max_steps": 24}
     for dtype in ("fp32", "bf16"):
@@ -90,7 +90,7 @@ def test_a_default_run_in_bf16_moves_every_kind_of_weight_as_fp32_does(model_of,
     start, exact, rounded = map(tensors, (model, tmp_path / "fp32/step_24", tmp_path / "bf16/step_24"))
     for kind, tolerance in (("norm", 0.25), ("proj", 0.03)):
         expected, found = (
-            torch.cat([(each[name].float() - start[name].float()).flatten() for name in start if kind in name])
-            for each in (exact, rounded)
+            torch.cat([(weights[name].float() - start[name].float()).flatten() for name in start if kind in name])
+            for weights in (exact, rounded)
         )
         assert (found @ expected / expected.square().sum()).item() == pytest.approx(1, abs=tolerance)

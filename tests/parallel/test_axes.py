@@ -1,4 +1,4 @@
-"""Pipeline, context and expert parallelism give the single-device run. Ranks are real processes over gloo."""
+"""Pipeline, context and expert parallelism give the same run as one device. Ranks are real processes over gloo."""
 
 from unittest import mock
 
@@ -16,7 +16,7 @@ TENSOR, RECOMPUTED = {"parallel.tensor": 2}, {"activation_checkpointing": True}
 ZERO_3 = {"parallel.reshard_after_forward": True}
 FIVE, FOUR_EXPERTS = {"num_hidden_layers": 5}, {"num_experts": 4}
 SAVING = {"epochs": 2, "save_every_n_steps": 4}
-# Name -> the family, changes to it, and what else decides the result.
+# Name -> the family, changes to its config, and the other settings that decide the result.
 JOBS = {
     "tied": ("gemma", FIVE, SAVING),
     "untied": ("mistral", FIVE, {}),
@@ -68,7 +68,7 @@ LAYOUTS = {
         ("experts: dpo", EXPERT | {"parallel.replicate": 2}),
     ],
 }
-# Of these, CI leaves out what another case nearly repeats.
+# Cases that run only with --long, because another case nearly repeats them.
 LONG = {
     2: [
         *((job, PIPELINE) for job in ("untied", "kto", "own recipe", "some experts", "one row", "mixed")),
@@ -90,7 +90,7 @@ LONG = {
         ("experts: dpo", EXPERT | {"parallel.replicate": 2}),
     ],
 }
-# A job, the layout on two ranks that saved it, and the one on four that goes on.
+# A job, the two-rank layout that saves a checkpoint, and the four-rank layout that resumes from it.
 RESUMES = [
     ("tied", PIPELINE, CONTEXT | TENSOR),
     ("tied", CONTEXT, {"parallel.pipeline": 4}),
@@ -145,9 +145,10 @@ def on_ranks(folder, settings_of, pytestconfig):
                 for index, (job, layout) in enumerate(LAYOUTS[ranks])
                 if pytestconfig.getoption("long") or (job, layout) not in LONG[ranks]
             }
-            for index, (job, saved, layout) in enumerate(RESUMES) if ranks == 4 else ():
-                checkpoint = get(2) / str(LAYOUTS[2].index((job, saved))) / "step_4"
-                jobs[f"resumed {index}"] = settings_of(job) | layout | {"resume_from_checkpoint": checkpoint}
+            if ranks == 4:
+                for index, (job, saved, layout) in enumerate(RESUMES):
+                    checkpoint = get(2) / str(LAYOUTS[2].index((job, saved))) / "step_4"
+                    jobs[f"resumed {index}"] = settings_of(job) | layout | {"resume_from_checkpoint": checkpoint}
             train_on_ranks(output, ranks, jobs)
         return output
 
@@ -157,7 +158,7 @@ def on_ranks(folder, settings_of, pytestconfig):
 @pytest.mark.parametrize(
     ("ranks", "index"),
     [
-        pytest.param(n, index, marks=[pytest.mark.long] * (case in LONG[n]), id=f"{n}: {case}")
+        pytest.param(n, index, marks=[pytest.mark.long] if case in LONG[n] else [], id=f"{n}: {case}")
         for n, cases in LAYOUTS.items()
         for index, case in enumerate(cases)
     ],
@@ -174,8 +175,8 @@ def test_losses_norms_and_weights_equal_one_devices(on_ranks, alone, ranks, inde
         assert_same_run(output, alone(job), 2e-4, "adapter")
 
 
-def test_the_head_is_computed_once_over_all_ranks(model_of, chats, tmp_path):
-    def products(name, **layout):
+def test_the_output_head_is_computed_once_over_all_ranks(model_of, chats, tmp_path):
+    def head_targets(name, **layout):
         job = {"model": model_of(), "dataset": chats, "device": "cuda", "tokens_per_pass": 4096}
         with first_rank(tmp_path / name, 2, **job, **layout) as rank:
             with mock.patch.object(
@@ -185,13 +186,13 @@ def test_the_head_is_computed_once_over_all_ranks(model_of, chats, tmp_path):
                 rank.step()
             return sum(len(call.args[1]) for call in head.call_args_list), next(rank.run.runtime.forests(None))
 
-    assert products("first stage", **PIPELINE)[0] == 0
-    computed, forest = products("half the slots", **CONTEXT)
+    assert head_targets("first stage", **PIPELINE)[0] == 0
+    computed, forest = head_targets("half the slots", **CONTEXT)
     assert computed == forest.targets.slot.numel() // 2 > 0
 
 
 @pytest.mark.long
-def test_compiled_layers_exchange_alike(settings_of, tmp_path):
+def test_compiled_layers_give_the_same_run_under_context_and_expert_parallelism(settings_of, tmp_path):
     job = settings_of("one row of experts") | {"dataset_val": None, "epochs": 1}
     train_on_ranks(tmp_path, 2, {"compiled": job | CONTEXT | EXPERT | {"compile": True}})
     train(tmp_path / "alone", **job)

@@ -1,4 +1,4 @@
-"""Layouts that no machine here can hold, as their first rank sees them."""
+"""Layouts too large for a test machine, run as their first rank in a fake process group."""
 
 import subprocess
 import sys
@@ -28,7 +28,7 @@ def test_a_layer_needs_no_more_collectives_than_megatrons_scheme(tmp_path, setti
 
     one, two = collectives(1), collectives(2)
     added = {name: count - one.get(name, 0) for name, count in two.items() if count != one.get(name, 0)}
-    # The all-reduces are of weights that every rank holds, and not of activations: two norms, or seven adapters.
+    # The all-reduces are for the gradients of replicated weights, not for activations: two norms, or seven adapters.
     assert added == {
         "all_gather_into_tensor": 4,
         "reduce_scatter_tensor": 4,
@@ -49,7 +49,7 @@ def test_llama_3_70b_takes_a_step_at_tensor_4_by_shard_16(tmp_path):
     with first_rank(tmp_path / "run", 64, **job) as rank:
         assert rank.run.plan.mesh == (1, 16, 4, 1, 1, 1)
         assert rank.step().results.shape == (2,)
-        held = sum(each.to_local().numel() for each in rank.model.parameters())
+        held = sum(parameter.to_local().numel() for parameter in rank.model.parameters())
     assert held == pytest.approx(70_553_706_496 / 64, rel=1e-3)
 
 
@@ -80,10 +80,10 @@ print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform ==
 
 
 def test_a_rank_holds_only_its_shard_while_it_loads(chats, tmp_path):
-    """Failure 31. The system counts, since torch's tracker does not see what safetensors allocates."""
+    """It asks the operating system, since torch's tracker does not see what safetensors allocates."""
     model = tiny.write_model(tmp_path / "model", "llama", hidden_size=512, intermediate_size=4096, num_hidden_layers=12)
     size = (model / "model.safetensors").stat().st_size
-    # A child's peak starts at its parent's size, so a small process stands between.
+    # A child's peak memory starts at its parent's size, so a small relay process starts the measured one.
     relay = [sys.executable, "-c", "import subprocess, sys; subprocess.run(sys.argv[1:], check=True)"]
     command = [*relay, sys.executable, "-c", LOADING, tmp_path / "run", model, chats]
     growth = int(subprocess.run(command, stdout=subprocess.PIPE, check=True, env=environment()).stdout)
@@ -95,4 +95,4 @@ def test_a_teacher_is_resharded_though_its_student_stays_gathered(model_of, chat
     with first_run(tmp_path, 4, schema=DistillConfig, **job) as run:
         teacher = run.load_teacher()
         teacher(next(run.runtime.forests(run.training_batch(run.batches.batch(1).samples))))
-        assert {type(each) for each in teacher.layers.parameters()} == {DTensor}
+        assert {type(parameter) for parameter in teacher.layers.parameters()} == {DTensor}

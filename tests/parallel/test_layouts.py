@@ -1,4 +1,4 @@
-"""Every layout gives the single-device run. Ranks are real processes over gloo."""
+"""Every layout gives the same run as one device. Ranks are real processes over gloo."""
 
 import pytest
 
@@ -12,7 +12,7 @@ ZERO_2, ZERO_3 = {"parallel.reshard_after_forward": False}, {"parallel.reshard_a
 TENSOR_2, TENSOR_4, FUSED = {"parallel.tensor": 2}, {"parallel.tensor": 4}, {"parallel.fuse": True}
 ADAPTED = {"lora": {"rank": 3, "dora": True, "train_tokens": ["<|im_end|>", "red"]}}
 FREEZE = ["*embed_tokens*", "model.layers.0.*norm*", "model.layers.0.self_attn.k_proj.*"]
-# Name -> the family, and what else decides the result. No degree divides the vocabulary of 331.
+# Name -> the family, and the other settings that decide the result. No degree divides the vocabulary of 331.
 JOBS = {
     "tied, 1 kv head": ("gemma", {}),
     "untied, 2 kv heads": ("mistral", {}),
@@ -88,7 +88,7 @@ LAYOUTS = {
         ("one row", {}),
     ],
 }
-# Of these, CI leaves out cases whose job and layout it also meets in others.
+# Cases that run only with --long, because other cases cover both their job and their layout.
 LONG = {
     2: [
         *((job, ZERO_3) for job in (*list(JOBS)[2:9], "lora on the head", "borrowed keys")),
@@ -112,13 +112,13 @@ LONG = {
 
 
 def is_long(ranks, index):
-    """CI leaves out LONG and compiles nothing. Of the newer families, it takes those in JOBS."""
+    """Without --long, the tests skip LONG, compiled cases, and the newer families that are not in JOBS."""
     job, layout = LAYOUTS[ranks][index]
     return job in NEWER or "compile" in layout or (job, layout) in LONG.get(ranks, ())
 
 
 CASES = [
-    pytest.param(ranks, index, marks=[pytest.mark.long] * is_long(ranks, index), id=f"{ranks} ranks: {case}")
+    pytest.param(ranks, index, marks=[pytest.mark.long] if is_long(ranks, index) else [], id=f"{ranks} ranks: {case}")
     for ranks, cases in LAYOUTS.items()
     for index, case in enumerate(cases)
 ]
@@ -172,7 +172,7 @@ def alone(folder, settings_of):
 
 @pytest.fixture(scope="module")
 def on_ranks(folder, settings_of, alone, pytestconfig):
-    """The folder of all runs on a number of ranks."""
+    """Returns a function that runs all cases for a number of ranks, once, and returns their folder."""
 
     def resumes(ranks):
         job, output = settings_of("biases, 4 kv heads") | SAVING, folder / f"ranks {ranks}"
@@ -216,7 +216,6 @@ def on_ranks(folder, settings_of, alone, pytestconfig):
 
 @pytest.mark.parametrize(("ranks", "index"), CASES)
 def test_losses_norms_and_weights_equal_one_devices(on_ranks, alone, ranks, index):
-    """Failures 2, 18, 22 and 30."""
     job, output = LAYOUTS[ranks][index][0], on_ranks(ranks) / str(index)
     assert_same_run(output, alone(job), 3e-3 if job in ("best model", "muon") else 2e-4)
     if (output / "adapter").is_dir():
@@ -225,7 +224,7 @@ def test_losses_norms_and_weights_equal_one_devices(on_ranks, alone, ranks, inde
 
 @pytest.mark.parametrize("kind", ["fp32", "bf16", "mixed", "lora"])
 def test_resuming_on_the_same_layout_is_bit_identical(on_ranks, kind):
-    """Under replication in bf16, it also shows that replicas round alike: only one of them was saved."""
+    """The replicated bf16 case also shows that replicas round identically, since only one of them was saved."""
     assert_same_run(on_ranks(2) / f"resumed {kind}", on_ranks(2) / f"whole {kind}", 0)
     assert column(metrics(on_ranks(2) / f"whole {kind}"))[0] == pytest.approx(
         column(metrics(on_ranks(2) / "whole fp32"))[0], rel=0.01
@@ -233,7 +232,6 @@ def test_resuming_on_the_same_layout_is_bit_identical(on_ranks, kind):
 
 
 def test_a_run_resumes_on_any_other_layout(on_ranks, alone, settings_of, tmp_path):
-    """Failure 29."""
     expected = alone("biases, 4 kv heads", **SAVING)
     for name in ("from 2", "from 1", "whole fused", "whole 2 x 2"):
         assert_same_run(on_ranks(4) / name, expected, 2e-4)

@@ -1,4 +1,4 @@
-"""Two launchers as two nodes, each with a network and a disk of its own where the system allows that."""
+"""Two launchers as two nodes, each with its own network and disk if the system allows namespaces."""
 
 import shlex
 import shutil
@@ -10,7 +10,7 @@ from tests.support.programs import free_port
 from tests.support.running import DISTRIBUTED, assert_same_run, command, environment, overrides, train
 from torchtune_neuron.checkpoint.run_folder import RunFolder
 
-# The first node stays in the new namespaces, and the second gets its own. A cable joins them, and nothing else.
+# The first node stays in the new namespaces, and the second gets its own. Only a virtual cable connects them.
 APART = """
 set -e
 unshare --net --mount sleep 600 & other=$!
@@ -71,10 +71,10 @@ before(Step, "backward", die)
     done = on_two_nodes(tmp_path, recipe_with(tmp_path, kill), job | {"parallel.pipeline": 2})
     assert done.returncode == 1, done.stderr
     assert "Rank 1 was killed" in done.stderr
-    assert time.time() - (tmp_path / "killed").stat().st_mtime < 60  # where a collective would wait for half an hour
+    assert time.time() - (tmp_path / "killed").stat().st_mtime < 60  # a stuck collective would wait for half an hour
     assert list(RunFolder(tmp_path / "disk/run").checkpoints()) == [2]
 
-    # The second node is new, and the first has a checkpoint that did not reach the store whole.
+    # The second node is new, and the first has a checkpoint whose upload did not finish.
     shutil.rmtree(tmp_path / "other")
     (tmp_path / "remote/step_2/manifest.json").unlink()
     done = on_two_nodes(tmp_path, DISTRIBUTED, job | {"parallel.context": 2, "resume_from_checkpoint": True})

@@ -1,4 +1,4 @@
-"""The planner on the axes beyond sharding: its estimates against torch's tracker, its choices and its refusals."""
+"""The planner with pipeline, context and expert parallelism: its memory estimates, choices and refusals."""
 
 import json
 import tracemalloc
@@ -38,7 +38,7 @@ def planned_and_measured(rank):
     ],
     ids=str,
 )
-def test_the_estimate_is_within_a_tenth(tmp_path, builder, ranks, rank, settings):
+def test_the_estimate_is_within_10_percent(tmp_path, builder, ranks, rank, settings):
     job = {
         "model": weightless_model(tmp_path / "model", builder, num_hidden_layers=6),
         "dataset": token_rows(tmp_path / "rows.jsonl", 64, 1024),
@@ -77,7 +77,7 @@ def layout_of(capsys, *words):
     return {axis: degree for axis, degree in json.loads(capsys.readouterr().out)["layout"].items() if degree > 1}
 
 
-def test_auto_takes_another_axis_where_it_pays(tmp_path, capsys):
+def test_auto_uses_another_axis_where_that_is_faster(tmp_path, capsys):
     def chosen(builder, rows, slots, **settings):
         job = {
             "model": weightless_model(tmp_path / "m", builder),
@@ -96,14 +96,14 @@ def test_auto_takes_another_axis_where_it_pays(tmp_path, capsys):
     ("family", "settings", "message"),
     [
         ("llama", {"parallel.pipeline": 4}, "more stages than the model's 2 layers"),
-        ("gemma4", {"parallel.pipeline": 2}, "would part layers that share keys"),
+        ("gemma4", {"parallel.pipeline": 2}, "cannot split a model whose layers share keys"),
         ("llama", {"parallel.context": 8}, "must divide their number, 4"),
         ("llama", {"parallel.expert": 2}, "this model has none"),
         ("mixtral", {"parallel.expert": 2}, "must divide the model's 5 experts"),
         ("mixtral", {"parallel.expert": 5}, "must divide shard x context, which is 8"),
-        ("llama", {"parallel.pipeline": 3}, "cannot make the 8 devices"),
-        ("llama", {"parallel.context": 2, "device": "neuron"}, "not known to route"),
-        ("llama", {"parallel.pipeline": 2, "optimizer": {"_component_": "torch.optim.Adafactor"}}, "cannot be cut"),
+        ("llama", {"parallel.pipeline": 3}, "do not multiply to the 8 devices"),
+        ("llama", {"parallel.context": 2, "device": "neuron"}, "not known to work"),
+        ("llama", {"parallel.pipeline": 2, "optimizer": {"_component_": "torch.optim.Adafactor"}}, "cannot shard it"),
     ],
 )
 def test_what_cannot_work_is_refused_with_the_reason(model_of, chats, capsys, family, settings, message):
@@ -122,7 +122,7 @@ def test_what_cannot_work_is_refused_with_the_reason(model_of, chats, capsys, fa
     ],
     ids=str,
 )
-def test_memory_grows_linearly_with_a_rows_length(model_of, tmp_path, short, settings):
+def test_memory_grows_linearly_with_sequence_length(model_of, tmp_path, short, settings):
     sizes = {
         "num_hidden_layers": 1,
         "num_attention_heads": 1,

@@ -1,4 +1,4 @@
-"""The estimate against torch's memory tracker, and what the planner makes of it."""
+"""The memory estimate against torch's memory tracker, and the choices that the planner bases on it."""
 
 import re
 from types import SimpleNamespace
@@ -13,7 +13,7 @@ from torchtune_neuron import UserError
 from torchtune_neuron.backends import backend_for
 from torchtune_neuron.config import DistributedConfig, load_config
 from torchtune_neuron.job.job import prepare
-from torchtune_neuron.planning.planner import found_dtype, plan_ahead
+from torchtune_neuron.planning.planner import DoesNotFitError, found_dtype, plan_ahead
 from torchtune_neuron.training import Step
 from torchtune_neuron.utils.errors import TuneError
 
@@ -21,13 +21,13 @@ GIB = 2**30
 GEMMA, LLAMA = "gemma.gemma_2b", "llama3_1.llama3_1_8b"
 SMALL_LLAMA, QWEN, GEMMA3 = "llama3_2.llama3_2_1b", "qwen3.qwen3_4b_base", "gemma3.gemma3_1b"
 RECOMPUTED, SELECTIVE = {"activation_checkpointing": True}, {"activation_checkpointing": "selective"}
-SAVERS = {"optimizer.state_bits": 8, "optimizer.in_backward": True, "clip_grad_norm": None}
+LEAN_OPTIMIZER = {"optimizer.state_bits": 8, "optimizer.in_backward": True, "clip_grad_norm": None}
 ZERO_3, TWO_PASSES = {"parallel.reshard_after_forward": True}, {"global_batch_size": 8}
-# A builder, ranks, and settings. Models are cut to a few layers, which only makes the rest weigh more.
+# A builder, a number of ranks, and settings. Models have only a few layers, so everything else counts for more.
 GRID = [
     (GEMMA, 1, {}),
     (GEMMA, 1, RECOMPUTED | TWO_PASSES),
-    (LLAMA, 1, RECOMPUTED | SAVERS),
+    (LLAMA, 1, RECOMPUTED | LEAN_OPTIMIZER),
     (GEMMA, 1, {"lora": True}),
     (GEMMA, 4, ZERO_3),
     (GEMMA, 4, {"parallel.tensor": 4}),
@@ -77,7 +77,7 @@ def job_of(tmp_path):
 
 
 @pytest.mark.parametrize(("builder", "ranks", "settings"), GRID, ids=str)
-def test_the_estimate_is_within_a_tenth(job_of, tmp_path, builder, ranks, settings):
+def test_the_estimate_is_within_10_percent(job_of, tmp_path, builder, ranks, settings):
     job = job_of(builder, ranks, num_hidden_layers=6) | {"activation_checkpointing": False} | settings
     with first_rank(tmp_path / "run", ranks, **job) as rank:
         assert rank.run.plan.memory.peak == pytest.approx(rank.peak_memory(), rel=0.1)
@@ -94,10 +94,10 @@ def test_the_estimate_knows_which_gpu_kernel_repeats_keys_and_values(job_of, tmp
 @pytest.mark.parametrize(
     ("builder", "ranks", "settings"),
     [
-        pytest.param(builder, *method, marks=[pytest.mark.long] * (row % 4 != column))
+        pytest.param(builder, *method, marks=[] if row % 4 == column else [pytest.mark.long])
         for row, builder in enumerate(NEWER)
         for column, method in enumerate(METHODS)
-        # The tracker does not see inside the experts' product, which dequantises. The pretended card does.
+        # The tracker cannot see inside the experts' matmul, which dequantises. The simulated GPU covers that case.
         if not (re.search(r"_a\d|8x7", builder) and "lora.quantize_base" in method[1])
     ],
     ids=str,
@@ -130,8 +130,8 @@ def test_the_estimate_holds_on_real_cpu_tensors(job_of, tmp_path, settings):
 
 @pytest.mark.parametrize(
     ("builder", "settings", "most"),
-    [(GEMMA, {}, 22), (GEMMA, SAVERS, 16), (LLAMA, {"lora.quantize_base": True} | RECOMPUTED, 7.8)],
-    ids=["Gemma 2B", "Gemma 2B with the savers", "Llama 3.1 8B QLoRA"],
+    [(GEMMA, {}, 22), (GEMMA, LEAN_OPTIMIZER, 16), (LLAMA, {"lora.quantize_base": True} | RECOMPUTED, 7.8)],
+    ids=["Gemma 2B", "Gemma 2B with a lean optimizer", "Llama 3.1 8B QLoRA"],
 )
 def test_whole_models_fit_small_gpus(job_of, tmp_path, builder, settings, most):
     with first_rank(tmp_path / "run", **job_of(builder) | RECOMPUTED | settings) as rank:
@@ -142,7 +142,7 @@ def test_whole_models_fit_small_gpus(job_of, tmp_path, builder, settings, most):
 
 
 def plan_of(devices=1, **settings):
-    """The plan, with the config that it renders."""
+    """Returns the plan's fields, with its rendered config and its summary."""
     config = load_config(DistributedConfig, None, overrides(settings))
     backend = backend_for(config.device)
     prepared = prepare(config, found_dtype(config, backend))
@@ -173,7 +173,7 @@ def test_gemma_2b_is_planned_for_a_24_gb_gpu(job_of):
 
 def test_a_job_that_cannot_fit_is_refused_with_changes_that_do(job_of):
     job = job_of(LLAMA) | {"hardware": "l4", "tokens_per_pass": "auto"}
-    with pytest.raises(UserError, match="would fit") as refusal:
+    with pytest.raises(DoesNotFitError, match="would fit") as refusal:
         plan_of(**job)
     offers = re.findall(r"\n  (\S+=.*) \(", str(refusal.value))
     assert offers
@@ -193,12 +193,12 @@ def test_running_out_of_memory_gets_the_same_advice(model_of, chats, tmp_path, m
 
 
 def test_a_tensor_degree_that_does_not_fit_is_refused_with_those_that_do(job_of):
-    with pytest.raises(UserError, match=r"tensor=3 does not fit 12 devices.*These degrees do: 1, 2, 4\."):
+    with pytest.raises(UserError, match=r"tensor=3 does not fit 12 devices.*These degrees work: 1, 2, 4\."):
         plan_of(12, **job_of(GEMMA), parallel__tensor=3)
 
 
-def test_a_plan_for_an_absent_card_follows_its_profile(job_of):
-    """No tile of a head of 512 fits a T4, so there attention keeps a dense mask's scores."""
+def test_a_plan_for_an_absent_gpu_follows_its_profile(job_of):
+    """No FlexAttention tile fits a T4 at a head size of 512, so attention keeps a dense mask's scores there."""
     job = job_of("gemma2.gemma2_2b", head_dim=512, num_hidden_layers=2) | {"dtype": "fp16", "lora": True}
     job["activation_checkpointing"] = False
     t4, l4 = (plan_of(**job, hardware=name).memory.activations for name in ("t4", "l4"))
@@ -224,13 +224,13 @@ def test_lora_takes_smaller_passes_before_it_recomputes(job_of, tmp_path):
 @pytest.mark.parametrize(
     ("settings", "said"),
     [
-        ({}, "gradients of 2.3 GiB come later, as activations are freed"),
-        (SAVERS, "each gradient is applied and freed as soon as it is made"),
-        ({"activation_offloading": True}, "the host holds 0.1 GiB of activations"),
+        ({}, "gradients grow to 2.3 GiB later, as activations are freed"),
+        (LEAN_OPTIMIZER, "each gradient is applied and freed as soon as it is computed"),
+        ({"activation_offloading": True}, "0.1 GiB of activations are offloaded to the host"),
     ],
     ids=str,
 )
-def test_a_plan_says_what_is_held_and_where(job_of, settings, said):
+def test_a_plan_says_what_takes_memory_and_where(job_of, settings, said):
     text = "\n".join(plan_of(**job_of(SMALL_LLAMA) | settings).summary)
     assert said in text
     assert " 0.0 " not in text

@@ -4,7 +4,7 @@ from unittest import mock
 
 
 def blank_curves():
-    """The product still plots its figure, and the file is still written. Only the picture in it is empty."""
+    """Saves an empty picture as curves.png. The package still plots its figure, and the file is still written."""
     from matplotlib.figure import Figure
 
     save = Figure.savefig

@@ -1,4 +1,4 @@
-"""One rank of a job of any size, in a process group without peers, and if need be on tensors without data."""
+"""Runs one rank of a job of any size, in a process group without peers, optionally on tensors without data."""
 
 import json
 import random
@@ -29,7 +29,7 @@ from torchtune_neuron.utils.host_group import HostGroup
 
 
 def weightless_model(folder, builder, **changes):
-    """A builder's config.json, and a tokenizer."""
+    """Writes a model folder with a builder's config.json and a tokenizer, but no weights."""
     with torch.device("meta"):
         config = Component(f"torchtune_neuron.models.{builder}", changes)().architecture.hf_config
     folder.mkdir(exist_ok=True)
@@ -40,14 +40,14 @@ def weightless_model(folder, builder, **changes):
 
 
 def token_rows(path, count, slots):
-    """Rows that share nothing and train on every token."""
+    """Writes rows that share no prefix and train on every token."""
     draw = random.Random(0)
     rows = [{"input_ids": [index % 300, *draw.choices(range(300), k=slots)]} for index in range(count)]
     return tiny.write_rows(path, rows)
 
 
 class Tracker(MemTracker):
-    """Without its table by module, which cannot take frozen weights or a second pass."""
+    """torch's memory tracker without its per-module statistics, which fail on frozen weights or a second pass."""
 
     def _skip(self, *arguments): ...
 
@@ -55,7 +55,7 @@ class Tracker(MemTracker):
 
 
 class Rank:
-    """Its weights are never loaded, so only sizes, shapes and calls mean anything."""
+    """One rank's model and engine. Its weights are never loaded, so only sizes, shapes and calls are meaningful."""
 
     def __init__(self, run, mode):
         self.run, self._mode = run, mode
@@ -80,11 +80,11 @@ class Rank:
         return step
 
     def peak_memory(self):
-        """Of a step, by torch's own tracker."""
+        """Returns the peak memory of a step, according to torch's tracker."""
         if self.run.plan.mesh.tensor > 1:
-            self.step()  # DTensor tries each new operator once on whole fake tensors, which would count
+            self.step()  # DTensor first runs each new operator on unsharded fake tensors, which would count
         tracker = Tracker()
-        state = [each for kind in self.optimizer.state.values() for each in kind.values()]
+        state = [tensor for kind in self.optimizer.state.values() for tensor in kind.values()]
         with self._mode:
             tracker.track_external(*self.model.parameters(), *state)
         self.step(tracker)
@@ -105,7 +105,7 @@ def first_run(output, ranks=1, *, rank=0, file=None, schema=DistributedConfig, *
             dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=ranks)
             stack.callback(dist.destroy_process_group)
             stack.callback(forget_meshes)
-            # No peer sends anything, so every process plans for itself, and experts get even shares.
+            # No peer sends anything, so every process plans for itself, and tokens are split evenly among experts.
             stack.enter_context(mock.patch.object(HostGroup, "is_main", True))
             stack.enter_context(mock.patch.object(dist, "isend", lambda *arguments: SimpleNamespace(wait=lambda: None)))
             stack.enter_context(mock.patch.object(dist, "recv", lambda *arguments: None))

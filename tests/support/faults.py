@@ -1,4 +1,4 @@
-"""A copy of the distributed recipe that first runs code of a test's, to make something go wrong."""
+"""Copies the distributed recipe with a test's code in front, to inject a fault."""
 
 from tests.support.running import DISTRIBUTED, ROOT
 

@@ -1,4 +1,4 @@
-"""A stand-in for the Hugging Face Hub on loopback, with just what downloading and uploading ask of it."""
+"""A mock of the Hugging Face Hub on loopback, with only the endpoints that downloads and uploads need."""
 
 import base64
 import hashlib
@@ -72,7 +72,7 @@ class _Handler(BaseHTTPRequestHandler):
             return self.reply(
                 {
                     "files": [
-                        each | {"uploadMode": "regular", "shouldIgnore": False} for each in json.loads(body)["files"]
+                        file | {"uploadMode": "regular", "shouldIgnore": False} for file in json.loads(body)["files"]
                     ]
                 }
             )

@@ -1,4 +1,4 @@
-"""The manual's examples, so that tests run what it prints."""
+"""Extracts the manual's examples, so that tests run the code that it shows."""
 
 import re
 

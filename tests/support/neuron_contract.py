@@ -1,4 +1,4 @@
-"""Runs jobs by the Neuron backend's rules on the CPU, and fails at any operator that Trainium would not take well."""
+"""Runs the Neuron backend's code on the CPU, and checks a contract: fixed shapes, no fp64, no reads by the host."""
 
 import json
 import sys
@@ -26,7 +26,7 @@ _READS_DATA = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
 
 
 class Contract(TorchDispatchMode):
-    """`calls` holds each operator with its shapes and Python numbers, any change in which compiles anew."""
+    """Records each operator in `calls`, with its shapes and Python numbers. A change in those would recompile."""
 
     def __init__(self):
         super().__init__()
@@ -37,18 +37,18 @@ class Contract(TorchDispatchMode):
             return NotImplemented
         result = operator(*arguments, **options or {})
         given = tree_leaves((arguments, options))
-        tensors = [each for each in (*given, *tree_leaves(result)) if isinstance(each, torch.Tensor)]
-        is_by_integers = operator is torch.ops.aten.index.Tensor and all(each.dtype != torch.bool for each in tensors)
-        if any(each.dtype in _WIDE for each in tensors) or (_READS_DATA & set(operator.tags) and not is_by_integers):
+        tensors = [value for value in (*given, *tree_leaves(result)) if isinstance(value, torch.Tensor)]
+        is_by_integers = operator is torch.ops.aten.index.Tensor and all(value.dtype != torch.bool for value in tensors)
+        if any(value.dtype in _WIDE for value in tensors) or (_READS_DATA & set(operator.tags) and not is_by_integers):
             self.breaches.add(str(operator))
-        numbers = tuple(each for each in given if isinstance(each, int | float))
-        self.calls.add((str(operator), tuple((tuple(each.shape), each.dtype) for each in tensors), numbers))
+        numbers = tuple(value for value in given if isinstance(value, int | float))
+        self.calls.add((str(operator), tuple((tuple(value.shape), value.dtype) for value in tensors), numbers))
         return result
 
 
 @contextmanager
 def watched():
-    """Yields what is seen: new calls in each step, breaches, and the arguments of every attention."""
+    """Yields a record of each step's new calls, of breaches of the contract, and of every attention's arguments."""
     stand_in_kernels()
     contract, seen = Contract(), {"new calls": [], "attention": []}
     steps, team_sum, attend = Trainer.steps, HostGroup.sum, dense.scaled_dot_product_attention
@@ -67,7 +67,8 @@ def watched():
 
     def attention(q, k, v, mask=None, **options):
         call = {"q": list(q.shape), "k": list(k.shape), "v": list(v.shape), "masked": mask is not None}
-        seen["attention"] += [call] * (call not in seen["attention"])
+        if call not in seen["attention"]:
+            seen["attention"].append(call)
         return attend(q, k, v, mask, **options)
 
     with (

@@ -1,4 +1,4 @@
-"""nki-library's two attention kernels in plain torch, which refuse what their documentation does not allow."""
+"""nki-library's two attention kernels in plain torch. They reject any input that their documentation forbids."""
 
 import sys
 from types import SimpleNamespace
@@ -7,7 +7,7 @@ import torch
 
 
 def _scores(q, k, first, end, causal):
-    """[heads, queries, keys], of [heads, n, head_dim]."""
+    """Returns scores of shape [heads, queries, keys], from inputs of shape [heads, n, head_dim]."""
     slots = torch.arange(k.shape[1])
     is_seen = (first <= slots) & (slots < end) & ((slots <= slots[:, None]) | (not causal))
     scores = q.float() @ k.float().repeat_interleave(len(q) // len(k), 0).mT
@@ -24,27 +24,27 @@ def attention_cte(q, k, v, *, scale, causal_mask, tp_q, tp_k, cache_softmax, bou
     top = scores.amax(-1)
     weights = (scores - top[..., None]).exp()
     out = weights @ v.float().repeat_interleave(heads // len(v), 0) / weights.sum(-1, keepdim=True)
-    return out.to(q.dtype), *(each.unflatten(1, (-1, 128)).mT for each in (-top, 1 / weights.sum(-1)))
+    return out.to(q.dtype), *(tensor.unflatten(1, (-1, 128)).mT for tensor in (-top, 1 / weights.sum(-1)))
 
 
 def attention_bwd(q, k, v, o, dy, lse, *, bound_min, bound_max, use_causal_mask, mixed_precision, softmax_scale):
     rows, heads, _, length = q.shape
     assert (rows, mixed_precision, softmax_scale) == (1, True, 1.0)
     assert q.shape == o.shape == dy.shape and k.shape == v.shape and k.shape[2:] == q.shape[2:] and length % 512 == 0
-    assert {each.dtype for each in (k, v, o, dy)} == {q.dtype}
+    assert {tensor.dtype for tensor in (k, v, o, dy)} == {q.dtype}
     assert lse.shape == (rows, heads, 128, length // 128)
     assert bound_min.shape == bound_max.shape == (rows, length)
     assert lse.dtype == bound_min.dtype == bound_max.dtype == torch.float32
-    dtype, (q, k, v, o, dy) = q.dtype, (each[0].mT.float() for each in (q, k, v, o, dy))
+    dtype, (q, k, v, o, dy) = q.dtype, (tensor[0].mT.float() for tensor in (q, k, v, o, dy))
     probs = (_scores(q, k, bound_min.T, bound_max.T, use_causal_mask) - lse[0].mT.flatten(1)[..., None]).exp()
-    keys, values = (each.repeat_interleave(heads // len(k), 0) for each in (k, v))
+    keys, values = (tensor.repeat_interleave(heads // len(k), 0) for tensor in (k, v))
     by_score = probs * (dy @ values.mT - (dy * o).sum(-1, keepdim=True))
-    dk, dv = (each.unflatten(0, (len(k), -1)).sum(1) for each in (by_score.mT @ q, probs.mT @ dy))
-    return tuple(each.mT[None].to(dtype) for each in (by_score @ keys, dk, dv))
+    dk, dv = (tensor.unflatten(0, (len(k), -1)).sum(1) for tensor in (by_score.mT @ q, probs.mT @ dy))
+    return tuple(tensor.mT[None].to(dtype) for tensor in (by_score @ keys, dk, dv))
 
 
 def stand_in_kernels():
-    """Returns our operators, wired to the stand-ins through a pretended torch-neuronx."""
+    """Returns our operators, connected to the kernels above through a mock of torch-neuronx."""
     modules = {
         "torch_neuronx": SimpleNamespace(
             wrap_nki=lambda kernel: {(2,): kernel}, nki_op=lambda name, mutates_args: lambda function: function

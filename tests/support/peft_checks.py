@@ -16,12 +16,12 @@ IDS = torch.randint(320, (2, 33), generator=torch.Generator().manual_seed(0))
 
 def with_adapter(base, folder, **options):
     with warnings.catch_warnings():
-        warnings.simplefilter("error")  # PEFT only warns of keys that it misses
+        warnings.simplefilter("error")  # PEFT only warns about missing keys
         return peft.PeftModel.from_pretrained(base, folder, **options)
 
 
 def assert_all_agree(base, run, settings):
-    """PEFT with the adapter, transformers with the merged model, and the model that was trained."""
+    """Compares PEFT with the adapter, transformers with the merged model, and the model that was trained."""
     unadapted = base(IDS).logits
     adapted = with_adapter(base, run / "adapter")
     logits = adapted(IDS).logits

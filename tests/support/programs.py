@@ -1,4 +1,4 @@
-"""Other people's programs, from conda-forge, and servers that a test starts on loopback."""
+"""Third-party programs from conda-forge, and servers that a test starts on loopback."""
 
 import json
 import shutil
@@ -51,7 +51,7 @@ def serving(command, is_ready, log, **options):
 
 @contextmanager
 def llama_server(file):
-    """Yields a function that posts to it. The cache is in fp32, so that only the file decides the answers."""
+    """Yields a function that posts to the server. Its KV cache is fp32, so that only the file decides the answers."""
     port = free_port()
     command = ["llama-server", "-m", file, "--host", "127.0.0.1", "--port", port, "--jinja", "-c", 1024, "-np", 1]
     command += ["-t", 1, "-ctk", "f32", "-ctv", "f32", "-fa", "off", "--no-warmup", "--fit", "off"]

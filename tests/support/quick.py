@@ -10,7 +10,7 @@ _SLOW_PROGRAMS = re.compile(r"python[\d.]*|tune|g\+\+|clang\+\+|unshare|llama-se
 
 
 def chosen(items):
-    """A test that names an xdist group shares slow processes with the rest of that group."""
+    """Returns each test's first case. It skips tests in an xdist group, which share slow processes."""
     first = {}
     for item in items:
         if not any(item.get_closest_marker(name) for name in ("xdist_group", "hub", "slow")):

@@ -1,4 +1,4 @@
-"""The models of the ready configs, without their files."""
+"""The architectures of the ready configs, built without any model files."""
 
 import re
 from functools import cache
@@ -16,7 +16,7 @@ def builders():
 
 @cache
 def ready_architectures():
-    """By the name of the config that finetunes each in full."""
+    """Returns each architecture, by the name of its full-finetuning config."""
     found = builders()
     with torch.device("meta"):
         return {

@@ -1,4 +1,4 @@
-"""Real tokenizers and chat templates, out of their makers' packages."""
+"""Real tokenizers and chat templates, from their publishers' Python packages."""
 
 import json
 import shutil
@@ -21,7 +21,7 @@ def template(name):
 
 
 def with_tokenizer(model, folder, file, **settings):
-    """The config of `model`, with a real tokenizer.model."""
+    """Writes a folder with the config of `model` and a real tokenizer.model."""
     folder.mkdir(exist_ok=True)
     shutil.copyfile(model / "config.json", folder / "config.json")
     shutil.copyfile(file, folder / "tokenizer.model")

@@ -21,12 +21,12 @@ from torchtune_neuron.utils.hub import ModelFiles
 
 ROOT = Path(__file__).parents[2]
 SINGLE, DISTRIBUTED = "full_finetune_single_device", "full_finetune_distributed"
-# With AdamW's usual epsilon, a gradient that is zero but for rounding moves its weight by a whole step.
+# With AdamW's usual epsilon, a gradient that is only rounding error would move its weight by a whole step.
 USUAL = {"device": "cpu", "dtype": "fp32", "global_batch_size": 6, "optimizer.lr": 1e-2, "optimizer.eps": 1e-4}
 
 
 def overrides(settings):
-    """A value of `...` removes a usual key, and `__` in a key is a dot."""
+    """Returns `key=value` overrides. A value of `...` removes a key of USUAL, and `__` in a key means a dot."""
     given = {key.replace("__", "."): value for key, value in settings.items()}
     usual = {key: value for key, value in USUAL.items() if key.partition(".")[0] not in given.keys() - USUAL.keys()}
     values = {key: value for key, value in (usual | given).items() if value is not ...}
@@ -37,7 +37,7 @@ def overrides(settings):
 
 
 def train(output, recipe=SINGLE, **settings):
-    """In this process. Returns the lines of metrics.jsonl."""
+    """Runs a recipe in this process, and returns the lines of metrics.jsonl."""
     main = load_recipe(find_recipe(str(recipe)))
     with blank_curves():
         main(load_config(schema_of(main), None, overrides({"output_dir": output, **settings})))
@@ -45,7 +45,7 @@ def train(output, recipe=SINGLE, **settings):
 
 
 def command(*arguments):
-    """For a new process, where the process itself is under test. `tune` is seconds quicker."""
+    """Returns the command for a fresh process, for tests of the process itself. `tune` starts seconds faster."""
     return [sys.executable, "-m", "torchtune_neuron", *map(str, arguments)]
 
 
@@ -54,16 +54,16 @@ def environment(**variables):
 
 
 def tune(*arguments, cwd=None, **variables):
-    """In a process of its own, which has torch imported already."""
+    """Runs `tune` in a separate process, which has torch imported already."""
     words = [forking.python(), *command(*arguments)[1:]]
     return subprocess.run(words, capture_output=True, text=True, timeout=400, cwd=cwd, env=environment(**variables))
 
 
 def train_on_ranks(folder, ranks, jobs, worker="worker"):
-    """Runs several jobs in one process group, since starting it takes longer than they do."""
+    """Runs several jobs in one process group, since starting a group takes longer than the jobs."""
     listed = {
-        name: [str(each.pop("recipe", DISTRIBUTED)), overrides({"output_dir": folder / name, **each})]
-        for name, each in ((name, dict(job)) for name, job in jobs.items())
+        name: [str(settings.pop("recipe", DISTRIBUTED)), overrides({"output_dir": folder / name, **settings})]
+        for name, settings in ((name, dict(job)) for name, job in jobs.items())
     }
     (folder / "jobs.json").write_text(json.dumps(listed))
     launcher = [forking.python(), "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
@@ -86,7 +86,7 @@ def tensors(folder):
 
 
 def assert_same_run(output, expected, tolerance=1e-4, folder="final"):
-    """With a tolerance of 0, to the bit."""
+    """Compares the metrics and weights of two runs. With a tolerance of 0, they must be bit-identical."""
     ours, theirs = metrics(output), metrics(expected)
     assert column(ours, "step") == column(theirs, "step")
     for name in ("loss", "grad_norm", "val_loss", "lr", "samples", "tokens_trained"):

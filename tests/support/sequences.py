@@ -1,4 +1,4 @@
-"""Random token sequences, and what transformers makes of them one at a time."""
+"""Random token sequences, and a reference loss that runs them one at a time."""
 
 from types import SimpleNamespace
 
@@ -9,7 +9,7 @@ from torchtune_neuron.data import Sample, TokenSequence
 
 
 def random_samples(seed, count=7, longest=40, vocabulary=300):
-    """With duplicates, sequences that are prefixes of others, partial overlaps, and some that share nothing."""
+    """Returns samples with duplicates, prefixes of other samples, partial overlaps, and some that share nothing."""
     draw, made = np.random.RandomState(seed), []
     for _ in range(count):
         fresh = draw.randint(vocabulary, size=draw.randint(2, longest))
@@ -26,7 +26,7 @@ def random_samples(seed, count=7, longest=40, vocabulary=300):
 
 def summed_loss(logits_of, samples, device="cpu"):
     total = 0
-    for sequence in (each for sample in samples for each in sample.sequences):
+    for sequence in (member for sample in samples for member in sample.sequences):
         ids = torch.tensor(np.array(sequence.tokens), device=device).long()
         losses = torch.nn.functional.cross_entropy(logits_of(ids[None])[0, :-1].float(), ids[1:], reduction="none")
         total = total + (losses * torch.tensor(sequence.weights[1:], device=device)).sum()

@@ -1,4 +1,4 @@
-"""Backends that keep their device's rules, but compute on the CPU."""
+"""Backends that make their device's choices, but compute on the CPU."""
 
 from types import SimpleNamespace
 
@@ -39,7 +39,7 @@ class XLAOnCPU(_OnCPU, XLA):
 
 
 class CUDAOnCPU(_OnCPU, CUDA):
-    """For memory alone: the flash kernel keeps for backward what FlexAttention does, but it ignores the trees."""
+    """For memory tests only. It ignores the trees, but its flash kernel keeps as much as FlexAttention does."""
 
     def attention(self, forest, dtype, *models):
         causal = CausalAttention(forest.positions)

@@ -32,7 +32,7 @@ from tests.support import forking
 def start(*arguments, cwd=None, **variables):
     if forking.python() == sys.executable:
         pytest.skip("nothing is forked here")
-    words = [forking.python(), "-m", "tests.test_forking", *arguments]
+    words = [forking.python(), "-m", "tests.support.test_forking", *arguments]
     process = subprocess.Popen(words, stdout=subprocess.PIPE, cwd=cwd, env=forking.ENVIRONMENT | variables)
     with process.stdout:
         return process, json.loads(process.stdout.readline())

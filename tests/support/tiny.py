@@ -1,4 +1,4 @@
-"""Tiny random models written by transformers, a tokenizer for them, and generated rows."""
+"""Tiny random models written by transformers, a tokenizer for them, and generated dataset rows."""
 
 import json
 import random
@@ -57,7 +57,7 @@ _GRANITE = {
 }  # fmt: skip
 _YARN = {"rope_type": "yarn", "factor": 32.0, "original_max_position_embeddings": 16}
 _LONG_ROPE = {"rope_type": "longrope", "short_factor": [1.0, 1.5, 3.0], "long_factor": [9.0] * 3}
-# Those whose layers are not all Llama's, or that torchtune's converters do not know.
+# Families with layers unlike Llama's, or that torchtune's converters do not support.
 NEWER_FAMILIES = {
     "qwen3_5": ("qwen3_5_text", _DELTA | {"tie_word_embeddings": True}),
     "qwen3_5_moe": ("qwen3_5_moe_text", _SHARED_EXPERT),
@@ -115,7 +115,7 @@ WRAPPERS = {
 
 
 def hf_model(family, seed=0, wrapped=False, **changes):
-    """All weights are random, those of norms and biases too, so that no swap of two can hide."""
+    """Returns a model whose weights are all random, even norms and biases, so that swapping any two shows."""
     import transformers
 
     kind, own = ALL_FAMILIES[family]
@@ -130,10 +130,10 @@ def hf_model(family, seed=0, wrapped=False, **changes):
         config = transformers.AutoConfig.for_model(kind, **json.loads(json.dumps(own | outer)))
     model = auto.from_config(config, attn_implementation="eager")
     generator = torch.Generator().manual_seed(seed)
-    scalars = [(name, each) for name, each in model.named_buffers() if name.endswith("layer_scalar")]
+    scalars = [(name, buffer) for name, buffer in model.named_buffers() if name.endswith("layer_scalar")]
     for name, parameter in [*model.named_parameters(), *scalars]:
         is_gain = "scal" in name or ("norm" in name and parameter.data.mean() > 0.5)
-        # With its usual decay the delta rule forgets within two tokens, and a wrong fork would go unseen.
+        # With its usual decay, the delta rule forgets within two tokens, so a wrong state at a branch would not show.
         parameter.data.normal_(-4.0 if name.endswith("A_log") else float(is_gain), 0.15, generator=generator)
     return model.eval()
 
@@ -145,7 +145,7 @@ def write_model(folder, family, dtype=torch.float32, template=TEMPLATE, **change
 
 
 def write_tokenizer(folder, template=TEMPLATE):
-    """Byte-level BPE in which each of WORDS is a few tokens."""
+    """Writes a byte-level BPE tokenizer in which each of WORDS is a few tokens."""
     backend = tokenizers.Tokenizer(tokenizers.models.BPE())
     backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = tokenizers.decoders.ByteLevel()
@@ -169,7 +169,7 @@ def write_tokenizer(folder, template=TEMPLATE):
 
 def chat(*texts, system=None):
     turns = [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(texts)]
-    return [{"role": "system", "content": system}] * bool(system) + turns
+    return [{"role": "system", "content": system}, *turns] if system else turns
 
 
 def _phrase(draw, most):
@@ -177,7 +177,7 @@ def _phrase(draw, most):
 
 
 def chat_rows(count, seed=0):
-    """Most share a system prompt, and their answers differ widely in length."""
+    """Returns chats of which most share a system prompt, and whose answers differ widely in length."""
     draw = random.Random(seed)
     systems = ["red green blue cat dog bird", "red green blue cat dog bird", "red green slow", None]
     return [

@@ -1,4 +1,4 @@
-"""`train_on_ranks` for XLA's process style. Its three collectives run over gloo, with xla_model's arguments."""
+"""A worker for `train_on_ranks` with one XLA process per core. It runs xla_model's three collectives over gloo."""
 
 import runpy
 import sys

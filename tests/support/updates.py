@@ -4,11 +4,13 @@ import torch
 
 
 def share_kept(base, exact, rounded):
-    """The rounded update's component along the exact one, as a share of it. Each argument maps names to tensors."""
+    """Returns the fraction of the exact update that the rounded one keeps. Each argument maps names to tensors."""
     names = sorted(base.keys() & exact.keys())
-    start, wanted, found = (torch.cat([each[x].double().flatten() for x in names]) for each in (base, exact, rounded))
+    start, wanted, found = (
+        torch.cat([weights[x].double().flatten() for x in names]) for weights in (base, exact, rounded)
+    )
     return ((found - start) @ (wanted - start) / (wanted - start).square().sum()).item()
 
 
 def nearest(weights, dtype=torch.bfloat16):
-    return {name: each.to(dtype) for name, each in weights.items()}
+    return {name: weight.to(dtype) for name, weight in weights.items()}

@@ -1,8 +1,8 @@
-"""A stand-in for the Python executable, which forks from a process that has imported torch. That saves seconds a start.
+"""A replacement for the Python executable that forks from a process with torch imported, to start seconds faster.
 
 `python()` is a script that runs client.py. The client hands its arguments, environment, folder and streams to
-server.py, passes signals on, and ends as the fork ends. Where a fork would differ from a new process, the client
-becomes the real Python. Nothing of this checkout is imported before the fork.
+server.py, forwards signals, and exits as the fork does. If a fork would differ from a new process, the client
+executes the real Python instead. Nothing from this checkout is imported before the fork.
 """
 
 import atexit
@@ -26,7 +26,7 @@ _FOR_TRAINING = ("torch", "torch._dynamo", "torch.distributed.run", "torch.distr
 
 @cache
 def python(imports=_FOR_TRAINING):
-    """With FRESH_PROCESSES=1, and where forking after `import torch` is unsafe, this is the real Python."""
+    """Returns the executable. It is the real Python with FRESH_PROCESSES=1, or if forking after torch is unsafe."""
     if sys.platform != "linux" or torch.accelerator.is_available() or os.environ.get("FRESH_PROCESSES"):
         return _PYTHON
     folder = Path(tempfile.mkdtemp(prefix="forks-", dir="/tmp"))  # a socket's path must be short
@@ -34,14 +34,14 @@ def python(imports=_FOR_TRAINING):
     script = folder / "python"
     script.write_text(f'#!/bin/sh\nexec {shlex.join([_PYTHON, "-IS", str(_HERE / "client.py"), str(folder)])} "$@"\n')
     script.chmod(0o700)
-    # Forks share the seed of `hash`. Odd ranks have their own server, so that code which relies on a set's order fails.
+    # Forks share the seed of `hash`. Odd ranks get their own server, so that code which relies on set order fails.
     for parity in "01":
         atexit.register(_stop, _serve(folder / parity, script, imports))
     return str(script)
 
 
 def _serve(address, script, imports):
-    """The server imports at its first request, and ends when its standard input closes."""
+    """Starts a server, which imports at its first request, and exits when its standard input closes."""
     with socket.socket(socket.AF_UNIX) as listener, open(address.with_suffix(".log"), "ab") as log:
         listener.bind(str(address))
         listener.listen(128)
@@ -58,6 +58,6 @@ def _serve(address, script, imports):
 
 
 def _stop(server):
-    server.stdin.close()  # at which its forks are killed too
+    server.stdin.close()  # this also kills its forks
     server.kill()
     server.wait()

@@ -1,4 +1,4 @@
-"""`FOLDER ARGUMENT...`: stands for a fork of the server in that folder. It imports little, to start quickly."""
+"""`FOLDER ARGUMENT...`: a proxy for a fork of the server in that folder. It imports little, to start quickly."""
 
 import marshal
 import os
@@ -30,7 +30,7 @@ def run_in_fork(folder, words):
 
         for number in PASSED_ON:
             signal.signal(number, pass_on)
-        server.send(b"\0")  # the signal that does nothing, at which the program starts
+        server.send(b"\0")  # signal 0 does nothing, and tells the server to start the program
         return marshal.load(replies)
 
 

@@ -1,4 +1,4 @@
-"""`SOCKET PYTHON MODULE...`: imports the modules, then forks a watcher for each client, which forks its program."""
+"""`SOCKET PYTHON MODULE...`: imports the modules, and forks a watcher for each client. That forks the program."""
 
 import contextlib
 import ctypes
@@ -44,7 +44,7 @@ def import_all(modules):
 
 
 def can_fork_for(request, variables, read):
-    """Whether a fork starts as the client's own Python would."""
+    """Whether a fork would start in the same state as a new Python process of the client's."""
     theirs = request["variables"]
     names = [name for name in variables.keys() | theirs.keys() if name in read or name.startswith(READ_AT_START)]
     return all(variables.get(name) == theirs.get(name) for name in names) and place(request["pid"]) == place(

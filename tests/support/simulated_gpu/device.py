@@ -1,4 +1,4 @@
-"""Makes torch believe in one CUDA device, and logs what is asked of it. These are private parts of torch 2.13."""
+"""Makes torch see one CUDA device, and logs the calls to it. This uses private parts of torch 2.13."""
 
 import contextlib
 import ctypes
@@ -19,15 +19,15 @@ from filelock import FileLock
 
 
 class Operand(NamedTuple):
-    is_on_card: bool
-    bytes: int  # without what a stride of zero repeats
+    is_on_gpu: bool
+    bytes: int  # not counting elements that a stride of zero repeats
     shape: list[int]
 
 
 class Call(NamedTuple):
     name: str
     inputs: list[Operand]
-    outputs: list[Operand]  # those that it allocates
+    outputs: list[Operand]  # only newly allocated ones
     is_async: bool  # of a copy
 
 
@@ -35,7 +35,7 @@ class Call(NamedTuple):
 def library():
     source, root = Path(__file__).with_suffix(".cpp"), Path(torch.__file__).parent
     version = hashlib.sha256(source.read_bytes() + torch.__version__.encode()).hexdigest()[:16]
-    built = Path(tempfile.gettempdir(), f"pretended-card-{os.getuid()}-{version}.so")
+    built = Path(tempfile.gettempdir(), f"simulated-gpu-{os.getuid()}-{version}.so")
     with FileLock(built.with_suffix(".lock")):
         if not built.exists():
             flags = ["-std=c++20", "-w", "-shared", "-fPIC", f"-I{root}/include", f"-L{root}/lib"]
@@ -45,13 +45,13 @@ def library():
     return loaded
 
 
-def install(name, card, *, computes):
-    assert "torch._dynamo" not in sys.modules, "it keeps references to what is replaced here"
+def install(name, gpu, *, computes):
+    assert "torch._dynamo" not in sys.modules, "dynamo keeps references to what is replaced here"
     library().install(computes)
-    _answer_queries(name, card)
+    _answer_queries(name, gpu)
     _replace_streams()
     _replace_allocation()
-    _add_operators(computes, card.capability == (9, 0))
+    _add_operators(computes, gpu.capability == (9, 0))
 
 
 def log(name, inputs=()):
@@ -60,7 +60,7 @@ def log(name, inputs=()):
 
 @contextlib.contextmanager
 def recording():
-    """Yields a list, which on exit holds a `Call` for each operator and kernel that ran on the card."""
+    """Yields a list, which on exit contains a `Call` for each operator and kernel that ran on the GPU."""
     calls = []
     library().set_logging(True)
     try:
@@ -68,21 +68,21 @@ def recording():
     finally:
         library().set_logging(False)
     for name, *operands, is_async in map(json.loads, library().take_log().splitlines()):
-        calls.append(Call(name, *([Operand(*each) for each in listed] for listed in operands), is_async))
+        calls.append(Call(name, *([Operand(*fields) for fields in listed] for listed in operands), is_async))
 
 
-def _answer_queries(name, card):
-    memory, (major, minor) = int(card.memory_gib * 2**30), card.capability
+def _answer_queries(name, gpu):
+    memory, (major, minor) = int(gpu.memory_gib * 2**30), gpu.capability
     properties = SimpleNamespace(
         name=name, gcnArchName=name, major=major, minor=minor, total_memory=memory, L2_cache_size=50 << 20,
-        multi_processor_count=card.processors, max_threads_per_multi_processor=card.threads, warp_size=32,
+        multi_processor_count=gpu.processors, max_threads_per_multi_processor=gpu.threads, warp_size=32,
         max_threads_per_block=1024, regs_per_multiprocessor=65536, shared_memory_per_block=49152,
-        shared_memory_per_block_optin=card.shared_memory, shared_memory_per_multiprocessor=card.shared_memory + 1024,
+        shared_memory_per_block_optin=gpu.shared_memory, shared_memory_per_multiprocessor=gpu.shared_memory + 1024,
     )  # fmt: skip
     answers = {
         "is_available": True, "is_initialized": True, "device_count": 1, "current_device": 0, "_exchange_device": 0,
         "_maybe_exchange_device": 0, "get_device_properties": properties, "get_device_name": name, "memory_stats": {},
-        "get_device_capability": card.capability, "is_current_stream_capturing": False,
+        "get_device_capability": gpu.capability, "is_current_stream_capturing": False,
         "mem_get_info": (memory, memory),
     }  # fmt: skip
     ignored = ("set_device", "_lazy_init", "synchronize", "manual_seed", "manual_seed_all", "set_stream", "empty_cache")
@@ -128,30 +128,30 @@ def _replace_allocation():
     torch.cuda.reset_peak_memory_stats = lambda *device: library().reset_peak()
 
 
-@cache  # a library's operators go when it does
+@cache  # operators are unregistered when their library is freed
 def _add_operators(computes, is_hopper):
-    """Those that only CUDA has."""
+    """Adds the operators that only CUDA has."""
 
     def softmax(x, dim, half_to_float):
         x = x.float() if half_to_float else x
         return torch.ops.aten._softmax.out(x, dim, False, out=x.new_empty(x.shape))
 
-    def scaled_product(a, b, scale_a, scale_b, *options, out):
+    def scaled_matmul(a, b, scale_a, scale_b, *options, out):
         assert (a.stride(1), b.stride(0), b.shape[0] % 16, b.shape[1] % 16) == (1, 1, 0, 0), "as cuBLAS demands"
         return out.copy_((a.float() @ b.float()) * scale_a * scale_b) if computes else out
 
-    def grouped_product(a, b, offs=None, *options):
-        """Hopper's kernel for bf16, which reads the offsets on the card."""
-        assert all(max(each.stride()[-2:]) * each.itemsize % 16 == 0 for each in (a, b)), "as CUTLASS demands"
+    def grouped_matmul(a, b, offs=None, *options):
+        """Hopper's kernel for bf16, which reads the offsets on the GPU."""
+        assert all(max(operand.stride()[-2:]) * operand.itemsize % 16 == 0 for operand in (a, b)), "as CUTLASS demands"
         if not computes:
-            return a.new_empty(*[len(offs)] * (b.dim() == 2), len(a), b.shape[-1])
+            return a.new_empty(*([len(offs)] if b.dim() == 2 else []), len(a), b.shape[-1])
         return torch._grouped_mm(a.cpu(), b.cpu(), offs.cpu()).to(a.device)
 
     aten = torch.library.Library("aten", "IMPL")
     with warnings.catch_warnings(action="ignore"):
         aten.impl("_softmax", softmax, "CUDA")
-        aten.impl("_scaled_mm.out", scaled_product, "CUDA")
+        aten.impl("_scaled_mm.out", scaled_matmul, "CUDA")
         aten.impl("mm.dtype", lambda a, b, out_dtype: a.to(out_dtype) @ b.to(out_dtype), "CUDA")
         if is_hopper:
-            aten.impl("_grouped_mm", grouped_product, "CUDA")
+            aten.impl("_grouped_mm", grouped_matmul, "CUDA")
     return aten

@@ -1,11 +1,11 @@
-"""The CUDA backend's attention on its own, beside a pretended card."""
+"""Runs the CUDA backend's attention by itself on a simulated GPU."""
 
 from types import SimpleNamespace
 
 import numpy as np
 import torch
 
-from tests.support.card import kernels
+from tests.support.simulated_gpu import kernels
 from torchtune_neuron.backends import CUDA
 from torchtune_neuron.data import Sample, TokenSequence, build_forest
 from torchtune_neuron.modules.attention.dense import DenseAttention
@@ -13,7 +13,7 @@ from torchtune_neuron.modules.attention.flex import FlexAttention
 
 
 def _forest():
-    """Of 512 slots, with tiles that are skipped, partly seen and wholly seen."""
+    """Returns a forest of 512 slots, with tiles that are fully masked, partly masked and unmasked."""
     draw = np.random.RandomState(0)
     root, branches = draw.randint(9, size=270), ((270, 60), (270, 33), (140, 70), (0, 41))
     rows = [np.r_[root[:shared], draw.randint(9, 99, size=own)] for shared, own in branches]
@@ -21,13 +21,13 @@ def _forest():
     return build_forest(samples, pad=lambda shape: shape._replace(slots=512))
 
 
-def _both_ways(attend, layer, inputs, grad_out):
-    leaves = [each.requires_grad_() for each in inputs]
+def _forward_and_backward(attend, layer, inputs, grad_out):
+    leaves = [tensor.requires_grad_() for tensor in inputs]
     out = attend(*leaves, layer)
-    return [each.detach().cpu().double() for each in (out, *torch.autograd.grad(out, leaves, grad_out))]
+    return [tensor.detach().cpu().double() for tensor in (out, *torch.autograd.grad(out, leaves, grad_out))]
 
 
-def _on_card(head_dim, dtype, window=None, cap=None):
+def _on_gpu(head_dim, dtype, window=None, cap=None):
     forest = _forest()
     layer = SimpleNamespace(sinks=None, cap=cap, window=window, scale=head_dim**-0.5, repeats_kv_heads=False)
     generator = torch.Generator().manual_seed(0)
@@ -35,23 +35,23 @@ def _on_card(head_dim, dtype, window=None, cap=None):
         torch.randn(1, 512, heads, head_dim, generator=generator).to(dtype).transpose(1, 2) for heads in (2, 1, 1, 2)
     ]
     attend = FlexAttention(forest.positions.cuda(), forest.subtree_end.cuda(), [window], CUDA().capability)
-    *inputs, grad_out = (each.cuda() for each in drawn)
-    return forest, layer, drawn, _both_ways(attend, layer, inputs, grad_out)
+    *inputs, grad_out = (tensor.cuda() for tensor in drawn)
+    return forest, layer, drawn, _forward_and_backward(attend, layer, inputs, grad_out)
 
 
 def errors(*cases):
-    """For each case, the relative errors of the output and the three gradients, against the dense mask in fp64."""
+    """Returns each case's relative errors in the output and the three gradients, against the dense mask in fp64."""
     found = []
     for case in cases:
-        forest, layer, drawn, ours = _on_card(*case)
-        *inputs, grad_out = (each.double() for each in drawn)
-        expected = _both_ways(DenseAttention(forest.positions, forest.subtree_end), layer, inputs, grad_out)
+        forest, layer, drawn, ours = _on_gpu(*case)
+        *inputs, grad_out = (tensor.double() for tensor in drawn)
+        expected = _forward_and_backward(DenseAttention(forest.positions, forest.subtree_end), layer, inputs, grad_out)
         found.append([((a - b).norm() / b.norm()).item() for a, b in zip(ours, expected, strict=True)])
     return found
 
 
 def shared_memory(*cases):
-    """The bytes that each case's forward kernel needs, and its backward kernel."""
+    """Returns the bytes of shared memory that each case's forward and backward kernels need."""
     for case in cases:
-        _on_card(*case)
+        _on_gpu(*case)
     return [size for _, size in kernels.shared_memory("triton_tem")]

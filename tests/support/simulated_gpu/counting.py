@@ -1,4 +1,4 @@
-"""Runs a recipe on a card without data, and counts what each step asks of it."""
+"""Runs a recipe on a simulated GPU without data, and counts the work of each step."""
 
 from collections import defaultdict
 from contextlib import ExitStack
@@ -10,8 +10,8 @@ import torch.distributed as dist
 from torch._dynamo.utils import counters
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from tests.support.card import device, kernels
-from tests.support.card.time_model import Cost, cost_of, is_wait
+from tests.support.simulated_gpu import device, kernels
+from tests.support.simulated_gpu.time_model import Cost, cost_of, is_wait
 from torchtune_neuron.backends import backend_for
 from torchtune_neuron.checkpoint.source import ModelSource
 from torchtune_neuron.cli import main
@@ -27,9 +27,9 @@ from torchtune_neuron.training import Run, Step, Trainer
 
 @dataclass
 class StepCounts:
-    """From the start of a step to that of the next, so with its logging and any validation."""
+    """Counts from the start of a step to the start of the next, so they include logging and any validation."""
 
-    graphs: int  # new ones
+    graphs: int  # newly compiled
     slots: list[int]  # of each pass
     tokens: int
     peak: int
@@ -40,7 +40,7 @@ class StepCounts:
         return sum(map(is_wait, self.calls))
 
     def costs(self, row_length):
-        """By phase and kind of work, for rows of one length that share nothing."""
+        """Returns the costs by phase and kind of work, for rows of one length that share no prefix."""
         costs, phase = defaultdict(Cost), None
         for call in self.calls:
             if call.name.startswith("phase "):
@@ -59,7 +59,7 @@ class RunCounts:
 
 
 def count_run(arguments, ranks=1, compiles=None):
-    """`tune run` with these arguments, as rank 0 of `ranks`. Kernels that match `compiles` are really compiled."""
+    """Counts `tune run` with these arguments, as rank 0 of `ranks`. Kernels that match `compiles` are compiled."""
     steps, plans = [], []
     passes, trainer_steps = Step.passes, Trainer.steps
 
@@ -107,7 +107,7 @@ def count_run(arguments, ranks=1, compiles=None):
 
 
 def count_decoding(builder):
-    """For each run of tokens between two looks at them: new graphs, waits, and the shapes of all products."""
+    """Returns the new graphs, waits and matmul shapes of each burst of tokens between two reads by the host."""
     backend, bursts, advance = backend_for("cuda"), [], Decoding.advance
     backend.start(with_process_group=False)
     with torch.device("meta"):
@@ -118,20 +118,20 @@ def count_decoding(builder):
         before = counters["stats"]["unique_graphs"]
         with device.recording() as calls:
             tokens = advance(decoding)
-        products = frozenset(str(each.inputs) for each in calls if each.name.startswith(("aten::mm", "aten::bmm")))
-        assert products
-        bursts.append((counters["stats"]["unique_graphs"] - before, sum(map(is_wait, calls)), products))
+        matmuls = frozenset(str(call.inputs) for call in calls if call.name.startswith(("aten::mm", "aten::bmm")))
+        assert matmuls
+        bursts.append((counters["stats"]["unique_graphs"] - before, sum(map(is_wait, calls)), matmuls))
         return tokens
 
     sampling = Sampling(temperature=1.0, top_p=0.9)
     requests = [Request([7] * (50 + 9 * n) + [n], 20 + 10 * n, range(4), sampling) for n in range(6)]
-    # A card without data picks no real tokens.
-    with mock.patch.object(Decoding, "advance", counted), mock.patch.object(torch.Tensor, "tolist", _zeros_if_on_card):
+    # A GPU without data samples no real tokens.
+    with mock.patch.object(Decoding, "advance", counted), mock.patch.object(torch.Tensor, "tolist", _zeros_if_on_gpu):
         Sampler(SamplingModel(model, backend, frozenset(), 1000, str), 1 << 30).complete(requests)
     return bursts
 
 
-def _zeros_if_on_card(tensor, tolist=torch.Tensor.tolist):
+def _zeros_if_on_gpu(tensor, tolist=torch.Tensor.tolist):
     return tolist(tensor.cpu().zero_() if tensor.is_cuda else tensor)
 
 

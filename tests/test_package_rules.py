@@ -1,4 +1,4 @@
-"""What the import contracts cannot see."""
+"""Rules about which package may do what, which the import contracts cannot check."""
 
 import ast
 import copy
@@ -11,17 +11,19 @@ from torchtune_neuron.config import DistillConfig, load_config
 from torchtune_neuron.training import Run
 
 
-def test_no_code_outside_the_backends_asks_for_its_device():
+def test_no_code_outside_the_backends_tests_for_a_device_by_name():
     package = ROOT / "torchtune_neuron"
     asks = re.compile(
         r"""["'](cuda|xla|neuron|mps|xpu|hpu)["']|\.is_(cuda|xla|mps)\b|torch\.(cuda|mps|xpu)|backend\.name [=!]="""
     )
     naming = {str(file.relative_to(package)) for file in package.rglob("*.py") if asks.search(file.read_text())}
-    assert {name for name in naming if not name.startswith("backends/")} == {"config/schema.py"}  # the key's values
+    assert {name for name in naming if not name.startswith("backends/")} == {
+        "config/schema.py"
+    }  # it lists the values of the `device` key
 
 
 def test_only_run_folder_spells_the_names_of_a_runs_files():
-    """A message may name them. A string with a space in it counts as one."""
+    """Messages may mention the names. Any string with a space in it counts as a message."""
     run, sweep = RunFolder(ROOT), SweepFolder(ROOT)
     files = [*run.records, run.scores_file, run.lock_file, sweep.record_file, *run.result_folders]
     names = "|".join(re.escape(file.name) for file in files)
@@ -43,7 +45,7 @@ def test_only_run_folder_spells_the_names_of_a_runs_files():
     assert {(file, text) for file, text in others if file != "checkpoint/run_folder.py"} == set()
 
 
-def test_a_run_leaves_the_users_config_as_it_was_and_its_plan_can_be_sent(model_of, chats, tmp_path):
+def test_a_run_leaves_the_users_config_unchanged_and_its_plan_can_be_pickled(model_of, chats, tmp_path):
     settings = {"model": model_of(), "dataset": chats, "distill": model_of(), "lora": True, "output_dir": tmp_path}
     config = load_config(DistillConfig, None, overrides(settings | {"dtype": ..., "optimizer.lr": ...}))
     asked = copy.deepcopy(config)

@@ -1,4 +1,4 @@
-"""Triton's interpreter, with what it lacks for Inductor's kernels: libdevice, bf16 and fp8."""
+"""Extends Triton's interpreter with what Inductor's kernels need: libdevice, bf16 and fp8."""
 
 import numpy as np
 import torch
@@ -15,21 +15,21 @@ _patched_modules, _patch_and_call = set(), InterpretedFunction.__call__
 
 
 def install():
-    # The card's addresses are the host's, so nothing has to be copied.
+    # The GPU's addresses are the host's, so nothing has to be copied.
     GridExecutor._init_args_hst = lambda self, arguments, named: (arguments, named)
     GridExecutor._restore_args_dev = lambda *arguments: None
     for name, function in _LIBDEVICE.items():
         setattr(libdevice, name, _on_tensors(function))
     _teach_narrow_floats()
     ReduceOps.generic_reduce, InterpretedFunction.__call__ = _reduce_by_halves, _call_helper
-    tiles._ON_PLAIN_CORES[:] = [tiles._Tiles(128, 128, 1)]  # its own would take minutes
+    tiles._ON_PLAIN_CORES[:] = [tiles._Tiles(128, 128, 1)]  # the real tile sizes would take minutes
     tiles._SHARED_KIB, tiles._DEFAULT_SHARED_KIB = {}, 1024
 
 
 def run(kernel, arguments, named):
     config = kernel.configs[0]
     if "XBLOCK" in config.kwargs and not config.kwargs.keys() & {"YBLOCK", "RSPLIT_SIZE"}:
-        # Time goes by the number of programs. Inductor leaves the mask out where 4,096 divides the size.
+        # Time grows with the number of programs. Inductor omits the mask when 4,096 divides the size.
         config.kwargs["XBLOCK"] = 4096 if kernel.size_hints.keys() == {"x"} else min(256, kernel.size_hints["x"])
     arguments, grid = kernel._interpret_args_grid(arguments, config)
     _patched_modules.clear()
@@ -37,7 +37,7 @@ def run(kernel, arguments, named):
 
 
 def _call_helper(helper, *arguments, **named):
-    """Its own patches the whole language at every call, where once in a launch is enough."""
+    """Patches Triton's language once per launch. The interpreter's own version does so at every call."""
     if helper.fn.__module__ in _patched_modules:
         return helper.rewrite()(*arguments, **named)
     _patched_modules.add(helper.fn.__module__)
@@ -45,7 +45,7 @@ def _call_helper(helper, *arguments, **named):
 
 
 def _reduce_by_halves(reduction, tensors):
-    """Its own calls the combining function for each element. Every length is a power of two."""
+    """Reduces by halves, as every length is a power of two. The interpreter's own version goes element by element."""
     rank = tensors[0].handle.data.ndim
     tensors, axis = reduction.unravel(tensors, reduction.axis)
     while tensors[0].handle.data.shape[axis] > 1:
@@ -59,8 +59,8 @@ def _reduce_by_halves(reduction, tensors):
 
 def _on_tensors(function):
     def call(*arguments):
-        like = next(each for each in arguments if isinstance(each, tl.tensor))
-        data = np.asarray(function(*(each.handle.data if isinstance(each, tl.tensor) else each for each in arguments)))
+        like = next(arg for arg in arguments if isinstance(arg, tl.tensor))
+        data = np.asarray(function(*(arg.handle.data if isinstance(arg, tl.tensor) else arg for arg in arguments)))
         dtype, data = (tl.int1, data) if data.dtype == bool else (like.dtype, data.astype(like.handle.data.dtype))
         kind = tl.block_type(dtype, list(data.shape)) if like.type.is_block() else dtype
         return tl.tensor(TensorHandle(data, dtype), kind)
@@ -69,7 +69,7 @@ def _on_tensors(function):
 
 
 def _teach_narrow_floats():
-    """It holds them as integers, so its products would multiply bit patterns, and its casts do not round to even."""
+    """The interpreter stores bf16 and fp8 as integers, so it would multiply bit patterns, and not round to even."""
     dot, cast = InterpreterBuilder.create_dot, InterpreterBuilder.cast_impl
 
     def widened(x):

@@ -1,5 +1,5 @@
-// A "cuda" device without a GPU. Its tensors are ordinary tensors that are labelled cuda:0. For the length of each
-// operator they are relabelled, and the CPU's kernel runs, or the meta kernel where only shapes are wanted.
+// A "cuda" device without a GPU. Its tensors are ordinary tensors that are labelled cuda:0. During each operator
+// they are relabelled, and the CPU's kernel runs, or the meta kernel if only shapes are needed.
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/detail/CUDAHooksInterface.h>
@@ -62,7 +62,7 @@ void release(void* context) {
   delete allocation;
 }
 
-// Moves a storage to the card, and counts its bytes as the caching allocator rounds them.
+// Moves a storage to the GPU, and counts its bytes as the caching allocator rounds them.
 void adopt(StorageImpl* storage, DataPtr host) {
   int64_t bytes = (storage->nbytes() + 511) / 512 * 512;
   void* address = computes ? host.get() : reinterpret_cast<void*>(next_address.fetch_add(bytes + 512));
@@ -99,7 +99,7 @@ void describe(const at::Tensor& tensor, std::ostringstream& list) {
   list << (list.tellp() ? ",[" : "[") << tensor.is_cuda() << "," << touched << "," << tensor.sizes() << "]";
 }
 
-// For the length of one operator: its tensors are on the host, and the operators inside it are not logged.
+// During one operator, its tensors are on the host, and the operators inside it are not logged.
 struct OnHost {
   const std::vector<at::Tensor>& tensors;
   const bool was_logging = std::exchange(logging, false);
@@ -118,14 +118,14 @@ void run(const OperatorHandle& op, DispatchKeySet, torch::jit::Stack* stack) {
   const bool is_copy = name == "aten::copy_", is_item = name == "aten::_local_scalar_dense";
   const bool is_async = is_copy && stack->back().toBool();
   const size_t first = stack->size() - op.schema().arguments().size();
-  std::vector<at::Tensor> on_card;
+  std::vector<at::Tensor> on_gpu;
   std::ostringstream inputs, outputs;
   for (size_t index = first; index < stack->size(); index++) {
     IValue& value = (*stack)[index];
     if (value.isDevice() && value.toDevice().is_cuda()) value = host;
     each_tensor(value, [&](const at::Tensor& tensor) {
       describe(tensor, inputs);
-      if (tensor.is_cuda()) return on_card.push_back(tensor);
+      if (tensor.is_cuda()) return on_gpu.push_back(tensor);
       TORCH_CHECK(!tensor.dim() || is_copy || name.find("index") != name.npos, name, ": found cuda:0 and cpu tensors");
     });
   }
@@ -135,7 +135,7 @@ void run(const OperatorHandle& op, DispatchKeySet, torch::jit::Stack* stack) {
     if (self.is_cpu() && self.is_contiguous()) std::memset(self.data_ptr(), 0, self.nbytes());
     stack->push_back(is_copy ? IValue(self) : self.is_floating_point() ? IValue(1.0) : IValue(int64_t(1)));
   } else {
-    OnHost relabelled(on_card, host);
+    OnHost relabelled(on_gpu, host);
     op.redispatchBoxed(DispatchKeySet(computes ? DispatchKey::CPU : DispatchKey::Meta), stack);
   }
   for (size_t index = first; index < stack->size() && !is_copy; index++)
