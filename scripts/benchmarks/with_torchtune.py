@@ -74,8 +74,8 @@ config = {
                      "num_warmup_steps": 0},
     "loss": {"_component_": "torchtune.modules.loss.CEWithChunkedOutputLoss"},
     "device": "cuda" if torch.cuda.is_available() else "cpu", "dtype": job["dtype"], "compile": True, "seed": 0,
-    "batch_size": 1, "gradient_accumulation_steps": packs_per_step, "clip_grad_norm": 1.0, "shuffle": False, "epochs": 1,
-    "max_steps_per_epoch": None, "output_dir": job["output"], "resume_from_checkpoint": False,
+    "batch_size": 1, "gradient_accumulation_steps": packs_per_step, "clip_grad_norm": 1.0, "shuffle": False,
+    "epochs": 1, "max_steps_per_epoch": None, "output_dir": job["output"], "resume_from_checkpoint": False,
     "optimizer_in_bwd": False, "enable_activation_checkpointing": False,
 }  # fmt: skip
 name = "lora_finetune_single_device" if is_lora else "full_finetune_single_device"

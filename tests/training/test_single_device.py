@@ -226,7 +226,7 @@ def test_mistakes_are_found_before_weights_are_needed(model_of, chats, tmp_path)
     mistakes = {
         "22 of 22 rows cannot be trained on": {"max_seq_len": 5},
         "matches no layer. Did you mean 'q_proj'": {"lora.targets": ["qproj"]},
-        "refuses its arguments": {"optimizer": {"_component_": "torch.optim.SGD", "lr": -1}},
+        "rejected its arguments": {"optimizer": {"_component_": "torch.optim.SGD", "lr": -1}},
         "neither a file nor a built-in": {"chat_template": "chatlm"},
         "holds no model.safetensors": {},
     }
