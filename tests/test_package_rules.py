@@ -42,6 +42,7 @@ def test_only_run_folder_spells_the_names_of_a_runs_files():
         (file, text) for file, text in found if not (text == "final" and file.startswith(("data/", "tokenizers/")))
     }
     others.discard(("checkpoint/hf_checkpointer.py", "adapter"))
+    others.discard(("data/token_cache.py", ".lock"))  # the suffix of the cache's own lock files
     assert {(file, text) for file, text in others if file != "checkpoint/run_folder.py"} == set()
 
 
