@@ -18,7 +18,7 @@ from torchtune_neuron.job.job import prepare
 from torchtune_neuron.modules.formats.table import FORMATS
 from torchtune_neuron.modules.formats.weight_format import WeightFormat
 from torchtune_neuron.modules.lora import LoRASpec, apply_lora
-from torchtune_neuron.parallel.experts import is_dealt
+from torchtune_neuron.parallel.experts import is_sharded_by_expert
 from torchtune_neuron.parallel.mesh import tensor_degrees
 from torchtune_neuron.parallel.tensor import sharded_dims
 from torchtune_neuron.planning.planner import plan_ahead
@@ -126,7 +126,7 @@ def test_tensor_parallelism_cuts_a_formats_rows_only_between_blocks(model_of, ch
 def test_expert_parallelism_deals_out_a_formats_tensors_and_no_adapter(model_of):
     model = ModelSource(ModelFiles.find(str(model_of("gpt_oss")))).build()
     apply_lora(model, LoRASpec(rank=2, alpha=2, targets=("experts",), base_format=Int8()))
-    dealt = {name.rpartition(".")[2] for name, _ in model.named_parameters() if is_dealt(name)}
+    dealt = {name.rpartition(".")[2] for name, _ in model.named_parameters() if is_sharded_by_expert(name)}
     assert dealt == {"integers", "steps", "bias"}
 
 
