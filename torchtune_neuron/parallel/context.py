@@ -83,8 +83,6 @@ class _PathsByHeads:
         mixed = self._paths.scan(rule, layer, *whole)
         return _all_to_all(mixed.unflatten(0, (self._rows, -1)), self._group, 1, 2).flatten(0, 1)
 
-    delta_rule = scan
-
 
 @dataclass(frozen=True, eq=False)
 class _SharedLogits(TargetLogits):
