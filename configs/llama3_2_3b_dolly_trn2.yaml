@@ -1,5 +1,5 @@
 # tune run full_finetune_distributed --config llama3_2_3b_dolly_trn2
-# This has not run on Trainium. Its groups of 8 are paired across chips; AWS's own recipes use tensor 4.
+# This has not run on Trainium. Each tensor-parallel group of 8 spans two chips; AWS's own recipes use groups of 4.
 model: meta-llama/Llama-3.2-3B-Instruct
 dataset: databricks/databricks-dolly-15k
 max_seq_len: 2048

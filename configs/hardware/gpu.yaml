@@ -1,3 +1,3 @@
-# What all GPUs share. A GPU's profile adds its memory, its compute capability and its dense bf16 rate.
+# Settings shared by all GPUs. Each GPU's profile adds its memory, compute capability and dense bf16 TFLOPS.
 set:
   device: cuda

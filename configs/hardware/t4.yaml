@@ -3,4 +3,4 @@ set:
   hardware.memory_gib: 14.7
   hardware.capability: 7.5
   hardware.peak_tflops: 65
-  dtype: fp16  # it has no bf16; the rate is fp16's
+  dtype: fp16  # the T4 has no bf16, so peak_tflops is for fp16

@@ -1,4 +1,4 @@
-# A rank is one logical NeuronCore of two physical ones, the default. A chip has four.
+# A rank is one logical NeuronCore, which by default is two physical cores. A chip has four logical cores.
 set:
   device: neuron
   hardware.memory_gib: 24
@@ -9,7 +9,7 @@ set:
 rules:
   - from_billions: 1
     set:
-      parallel.preferred_tensor: 4  # within a chip, and FSDP across chips, as AWS's recipes have it
+      parallel.preferred_tensor: 4  # tensor parallelism within a chip and FSDP across chips, as in AWS's recipes
   - from_billions: 30
     set:
       activation_checkpointing: true

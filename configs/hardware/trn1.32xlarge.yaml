@@ -1,4 +1,4 @@
 extends: trainium1
 set:
   hardware.devices: 32
-  hardware.tensor_degrees: [1, 2, 8, 32]  # its runtime has no collective of 4
+  hardware.tensor_degrees: [1, 2, 8, 32]  # the runtime cannot run collectives over 4 ranks

@@ -1,1 +1,1 @@
-extends: trn1.32xlarge  # with twice the network
+extends: trn1.32xlarge  # with twice the network bandwidth

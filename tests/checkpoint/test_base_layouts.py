@@ -1,4 +1,4 @@
-"""An export is laid out as its base is, and quantized bases are read as their own libraries read them."""
+"""An export has its base's tensor names, shapes and dtypes. Quantized bases are read as their libraries read them."""
 
 import json
 import shutil
@@ -66,7 +66,7 @@ def test_names_dtypes_and_unused_tensors_are_kept_through_a_resume(model_of, cha
     assert_same_run(tmp_path / "again", tmp_path / "run", 0)
 
 
-def test_experts_read_alike_stacked_and_one_by_one(model_of, chats, tmp_path):
+def test_experts_read_the_same_whether_stored_stacked_or_one_by_one(model_of, chats, tmp_path):
     base = shutil.copytree(model_of("qwen3_5_moe"), tmp_path / "base")
     rewrite(base, their_model(base).state_dict())
     assert described(base).keys() != described(model_of("qwen3_5_moe")).keys()
@@ -76,7 +76,7 @@ def test_experts_read_alike_stacked_and_one_by_one(model_of, chats, tmp_path):
 
 
 @pytest.mark.parametrize("has_head", [True, False])
-def test_the_files_say_whether_a_wrapper_is_tied_where_its_configs_differ(model_of, tmp_path, has_head):
+def test_the_stored_tensors_decide_tying_when_a_multimodal_config_disagrees_with_itself(model_of, tmp_path, has_head):
     base = shutil.copytree(model_of("mistral", wrapped=True), tmp_path / "base")
     weights = {name: each for name, each in tensors(base).items() if has_head or "lm_head" not in name}
     rewrite(base, weights, tie_word_embeddings=True)
@@ -84,7 +84,7 @@ def test_the_files_say_whether_a_wrapper_is_tied_where_its_configs_differ(model_
 
 
 @pytest.mark.parametrize("family", ["gemma4", "qwen3_5"])
-def test_a_wrapper_grows_with_its_vocabulary(model_of, chats, tmp_path, family):
+def test_a_multimodal_models_embedding_grows_for_added_tokens(model_of, chats, tmp_path, family):
     added = [f"<new{index}>" for index in range(40)]
     train(tmp_path, model=model_of(family, wrapped=True), dataset=chats, added_tokens=added, max_steps=1)
     ids = torch.arange(325, config_of(tmp_path / "final")["text_config"]["vocab_size"])[None]
@@ -149,7 +149,7 @@ QUANTIZED = {
 
 
 @pytest.mark.parametrize("kind", QUANTIZED)
-def test_a_quantized_base_trains_as_its_values_do_and_is_exported_in_bf16(model_of, chats, tmp_path, kind):
+def test_a_quantized_base_is_dequantized_trained_and_exported_in_bf16(model_of, chats, tmp_path, kind):
     family, quantize = QUANTIZED[kind]
     base, plain = (shutil.copytree(model_of(family), tmp_path / name) for name in ("base", "plain"))
     torch.manual_seed(0)

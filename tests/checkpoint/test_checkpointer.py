@@ -18,7 +18,6 @@ from torchtune_neuron.training import FullModelHFCheckpointer, ModelType
 @pytest.mark.parametrize("safe", [True, False], ids=["safetensors", "bin"])
 @pytest.mark.parametrize("family", ["gemma2", "mistral"])
 def test_every_format_round_trips_and_loads_in_transformers(model_of, tmp_path, family, safe, size):
-    """Failure 19."""
     checkpointer = FullModelHFCheckpointer(
         model_of(family), ["model.safetensors"], ModelType.GEMMA2, tmp_path, safe_serialization=safe
     )
@@ -62,9 +61,9 @@ def test_other_formats_and_damaged_files_are_refused_by_name(model_of, tmp_path)
         "Meta's format": ("consolidated.00.pth", {"layers.0.attention.wq.weight": torch.ones(2, 2)}),
         "torchtune's format": ("pytorch_model.bin", {"layers.0.sa_norm.scale": torch.ones(2)}),
         "could run code": ("pytorch_model.bin", {"model.norm.weight": RunsCode(tmp_path / "ran")}),
-        "not a whole safetensors file": ("model.safetensors", {}),
+        "not a complete safetensors file": ("model.safetensors", {}),
         "lacks the tensor": ("pytorch_model.bin", {}),
-        "has no place for": ("pytorch_model.bin", tensors(model_of()) | {"score.weight": torch.ones(1)}),
+        "which this model does not have": ("pytorch_model.bin", tensors(model_of()) | {"score.weight": torch.ones(1)}),
     }
     for index, (message, (name, content)) in enumerate(contents.items()):
         folder = shutil.copytree(model_of(), tmp_path / str(index), ignore=shutil.ignore_patterns("*.safetensors"))
@@ -74,7 +73,7 @@ def test_other_formats_and_damaged_files_are_refused_by_name(model_of, tmp_path)
     assert not (tmp_path / "ran").exists()
 
 
-def test_regions_written_apart_make_one_ordinary_checkpoint(tmp_path):
+def test_regions_written_by_different_processes_make_one_ordinary_checkpoint(tmp_path):
     whole = {
         "a": torch.randn(7, 6),
         "b": torch.randn(5).bfloat16(),
@@ -112,7 +111,7 @@ def test_every_spec_followed_by_its_inverse_is_the_identity(model_of, tmp_path):
         groups, padding = draw.randint(1, 4), draw.randint(0, 3)
         parts = {f"part{index}": groups * draw.randint(1, 4) for index in range(draw.randint(1, 3))}
         spec = [Fused(parts, groups), Renamed("other", padding), Reversed()][trial % 3]
-        rows = sum(parts.values()) + padding * (trial % 3 == 1)
+        rows = sum(parts.values()) + (padding if isinstance(spec, Renamed) else 0)
         name, weight = with_module(model, rows, spec)
         layout = WeightMap(model)
         stored = {key: torch.randn(shape) for key, shape in layout.shapes_of([name]).items()}
@@ -135,7 +134,6 @@ def test_every_spec_followed_by_its_inverse_is_the_identity(model_of, tmp_path):
     ],
 )
 def test_a_spec_with_no_inverse_is_refused(model_of, spec):
-    """Failure 33."""
     with_module(model := our_model(model_of()), 4, spec)
     with pytest.raises(UserError, match="weight spec"):
         WeightMap(model)

@@ -41,7 +41,7 @@ def assert_read_as_peft_does(theirs, base, folder, chats):
 
 @pytest.fixture
 def wrapped(tmp_path):
-    """A Gemma 3 with a vision tower, and what loads it."""
+    """The folder of a Gemma 3 with a vision tower, and a function that loads it in transformers."""
     folder = tiny.write_model(tmp_path / "base", "gemma3", wrapped=True)
     return folder, lambda: transformers.AutoModelForImageTextToText.from_pretrained(folder, attn_implementation="eager")
 
@@ -52,7 +52,7 @@ def test_our_adapter_works_in_peft_on_a_multimodal_base(wrapped, chats, tmp_path
     settings = {"model": folder, "dataset": chats, "dataset_val": 0.2, "lora": {"rank": 4, **lora}}
     train(tmp_path / "run", **settings, save_every_n_steps=2)
     assert_all_agree(load(), tmp_path / "run", settings)
-    # Earlier releases left the wrapper out of their checkpoints' names.
+    # Earlier releases stored adapter tensors without `language_model.` in their names.
     step = tmp_path / "run/step_2"
     plain = {name.replace("language_model.", ""): each.clone() for name, each in tensors(step).items()}
     save_file(plain, step / "adapter_model.safetensors")
@@ -62,7 +62,7 @@ def test_our_adapter_works_in_peft_on_a_multimodal_base(wrapped, chats, tmp_path
 
 @pytest.mark.parametrize("older", [False, True], ids=["transformers 5", "before transformers 4.52"])
 def test_pefts_adapter_for_a_multimodal_base_is_read(wrapped, chats, tmp_path, older):
-    """Trained on text alone, it has matrices for the vision tower that change nothing."""
+    """An adapter trained on text alone has vision-tower matrices that change nothing."""
     folder, load = wrapped
     theirs = made_by_peft(load(), tmp_path / "start", trained="language_model")
     assert any("vision_tower" in name for name in tensors(tmp_path / "start"))
@@ -73,7 +73,7 @@ def test_pefts_adapter_for_a_multimodal_base_is_read(wrapped, chats, tmp_path, o
     assert_read_as_peft_does(theirs, folder, tmp_path / "start", chats)
 
 
-def test_an_adapter_that_changes_the_vision_tower_answers_text_but_is_never_written(wrapped, chats, tmp_path):
+def test_an_adapter_that_changes_the_vision_tower_loads_but_is_not_trained_or_exported(wrapped, chats, tmp_path):
     folder, load = wrapped
     theirs = made_by_peft(load(), start := tmp_path / "start")
     ours = SavedModel(str(start)).load("cpu", "fp32").model
@@ -130,10 +130,10 @@ def test_what_we_do_not_implement_is_refused_by_name(model_of, chats, tmp_path, 
     ("config", "change", "named"),
     [
         ({"a_later_option": 1}, lambda name, x: {name: x}, "a_later_option"),
-        ({}, lambda name, x: {name.replace("_A.", "_A.default."): x}, "no LoRA tensor by PEFT's names"),
-        ({}, lambda name, x: {name.removeprefix("base_model.model."): x}, "no LoRA tensor by PEFT's names"),
+        ({}, lambda name, x: {name.replace("_A.", "_A.default."): x}, "not PEFT's name for a LoRA tensor"),
+        ({}, lambda name, x: {name.removeprefix("base_model.model."): x}, "not PEFT's name for a LoRA tensor"),
         ({}, lambda name, x: {} if "lora_B" in name else {name: x}, "lacks .*lora_B"),
-        ({}, lambda name, x: {name: x + ("base_layer" in name)}, "brings its own lm_head"),
+        ({}, lambda name, x: {name: x + 1 if "base_layer" in name else x}, "contains its own lm_head"),
     ],
 )
 def test_an_adapter_that_would_be_read_in_part_is_refused(model_of, tmp_path, config, change, named):
@@ -148,7 +148,7 @@ def test_an_adapter_that_would_be_read_in_part_is_refused(model_of, tmp_path, co
 
 @pytest.fixture
 def overhanging(model_of, tmp_path):
-    """Its tokenizer has one token more than its table has rows, as Gemma 3 1B's has."""
+    """A model whose tokenizer has one more token than its embedding, like Gemma 3 1B."""
     folder = shutil.copytree(model_of("llama3", vocab_size=318), tmp_path / "base")
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     tokenizer.add_tokens(["<image>"], special_tokens=True)
@@ -156,7 +156,7 @@ def overhanging(model_of, tmp_path):
     return folder
 
 
-def test_the_table_grows_only_for_a_token_that_is_used(overhanging, chats, tmp_path, capsys):
+def test_the_embedding_grows_only_for_a_token_that_is_used(overhanging, chats, tmp_path, capsys):
     train(tmp_path / "unused", model=overhanging, dataset=chats, lora=True)
     ids = IDS % 318
     expected = with_adapter(their_model(overhanging), tmp_path / "unused/adapter")(ids).logits
@@ -173,7 +173,7 @@ def test_the_table_grows_only_for_a_token_that_is_used(overhanging, chats, tmp_p
 
 
 @pytest.mark.parametrize("lora", [None, True])
-def test_a_checkpoint_whose_table_an_earlier_release_grew_resumes(overhanging, chats, tmp_path, monkeypatch, lora):
+def test_a_checkpoint_whose_embedding_an_earlier_release_grew_resumes(overhanging, chats, tmp_path, monkeypatch, lora):
     job = {"model": overhanging, "dataset": chats, "lora": lora}
     with monkeypatch.context() as earlier:
         earlier.setattr("torchtune_neuron.job.job.with_needed_vocabulary", lambda base, *_: base.with_vocabulary(319))

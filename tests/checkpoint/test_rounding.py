@@ -12,13 +12,13 @@ def drawn(*shape, seed=0):
     return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
 
 
-def test_every_value_of_the_dtype_stays_as_it_is(dtype):
+def test_values_that_the_dtype_represents_exactly_are_unchanged(dtype):
     values = torch.arange(-(2**15), 2**15).short().view(dtype)
     values = values[values.float().abs() < 1e30].repeat(8, 1)
     assert round_stochastically(values.float(), dtype, 0, "a").view(torch.int16).equal(values.view(torch.int16))
 
 
-def test_what_is_not_finite_stays_so(dtype):
+def test_nan_and_infinity_do_not_become_finite(dtype):
     nans = torch.tensor([2**31 - 1, -1], dtype=torch.int32).view(torch.float32)
     assert not round_stochastically(torch.cat([nans, torch.tensor([torch.inf])]), dtype, 0, "a").isfinite().any()
 
@@ -34,7 +34,7 @@ def test_a_small_update_is_kept_in_each_row_and_column(dtype, start):
 
 
 @pytest.mark.parametrize("shape", [(700,), (900, 400), (40, 6, 4)], ids=str)
-def test_a_region_is_rounded_as_it_is_in_the_whole(dtype, shape):
+def test_a_region_is_rounded_as_it_is_within_the_whole_tensor(dtype, shape):
     values = drawn(*shape)
     whole = round_stochastically(values, dtype, 3, "a")
     for dims in range(1, len(shape) + 1):
@@ -44,7 +44,7 @@ def test_a_region_is_rounded_as_it_is_in_the_whole(dtype, shape):
     assert not round_stochastically(values, dtype, 3, "b").equal(whole)
 
 
-def test_weights_that_started_in_the_dtype_are_told_from_others(dtype):
+def test_weights_that_started_in_the_dtype_are_detected(dtype):
     values, update = drawn(100_000), drawn(100_000, seed=1)
     assert not nearest_is_biased(in_gaps(values, dtype))
     assert nearest_is_biased(in_gaps(values.to(dtype) + update * 1e-4, dtype))

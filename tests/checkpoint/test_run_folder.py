@@ -1,4 +1,4 @@
-"""What a run's folder holds, and its logs across a resume."""
+"""The contents of a run's folder, and its logs across a resume."""
 
 import pytest
 
@@ -24,7 +24,7 @@ def test_a_resume_drops_the_lines_after_its_checkpoint_from_every_log(killed):
     assert not killed.rollouts.file.exists()
 
 
-def test_a_new_folder_takes_the_lines_of_the_checkpoints_run(killed, tmp_path):
+def test_resuming_into_a_new_folder_copies_the_earlier_runs_log_lines(killed, tmp_path):
     run = RunFolder(tmp_path)
     run.metrics.file.touch()  # by an attempt that ended before its first step
     run.rewind_logs(2, killed.checkpoint(2))

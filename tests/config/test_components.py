@@ -1,4 +1,4 @@
-"""A config names only code that fits the key, and a command that only reads a config runs none of it."""
+"""A config may name only code that fits the key, and a command that only reads a config runs none of that code."""
 
 import os
 import sys
@@ -120,7 +120,7 @@ def test_code_of_another_role_is_refused(key, path):
         ("dataset_val", "own_code.rows"),
     ],
 )
-def test_code_that_fits_is_taken_and_foreign_code_is_announced(key, path, caplog):
+def test_code_that_fits_is_accepted_and_outside_code_gets_a_warning(key, path, caplog):
     load_config(Config, written(**PLACES[key](path)))
     assert (f"runs {path}, which is code from outside" in caplog.text) == path.startswith("own_code")
 

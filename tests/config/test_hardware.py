@@ -1,4 +1,4 @@
-"""To accept a change to a profile, run this with UPDATE_GOLDEN=1 and read the difference."""
+"""Hardware profiles. To accept a change to one, run these tests with UPDATE_GOLDEN=1 and review the diff."""
 
 import os
 from pathlib import Path
@@ -42,7 +42,7 @@ def test_each_model_resolves_as_the_golden_file_says(profile):
     assert text == (GOLDEN / f"{profile}.txt").read_text()
 
 
-def test_profiles_compose_and_lie_below_the_users_keys(tmp_path):
+def test_profiles_combine_and_the_users_keys_override_them(tmp_path):
     (tmp_path / "mine.yaml").write_text("set: {hardware.memory_gib: 10, seed: 5, optimizer.lr: 0.5}")
     overrides = [
         "model=m",
@@ -82,7 +82,7 @@ class Doubled(GatedMLP):
 
 
 class OwnDownProjection(GatedMLP):
-    """Holds the weight under a name of its own, and says how it is stored."""
+    """Keeps the weight under a different name, and declares how it is stored."""
 
     def after_swap(self):
         self.matrix = self.down_proj.weight

@@ -44,17 +44,16 @@ def test_every_shipped_config_is_valid_and_short(name):
         ("load_best_model_at_end=true", "needs validation data"),
         ("epochs", "An override is key=value"),
         ("~model", "'model' is not set"),
-        ("output_dir=${nope}", "nope"),
+        ("output_dir=${nope}", "nope.*To write the literal characters"),
+        ("output_dir=${oc.env:A_VARIABLE_THAT_IS_NOT_SET}", "A_VARIABLE_THAT_IS_NOT_SET.*Set it"),
     ],
 )
 def test_a_mistake_is_named_with_its_remedy(override, message):
-    """Failures 43 and 44."""
     with pytest.raises(UserError, match=message):
         load_config(Config, None, [*NEEDED, override])
 
 
 def test_values_have_their_types_in_files_and_overrides(tmp_path):
-    """Failure 44."""
     text = "\ufeffoptimizer:\r\n  lr: 2e-5\r\noutput_dir: runs/${seed}\r\nlora: true\r\n"
     config = from_text(
         tmp_path,
@@ -91,7 +90,7 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for 
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("- a\n", "must hold `key: value`"),
+        ("- a\n", "must contain `key: value`"),
         ("a: [", "not a valid config"),
         ("epochs: 1\nepochs: 2", "duplicate key"),
         ("a: " + "[" * 5000 + "]" * 5000, "not a valid config"),
@@ -102,7 +101,7 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for 
     ],
     ids=range(8),
 )
-def test_a_file_that_is_no_config_is_refused(tmp_path, text, message):
+def test_a_file_that_is_not_a_config_is_refused(tmp_path, text, message):
     with pytest.raises(UserError, match=message):
         from_text(tmp_path, text)
 

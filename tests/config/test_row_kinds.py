@@ -1,4 +1,4 @@
-"""`Method.rows`, as a recipe of one's own sets it."""
+"""`Method.rows`, as a user's own recipe sets it."""
 
 from dataclasses import dataclass, replace
 from typing import get_args

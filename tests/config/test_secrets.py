@@ -1,4 +1,4 @@
-"""No token, key or password reaches a file or a log, and no stranger's config reads the environment."""
+"""No token, key or password reaches a file or a log, and an untrusted run's records cannot read the environment."""
 
 import json
 
@@ -179,7 +179,7 @@ def test_prose_that_only_looks_like_a_secret_stays(tmp_path, monkeypatch, prose)
         ("The shell put {} here.", "k3y-from-the-shell", "the environment variable SHOP_API_KEY"),
     ],
 )
-def test_a_prompt_with_a_real_secret_is_told_without_quoting_it(tmp_path, monkeypatch, prompt, secret, why):
+def test_a_real_secret_in_a_prompt_is_reported_without_quoting_it(tmp_path, monkeypatch, prompt, secret, why):
     monkeypatch.setenv("DOOR_PASSWORD", "ab1")
     monkeypatch.setenv("SHOP_API_KEY", "k3y-from-the-shell")
     reason = secret_in(loaded(tmp_path, f"dataset.system_prompt={prompt.format(secret)}").dataset.system_prompt)
@@ -203,7 +203,7 @@ def test_a_saved_config_is_refused_until_its_secrets_are_given_again(tmp_path, v
     loaded(tmp_path, f"{key}=given-again", **values)
 
 
-def test_a_users_own_prompt_may_hold_the_word_hidden(tmp_path):
+def test_a_users_own_prompt_may_contain_the_word_hidden(tmp_path):
     prompt = f"Write {HIDDEN} for each name."
     assert loaded(tmp_path, dataset={"source": "d", "system_prompt": prompt}).dataset.system_prompt == prompt
 

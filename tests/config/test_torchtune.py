@@ -105,7 +105,7 @@ def test_our_losses_follow_torchtunes_own(tmp_path, method):
         for n, row in enumerate(tiny.pair_rows(18))
     ]
     overrides = [
-        f"model=torchtune.models.llama3_2.{'lora_' * (method == 'lora')}llama3_2",
+        f"model=torchtune.models.llama3_2.{'lora_llama3_2' if method == 'lora' else 'llama3_2'}",
         "model.vocab_size=128256",
         "model.num_layers=2",
         "model.num_heads=4",
@@ -146,14 +146,15 @@ def test_our_losses_follow_torchtunes_own(tmp_path, method):
     main([*arguments, f"output_dir={tmp_path}/ours"])
     found = column(metrics(tmp_path / "ours"))
     assert len(found) == len(expected) == 4
-    # LoRA's first update has a rate of zero. After the second, the adapters' random starts differ.
+    # LoRA's first update has a learning rate of zero. From the second on, the adapters' random starts matter.
     count = 4 if method == "full" else 2
     assert found[:count] == pytest.approx(expected[:count], rel=2e-5)
-    their_model(tmp_path / "ours/epoch_0") if method == "full" else None
+    if method == "full":
+        their_model(tmp_path / "ours/epoch_0")
     assert (tmp_path / "ours/epoch_0/adapter_model.safetensors").is_file() == (method == "lora")
 
 
-def test_meaning_is_kept(file, monkeypatch, caplog):
+def test_translation_keeps_the_meaning_of_each_key(file, monkeypatch, caplog):
     monkeypatch.setenv("WORLD_SIZE", "4")
     config = loaded(file)
     assert (config.model, config.tokenizer, config.chat_template, config.max_seq_len) == ("/m", None, "llama3", 64)
@@ -171,7 +172,7 @@ def test_meaning_is_kept(file, monkeypatch, caplog):
         "alpaca",
     )
     assert "Translated torchtune's config" in caplog.text
-    assert "needless here, and are ignored: profiler, optimizer.fused" in caplog.text
+    assert "not needed here, and are ignored: profiler, optimizer.fused" in caplog.text
     assert loaded(file, "dataset.packed=True", "tensor_parallel_dim=2").global_batch_tokens == 2 * 8 * 2 * 64
 
 
@@ -258,6 +259,6 @@ def test_a_users_own_dataset_gives_its_tokens_and_labels(file, model_of, capsys,
     assert (records[0]["input_ids"][0], records[0]["input_ids"][-1], records[0]["trained"][-3:]) == (0, 1, [0, 1, 1])
 
 
-def test_torchtune_beside_us_is_warned_of(tmp_path):
+def test_an_installed_torchtune_gets_a_warning(tmp_path):
     (tmp_path / "torchtune.py").touch()
     assert "torchtune is also installed" in tune("ls", PYTHONPATH=str(tmp_path)).stderr

@@ -28,7 +28,7 @@ TEXTS = [
 ]
 _YARN = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 32.0, "original_max_position_embeddings": 16}
 _DELTA = {"linear_value_head_dim": 8}
-# Where a tiny model has a switch that no published one has, and llama.cpp lacks.
+# Options in which a tiny model differs from every published one, and which llama.cpp does not support.
 CHANGES = {
     "mistral": {"sliding_window": None},
     "ministral": {"sliding_window": 512},
@@ -87,7 +87,7 @@ def pieces_as_json(folder):
         sentencepiece,
         pieces_as_json,
         *(
-            pytest.param(byte_level(stages[0]), id=name, marks=[pytest.mark.long] * (name != "dbrx"))
+            pytest.param(byte_level(stages[0]), id=name, marks=[] if name == "dbrx" else [pytest.mark.long])
             for stages, name in list(_SPLITTERS.items())[2:]
         ),
     ],
@@ -104,7 +104,7 @@ def test_llama_cpp_tokenizes_real_vocabularies_as_we_do(tmp_path, write):
 
 @pytest.fixture(scope="module")
 def copied(model_of, tmp_path_factory):
-    """`final/` of a run with a system prompt, away from its run."""
+    """The `final/` of a run with a system prompt, copied out of the run's folder."""
     folder = tmp_path_factory.mktemp("run")
     rows = [{"prompt": "red", "completion": "cat runs"}, {"prompt": "green", "completion": "dog sleeps today"}]
     dataset = {"source": str(tiny.write_rows(folder / "rows.jsonl", rows)), "system_prompt": SYSTEM}

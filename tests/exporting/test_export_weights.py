@@ -1,4 +1,4 @@
-"""A GGUF file holds the update that was trained, and appears whole or not at all."""
+"""A GGUF file keeps the update that was trained, and is written atomically."""
 
 import resource
 import shutil

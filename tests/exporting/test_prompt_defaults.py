@@ -1,4 +1,4 @@
-"""What becomes a model's default system prompt and template variables, and who inherits them."""
+"""How a model gets its default system prompt and template variables, and how later stages inherit them."""
 
 import json
 import shutil
@@ -61,7 +61,9 @@ def first_stage(model_of, tmp_path_factory):
 
 @pytest.mark.parametrize("start", ["final", "adapter"])
 @pytest.mark.parametrize(("given", "expected"), [(None, ["slow", "own"]), ("new", ["new"] * 2), ("", [None] * 2)])
-def test_the_next_stage_inherits_it_unless_another_is_given(first_stage, model_of, rows, start, given, expected):
+def test_the_next_stage_inherits_the_system_prompt_unless_one_is_given(
+    first_stage, model_of, rows, start, given, expected
+):
     model = {"model": first_stage / "final"}
     if start == "adapter":
         model = {"model": model_of(), "lora": {"init_from": str(first_stage / "adapter")}}
@@ -70,14 +72,14 @@ def test_the_next_stage_inherits_it_unless_another_is_given(first_stage, model_o
     assert found.prompting.system_prompt == expected[0]
 
 
-def test_dpo_hands_it_on(first_stage, pairs, tmp_path):
+def test_dpo_passes_the_system_prompt_on(first_stage, pairs, tmp_path):
     train(tmp_path, "dpo", model=first_stage / "final", dataset=pairs, max_steps=1)
     assert served(tmp_path / "final") == served(first_stage / "final")
     assert "system\nslow" in served(tmp_path / "final")
 
 
 @pytest.mark.parametrize(("trained", "expected"), [(None, ["slow", "own"]), ("old", ["slow", "slow"])])
-def test_held_out_rows_lose_their_own_only_if_the_trained_ones_did(model_of, rows, tmp_path, trained, expected):
+def test_held_out_rows_lose_their_system_message_only_if_training_rows_did(model_of, rows, tmp_path, trained, expected):
     held_out = rows("b", None, "own")
     settings = {"model": model_of(), "dataset": {"source": rows("a", trained), "system_prompt": "slow"}}
     assert systems(prepared(**settings, dataset_val=held_out).data.validation, model_of()) == expected
@@ -87,7 +89,7 @@ def test_held_out_rows_lose_their_own_only_if_the_trained_ones_did(model_of, row
     assert systems(read_dataset("eval", SavedModel(str(model_of())), saved, [held_out]), model_of()) == expected
 
 
-def test_validation_rows_are_built_as_the_trained_ones(model_of, tmp_path):
+def test_validation_rows_are_formatted_like_training_rows(model_of, tmp_path):
     def write(name, **row):
         return str(tiny.write_rows(tmp_path / f"{name}.jsonl", [row]))
 
@@ -151,19 +153,19 @@ def test_ollamas_context_covers_the_longest_sequence_of_any_stage(model_of, rows
     assert "PARAMETER num_ctx 6144\n" in (tmp_path / "Modelfile").read_text()
 
 
-def test_a_model_that_ollama_would_ask_otherwise_gets_no_usable_modelfile(model_of, tmp_path):
+def test_a_model_that_ollama_would_prompt_differently_gets_no_usable_modelfile(model_of, tmp_path):
     export(model_of("gemma4_unified"), tmp_path / "model.gguf")  # whose template is not Gemma 4's
     assert all(line.startswith("#") for line in (tmp_path / "Modelfile").read_text().splitlines())
 
 
-def test_a_table_is_no_list_of_prompts(model_of):
+def test_a_dataframe_is_refused_as_a_list_of_prompts(model_of):
     model, table = load(model_of(), dtype="fp32"), pandas.DataFrame({"prompt": ["red", "blue"]})
     with pytest.raises(UserError, match=r"table with the columns \['prompt'\]"):
         model.generate(table)
     assert len(model.generate(table["prompt"], max_new_tokens=1)) == 2
 
 
-def test_generate_keeps_the_earlier_answers_until_the_new_ones_are_whole(model_of, tmp_path, monkeypatch):
+def test_generate_keeps_the_earlier_answers_until_the_new_ones_are_complete(model_of, tmp_path, monkeypatch):
     source = tiny.write_rows(tmp_path / "prompts.jsonl", [{"prompt": each} for each in ("red", "", "", "blue")])
     (output := tmp_path / "answers.jsonl").write_text("earlier")
     words = ["generate", str(model_of()), "--file", str(source), "--output", str(output), "--max-new-tokens", "1"]

@@ -1,4 +1,4 @@
-"""The token ids before an answer are those of training, wherever the model is asked."""
+"""Every program that prompts the model produces the same token ids as training did."""
 
 import json
 import os
@@ -80,8 +80,8 @@ ALL = [
 CASES = [pytest.param(case, id=str(case), marks=[] if case in QUICK else [pytest.mark.long]) for case in ALL]
 
 
-def in_gemmas_manner():
-    """BPE over the whole text, with a sign for the space, and bytes for what it has no piece for."""
+def gemma_style_tokenizer():
+    """BPE over unsplit text, with a symbol for the space, and byte fallback."""
     backend = tokenizers.Tokenizer(tokenizers.models.BPE())
     backend.normalizer = tokenizers.normalizers.Replace(" ", "▁")
     trainer = tokenizers.trainers.BpeTrainer(vocab_size=80, special_tokens=tiny.SPECIAL, show_progress=False)
@@ -99,7 +99,7 @@ def model_with(template, model_of, folder):
     family = "gemma4_unified" if template.startswith("gemma4") else "llama"
     shutil.copytree(model_of(family, vocab_size=352, max_position_embeddings=2048), folder)
     backend = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
-    backend = in_gemmas_manner() if template.startswith("gemma") else backend
+    backend = gemma_style_tokenizer() if template.startswith("gemma") else backend
     markers = next((each for start, each in MARKERS.items() if template.startswith(start)), [])
     sides = {"rstrip": template.startswith("phi"), "lstrip": template.startswith("phi4")}
     backend.add_special_tokens([tokenizers.AddedToken(each, normalized=False, **sides) for each in markers])
@@ -115,8 +115,8 @@ def prompts_of(dataset):
 class Trained(NamedTuple):
     final: os.PathLike
     rows_file: os.PathLike
-    requests: list  # each the messages before an answer, and its tools
-    ids: list  # that training had before each answer
+    requests: list  # pairs of the messages before an answer, and their tools
+    ids: list  # the token ids that preceded each answer in training
 
 
 @pytest.fixture(scope="module", params=CASES)
@@ -166,7 +166,7 @@ def test_llama_cpp(trained, tmp_path):
 
 @pytest.fixture(scope="module")
 def ollama(tmp_path_factory):
-    """Yields a function that creates a model from a Modelfile, and returns a function that asks it."""
+    """Yields a function that creates a model from a Modelfile, and returns a function that prompts that model."""
     folder, host = tmp_path_factory.mktemp("ollama"), f"127.0.0.1:{free_port()}"
     variables = os.environ | {"HOME": str(folder), "OLLAMA_HOST": host, "OLLAMA_NO_CLOUD": "1"}
 

@@ -20,19 +20,19 @@ from torchtune_neuron.utils.errors import HubError
 ADAPTER = LoRASpec(rank=16, alpha=32, targets=())
 
 
-def rates(model, schema=Config, adapter=ADAPTER):
+def learning_rates(model, schema=Config, adapter=ADAPTER):
     method = schema(model="m", dataset=["d"]).training_method()
     return default_lr(method, "full", model, None), default_lr(method, "lora", model, adapter)
 
 
-def test_large_models_get_the_usual_rates_and_small_ones_higher():
+def test_large_models_get_the_usual_learning_rates_and_small_models_higher_ones():
     models = ready_architectures()
-    assert rates(models["llama3_1_8b"]) == rates(models["qwen3_30b_a3b"]) == (2e-5, 2e-4)
-    assert rates(models["llama3_1_405b"]) == (2e-5, 2e-4)
+    assert learning_rates(models["llama3_1_8b"]) == learning_rates(models["qwen3_30b_a3b"]) == (2e-5, 2e-4)
+    assert learning_rates(models["llama3_1_405b"]) == (2e-5, 2e-4)
     small = replace(models["qwen2_0_5b"], hidden_size=576)
-    assert rates(small) == (3e-4, 2e-3)
-    assert rates(small, adapter=replace(ADAPTER, alpha=128))[1] == 5e-4
-    assert rates(small, DPOConfig) == (1e-6, 1e-5)
+    assert learning_rates(small) == (3e-4, 2e-3)
+    assert learning_rates(small, adapter=replace(ADAPTER, alpha=128))[1] == 5e-4
+    assert learning_rates(small, DPOConfig) == (1e-6, 1e-5)
 
 
 @pytest.mark.parametrize(
@@ -47,7 +47,7 @@ def test_large_models_get_the_usual_rates_and_small_ones_higher():
         (0.02, {"optimizer.lr": 1e-3}, 1e-3),
     ],
 )
-def test_small_weights_lower_the_default_rate(size, settings, expected, model_of, chats, tmp_path):
+def test_small_weights_lower_the_default_learning_rate(size, settings, expected, model_of, chats, tmp_path):
     file = shutil.copytree(model_of(), tmp_path / "model") / "model.safetensors"
     weights = {name: each.sign() * size if "proj" in name else each for name, each in load_file(file).items()}
     save_file(weights, file)
@@ -76,7 +76,9 @@ def test_a_run_resumes_with_the_defaults_that_it_recorded(model_of, chats, tmp_p
 @pytest.mark.parametrize(
     "name",
     [
-        pytest.param(name, marks=[pytest.mark.long] * (not name.startswith(("llama3_2", "qwen2_5_0", "gpt_oss_20b"))))
+        pytest.param(
+            name, marks=[] if name.startswith(("llama3_2", "qwen2_5_0", "gpt_oss_20b")) else [pytest.mark.long]
+        )
         for name in CONFIGS.built_in()
     ],
 )
@@ -86,7 +88,8 @@ def test_a_ready_config_is_planned_offline(name, monkeypatch, capsys):
 
     monkeypatch.setattr("torchtune_neuron.utils.hub._fetch", unreachable)
     has_hardware = "hardware" in CONFIGS.find(name).read_text()
-    main(["plan", "--config", name, "--json", *["hardware=h100", "hardware.devices=256"] * (not has_hardware)])
+    hardware = [] if has_hardware else ["hardware=h100", "hardware.devices=256"]
+    main(["plan", "--config", name, "--json", *hardware])
     printed = capsys.readouterr()
     plan = json.loads(printed.out)
     assert "sizes alone" in printed.err

@@ -1,4 +1,4 @@
-"""Nothing that a Job holds changes once it is made."""
+"""Nothing in a Job changes once the Job is made."""
 
 import copy
 import pickle
@@ -15,7 +15,7 @@ from torchtune_neuron.job.job import Job, prepare, settle_lr
 
 
 def contents(value):
-    """Plain data for all that is reachable from a value, but for what is computed on first use."""
+    """Converts everything reachable from a value to plain data, except for cached properties and private fields."""
     if isinstance(value, dict):
         return {key: contents(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -96,7 +96,7 @@ def test_no_job_changes_during_a_run(model_of, chats, tmp_path, monkeypatch):
         assert contents(job) == before
 
 
-def test_a_key_that_a_recipe_declares_is_its_own(model_of, chats):
+def test_a_key_that_a_recipe_redeclares_does_not_turn_on_the_built_in_feature(model_of, chats):
     @dataclass(kw_only=True)
     class Own(Config):
         fp8: str = "e5m2"

@@ -12,7 +12,7 @@ from tests.support.running import environment
 pytestmark = pytest.mark.skipif(
     platform.libc_ver()[0] != "glibc" or any(Path("/dev").glob("nvidia*")), reason="needs glibc, and no accelerator"
 )
-# The threads that exist at each call of `mallopt`.
+# Prints how many threads exist at each call of `mallopt`.
 WATCHED = """
 import ctypes, os, threading
 from unittest import mock

@@ -15,7 +15,7 @@ def program(tmp_path, monkeypatch):
     return write
 
 
-def test_the_message_of_tune_comes_back_whole_whatever_it_says():
+def test_the_error_message_of_tune_comes_back_intact():
     printed = []
     with Child(TUNE, ["cp", "error: none", "."], on_stderr=printed.append) as child:
         assert child.wait() == 2
