@@ -165,7 +165,7 @@ def test_the_embedding_grows_only_for_a_token_that_is_used(overhanging, chats, t
         torch.testing.assert_close(found, expected, atol=3e-5, rtol=0)
     with pytest.raises(SystemExit):
         main(["generate", str(tmp_path / "unused"), "<image>"])
-    assert "<image>, which the model has no row for" in capsys.readouterr().err
+    assert "<image>, which is not in the model's vocabulary" in capsys.readouterr().err
     rows = tiny.write_rows(tmp_path / "rows.jsonl", [{"messages": tiny.chat("<image>", "cat")}])
     main(["eval", str(tmp_path / "unused"), str(rows), "--no-generate"])
     for settings in ({"dataset": rows}, {"dataset_val": rows}, {"added_tokens": ["<image>"]}):

@@ -56,7 +56,7 @@ def test_a_revision_is_not_served_from_a_download_of_another(hub, model_of, chat
         ("org/absent", "Check the name"),
         ("org/tiny --revision v9", "has no revision 'v9'"),
         ("status/429", "rate limit"),
-        ("status/503", "a fault of its own"),
+        ("status/503", "a server error"),
     ],
 )
 def test_each_of_the_hubs_errors_gets_its_remedy(hub, asked, remedy):

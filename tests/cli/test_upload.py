@@ -72,7 +72,7 @@ def test_an_adapter_leaves_its_own_base_in_the_repository(hub, tmp_path):
     assert set(hub.published(tmp_path)) == {*SINGLE, "tokenizer.json", *ADAPTER}
 
 
-@pytest.mark.parametrize(("names", "message"), [(["config.json"], "holds no weights"), (TWO[:-1], "lacks")])
+@pytest.mark.parametrize(("names", "message"), [(["config.json"], "contains no weights"), (TWO[:-1], "lacks")])
 def test_a_folder_without_all_its_weights_removes_nothing(hub, tmp_path, names, message):
     folder_with(tmp_path, TWO)
     for name in set(TWO) - set(names):

@@ -212,7 +212,7 @@ def test_an_unknown_switch_is_an_error(model_of, family, change, message):
 
 def test_longrope_stays_within_its_original_length(model_of, chats):
     assert prepared(model=model_of("phi3"), dataset=chats).config.max_seq_len == 256
-    with pytest.raises(UserError, match="RoPE would change"):
+    with pytest.raises(UserError, match="its RoPE scaling changes"):
         prepared(model=model_of("phi3"), dataset=chats, max_seq_len=257)
 
 

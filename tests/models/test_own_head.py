@@ -74,5 +74,5 @@ def test_a_changed_source_is_a_copy_that_shares_the_opened_weights(model_of):
     assert larger.read(HEAD)[:331].equal(base.read(EMBEDDING))
     with pytest.raises(UserError, match="no kind of head called 'scores'"):
         base.with_head("scores")
-    with pytest.raises(UserError, match="is a reward model, and writes no text"):
+    with pytest.raises(UserError, match="is a reward model, and cannot generate text"):
         scoring.with_head("tokens")

@@ -161,5 +161,5 @@ def test_a_teacher_with_another_vocabulary_is_refused(model_of, chats, tmp_path)
     vocabulary = content["model"]["vocab"]
     vocabulary["a"], vocabulary["b"] = vocabulary["b"], vocabulary["a"]
     (teacher / "tokenizer.json").write_text(json.dumps(content))
-    with pytest.raises(UserError, match="another vocabulary"):
+    with pytest.raises(UserError, match="a different vocabulary"):
         train(tmp_path / "run", "distill", model=model_of(), dataset=chats, distill=teacher)

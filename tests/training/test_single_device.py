@@ -228,7 +228,7 @@ def test_mistakes_are_found_before_weights_are_needed(model_of, chats, tmp_path)
         "matches no layer. Did you mean 'q_proj'": {"lora.targets": ["qproj"]},
         "rejected its arguments": {"optimizer": {"_component_": "torch.optim.SGD", "lr": -1}},
         "neither a file nor a built-in": {"chat_template": "chatlm"},
-        "holds no model.safetensors": {},
+        "contains no model.safetensors": {},
     }
     for message, settings in mistakes.items():
         with pytest.raises(UserError, match=message):
