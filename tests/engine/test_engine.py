@@ -73,7 +73,7 @@ def test_log_probs_equal_transformers(model_of, packing):
 
 
 def test_misuse_raises_a_clear_error(model_of, tmp_path):
-    with pytest.raises(UserError, match="no use for 'max_steps'"), Engine.open(model_of(), max_steps=3):
+    with pytest.raises(UserError, match="does not use 'max_steps'"), Engine.open(model_of(), max_steps=3):
         pass
     (tmp_path / "mine").write_text("kept")
     with Engine.open(model_of(), dtype="fp32") as engine:

@@ -103,6 +103,9 @@ class Unsteady:
     def log_dict(self, payload, step):
         raise ConnectionError
 
+    def close(self):
+        raise ConnectionError
+
 
 def test_what_would_fail_later_is_refused_before_weights_load(job, tmp_path, monkeypatch):
     forbid(monkeypatch, Run, "build_model")

@@ -86,7 +86,7 @@ def test_other_rows_of_the_same_file_are_refused(here, monkeypatch, change):
 
 def test_a_base_that_was_finetuned_again_is_refused(here, monkeypatch):
     finetune_again(here / "base")
-    assert_refused(here, monkeypatch, "the model that model gives changed.*resume_with_changed=model")
+    assert_refused(here, monkeypatch, "the model that model names changed.*resume_with_changed=model")
 
 
 def test_moved_files_new_tokens_and_more_steps_resume(here):
@@ -107,7 +107,7 @@ def test_a_changed_teacher_or_reference_is_refused(model_of, pairs, tmp_path, re
     job = {"model": model_of(), "dataset": pairs, key: other, "max_steps": 1, "save_every_n_steps": 1, "lora": True}
     train(tmp_path / "run", recipe, **job)
     finetune_again(other)
-    with pytest.raises(UserError, match=f"the model that {key} gives"):
+    with pytest.raises(UserError, match=f"the model that {key} names"):
         train(tmp_path / "run", recipe, **job, resume_from_checkpoint=True)
 
 

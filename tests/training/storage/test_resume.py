@@ -117,7 +117,7 @@ def test_the_best_model_outlives_rotation_and_training_stops_early(model_of, tmp
 
 def test_resuming_says_what_is_missing_or_changed(job, tmp_path, caplog):
     train(tmp_path / "a", **job, save_every_n_steps=5, save_only_model=True, resume_from_checkpoint=True)
-    assert "holds no checkpoint, so the run starts afresh" in caplog.text
+    assert "has no checkpoint, so the run starts afresh" in caplog.text
     assert not tensors(tmp_path / "a/step_5/resume")
     other = tiny.write_rows(tmp_path / "other.jsonl", tiny.chat_rows(30, seed=1))
     changed = job | {"dataset": other, "lr_scheduler": "linear", "resume_from_checkpoint": tmp_path / "a/step_5"}
@@ -139,7 +139,7 @@ def test_checkpoints_that_cannot_be_resumed_are_refused_with_a_reason(job, model
         "is not a checkpoint": {"resume_from_checkpoint": tmp_path / "a/final"},
         "saved without lora": {"resume_from_checkpoint": first, "lora": True},
         "different architecture": {"resume_from_checkpoint": first, "model": model_of()},
-        "not of torch.optim.SGD": {"resume_from_checkpoint": first, "optimizer": {"_component_": "torch.optim.SGD"}},
+        "not for torch.optim.SGD": {"resume_from_checkpoint": first, "optimizer": {"_component_": "torch.optim.SGD"}},
     }
     for message, settings in mistakes.items():
         with pytest.raises(UserError, match=message):

@@ -43,7 +43,7 @@ def contents(folder):
 )
 def test_an_output_dir_in_which_a_users_file_has_one_of_our_names_is_refused(job, tmp_path, name, resumes):
     (file,) = put(tmp_path, name)
-    with pytest.raises(UserError, match=f"holds a {name.partition('/')[0]} that no run wrote"):
+    with pytest.raises(UserError, match=f"has a {name.partition('/')[0]} that no run wrote"):
         train(tmp_path, **job, resume_from_checkpoint=resumes)
     assert contents(tmp_path) == {file: b"mine"}
 
