@@ -1,4 +1,4 @@
-"""How a model is asked: its tokenizer, its chat template, and the defaults that it was trained with."""
+"""A model's prompt format: its tokenizer, its chat template, and the defaults that it was trained with."""
 
 import copy
 import hashlib
@@ -19,7 +19,7 @@ from torchtune_neuron.utils.errors import UserError, suggest
 from torchtune_neuron.utils.files import read_json_if_present, read_text
 from torchtune_neuron.utils.record_names import PROMPTING_FILE
 
-# The special tokens that each built-in template writes. A model without a template gets the first that suits it.
+# Each built-in template's special tokens. A model without a template gets the first whose tokens it already has.
 BUILT_IN_TEMPLATES = {
     "llama3": ("<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>"),
     "gemma": ("<start_of_turn>", "<end_of_turn>"),
@@ -35,7 +35,10 @@ _MARK = "Zq7markZq7"
 
 
 class ChatFormat(Lockable):
-    """It is read-only, and so is its tokenizer. The `with_` methods give changed copies."""
+    """Renders chats for one model.
+
+    The format and its tokenizer are read-only; `with_` methods return changed copies.
+    """
 
     def __init__(
         self,
@@ -46,12 +49,12 @@ class ChatFormat(Lockable):
         *,
         system_prompt: str | None = None,
     ) -> None:
-        """`template` is a built-in name or a Jinja file; without it, the model's own is used.
+        """`template` is a built-in name or a Jinja file. Without it, the model's own template is used.
 
-        `variables` are the template's, and `system_prompt` opens each chat that has none.
+        `variables` are passed to the template, and `system_prompt` is added to each chat that has none.
         """
         self.tokenizer, self.system_prompt = tokenizer, system_prompt
-        self.padding: int | None = None  # the token that a reward model passes over at the end of a chat
+        self.padding: int | None = None  # the token that a reward model skips at the end of a chat
         self.folder = tokenizer_folder(tokenizer.file)
         self.variables = read_only(variables or {})
         try:
@@ -60,7 +63,8 @@ class ChatFormat(Lockable):
             raise UserError(f"chat_template_date must be a date such as 2026-01-31, not '{date}'.") from None
         self.date = self.date.replace(hour=0, minute=0, second=0, microsecond=0)
         sources = self._stored_sources = {} if template else self._stock_templates()
-        if (self.folder / PROMPTING_FILE).is_file():  # which holds the defaults that an export wrote into the template
+        # That file has the defaults that the export wrote into the template.
+        if (self.folder / PROMPTING_FILE).is_file():
             sources = {name: exported_template.without_defaults(source) for name, source in sources.items()}
         self.description = "the model's own"
         if not sources:
@@ -75,7 +79,7 @@ class ChatFormat(Lockable):
         self.lock()
 
     def with_defaults(self, system_prompt: str | None, variables: dict[str, Any] | None = None) -> "ChatFormat":
-        """A copy with another default system prompt, or none, and with more variables for the template."""
+        """Returns a copy with another default system prompt (or none), and with more template variables."""
         other = copy.copy(self)
         other.system_prompt, other.variables = system_prompt or None, read_only(self.variables | (variables or {}))
         other.lock()
@@ -114,12 +118,12 @@ class ChatFormat(Lockable):
 
     @property
     def end_tokens(self) -> list[int]:
-        """The ids that end an answer: that of the template's turn, and EOS."""
+        """The ids that end an answer: the template's end-of-turn token, and EOS."""
         ids = self.tokenizer.whole_tokens.get(self.turn_ending[0] or ""), self.tokenizer.named_id("eos_token")
         return [token for token in dict.fromkeys(ids) if token is not None]
 
     def fingerprint(self) -> str:
-        """Hashes all that decides the token ids of a conversation."""
+        """Hashes everything that affects the token ids of a conversation."""
         sources = {name: template.source for name, template in self._templates.items()}
         date = str(self.date) if any("strftime_now" in source for source in sources.values()) else None
         tokenizer = self.tokenizer
@@ -136,14 +140,17 @@ class ChatFormat(Lockable):
         return hashlib.sha256(tokenizer.file.read_bytes() + json.dumps(parts, default=str).encode()).hexdigest()
 
     def exported_templates(self) -> dict[str, str]:
-        """The templates by name, changed so that any program renders a chat as `render` does."""
+        """Returns the templates by name, changed so that any program renders a chat as `render` does."""
         return {
-            name: exported_template.with_defaults(each.source, self.system_prompt, self.variables, self.date)
-            for name, each in self._templates.items()
+            name: exported_template.with_defaults(template.source, self.system_prompt, self.variables, self.date)
+            for name, template in self._templates.items()
         }
 
     def save(self, folder: Path, *, keeps_class: bool = False) -> None:
-        """Writes the tokenizer and the template. A multimodal model's processor needs the tokenizer's own class."""
+        """Writes the tokenizer and the template.
+
+        `keeps_class` keeps the tokenizer's own class, which a multimodal model's processor needs.
+        """
         templates = self.exported_templates()
         changed = None if templates == self._stored_sources else templates
         save_tokenizer(self.tokenizer, folder, changed, keeps_class=keeps_class)
@@ -152,7 +159,7 @@ class ChatFormat(Lockable):
         stored = self.tokenizer.settings.get("chat_template")
         stored = stored or read_json_if_present(self.folder / "chat_template.json").get("chat_template") or []
         sources = (
-            {"default": stored} if isinstance(stored, str) else {each["name"]: each["template"] for each in stored}
+            {"default": stored} if isinstance(stored, str) else {entry["name"]: entry["template"] for entry in stored}
         )
         sources |= {file.stem: read_text(file) for file in self.folder.glob("additional_chat_templates/*.jinja")}
         if (file := self.folder / "chat_template.jinja").is_file():
@@ -165,7 +172,7 @@ class ChatFormat(Lockable):
                 self.tokenizer.add_tokens(BUILT_IN_TEMPLATES[name], special=True)
             source = read_text(Path(__file__).parent / "templates" / f"{name}.jinja")
             if "eos_token" in source and "eos_token" not in self.tokenizer.named_tokens:
-                raise UserError(f"{self.folder} names no eos_token in tokenizer_config.json. Set chat_template=chatml.")
+                raise UserError(f"{self.folder} has no eos_token in tokenizer_config.json. Set chat_template=chatml.")
             return source
         if not Path(name).expanduser().is_file():
             raise UserError(
