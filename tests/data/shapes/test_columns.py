@@ -253,7 +253,7 @@ def test_a_sentiment_that_the_answer_states_is_a_class(shown, answers):
     assert len(shown(*labelled(*answers))) == len(answers)
 
 
-@pytest.mark.parametrize("completion", ["{label}", "{label_text}", "{topic}", "{title}"])
+@pytest.mark.parametrize("completion", ["{label}", "{label_text}", "{topic}"])
 def test_numbered_classes_are_not_verdicts_under_a_format(shown, completion):
     topics = ["World", "Sports", "Business", "Science"] * 2
     rows = [
@@ -266,6 +266,11 @@ def test_numbered_classes_are_not_verdicts_under_a_format(shown, completion):
 def test_two_numbered_classes_need_an_answer_column_that_names_them(shown):
     rows = [{"text": f"Q{n}", "label": n, "label_text": text} for n, text in enumerate(["ham", "spam"])]
     assert len(shown(*rows, dataset__format={"prompt": "{text}", "completion": "{label_text}"})) == 2
+
+
+def test_ratings_from_zero_beside_distinct_answers_are_refused(shown):
+    with pytest.raises(UserError, match="line 1: 'label' is 0"):
+        shown(*labelled(*((f"A{n}", n % 5) for n in range(20))))
 
 
 def test_one_stray_number_does_not_make_verdicts_classes(shown):

@@ -106,7 +106,8 @@ def check_label(label: Label, answer: str, counts: LabelCounts, place: str) -> N
 def label_problem(counts: LabelCounts, source: str) -> str | None:
     """Returns an error message if the labels seen so far may have kept or left out the wrong rows."""
     are_classes = _are_classes(list(counts["answers"].values()))
-    are_class_numbers = counts.get("class_numbers", 0) > _STRAY_FRACTION * counts.get("rows", 0)
+    # Numbers beside answers that do not recur may be ratings, of which 0 is the worst.
+    are_class_numbers = are_classes and counts.get("class_numbers", 0) > _STRAY_FRACTION * counts.get("rows", 0)
     if "zero_refusal" in counts and not are_class_numbers:
         return counts["zero_refusal"]
     if "word_refusal" in counts and not are_classes:
