@@ -77,7 +77,7 @@ def test_data_and_plan_predict_the_runs_counts(printed, model_of, chats, tmp_pat
     answer = json.loads(chats.read_text().splitlines()[0])["messages"][-1]["content"]
     shown = printed("data", *overrides(job | {"dataset_val": 0.1}))
     assert f"[[{answer}<|im_end|>]]" in shown
-    assert "Validation: 2 samples" in shown
+    assert "2 samples are for validation" in shown
 
 
 def test_the_manuals_recipe_adds_its_loss_term_key_and_metric(printed, model_of, chats, tmp_path):

@@ -67,9 +67,8 @@ def test_a_model_that_has_learned_to_think_is_judged_by_its_answers(model_of, tm
     line = json.loads((tmp_path / "answers.jsonl").read_text().splitlines()[0])
     assert (line["thought"], line["generated"]) == ("red cat runs today", "Fig")
 
-    train(
-        tmp_path / "more", model=run / "final", dataset=tmp_path / "rows.jsonl", dataset_val=plain, optimizer__lr=1e-6
-    )
+    other = tiny.write_rows(tmp_path / "other.jsonl", [{"messages": tiny.chat("green", "Fig")}])
+    train(tmp_path / "more", model=run / "final", dataset=other, dataset_val=plain, optimizer__lr=1e-6)
     lines = [json.loads(line) for line in (tmp_path / "more/val_answers.jsonl").read_text().splitlines()]
     assert {(line["generated"], line["match"]) for line in lines} == {("Fig", True), ("Plum", True)}
 

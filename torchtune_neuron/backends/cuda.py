@@ -17,7 +17,8 @@ class CUDA(GPU):
     process_group = "cpu:gloo,cuda:nccl"
     if_absent = (
         "torch finds no GPU. Check `nvidia-smi`, and install a CUDA build: pip install --force-reinstall torch. "
-        "For an AMD GPU, install the ROCm build that pytorch.org lists. Or set device=cpu."
+        "For an AMD GPU, install the ROCm build that pytorch.org lists. "
+        "Or use the CPU: set device=cpu in a config, or pass --device cpu."
     )
     _planned_capability: float | None = None
 

@@ -19,7 +19,7 @@ class MPS(Backend):
     largest_useful_pass = 2048  # attention uses a dense mask
     if_absent = (
         "torch finds no Apple GPU. It needs a Mac with Apple silicon, and an arm64 Python with: pip install torch . "
-        "Or set device=cpu."
+        "Or use the CPU: set device=cpu in a config, or pass --device cpu."
     )
     _peak = 0
 

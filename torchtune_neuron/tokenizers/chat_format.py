@@ -172,7 +172,10 @@ class ChatFormat(Lockable):
                 self.tokenizer.add_tokens(BUILT_IN_TEMPLATES[name], special=True)
             source = read_text(Path(__file__).parent / "templates" / f"{name}.jinja")
             if "eos_token" in source and "eos_token" not in self.tokenizer.named_tokens:
-                raise UserError(f"{self.folder} has no eos_token in tokenizer_config.json. Set chat_template=chatml.")
+                raise UserError(
+                    f"{self.folder} has no eos_token in tokenizer_config.json. "
+                    "Add one there or, in a training config, set chat_template=chatml."
+                )
             return source
         if not Path(name).expanduser().is_file():
             raise UserError(

@@ -25,7 +25,8 @@ def load_tokenizer(path: Path | str) -> Tokenizer:
     file = path if path.is_file() else next((file for name in _SEARCH_ORDER for file in sorted(path.glob(name))), None)
     if file is None:
         raise UserError(
-            f"{path} has no tokenizer.json, tokenizer.model or tekken.json. Set tokenizer= to a folder or file."
+            f"{path} has no tokenizer.json, tokenizer.model or tekken.json. "
+            "Copy one there or, in a training config, set tokenizer= to a folder or file."
         )
     folder = tokenizer_folder(file)
     settings = read_json_if_present(folder / "special_tokens_map.json")

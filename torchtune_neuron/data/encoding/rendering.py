@@ -96,9 +96,11 @@ class Renderer:
                 continue
             weight = message["weight"]
             if trains_all and weight != last_weight:
-                problem = "train_on=all trains every token alike. Set train_on=assistant"
+                problem = "train_on=all trains every token alike. Set the dataset's train_on to assistant"
             elif not trains_all and weight and message["role"] != "assistant":
-                problem = f"the {message['role']}'s messages are trained only with train_on=all. Set that"
+                problem = (
+                    f"the {message['role']}'s messages are trained only with train_on=all. Set that on the dataset"
+                )
             else:
                 continue
             key = message["weight_keys"][0]
