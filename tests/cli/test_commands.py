@@ -99,7 +99,7 @@ def test_a_wheel_finds_its_recipes_and_configs(model_of, chats, tmp_path):
     subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path], cwd=ROOT, check=True)
     zipfile.ZipFile(next(tmp_path.glob("*.whl"))).extractall(tmp_path / "site")
     job = overrides({"model": model_of(), "dataset": chats, "max_steps": 1, "max_seq_len": 512, "hardware": "cpu"})
-    code = "from torchtune_neuron import catalog, cli; cli.main(); print(catalog.RECIPES.find('dpo'))"
+    code = "from torchtune_neuron import cli, utils; cli.main(); print(utils.catalog.RECIPES.find('dpo'))"
     command = [sys.executable, "-c", code, "run", SINGLE, "--config", "gemma_2b", *job]
     done = subprocess.run(
         command, cwd=tmp_path, env=environment(PYTHONPATH=str(tmp_path / "site")), capture_output=True, text=True
