@@ -1,4 +1,4 @@
-"""However sequences are packed or cut, and on every attention path, each gives what it gives alone."""
+"""A sequence gives the same result as it does alone, however it is packed and on every attention kernel."""
 
 from dataclasses import replace
 
@@ -37,7 +37,6 @@ def small_blocks(monkeypatch):
 @pytest.mark.parametrize("path", ["dense", "blocks", "causal"])
 @pytest.mark.parametrize("family", ["llama", "mistral", "gemma2"])
 def test_loss_and_gradients_do_not_depend_on_packing_or_cuts(model_of, family, path):
-    """Failures 1, 3 and 16."""
     model = our_model(model_of(family))
     model.logits_per_chunk = 331 * 7
     for seed in range(6):
@@ -69,7 +68,6 @@ def test_every_way_to_read_the_head_has_the_same_gradient(model_of, family):
 
 @pytest.mark.parametrize("path", ["dense", "blocks", "causal"])
 def test_editing_one_sample_leaves_the_others_as_they_were(model_of, path):
-    """Failure 3."""
     model, samples = our_model(model_of()), random_samples(5)
     edited = [*samples[:-1], Sample([TokenSequence(np.arange(7, 30), np.ones(23))])]
     before, after = (forest.sum_by_answer(model(forest)) for forest in (on_path(path, samples), on_path(path, edited)))
@@ -79,7 +77,6 @@ def test_editing_one_sample_leaves_the_others_as_they_were(model_of, path):
 
 @pytest.mark.parametrize("path", ["dense", "blocks", "causal"])
 def test_an_empty_pass_adds_zero_to_every_gradient(model_of, path):
-    """Failure 11."""
     model = our_model(model_of("gemma2"))
     found = gradients(model, token_loss(model, on_path(path, [])))
     assert found.keys() == dict(model.named_parameters()).keys()
@@ -99,7 +96,7 @@ def test_a_forest_has_one_slot_for_each_distinct_prefix():
         assert forest.positions[0].tolist() == (seen.sum(1) - 1).tolist()
 
 
-def test_passes_hold_each_sample_once_within_their_limits():
+def test_passes_contain_each_sample_once_within_their_limits():
     for seed in range(60):
         samples, ranks, share = random_samples(seed, count=1 + seed % 19), 1 + seed % 4, bool(seed % 3)
         room = Shape(2, 80, 45, 45, 45) if seed % 2 and share else None
@@ -146,8 +143,8 @@ def test_flex_tiles_cover_the_dense_mask_and_full_ones_hide_nothing(window):
 
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
-def test_flex_attention_equals_the_dense_mask_going_forward(model_of, monkeypatch):
-    """A CPU has no backward for it. tests/backends/test_cuda_attention.py covers that."""
+def test_flex_attention_equals_the_dense_mask_in_the_forward_pass(model_of, monkeypatch):
+    """FlexAttention has no backward on a CPU. tests/backends/test_cuda_attention.py covers the backward pass."""
     monkeypatch.setattr(flex, "_compiled", lambda: flex._attend)
     model, forest = our_model(model_of("gemma2")), build_forest(random_samples(2, longest=90), pad=whole_tiles)
     attention = flex.FlexAttention(forest.positions, forest.subtree_end, model.architecture.windows)
@@ -155,8 +152,8 @@ def test_flex_attention_equals_the_dense_mask_going_forward(model_of, monkeypatc
         torch.testing.assert_close(model(replace(forest, attention=attention)), model(forest))
 
 
-def test_bf16_attention_is_not_upset_by_a_large_key_bias(model_of):
-    """As Qwen 2 has. Scores in the hundreds would lose whole units to rounding."""
+def test_bf16_attention_stays_accurate_with_a_large_key_bias(model_of):
+    """Qwen 2 has such a bias. Scores in the hundreds would lose whole units to rounding."""
     layer = our_model(model_of()).layers[0].attention
     forest = build_forest(random_samples(0))
     q, k, v = torch.randn(3, 1, 2, forest.tokens.shape[1], 8, generator=torch.Generator().manual_seed(0)).bfloat16()

@@ -31,14 +31,14 @@ def rows(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def overfitted(model_of, rows, tmp_path_factory):
-    """A run with LoRA, whose config gave a system prompt."""
+    """A LoRA run whose config sets a system prompt."""
     settings = {"model": model_of(), "dataset": rows, "dataset.system_prompt": "fast bird", "lora": True}
     train(folder := tmp_path_factory.mktemp("run"), **settings, epochs=120)
     return folder
 
 
 def test_fp16_survives_a_residual_stream_past_its_range(tmp_path):
-    """As Gemma 3's is. A T4 has no bf16."""
+    """Gemma 3's residual stream exceeds the range of fp16, and a T4 has no bf16."""
     model = tiny.hf_model("gemma3")
     for layer in model.model.layers:
         layer.post_attention_layernorm.weight.data.fill_(15_000)

@@ -35,7 +35,7 @@ def load(folder, stop_tokens=frozenset()):
 
 
 def drain(sampler):
-    """The tokens still to come, by request and member."""
+    """Runs the sampler until it is idle, and returns the tokens by request and member."""
     found = defaultdict(list)
     while sampler.is_busy:
         for token in sampler.step():
@@ -153,9 +153,11 @@ def test_many_random_schedules(model_of, family):
 
 @pytest.mark.parametrize(("family", "burst"), [("gemma2", 1), ("qwen3_5_moe", 4), ("lfm2", 4)])
 @pytest.mark.parametrize("ending", ["stop", "stop_string", "length"])
-def test_a_kept_cache_outlasts_others_steps_and_only_new_tokens_are_computed(model_of, family, burst, ending):
+def test_a_kept_cache_survives_the_steps_of_other_requests_and_only_new_tokens_are_computed(
+    model_of, family, burst, ending
+):
     model, first = load(model_of(family)), Request([*range(30, 70)], 9, [5], SAMPLINGS[1], keep_cache=True)
-    said = Sampler(model, 0).complete([first])[0][0].tokens[:3]  # it ends between two waits
+    said = Sampler(model, 0).complete([first])[0][0].tokens[:3]  # the request ends between two waits for the device
     if ending == "stop":
         model = model._replace(stop_tokens=frozenset(said[-1:]))
     else:
@@ -184,7 +186,7 @@ def test_a_prompt_that_differs_from_the_kept_cache_is_computed_anew(model_of):
     assert sampler.reserved_bytes == 0
 
 
-def test_a_kept_cache_gives_way_to_a_request_that_has_no_other_room(model_of):
+def test_a_kept_cache_is_evicted_for_a_request_that_does_not_fit_otherwise(model_of):
     sampler = Sampler(model := load(model_of()), 0)
     sampler.add(Request([5, 6, 7], 4, keep_cache=True))
     later = Request([5, 6, 7, *drain(sampler)[0, 0], 8], 4)
@@ -196,7 +198,7 @@ def test_a_kept_cache_gives_way_to_a_request_that_has_no_other_room(model_of):
     assert sizes[0] >= len(later.prompt)
 
 
-def test_clients_that_come_one_by_one_share_each_pass_and_free_their_places(model_of):
+def test_clients_that_come_one_by_one_share_each_pass_and_free_their_rows(model_of):
     sampler = Sampler(model := load(model_of()), PLENTY)
     for client in range(64):
         sampler.add(Request([1, 2, 3, *[client] * (1 + client % 5)], 9, sampling=Sampling(temperature=client / 50)))
@@ -209,7 +211,7 @@ def test_clients_that_come_one_by_one_share_each_pass_and_free_their_places(mode
     assert sizes == [64, 4]
 
 
-def test_one_long_request_does_not_narrow_a_busy_batch_for_good(model_of):
+def test_one_long_request_does_not_shrink_a_busy_batch_permanently(model_of):
     probe = Sampler(model := load(model_of()), 0)
     probe.add(long := Request([1], 5000))
     probe.step()
@@ -222,7 +224,7 @@ def test_one_long_request_does_not_narrow_a_busy_batch_for_good(model_of):
     assert {token.request for token in sampler.step()} == {1, 2}
 
 
-def test_one_member_is_cancelled_and_an_abandoned_stream_is_too(model_of):
+def test_one_completion_can_be_cancelled_and_closing_a_stream_cancels_its_requests(model_of):
     sampler = Sampler(load(model_of()), PLENTY)
     id = sampler.add(Request([5, 6], 4, range(3)))
     sampler.step()

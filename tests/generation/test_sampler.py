@@ -39,7 +39,7 @@ def test_greedy_answers_equal_transformers_past_the_window(model_of, family):
 
 @pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize("family", ["gemma2", "qwen3_5_moe", "gemma4", "gpt_oss", "lfm2"])
-def test_no_batching_changes_a_completion_and_its_log_probs_are_transformers(model_of, family, seed):
+def test_completions_do_not_depend_on_batching_and_log_probs_equal_transformers(model_of, family, seed):
     draw, loaded, theirs = random.Random(seed), load(model_of(family)), their_model(model_of(family))
     common = draw.choices(range(300), k=11 * seed)
     requests = [
@@ -65,7 +65,7 @@ def test_no_batching_changes_a_completion_and_its_log_probs_are_transformers(mod
         assert each.log_probs == pytest.approx(log_probs[range(len(each.tokens)), each.tokens].tolist(), abs=2e-4)
 
 
-def test_a_place_is_filled_again_while_others_go_on(model_of):
+def test_a_freed_row_is_refilled_while_other_requests_run(model_of):
     loaded = load(model_of())
     model = SamplingModel(loaded.model, loaded.backend, frozenset(), 331, str)
     requests = [Request([1], 30), *(Request([2 + index], 4) for index in range(10))]
@@ -77,7 +77,7 @@ def test_a_place_is_filled_again_while_others_go_on(model_of):
     assert advance.call_count == 30  # fixed pairs would take 44
 
 
-def test_a_seeded_answer_follows_from_its_prompt_alone(model_of):
+def test_a_seeded_answer_does_not_depend_on_other_prompts(model_of):
     loaded, sampling = load(model_of()), Sampling(temperature=1.0, seed=3)
     together = complete(loaded, PROMPTS, [9] * 5, sampling)
     assert complete(loaded, PROMPTS[3:4], [9], sampling)[0].tokens == together[3].tokens

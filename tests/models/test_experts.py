@@ -63,7 +63,7 @@ def test_pefts_adapter_for_experts_is_read_and_trained_on(model_of, chats, tmp_p
 
 @pytest.mark.parametrize("parameter", ["experts.gate_up_proj", "experts.down_proj"])
 def test_an_adapter_for_one_of_the_experts_matrices_is_refused(model_of, tmp_path, parameter):
-    """Its tensors have the same names for either."""
+    """PEFT gives the tensors the same names for either matrix, so the two cases cannot be told apart."""
     peft_adapter(model_of("gpt_oss"), tmp_path, [parameter])
     with pytest.raises(UserError, match="experts in part"):
         SavedModel(str(tmp_path)).load("cpu", "fp32")
@@ -77,6 +77,6 @@ def test_an_adapter_for_one_of_the_experts_matrices_is_refused(model_of, tmp_pat
         ("mixtral", {"lora.targets": ["gate_proj"]}, "matches no layer"),
     ],
 )
-def test_what_cannot_work_is_refused(model_of, chats, tmp_path, family, settings, message):
+def test_settings_that_do_not_suit_the_models_experts_are_refused(model_of, chats, tmp_path, family, settings, message):
     with pytest.raises(UserError, match=message):
         train(tmp_path, model=model_of(family), dataset=chats, **settings)

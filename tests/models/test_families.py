@@ -32,7 +32,10 @@ IDS = torch.randint(300, (2, 33), generator=torch.Generator().manual_seed(0))
 
 @every_family
 def test_logits_and_gradients_equal_transformers(model_of, family):
-    """Failures 14 to 16: swapped norms, Gemma's numerics, and windows of 8 in sequences of up to 40."""
+    """All weights are random, so swapped norms show.
+
+    So do Gemma's scales and offsets, and windows of 8 tokens in sequences of up to 40.
+    """
     ours, theirs = our_model(model_of(family)), their_model(model_of(family))
     torch.testing.assert_close(ours(IDS), theirs(IDS).logits, atol=2e-5, rtol=1e-4)
     samples = random_samples(1)
@@ -52,7 +55,8 @@ def test_a_run_equals_transformers_taking_one_sample_at_a_time(model_of, chats, 
         "model": model_of(family),
         "dataset": chats,
         "optimizer.weight_decay": 0.1,
-        # Gemma 4's sharp attention multiplies rounding: at 1e-2, transformers in fp32 leaves its own fp64 by 3e-4.
+        # Gemma 4's sharp attention amplifies rounding errors: at 1e-2, transformers in fp32 differs from its own fp64
+        # result by 3e-4.
         "optimizer.lr": 1e-3 if family == "gemma4" else 1e-2,
         "lr_scheduler.warmup_steps": 0,
     }
@@ -103,7 +107,7 @@ def test_real_smollm_logits_equal_transformers():
     ],
 )
 def test_rope_frequencies_equal_transformers(scaling):
-    """Failure 13."""
+    """No value is a default, so a setting that is ignored or hard-coded shows."""
     scaling = scaling | (
         {"original_max_position_embeddings": 128} if scaling["rope_type"] in ("llama3", "yarn") else {}
     )
@@ -125,14 +129,17 @@ def test_rope_frequencies_equal_transformers(scaling):
         ({"quantization_config": {"bits": 4}}, "quantized"),
     ],
 )
-def test_what_is_unknown_is_an_error_and_not_a_guess(model_of, change, message):
+def test_an_unsupported_or_invalid_config_is_an_error(model_of, change, message):
     with pytest.raises(UserError, match=message):
         read_architecture(json.loads((model_of() / "config.json").read_text()) | change)
 
 
 @older_families
-def test_both_spellings_of_a_config_are_read_and_the_older_is_written(model_of, family):
-    """Failure 20. tests/backends/test_xla.py loads an export in transformers 4 itself."""
+def test_configs_of_transformers_4_and_5_are_read_and_that_of_4_is_written(model_of, family):
+    """transformers 4 ignores the newer RoPE keys and silently uses a base of 10,000.
+
+    tests/backends/test_xla.py loads an export in transformers 4 itself.
+    """
     newer = json.loads((model_of(family) / "config.json").read_text())
     architecture = read_architecture(newer)
     older = architecture.hf_config
@@ -174,7 +181,7 @@ def test_transformers_builds_the_same_model_from_a_builders_config(name):
             theirs = transformers.AutoModel.from_config(config)
         else:
             theirs = transformers.AutoModelForCausalLM.from_config(config)
-    head = ("muse" in name) * ours.vocab_size * ours.hidden_size
+    head = ours.vocab_size * ours.hidden_size if "muse" in name else 0
     scalars = sum(layer.has_scalar for layer in ours.layers)
     assert ours.parameters == theirs.num_parameters() + head + scalars
     assert read_architecture(config.to_dict()).layers == ours.layers
@@ -201,11 +208,11 @@ def test_a_family_trains_from_scratch(model_of, chats, tmp_path, family):
         ("qwen3_5_moe", {"num_experts_per_tok": 6}, "only 5 experts"),
         ("gemma4", {"use_bidirectional_attention": "all"}, "not a decoder"),
         ("gemma4", {"per_layer_config": {"1": {"sliding_window": 3}}}, "sets sliding_window"),
-        ("gemma4", {"num_kv_shared_layers": 3}, "no layer to borrow"),
+        ("gemma4", {"num_kv_shared_layers": 3}, "leaves no earlier layer"),
         ("llama", {"quantization_config": {"quant_method": "awq"}}, "quantized by awq"),
     ],
 )
-def test_an_unknown_switch_is_an_error(model_of, family, change, message):
+def test_an_unsupported_option_of_a_family_is_an_error(model_of, family, change, message):
     with pytest.raises(UserError, match=message):
         read_architecture(json.loads((model_of(family) / "config.json").read_text()) | change)
 
@@ -226,7 +233,7 @@ SMALL = {
 
 
 @pytest.mark.parametrize("builder", [models.gemma.gemma_2b, models.llama2.llama2_7b])
-def test_a_builder_initialises_a_model_that_predicts_evenly(builder):
+def test_a_builder_initialises_a_model_that_predicts_uniformly(builder):
     logits = builder(**SMALL, num_key_value_heads=1, head_dim=8)(IDS)
     assert torch.nn.functional.cross_entropy(logits[0, :-1], IDS[0, 1:]).item() == pytest.approx(5.8, abs=0.1)
 
@@ -260,7 +267,7 @@ def test_conversion_checks_head_counts_and_names(model_of):
         tune_to_hf({"layers.0.sa_norm.scale": torch.ones(2)})
 
 
-def test_a_config_that_says_tied_over_two_different_tables_is_refused(model_of, tmp_path):
+def test_a_tied_config_is_refused_if_the_head_differs_from_the_embedding(model_of, tmp_path):
     folder = shutil.copytree(model_of(), tmp_path / "model")
     config = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(config | {"tie_word_embeddings": True}))
@@ -280,7 +287,7 @@ def test_a_config_that_says_tied_over_two_different_tables_is_refused(model_of, 
     ],
     ids=str,
 )
-def test_a_layout_that_a_family_lacks_is_refused_before_weights_load(
+def test_a_layout_that_a_family_does_not_support_is_refused_before_weights_load(
     model_of, chats, tmp_path, family, settings, message
 ):
     folder = shutil.copytree(model_of(family), tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors"))
@@ -293,7 +300,7 @@ def test_a_layout_that_a_family_lacks_is_refused_before_weights_load(
 
 @pytest.mark.parametrize("dtype", ["bf16", "mixed", "fp16"])
 @pytest.mark.parametrize("family", ["qwen3_5", "gpt_oss", "lfm2"])
-def test_the_newer_layers_track_fp32_in_narrow_dtypes(model_of, chats, tmp_path, family, dtype):
+def test_the_newer_layers_track_fp32_in_16_bit_dtypes(model_of, chats, tmp_path, family, dtype):
     settings = {"model": model_of(family), "dataset": chats, "max_steps": 1}
     (found,), (expected,) = (train(tmp_path / each, **settings, dtype=each) for each in (dtype, "fp32"))
     assert found["loss"] == pytest.approx(expected["loss"], rel=0.005)

@@ -1,4 +1,4 @@
-"""A kind of head that the package does not know, and the copies of a model source that carry such changes."""
+"""An output head defined outside the package, and the copies of a `ModelSource` that change its head or vocabulary."""
 
 import json
 from dataclasses import dataclass, replace
@@ -40,7 +40,7 @@ class RatingConfig(RewardModelConfig):
 
 
 @pytest.mark.parametrize("lora", [False, True])
-def test_one_table_line_trains_saves_and_opens_it(model_of, pairs, tmp_path, monkeypatch, lora):
+def test_a_registered_head_trains_saves_and_loads(model_of, pairs, tmp_path, monkeypatch, lora):
     monkeypatch.setitem(HEADS, "rating", RatingHead)
     settings = {"model": model_of(), "dataset": pairs, "output_dir": tmp_path, "max_steps": 2, "lora": lora}
     with blank_curves():

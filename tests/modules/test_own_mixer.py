@@ -211,7 +211,7 @@ def test_a_run_that_shares_prefixes_equals_one_that_does_not(toy, chats, tmp_pat
     assert_same_run(tmp_path / "tree", tmp_path / "none", tolerance=1e-3)
 
 
-def test_the_plan_counts_its_flops_and_memory(toy, chats, monkeypatch):
+def test_the_plan_counts_a_mixers_flops_and_memory(toy, chats, monkeypatch):
     def plan():
         settings = {"model": toy, "dataset": chats, "activation_checkpointing": False, "tokens_per_pass": 512}
         config, backend = load_config(DistributedConfig, None, overrides(settings)), backend_for("cpu")
@@ -272,7 +272,8 @@ def test_only_mixers_that_compile_whole_are_compiled_whole(toy):
         mock.patch.object(RunningSum, "compile_parts") as compile_parts,
     ):
         compile_and_recompute(model, config, plan, backend, fp8=False)
-    assert [block.mixer_name for block in model.layers if block.attend == "compiled"] == ["attention"]
+
+    assert [block.mixer_name for block in model.layers if block.mixer and block.attend == "compiled"] == ["attention"]
     assert compile_parts.call_count == 2
 
 

@@ -1,4 +1,4 @@
-"""The manual's module, which declares its own weight spec."""
+"""The manual's example of a custom module, which declares its own weight spec."""
 
 import pytest
 
@@ -14,7 +14,7 @@ def importable(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
 
 
-def test_it_loads_saves_and_resumes_as_the_plain_model(model_of, chats, tmp_path):
+def test_a_custom_module_loads_saves_and_resumes_like_the_plain_model(model_of, chats, tmp_path):
     job = {"model": model_of(), "dataset": chats, "save_every_n_steps": 2}
     train(tmp_path / "plain", **job)
     train(tmp_path / "own", **job, **SWAPPED)

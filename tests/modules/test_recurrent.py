@@ -68,7 +68,7 @@ def test_short_branches_share_chunks():
 
 
 def test_a_repeated_key_is_solved_exactly():
-    """A power series for the inverse is off by 4e9 here."""
+    """Inverting the triangular system by a power series would be off by 4e9 on this input."""
     paths, ones = Paths(torch.arange(64)[None], torch.device("cpu")), torch.ones(64, 1, 4)
     found, _ = DeltaRule()(paths.chunks, ones, ones, ones, torch.zeros(64, 1), torch.ones(64, 1))
     torch.testing.assert_close(found, ones / 2, atol=1e-4, rtol=0)

@@ -1,4 +1,4 @@
-"""Each tuned module against the plain one that it stands for, and the head in fp16."""
+"""Each tuned module matches the plain module that it replaces, and the output head is accurate in fp16."""
 
 import copy
 
@@ -21,11 +21,12 @@ VOCABULARIES = [Vocabulary(), InPlaceVocabulary(), CompiledVocabulary(lambda fun
 @pytest.mark.parametrize("targets", [(), ("q_proj", "v_proj", "up_proj", "down_proj")], ids=["full", "lora"])
 @pytest.mark.parametrize("fused", [False, True])
 @pytest.mark.parametrize("family", ["llama_biased", "gemma2", "qwen3"])
-def test_the_cpus_classes_give_the_plain_gradients(model_of, family, fused, targets):
+def test_the_tuned_cpu_modules_have_the_gradients_of_the_plain_ones(model_of, family, fused, targets):
     plain = our_model(model_of(family))
-    for block in plain.layers if fused else ():
-        block.mlp.fuse()
-        block.attention.fuse()
+    if fused:
+        for block in plain.layers:
+            block.mlp.fuse()
+            block.attention.fuse()
     if targets:
         apply_lora(plain, LoRASpec(rank=3, alpha=5, targets=targets))
     torch.manual_seed(0)
@@ -41,7 +42,7 @@ def test_the_cpus_classes_give_the_plain_gradients(model_of, family, fused, targ
 
 
 @pytest.mark.parametrize("cap", [None, 3.0])
-@pytest.mark.parametrize("vocabulary", VOCABULARIES, ids=lambda each: type(each).__name__)
+@pytest.mark.parametrize("vocabulary", VOCABULARIES, ids=lambda vocabulary: type(vocabulary).__name__)
 def test_each_cross_entropy_equals_torchs(vocabulary, cap):
     logits = 40 * torch.randn(9, 50, generator=torch.Generator().manual_seed(0))  # some probabilities underflow
     tokens, exact = torch.arange(9), logits.double().requires_grad_()
@@ -59,7 +60,7 @@ def test_fp16_keeps_the_small_gradients_of_well_predicted_tokens(read):
     table = torch.nn.functional.normalize(torch.randn(8192, 64, generator=torch.Generator().manual_seed(0))).half()
     tokens, zeros = torch.arange(32)[None], torch.zeros(1, 32, dtype=torch.long)
     hidden = (22 * table[tokens]).requires_grad_()
-    # In fp32, whose own softmax is some percent off here, by as much as the CPU's vector width decides.
+    # The reference is in fp32, whose softmax is itself off by a few percent here, depending on the CPU's vector width.
     exact = [each.detach().float().requires_grad_() for each in (hidden, table.requires_grad_())]
     loss = torch.nn.functional.cross_entropy(exact[0][0] @ exact[1].T, tokens[0], reduction="sum")
     assert loss / 32 < 4e-4

@@ -66,7 +66,7 @@ def _toy_formats(monkeypatch):
 
 
 def rounded(model):
-    """Rounds the projections of a model of transformers as `Int8` should."""
+    """Rounds the projections of a transformers model in the way that `Int8` should."""
     for name, weight in model.named_parameters():
         if name.removesuffix(".weight").endswith("_proj"):
             blocks = weight.data.reshape(-1, BLOCK)
@@ -94,7 +94,7 @@ def test_a_new_format_trains_merges_and_samples_as_peft_does(model_of, chats, tm
     assert completion.tokens == logits[:, : loaded.chat_format.tokenizer.vocab_size].argmax(1).tolist()
 
 
-def test_the_plan_counts_the_bytes_that_a_format_holds(model_of, chats):
+def test_the_plan_counts_the_bytes_that_a_format_stores(model_of, chats):
     planned, held = {}, {}
     for name in ("plain", "int8"):
         lora = {"rank": 4, "quantize_base": name}
@@ -123,7 +123,7 @@ def test_tensor_parallelism_cuts_a_formats_rows_only_between_blocks(model_of, ch
         assert read(name, region).equal(whole[region])
 
 
-def test_expert_parallelism_deals_out_a_formats_tensors_and_no_adapter(model_of):
+def test_expert_parallelism_shards_a_formats_tensors_but_not_the_adapters(model_of):
     model = ModelSource(ModelFiles.find(str(model_of("gpt_oss")))).build()
     apply_lora(model, LoRASpec(rank=2, alpha=2, targets=("experts",), base_format=Int8()))
     dealt = {name.rpartition(".")[2] for name, _ in model.named_parameters() if is_sharded_by_expert(name)}

@@ -1,6 +1,7 @@
-"""The one batch format: sequences merged into prefix trees and laid out depth first.
+"""The batch format: a forest is a batch's sequences merged into prefix trees, laid out depth first.
 
-Key `k` is visible to query `q` when `k <= q < subtree_end[k]`, so every token sees just its own sequence's past.
+A slot is one token position in a forest. Key `k` is visible to query `q` when `k <= q < subtree_end[k]`, so every token
+sees exactly the earlier tokens of its own sequence.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -17,7 +18,7 @@ from torchtune_neuron.forest.sample import Sample, TokenSequence, shared_lengths
 class Targets(NamedTuple):
     """The tokens to predict, each field `[b, m]`. Padding has weight 0."""
 
-    slot: Tensor  # the place in the row to predict from
+    slot: Tensor  # the slot whose output predicts the token
     token: Tensor
     weight: Tensor
     sequence: Tensor  # index into `Forest.answer_of`
@@ -30,14 +31,14 @@ class Forest:
     subtree_end: Tensor  # [b, n] one past the token's last descendant
     targets: Targets
     samples: Tensor  # [s] each sample's index in its dataset; -1 for padding
-    answer_of: Tensor  # [sequences] twice its sample's place in `samples`, plus 1 on the rejected side of a pair
+    answer_of: Tensor  # [sequences] 2 * the sample's index in `samples`, plus 1 if the sequence is rejected
     is_causal: bool = False  # each row is one sequence, so attention needs no mask
     attention: Any = None  # how attention runs over this forest; a backend sets it
-    paths: Any = None  # the same for recurrent layers
-    values: Mapping[str, Tensor] = field(default_factory=dict)  # the sequences', [b, m], and the samples', [s]
+    paths: Any = None  # how recurrent layers run over this forest
+    values: Mapping[str, Tensor] = field(default_factory=dict)  # extra values: [b, m] from sequences, [s] from samples
 
     def sum_by_answer(self, values: Tensor) -> Tensor:
-        """Sums a value for each target, `[b, m]`, by its weight into `[s, 2]`: the chosen and the rejected side."""
+        """Sums the weighted per-target `values`, `[b, m]`, into `[s, 2]`: each sample's chosen and rejected side."""
         answers = self.answer_of[self.targets.sequence.flatten()]
         sums = values.new_zeros(2 * len(self.samples)).index_add(0, answers, (values * self.targets.weight).flatten())
         return sums.view(-1, 2)
@@ -64,13 +65,14 @@ def build_forest(
     like: Sample | None = None,
     most_runs: int | None = None,
 ) -> Forest:
-    """One row of trees, or without `share` a row for each sequence. `pad` may enlarge the shape that it is given.
+    """Merges samples into one row of prefix trees or, without `share`, gives each sequence its own row.
 
-    `like` is a sample with the same `values`, for a forest that may be empty. With `most_runs`, no slot's ancestors
-    lie in more runs of neighbouring slots than that.
+    `pad` receives the smallest shape that fits, and may enlarge it. `like` is a sample with the same keys in `values`,
+    which is needed if `samples` may be empty. With `most_runs`, the ancestors of every slot form at most that many runs
+    of consecutive slots.
     """
     sequences = [sequence for sample in samples for sequence in sample.sequences]
-    answers = [2 * place + each.rejected for place, sample in enumerate(samples) for each in sample.sequences]
+    answers = [2 * place + seq.rejected for place, sample in enumerate(samples) for seq in sample.sequences]
     order = sorted(range(len(sequences)), key=lambda index: sequences[index].inputs.tobytes())
     groups = [order] if share else [[index] for index in order]
     rows = [_lay_out(sequences, group, most_runs) for group in groups]
@@ -99,7 +101,7 @@ def build_forest(
 
 
 def stack_forests(forests: Sequence[Forest]) -> Forest:
-    """Forests of one shape as the rows of one, for a batch axis that is sharded."""
+    """Stacks forests of the same shape as the rows of one forest, for a batch axis that is sharded."""
     first = forests[0]
     shifted = [
         replace(
@@ -110,9 +112,9 @@ def stack_forests(forests: Sequence[Forest]) -> Forest:
         for index, forest in enumerate(forests)
     ]
     names = [name for name, value in vars(first).items() if isinstance(value, Tensor)]
-    joined: dict[str, Any] = {name: torch.cat([getattr(each, name) for each in shifted]) for name in names}
-    targets = Targets(*map(torch.cat, zip(*(each.targets for each in shifted), strict=True)))
-    values = {name: torch.cat([each.values[name] for each in forests]) for name in first.values}
+    joined: dict[str, Any] = {name: torch.cat([getattr(forest, name) for forest in shifted]) for name in names}
+    targets = Targets(*map(torch.cat, zip(*(forest.targets for forest in shifted), strict=True)))
+    values = {name: torch.cat([forest.values[name] for forest in forests]) for name in first.values}
     return replace(first, targets=targets, values=values, **joined)
 
 
@@ -127,13 +129,16 @@ def _values(
     for name in like.sequences[0].values:
         tables[name] = np.zeros((shape.rows, shape.targets), np.float32)
         for line, row in zip(tables[name], filter(None, rows), strict=False):
-            joined = np.concatenate([np.broadcast_to(each.values[name], each.targets.shape) for each in row])
+            joined = np.concatenate([np.broadcast_to(seq.values[name], seq.targets.shape) for seq in row])
             line[: len(joined)] = joined
     return {name: torch.from_numpy(table) for name, table in tables.items()}
 
 
 def _lay_out(sequences: Sequence[TokenSequence], order: list[int], most_runs: int | None) -> list[np.ndarray]:
-    """One row's tokens, positions and subtree ends, then the four fields of its targets. `order` is sorted."""
+    """Returns one row's tokens, positions and subtree ends, followed by the four fields of its targets.
+
+    `order` lists the row's sequences, sorted by their tokens.
+    """
     room = sum(len(sequences[index].inputs) for index in order)
     tokens, positions, ends, path = (np.zeros(room, np.int64) for _ in range(4))  # path: the slot at each depth
     targets: list[tuple[np.ndarray, ...]] = [(np.zeros(0),) * 4]

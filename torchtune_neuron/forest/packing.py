@@ -1,4 +1,4 @@
-"""Cuts a step's samples into passes for its ranks, and pads each as the device needs. No choice here changes a loss."""
+"""Splits a step's samples into passes for its ranks, and pads each pass for the device. The loss is unaffected."""
 
 import math
 from collections.abc import Sequence
@@ -22,8 +22,8 @@ class PackedBatch(NamedTuple):
     """One step, or one batch of validation, over all ranks."""
 
     passes: list[list[Sample]]  # pass `i` belongs to data rank `i % ranks`
-    counts: dict[str, int]  # as metrics.jsonl names them
-    samples: Sequence[Sample] = ()  # in the order in which they came
+    counts: dict[str, int]  # keyed by their names in metrics.jsonl
+    samples: Sequence[Sample] = ()  # in their original order
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,10 +33,10 @@ class Packer:
     max_seq_len: int
     data_ranks: int = 1
     slot_multiple: int = 1
-    fewest_slots: int = 1  # of a forest
-    pads_targets: bool = False  # as it pads slots
-    shape: Shape | None = None  # of every pass, on a static backend
-    most_runs: int | None = None  # of slots that a query's keys may lie in, for a flash kernel there
+    fewest_slots: int = 1  # the smallest size that a forest is padded to
+    pads_targets: bool = False  # whether targets are padded in the same way as slots
+    shape: Shape | None = None  # the shape of every pass, on a backend that needs static shapes
+    most_runs: int | None = None  # for that backend's flash kernel: the most runs of slots that a query's keys may form
 
     @property
     def merges_prefixes(self) -> bool:
@@ -50,7 +50,9 @@ class Packer:
             limit, ranks = self.tokens_per_pass, self.data_ranks
             passes = cut_into_passes(rows, limit, ranks, share=self.merges_prefixes, room=self.shape)
         if self.shape and (largest := max(map(self._needed_slots, passes))) > self.shape.rows * self.shape.slots:
-            raise UserError(f"A sample needs {largest:,} slots, more than a pass has. Raise tokens_per_pass.")
+            raise UserError(
+                f"A sample needs {largest:,} tokens, more than fit in a pass (one micro-batch). Raise tokens_per_pass."
+            )
         counts = {
             "samples": len(samples),
             "tokens": sum(len(sequence.tokens) for sample in samples for sequence in sample.sequences),
@@ -60,11 +62,11 @@ class Packer:
         return PackedBatch(passes, counts, samples)
 
     def forest(self, samples: list[Sample], like: Sample | None = None) -> Forest:
-        """The padded forest of one pass. `like` is any sample of its batch."""
+        """Builds the padded forest of one pass. `like` is any sample of the same batch."""
         return build_forest(samples, share=self.merges_prefixes, pad=self._padded, like=like, most_runs=self.most_runs)
 
     def computed_slots(self, samples: list[Sample]) -> int:
-        """The slots that a pass of these samples computes, padding included."""
+        """Returns the number of slots that a pass of these samples computes, including padding."""
         if self.shape:
             return self.shape.rows * self.shape.slots
         if self.merges_prefixes:

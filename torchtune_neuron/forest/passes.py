@@ -1,4 +1,4 @@
-"""Cuts a step's samples into passes. This is scheduling only: no cut changes the result."""
+"""Splits a step's samples into passes (micro-batches). This only schedules work: no split changes the result."""
 
 import math
 from bisect import bisect_left
@@ -13,7 +13,7 @@ from torchtune_neuron.forest.sample import Sample, TokenSequence, shared_length,
 
 
 def tree_size(sequences: Sequence[TokenSequence], most_runs: int | None = None) -> int:
-    """The slots that sequences need once their prefixes are merged."""
+    """Returns the number of slots that sequences need once their prefixes are merged."""
     inputs = sorted((sequence.inputs for sequence in sequences), key=np.ndarray.tobytes)
     return sum(map(len, inputs)) - sum(shared_lengths(inputs, most_runs))
 
@@ -34,10 +34,10 @@ def trained_tokens(samples: Sequence[Sample]) -> int:
 def cut_into_passes(
     samples: Sequence[Sample], limit: int, ranks: int = 1, *, share: bool = True, room: Shape | None = None
 ) -> list[list[Sample]]:
-    """The fewest passes of at most `limit` slots, as many for each rank, with the largest as small as can be.
+    """Splits samples into the fewest passes of at most `limit` slots, keeping the largest pass as small as possible.
 
-    Pass `i` belongs to rank `i % ranks`, and may be empty. Without `share`, each sequence takes a padded row.
-    Every pass fits in `room`, where all are padded to one shape.
+    Every rank gets the same number of passes. Pass `i` belongs to rank `i % ranks`, and may be empty. Without `share`,
+    each sequence takes a padded row. `room` is the static shape that every pass must fit, if there is one.
     """
     cut = _tree_cutter(samples, room) if share else _row_cutter(samples, room)
     limit = max(limit, max(cut.alone))
@@ -53,7 +53,10 @@ def cut_into_passes(
 
 
 def cut_within_runs(samples: Sequence[Sample], ranks: int, room: Shape, most_runs: int) -> list[list[Sample]]:
-    """Cuts passes of one shape for forests of few runs, in which a sample's cost depends on all that precede it."""
+    """Splits samples into passes that fit the static shape `room`, for forests that are limited to `most_runs`.
+
+    Under that limit, the slots that a sample needs depend on all the samples before it in its pass.
+    """
     waiting, passes = sorted(samples, key=lambda sample: sample.sequences[0].inputs.tobytes()), []
 
     def overflows(count: int) -> bool:
@@ -68,22 +71,24 @@ def cut_within_runs(samples: Sequence[Sample], ranks: int, room: Shape, most_run
 
 
 def _dealt(passes: list[list[Sample]], ranks: int, share: bool) -> list[list[Sample]]:
-    """Deals passes to ranks.
+    """Orders passes for the ranks.
 
-    Passes that run side by side get like sizes. Dealing them back and forth evens out the ranks' totals.
+    Passes that run at the same time get similar sizes. Reversing every second round evens out the ranks' totals.
     """
     by_size = sorted(passes, key=lambda samples: -slots_needed(samples, share=share))
     rounds = [by_size[start : start + ranks] for start in range(0, len(passes), ranks)]
-    return [each for number, side_by_side in enumerate(rounds) for each in side_by_side[:: -1 if number % 2 else 1]]
+    for side_by_side in rounds[1::2]:
+        side_by_side.reverse()
+    return [samples for side_by_side in rounds for samples in side_by_side]
 
 
 @dataclass
 class _Cutter:
-    """Greedy cuts of a list, where a sample costs `alone` at the start of a pass and `joined` after it."""
+    """Splits a list of samples greedily. A sample costs `alone` slots if it starts a pass, and otherwise `joined`."""
 
     ordered: list[Sample]
     alone: list[int]
-    joined: Callable[[int, int], int]  # of its index and that of the first in its pass
+    joined: Callable[[int, int], int]  # takes a sample's index, and the index of the first sample in its pass
     most_targets: float = math.inf
 
     def __post_init__(self) -> None:
@@ -100,14 +105,14 @@ class _Cutter:
 
 
 def _first_fit(cut: _Cutter, limit: int) -> list[list[Sample]]:
-    """Packs samples largest first, in any order.
+    """Packs samples first-fit, largest first, ignoring their sorted order.
 
-    It counts only on the prefix that all share, but leaves smaller gaps.
+    This assumes only that they share the prefix common to all samples, but it leaves smaller gaps.
     """
     common = shared_length(cut.ordered[0].sequences[0].inputs, cut.ordered[-1].sequences[0].inputs)
     passes: list[list[Sample]] = [[] for _ in cut.ordered]
     free = np.tile([limit - common, cut.most_targets], (len(passes), 1))  # slots and targets
-    for size, sample in sorted(zip(cut.alone, cut.ordered, strict=True), key=lambda each: -each[0]):
+    for size, sample in sorted(zip(cut.alone, cut.ordered, strict=True), key=lambda pair: -pair[0]):
         needs = size - common, trained_tokens([sample])
         index = np.argmax((free[:, 0] >= needs[0]) & (free[:, 1] >= needs[1]))
         free[index] -= needs
@@ -116,7 +121,7 @@ def _first_fit(cut: _Cutter, limit: int) -> list[list[Sample]]:
 
 
 def _tree_cutter(samples: Sequence[Sample], room: Shape | None) -> _Cutter:
-    # Sorted, samples with a common prefix are neighbours, so few cuts fall inside a tree.
+    # Sorting makes samples with a common prefix neighbours, so few splits fall inside a tree.
     ordered = sorted(samples, key=lambda sample: sample.sequences[0].inputs.tobytes())
     alone = [tree_size(sample.sequences) for sample in ordered]
     shared = [0] + [shared_length(a.sequences[0].inputs, b.sequences[0].inputs) for a, b in pairwise(ordered)]
@@ -135,13 +140,14 @@ def _row_cutter(samples: Sequence[Sample], room: Shape | None) -> _Cutter:
 
 
 def concatenate(samples: Sequence[Sample], row_length: int) -> list[Sample]:
-    """Joins sequences into rows for `packing: concat`. Each, longest first, goes into the first row with room."""
+    """Joins sequences into rows for `packing: concat`. Longest first, each goes into the first row that has room."""
     rows: list[list[TokenSequence]] = []
     room = np.full(sum(len(sample.sequences) for sample in samples), row_length)
-    for sequence in sorted((each for sample in samples for each in sample.sequences), key=lambda s: -len(s.tokens)):
+    for sequence in sorted((seq for sample in samples for seq in sample.sequences), key=lambda s: -len(s.tokens)):
         row = int(np.argmax(room >= len(sequence.tokens)))
         room[row] -= len(sequence.tokens)
-        rows += [[]] * (row == len(rows))
+        if row == len(rows):
+            rows.append([])
         rows[row].append(sequence)
     joined = [(np.concatenate([s.tokens for s in row]), np.concatenate([s.weights for s in row])) for row in rows]
     return [Sample([TokenSequence(tokens, weights)], index) for index, (tokens, weights) in enumerate(joined)]

@@ -13,9 +13,9 @@ _SHORTEST_RUN = 16
 @dataclass(frozen=True)
 class TokenSequence:
     tokens: np.ndarray  # [length] ids
-    weights: np.ndarray  # [length] of each token as a target; 0 where untrained, as the first always is
+    weights: np.ndarray  # [length] each token's loss weight; 0 if it is not trained on, and always for the first
     rejected: bool = False  # the worse side of a preference pair, or an answer that is labelled bad
-    values: Mapping[str, np.ndarray | float] = field(default_factory=dict)  # each for all its targets, or one a target
+    values: Mapping[str, np.ndarray | float] = field(default_factory=dict)  # each a scalar, or one value per target
 
     @cached_property
     def targets(self) -> np.ndarray:
@@ -23,22 +23,28 @@ class TokenSequence:
 
     @cached_property
     def inputs(self) -> np.ndarray:
-        """The tokens that need a slot: nothing is predicted from the last trained token or after it."""
+        """The tokens that need a slot.
+
+        The last trained token and any after it predict nothing, so they are left out.
+        """
         return np.asarray(self.tokens[: self.targets[-1] if len(self.targets) else 0], dtype=np.int32)
 
 
 @dataclass(frozen=True)
 class Sample:
-    """What is never split between passes: a text, all of a chat's sequences, or both sides of a pair."""
+    """The unit that is never split between passes: a text, all sequences of a chat, or both sides of a pair."""
 
     sequences: list[TokenSequence]
     index: int = 0  # in its dataset
     values: Mapping[str, float] = field(default_factory=dict)
 
     def exchanges(self) -> list[tuple[np.ndarray, np.ndarray]]:
-        """For each trained answer that is not rejected, the tokens before it and its own. Plain text has none."""
+        """Returns the prompt tokens and the answer tokens of each trained answer that is not rejected.
+
+        Plain text has no such answers.
+        """
         found = []
-        for sequence in (each for each in self.sequences if not each.rejected and len(each.targets)):
+        for sequence in (seq for seq in self.sequences if not seq.rejected and len(seq.targets)):
             for answer in np.split(sequence.targets, np.flatnonzero(np.diff(sequence.targets) > 1) + 1):
                 if answer[0] > 1:
                     found.append((sequence.tokens[: answer[0]], sequence.tokens[answer[0] : answer[-1] + 1]))
@@ -49,7 +55,7 @@ class Sample:
 
 
 def before_padding(ids: list[int], padding: int | None) -> list[int]:
-    """A chat through the token that a reward model reads: as in transformers, the last that is not `padding`."""
+    """Trims a chat to the token that a reward model scores: as in transformers, the last one that is not `padding`."""
     end = len(ids)
     while end > 1 and ids[end - 1] == padding:
         end -= 1
@@ -57,10 +63,11 @@ def before_padding(ids: list[int], padding: int | None) -> list[int]:
 
 
 def shared_lengths(inputs: Sequence[np.ndarray], most_runs: int | None = None) -> list[int]:
-    """How many tokens each of some sorted sequences takes from the one before it.
+    """For sorted sequences, returns how many leading tokens each one shares with the sequence before it.
 
-    A sequence's slots are runs of neighbours, and each branch starts one. Where it would have more than `most_runs`,
-    it repeats the end of the prefix. It also repeats a short run, which saves little and may be needed further down.
+    A sequence's slots form runs of consecutive slots, and each branch starts a new run. If a sequence would have more
+    than `most_runs`, it shares fewer tokens and repeats the end of the prefix. It also repeats a short run, because
+    sharing that saves little and uses up a run that a deeper branch may need.
     """
     lengths, starts = [], [0]  # the depth at which each run of the last sequence starts
     for previous, current in pairwise([np.zeros(0, np.int32), *inputs]):

@@ -1,4 +1,4 @@
-"""Moves among a forest's slots: to their parents, and between all of them and those of its targets."""
+"""Indexing for a forest's slots: finding their parents, and mapping between all slots and the targets' slots."""
 
 import numpy as np
 import torch
@@ -6,9 +6,12 @@ from torch import Tensor
 
 
 def parents_of(positions: np.ndarray) -> np.ndarray:
-    """Each slot's parent, or -1 for a root. In depth-first order it is the latest slot that lies one higher."""
+    """Returns each slot's parent, or -1 for a root.
+
+    In depth-first order, the parent is the latest earlier slot whose depth is one less.
+    """
     parents = np.arange(-1, len(positions) - 1)
-    path = np.full(positions.max() + 2, -1)  # the slot at each depth; the last stands above the roots
+    path = np.full(positions.max() + 2, -1)  # the slot at each depth; the last entry is the roots' parent
     starts = np.flatnonzero(np.diff(positions, prepend=-2) != 1).tolist()
     for start, end in zip(starts, [*starts[1:], len(positions)], strict=True):
         depth = positions[start]
@@ -23,6 +26,6 @@ def select(x: Tensor, slots: Tensor) -> Tensor:
 
 
 def last_target_at(slots: Tensor, width: int) -> Tensor:
-    """For each of `width` slots, the last of the targets that are predicted from it, or 0."""
+    """Returns, for each of `width` slots, the index of the last target that it predicts, or 0 if it predicts none."""
     targets = torch.arange(slots.shape[1], device=slots.device).expand_as(slots)
     return slots.new_zeros(len(slots), width).scatter_reduce(1, slots, targets, "amax")

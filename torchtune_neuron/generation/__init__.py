@@ -1,1 +1,1 @@
-"""Loads a model on one device, and continues prompts with it."""
+"""Loads a model on one device, and generates completions with it."""

@@ -1,4 +1,4 @@
-"""Asks a loaded model: from prompts to tokens and text."""
+"""Generates with a loaded model: from prompts to tokens and text."""
 
 import secrets
 from collections import Counter
@@ -19,23 +19,23 @@ from torchtune_neuron.utils.seeds import derive_seed
 
 
 def on_device(loaded: LoadedModel, samples: Sequence[Sample]) -> Forest:
-    _require_known_tokens(loaded, [each.tokens for sample in samples for each in sample.sequences])
+    _require_known_tokens(loaded, [sequence.tokens for sample in samples for sequence in sample.sequences])
     return to_device(host_forest(samples, loaded.backend), loaded.model, loaded.backend)
 
 
 def encode_prompt(
     loaded: LoadedModel, prompt: str | list[Message], tools: list[Any] | None = None, system: str | None = None
 ) -> list[int]:
-    """The ids of a chat, up to where its answer starts, or of text to be continued.
+    """Tokenizes a chat up to the start of the answer, or a plain text to be continued.
 
-    `system` takes the place of the model's default system prompt, and "" turns that off.
+    `system` replaces the model's default system prompt, and "" removes it.
     """
     chat_format = loaded.chat_format if system is None else loaded.chat_format.with_defaults(system)
     tokenizer, context = chat_format.tokenizer, loaded.model.architecture.max_seq_len
     opening = tokenizer.named_tokens["bos_token"] if tokenizer.adds_bos else ""
     text = opening + prompt if isinstance(prompt, str) else chat_format.render(prompt, tools, prompt=True)
     if not 0 < len(ids := tokenizer.encode(text)) < context:
-        raise UserError(f"The prompt has {len(ids):,} tokens. The model takes from 1 to {context - 1:,}.")
+        raise UserError(f"The prompt has {len(ids):,} tokens, but this model needs between 1 and {context - 1:,}.")
     return ids
 
 
@@ -47,10 +47,10 @@ def complete(
     on_end: Callable[[], object] = lambda: None,
     stop_strings: Sequence[Sequence[str]] | None = None,
 ) -> list[Completion]:
-    """Continues each prompt through a stop token, one of its stop strings, its limit or the model's context."""
+    """Completes each prompt until a stop token, one of its stop strings, its limit or the model's context length."""
     requests = _requests(loaded, prompts, limits, sampling)
     if stop_strings is not None:
-        requests = [each._replace(stop_strings=own) for each, own in zip(requests, stop_strings, strict=True)]
+        requests = [request._replace(stop_strings=own) for request, own in zip(requests, stop_strings, strict=True)]
     results = sampler_for(loaded).complete(requests, on_end)
     return [completion for (completion,) in results]
 
@@ -60,27 +60,31 @@ def text_of(loaded: LoadedModel, tokens: Sequence[int]) -> str:
 
 
 def stream_answer(loaded: LoadedModel, prompt: list[int], limit: int, sampling: Sampling) -> Iterator[str]:
-    """The answer's text, in pieces as it grows."""
+    """Yields the answer's text in pieces, as it is generated."""
     tokens, shown = [], 0
     for token in sampler_for(loaded).stream(_requests(loaded, [prompt], [limit], sampling)):
         tokens.append(token.id)
-        if not (text := text_of(loaded, tokens)).endswith("\ufffd"):  # or a character is only half there
+        if not (text := text_of(loaded, tokens)).endswith("\ufffd"):  # otherwise the last character is incomplete
             yield text[shown:]
             shown = len(text)
     yield text_of(loaded, tokens)[shown:]
 
 
 def sampler_for(loaded: LoadedModel) -> Sampler:
-    """A sampler whose caches may take half of the memory that the weights leave."""
+    """Returns a sampler whose caches may use half of the memory that the weights leave free."""
     model, backend, tokenizer = loaded.model, loaded.backend, loaded.chat_format.tokenizer
-    free = (backend.memory() or 0) - backend.reserved_bytes - sum(each.nbytes for each in model.parameters())
+    free = (backend.memory() or 0) - backend.reserved_bytes - sum(weight.nbytes for weight in model.parameters())
     return Sampler(SamplingModel(model, backend, loaded.stop_tokens, tokenizer.vocab_size, tokenizer.decode), free // 2)
 
 
 def _requests(
     loaded: LoadedModel, prompts: Sequence[Sequence[int]], limits: Sequence[int], sampling: Sampling
 ) -> list[Request]:
-    """Seeds each prompt by its own tokens, so that no other changes its answer. A repeated one gets new noise."""
+    """Builds a request for each prompt.
+
+    A prompt's seed is derived from its own tokens, so other prompts do not affect its answer. Each repeat of a prompt
+    gets a different seed.
+    """
     _require_known_tokens(loaded, prompts)
     seed, context = (
         secrets.randbits(63) if sampling.seed is None else sampling.seed,
@@ -94,7 +98,7 @@ def _requests(
 
 
 def _require_known_tokens(loaded: LoadedModel, sequences: Sequence[Any]) -> None:
-    largest = max((int(np.max(each, initial=0)) for each in sequences), default=0)
+    largest = max((int(np.max(ids, initial=0)) for ids in sequences), default=0)
     if largest >= loaded.model.architecture.vocab_size:
         text = loaded.chat_format.tokenizer.decode([largest])
         raise UserError(f"The text has the token {text}, which is not in the model's vocabulary.")

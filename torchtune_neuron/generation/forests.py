@@ -1,4 +1,4 @@
-"""Puts samples on a device as one forest, to be read without training."""
+"""Builds a forest from samples and moves it to a device, for inference."""
 
 from collections.abc import Sequence
 
@@ -19,7 +19,7 @@ def prompt_sample(index: int, prompt: Sequence[int]) -> Sample:
 
 
 def host_forest(samples: Sequence[Sample], backend: Backend) -> Forest:
-    """The samples' forest, padded as the device's attention needs it."""
+    """Builds the samples' forest on the host, padded as the device's attention kernel requires."""
 
     def padded(shape: Shape) -> Shape:
         return shape._replace(slots=max(shape.slots + -shape.slots % backend.slot_multiple, backend.fewest_slots))
@@ -28,5 +28,5 @@ def host_forest(samples: Sequence[Sample], backend: Backend) -> Forest:
 
 
 def to_device(forest: Forest, model: TransformerDecoder, backend: Backend) -> Forest:
-    """Moves a forest to the one device that holds all of `model`."""
+    """Moves a forest to the single device that `model` is on."""
     return forest_on_device([forest], Placement(backend, MeshShape()), [model.architecture], model.layer_dtype)

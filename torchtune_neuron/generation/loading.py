@@ -1,4 +1,4 @@
-"""A model folder, an adapter or a whole run, loaded on one device to be asked."""
+"""Loads a model folder, an adapter or a run's result on one device, for inference."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -36,13 +36,13 @@ class LoadedModel:
 
 
 class SavedModel:
-    """A model, an adapter or a run on disk, not yet loaded. A run stands for its final model."""
+    """A model, an adapter or a run on disk, not yet loaded. For a run's folder, the final model is used."""
 
     def __init__(self, name: str, revision: str | None = None, chat_format: ChatFormat | None = None) -> None:
         run = RunFolder(Path(name).expanduser())
         if run.has_settings():
             if not (result := run.result()):
-                raise UserError(f"The run in {name} has not finished. Name one of its step_N folders.")
+                raise UserError(f"The run in {name} has not finished. Pass one of its step_N folders instead.")
             name = str(result)
         self.files = files = ModelFiles.find(name, revision)
         is_adapter = (files.folder / ADAPTER_CONFIG).is_file() and not (files.folder / "config.json").is_file()
@@ -60,13 +60,13 @@ class SavedModel:
             self.base = self._adapter.fitted(self.base)
 
     def cover(self, token: int) -> None:
-        """Makes `load` grow the embedding if `token` lies past it, as a tokenizer's last tokens may."""
+        """Makes `load` enlarge the embedding if it lacks `token`, as it may lack a tokenizer's last tokens."""
         if token >= self.base.architecture.vocab_size:
             self.base = self.base.with_vocabulary(self.chat_format.tokenizer.vocab_size)
 
     @property
     def dataset_options(self) -> dict[str, Any]:
-        """The dataset options that made chats out of its training rows."""
+        """The dataset options that converted the model's training rows into chats."""
         return self.prompting.row_options if self.prompting else {}
 
     @property
@@ -74,14 +74,14 @@ class SavedModel:
         return stop_tokens(self._own.folder, self.chat_format)
 
     def weights(self) -> Read:
-        """Reads its weights, with an adapter merged in."""
+        """Returns a function that reads the weights, with any adapter merged in."""
         if not self._adapter:
             return self.base.read
         self._adapter.require_base(self.base)
         return AdaptedWeights(self.base, self._adapter.lora_spec, self._adapter).merged
 
     def origin(self) -> "SavedModel | None":
-        """The model that this one was finetuned from, if that is on record, reading text as this one does."""
+        """Returns the model that this one was finetuned from, if that is recorded. It uses this model's chat format."""
         adapter = self._adapter
         name, revision = (adapter.base_name, adapter.base_revision) if adapter else map(self.run.get, _ORIGIN)
         if not isinstance(name, str):
@@ -95,7 +95,7 @@ class SavedModel:
         """Loads the model. It must be a reward model if `scores`, and otherwise a language model."""
         head = self.base.architecture.head
         if scores and head.writes_text:
-            raise UserError(f"{self.files.name} is no reward model. Train one with the reward_model recipe.")
+            raise UserError(f"{self.files.name} is not a reward model. Train one with the reward_model recipe.")
         if not scores and not head.writes_text:
             raise UserError(f"{self.files.name} is {head.description}, and writes no text.")
         if dtype not in ("auto", *_DTYPES):
@@ -107,7 +107,7 @@ class SavedModel:
         backend.start(with_process_group=False)
         read = self.weights()
         weight_dtype = _DTYPES[backend.auto_dtype() if dtype == "auto" else dtype]
-        compute_dtype = weight_dtype if weight_dtype == torch.float16 else None  # the residual stream outgrows fp16
+        compute_dtype = weight_dtype if weight_dtype == torch.float16 else None  # the residual stream overflows fp16
         model = build_model(self.base, weight_dtype, compute_dtype, frozen=True).eval()
         backend.allocate(model)
         weight_map = WeightMap(model)
@@ -119,6 +119,6 @@ class SavedModel:
 
 
 def stop_tokens(folder: Path | None, chat_format: ChatFormat) -> frozenset[int]:
-    """The tokens that end an answer: those that a model's folder lists, and those that its template writes."""
+    """Returns the tokens that end an answer: those in the model's generation config, and those its template writes."""
     listed = as_list(read_json_if_present(folder / GENERATION_CONFIG).get("eos_token_id")) if folder else []
     return frozenset((*listed, *chat_format.end_tokens))

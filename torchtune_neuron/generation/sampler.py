@@ -1,4 +1,4 @@
-"""Continues many prompts at once. Requests join, continue earlier ones and are cancelled while others run.
+"""Completes many prompts at once. Requests can join, continue earlier ones or be cancelled while others run.
 
 Prompts of similar length share a batch, whose cache grows as requests join. All batches share one memory budget.
 """
@@ -18,13 +18,15 @@ from torchtune_neuron.modules.cache_size import CacheShape
 from torchtune_neuron.utils.errors import UserError
 
 TOKENS_PER_PASS = 4096
-_REFILL_SHARE = 0.25  # of a batch's groups must be free before more start, since that computes the common prefix again
-_LENGTH_SLACK = 256  # tokens by which a prompt may be longer than twice its batch's shortest
+# This fraction of a batch's groups must be free before more requests start, because each start recomputes the common
+# prefix.
+_REFILL_SHARE = 0.25
+_LENGTH_SLACK = 256  # a batch's longest prompt may exceed twice its shortest by this many tokens
 
 
 @dataclass
 class Completion:
-    tokens: list[int] = field(default_factory=list)  # with the one that stopped it
+    tokens: list[int] = field(default_factory=list)  # including the token that ended it
     log_probs: list[float] = field(default_factory=list)
     ending: Ending = "length"
 
@@ -33,9 +35,9 @@ class Completion:
 class _Batch:
     cache: BatchCache
     decoding: Decoding
-    first_prompt: np.ndarray  # the common prefix is its start
-    shortest: int  # of the prompts that it was made for
-    queue: dict[int, Request]  # by id. They fit the cache's shape, and wait for a free group.
+    first_prompt: np.ndarray  # the batch's common prefix is the start of this prompt
+    shortest: int  # the length of the shortest prompt that the batch was opened for
+    queue: dict[int, Request]  # by id: requests that fit the cache's shape, and wait for a free group
 
     def suits(self, request: Request) -> bool:
         shape, length = self.cache.shape, len(request.prompt)
@@ -51,30 +53,38 @@ class _Batch:
 
 
 class Sampler:
-    """A request's tokens do not depend on what runs beside it, rounding aside. Use a sampler from one thread."""
+    """Generates tokens for requests.
+
+    Apart from rounding, a request's tokens do not depend on which other requests run with it. A sampler is not
+    thread-safe.
+    """
 
     def __init__(self, model: SamplingModel, budget: int, tokens_per_pass: int = TOKENS_PER_PASS) -> None:
-        """`budget` is in bytes, for all caches. A request that is alone is served even if it needs more."""
+        """`budget` is the memory for all caches, in bytes.
+
+        A request that runs alone is served even if it needs more.
+        """
         self._model, self._budget, self._tokens_per_pass = model, budget, tokens_per_pass
         self._ids = count()
-        self._waiting: dict[int, Request] = {}  # by id, for a batch
+        self._waiting: dict[int, Request] = {}  # by id: requests that are not in a batch yet
         self._batches: list[_Batch] = []
 
     @property
     def is_busy(self) -> bool:
-        """Whether any request has tokens to come."""
+        """Whether any request still has tokens to generate."""
         return bool(self._waiting) or any(batch.queue or batch.cache.is_running for batch in self._batches)
 
     @property
     def reserved_bytes(self) -> int:
-        """What the caches take if every completion runs to its limit."""
+        """The memory that the caches need if every completion runs to its limit."""
         return sum(self._bytes(batch.cache.shape) for batch in self._batches)
 
     def add(self, request: Request) -> int:
         """Queues a request, and returns the id that its tokens will carry.
 
-        One that continues a completion takes over its kept cache. Its whole prompt is computed instead if that cache
-        was given up for memory, if the prompt does not start with the cached tokens, or if it has several seeds.
+        A request that continues a completion takes over that completion's kept cache. The whole prompt is computed
+        instead if the cache was evicted, if the prompt does not start with the cached tokens, or if the request has
+        several seeds.
         """
         _require_prompt(request)
         if request.limit < 1 or not len(request.seeds):
@@ -86,7 +96,7 @@ class Sampler:
 
     @torch.no_grad()
     def step(self) -> list[Token]:
-        """Starts the requests that have room, or generates the next tokens. Returns some whenever `is_busy`."""
+        """Starts the requests that fit, or generates the next tokens. Returns at least one token whenever `is_busy`."""
         while self.is_busy:
             self._assign()
             tokens = [token for batch in self._batches for token in batch.step()]
@@ -98,7 +108,7 @@ class Sampler:
         return []
 
     def cancel(self, id: int, member: int | None = None) -> None:
-        """Ends a request, and frees the caches that it kept. An id that has ended is ignored.
+        """Ends a request, and frees any caches that it kept. It is safe to cancel a request that has already ended.
 
         With `member`, only that completion is ended or freed, and only if it has started.
         """
@@ -128,13 +138,14 @@ class Sampler:
         return results
 
     def stream(self, requests: Sequence[Request]) -> Iterator[Token]:
-        """Runs a list of requests to their ends, and keeps no cache. A token's `request` is an index into the list."""
+        """Runs a list of requests to completion, and keeps no cache. A token's `request` is an index into the list."""
         if self.is_busy:
             raise RuntimeError("The sampler is running other requests, whose tokens would be lost. Use add and step.")
         for request in requests:
             _require_prompt(request)
-        # One batch at a time takes the least memory, and sorted prompts start beside those they share the most with.
-        for indices in _by_length({index: each for index, each in enumerate(requests) if each.limit > 0}):
+        # Running one batch at a time needs the least memory. Sorting makes prompts with long common prefixes start
+        # together.
+        for indices in _by_length({index: request for index, request in enumerate(requests) if request.limit > 0}):
             indices.sort(key=lambda index: np.asarray(requests[index].prompt).tobytes())
             index_of = {self.add(requests[index]._replace(keep_cache=False)): index for index in indices}
             try:
@@ -154,7 +165,10 @@ class Sampler:
         ]
 
     def _resume(self, id: int, request: Request) -> bool:
-        """Gives a request the cache that it continues, or frees that cache if it cannot be used."""
+        """Hands a request the cache that it continues, or frees that cache if it cannot be used.
+
+        Returns whether it was used.
+        """
         if request.continues is None:
             return False
         for batch, sequence in self._kept():
@@ -169,7 +183,10 @@ class Sampler:
         return False
 
     def _assign(self) -> None:
-        """Moves waiting requests to batches. None passes the oldest while it waits for memory, or it might starve."""
+        """Moves waiting requests into batches.
+
+        While the oldest request waits for memory no other may overtake it, or it could starve.
+        """
         while self._waiting:
             oldest = next(iter(self._waiting))
             if not (any(self._join(batch, oldest) for batch in self._batches) or self._open_batch(oldest)):
@@ -179,7 +196,7 @@ class Sampler:
         if not batch.suits(self._waiting[oldest]):
             return False
         start = old = batch.cache.shape
-        if batch.queue:  # it is short of groups, so it gives up lengths that only ended requests needed
+        if batch.queue:  # the batch needs more groups, so it gives up lengths that only finished requests needed
             start = batch.cache.shape_in_use()
         for ids in ([id for id, request in self._waiting.items() if batch.suits(request)], [oldest]):
             shape = _widened(start, batch.first_prompt, [*batch.queue.values(), *(self._waiting[id] for id in ids)])
@@ -195,19 +212,22 @@ class Sampler:
         similar = next(ids for ids in _by_length(self._waiting) if oldest in ids)
         for ids in (sorted(similar), [oldest]):
             requests = [self._waiting[id] for id in ids]
-            shape = CacheShape(len(ids), max(len(each.seeds) for each in requests), len(first), 0, 0)
+            shape = CacheShape(len(ids), max(len(request.seeds) for request in requests), len(first), 0, 0)
             shape = _widened(shape, first, requests)
             if groups := self._fitting_groups(shape, self._batches):
                 cache = BatchCache(self._model, shape._replace(groups=groups))
                 decoding = Decoding(self._model, cache, self._tokens_per_pass)
-                shortest = min(len(each.prompt) for each in requests)
+                shortest = min(len(request.prompt) for request in requests)
                 queue = {id: self._waiting.pop(id) for id in ids}
                 self._batches.append(_Batch(cache, decoding, first, shortest, queue))
                 return True
         return False
 
     def _resize(self, batch: _Batch, shape: CacheShape, joining: int = 0) -> bool:
-        """Gives a batch these lengths, and groups for its queue as memory allows. False if its own no longer fit."""
+        """Resizes a batch to the lengths of `shape`, with as many groups for its queue as memory allows.
+
+        Returns False, and changes nothing, if the groups in use would no longer fit.
+        """
         in_use = len(batch.cache.groups)
         if (wanted := in_use + len(batch.queue) + joining) > shape.groups:
             shape = shape._replace(groups=max(wanted, 2 * shape.groups))
@@ -219,7 +239,7 @@ class Sampler:
         return True
 
     def _fitting_groups(self, shape: CacheShape, others: Collection[_Batch]) -> int:
-        """How many of a shape's groups fit beside other batches."""
+        """Returns how many groups of this shape fit in the memory that the other batches leave."""
         common = self._bytes(shape._replace(groups=0))
         free = self._budget - common - sum(self._bytes(batch.cache.shape) for batch in others)
         fitting = free // (self._bytes(shape._replace(groups=1)) - common)
@@ -230,18 +250,18 @@ class Sampler:
         return shape.bytes(self._model.model.architecture, self._model.model.layer_dtype.itemsize)
 
     def _evict(self) -> None:
-        """Frees one group's kept caches, when they are all that holds up the waiting requests.
+        """Frees one group's kept caches. It is called when only kept caches block the waiting requests.
 
-        It is the oldest, in a batch that has a queue if there is one.
+        It picks the oldest group, preferring batches that have a queue.
         """
-        batch, oldest = min(self._kept(), key=lambda each: (not each[0].queue, each[1].name))
+        batch, oldest = min(self._kept(), key=lambda pair: (not pair[0].queue, pair[1].name))
         batch.cache.drop(sequence for sequence in batch.cache.sequences if sequence.group is oldest.group)
 
     def _close_empty_batches(self) -> None:
         in_use = [batch for batch in self._batches if batch.queue or batch.cache.sequences]
         if len(in_use) < len(self._batches):
             self._batches = in_use
-            for batch in in_use:  # which may now have memory for more of its queue
+            for batch in in_use:  # each may now have memory for more of its queue
                 self._resize(batch, batch.cache.shape)
 
 
@@ -251,10 +271,10 @@ def _require_prompt(request: Request) -> None:
 
 
 def _widened(shape: CacheShape, first_prompt: np.ndarray, requests: Sequence[Request]) -> CacheShape:
-    """A shape whose lengths hold these requests too."""
-    common = min(shape.common, *(shared_length(first_prompt, np.asarray(each.prompt)) for each in requests))
-    longest = max(shape.common + shape.prompt, *(len(each.prompt) for each in requests))
-    own = max(shape.own, *(each.limit for each in requests))
+    """Returns `shape` with its lengths changed so that these requests fit too."""
+    common = min(shape.common, *(shared_length(first_prompt, np.asarray(request.prompt)) for request in requests))
+    longest = max(shape.common + shape.prompt, *(len(request.prompt) for request in requests))
+    own = max(shape.own, *(request.limit for request in requests))
     return shape._replace(common=common, prompt=longest - common, own=own)
 
 

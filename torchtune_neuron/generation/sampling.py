@@ -1,4 +1,4 @@
-"""Picks tokens from logits, on the device. A draw's noise follows from its sequence's seed and position alone."""
+"""Picks tokens from logits, on the device. The random noise depends only on the sequence's seed and the position."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,12 +10,12 @@ from torchtune_neuron.utils import transfers
 
 _BLOCK = 256
 # SplitMix64 (Steele, Lea and Flood 2014), with its constants as signed numbers.
-_GAMMA, _FIRST, _SECOND = (each - 2**64 for each in (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB))
+_GAMMA, _FIRST, _SECOND = (value - 2**64 for value in (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB))
 
 
 @dataclass(frozen=True, kw_only=True)
 class Sampling:
-    temperature: float = 0.0  # greedy
+    temperature: float = 0.0  # 0 is greedy
     top_k: int | None = None
     top_p: float = 1.0
     seed: int | None = None
@@ -30,22 +30,27 @@ class TokenPicker:
         def column(values: Sequence[float], dtype: torch.dtype) -> Tensor:
             return transfers.to_device(torch.tensor(values, dtype=dtype, device="cpu"), device)[:, None]
 
-        is_greedy = [not each.temperature for each in samplings]
-        top_ks = [_candidate_count(each, usable) for each in samplings]
+        is_greedy = [not sampling.temperature for sampling in samplings]
+        top_ks = [_candidate_count(sampling, usable) for sampling in samplings]
         least = torch.finfo(torch.float32).tiny
         self._usable, self._largest_k, self._all_greedy = usable, max(top_ks), all(is_greedy)
         self._temperatures = self._is_greedy = self._top_ks = None
-        if any(each.temperature not in (0, 1) for each in samplings):
-            self._temperatures = column([max(each.temperature or 1, least) for each in samplings], torch.float32)
+        if any(sampling.temperature not in (0, 1) for sampling in samplings):
+            self._temperatures = column(
+                [max(sampling.temperature or 1, least) for sampling in samplings], torch.float32
+            )
         if len(set(is_greedy)) > 1:
             self._is_greedy = column(is_greedy, torch.bool)[:, 0]
         if len(set(top_ks)) > 1:
             self._top_ks = column(top_ks, torch.int64)
         if self._largest_k:
-            self._top_ps = column([min(each.top_p, 1) for each in samplings], torch.float32)
+            self._top_ps = column([min(sampling.top_p, 1) for sampling in samplings], torch.float32)
 
     def __call__(self, logits: Tensor, seeds: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
-        """Returns each row's token and its log-probability: at the temperature and over all tokens, as in training."""
+        """Returns each row's token and its log-probability.
+
+        As in training, the log-probability applies the temperature but not top-k or top-p.
+        """
         scaled = logits if self._temperatures is None else (logits - logits.amax(1, True)).div_(self._temperatures)
         log_probs, candidates = scaled.log_softmax(1), logits[:, : self._usable]
         if self._all_greedy:
@@ -71,16 +76,17 @@ class TokenPicker:
 
 
 def _candidate_count(sampling: Sampling, usable: int) -> int:
-    """How many of the likeliest tokens must be sorted to apply top-k and top-p; 0 if neither applies."""
+    """Returns how many of the most likely tokens must be sorted to apply top-k and top-p, or 0 if neither applies."""
     if not sampling.temperature or (not sampling.top_k and sampling.top_p >= 1):
         return 0
     return min(sampling.top_k or usable, usable)
 
 
 def _race(weights: Tensor, seeds: Tensor, positions: Tensor) -> Tensor:
-    """Draws by weight: the largest of weight / Exp(1) wins, first among blocks of tokens and then inside the winner.
+    """Samples a token in proportion to its weight, by taking the largest weight / Exp(1).
 
-    That takes a few hundred random numbers, and unlike an inverse CDF it seldom changes with the logits' rounding.
+    The first round picks a block of tokens, and the second a token within that block. This needs only a few hundred
+    random numbers and, unlike an inverse CDF, the result seldom changes with rounding in the logits.
     """
     blocks = torch.nn.functional.pad(weights, (0, -weights.shape[1] % _BLOCK)).unflatten(1, (-1, _BLOCK))
     outer, inner = _exponentials(seeds, positions, blocks.shape[1] + _BLOCK).split([blocks.shape[1], _BLOCK], 1)

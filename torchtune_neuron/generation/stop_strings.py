@@ -8,11 +8,12 @@ _CHARACTER_BYTES = 4  # at most, in UTF-8
 
 def reached_stop_string(tokens: list[int], first: int, stops: Sequence[str], decode: Decode) -> bool:
     """Whether the last token completes a stop string in the text of `tokens[first:]`. Only the end is decoded."""
-    # A token has at least one byte. One more is read, since a tokenizer may drop the space that a text starts with.
+    # Every token has at least one byte. One extra token is decoded, because a tokenizer may drop a text's leading
+    # space.
     start = max(first, len(tokens) - max(len(stop.encode()) for stop in stops) - 1)
     for earlier in range(_CHARACTER_BYTES):
         text = decode(tokens[max(first, start - earlier) :])
-        if not text.startswith("\ufffd"):  # otherwise the first of these tokens lies inside a character
+        if not text.startswith("\ufffd"):  # otherwise these tokens start in the middle of a character
             break
     return any(stop in text for stop in stops if stop)
 

@@ -1,4 +1,7 @@
-"""Answers to be judged: a reply gets as many tokens as its answer can need, and more if it thinks first."""
+"""Generates answers to compare with expected ones.
+
+A response may use as many tokens as the expected answer could need, and more if it starts with a reasoning block.
+"""
 
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
@@ -9,9 +12,9 @@ from torchtune_neuron.generation.sampler import Completion
 from torchtune_neuron.tokenizers import ChatFormat
 from torchtune_neuron.tokenizers.replies import Reply, ReplyReader
 
-_PROMPT_END = 256  # tokens that are decoded to see whether a prompt has opened a thought
+_PROMPT_END = 256  # how many of a prompt's last tokens are decoded, to see whether it opens a reasoning block
 
-Complete = Callable[[list[Any], list[int]], list[Completion]]  # continues prompts, each up to its limit
+Complete = Callable[[list[Any], list[int]], list[Completion]]  # completes prompts, each up to its limit
 
 
 class Answered(NamedTuple):
@@ -21,12 +24,12 @@ class Answered(NamedTuple):
 
     @property
     def is_right(self) -> bool:
-        if self.expected.answer is None:  # the data itself never closes its thought
+        if self.expected.answer is None:  # the expected response itself never closes its reasoning block
             return self.generated == self.expected
         return self.generated.matches(self.expected)
 
     def record(self) -> dict[str, Any]:
-        """Its line in a file of answers."""
+        """Returns this answer's line for an answers file."""
         return {
             "expected": self.expected.text,
             "generated": self.generated.text,
@@ -47,7 +50,10 @@ class Answerer:
     def answer(
         self, exchanges: Sequence[tuple[np.ndarray, np.ndarray]], thought_tokens: int, answer_tokens: int | None = None
     ) -> list[Answered]:
-        """Answers each prompt, beside its expected answer. Only replies that think are given `thought_tokens` more."""
+        """Answers the prompt of each (prompt, expected answer) pair.
+
+        Only responses that start reasoning get `thought_tokens` more tokens.
+        """
         prompts = [prompt for prompt, _ in exchanges]
         # An answer far longer than the expected one cannot equal it, however its JSON is spaced.
         limits = [2 * len(expected) + 8 for _, expected in exchanges]
@@ -55,26 +61,33 @@ class Answerer:
         completions = self._complete(prompts, limits)
         more = {
             index: room
-            for index, each in enumerate(completions)
-            if (room := self._more_room(prompts[index], each, thought_tokens))
+            for index, completion in enumerate(completions)
+            if (room := self._more_room(prompts[index], completion, thought_tokens))
         }
         if more:
             begun = [np.r_[prompts[index], completions[index].tokens] for index in more]
             for index, rest in zip(more, self._complete(begun, list(more.values())), strict=True):
                 completions[index] = Completion(completions[index].tokens + rest.tokens, ending=rest.ending)
         return [
-            Answered(self.read(prompt, expected.tolist()), self.read(prompt, each.tokens), each.ending == "length")
-            for (prompt, expected), each in zip(exchanges, completions, strict=True)
+            Answered(
+                self.read(prompt, expected.tolist()),
+                self.read(prompt, completion.tokens),
+                completion.ending == "length",
+            )
+            for (prompt, expected), completion in zip(exchanges, completions, strict=True)
         ]
 
     def _more_room(self, prompt: np.ndarray, completion: Completion, thought_tokens: int) -> int:
-        """How many more tokens a reply gets: room to end its thought, or the answer's room that a thought took."""
+        """Returns how many more tokens a truncated response gets.
+
+        That is enough to finish its reasoning, or to make up for the answer tokens that its reasoning used.
+        """
         if completion.ending != "length" or not completion.tokens:
             return 0
-        text, asked = self._texts(prompt, completion.tokens)
-        if self._reader.is_thinking(text, asked):
+        text, prompt_end = self._texts(prompt, completion.tokens)
+        if self._reader.is_thinking(text, prompt_end):
             return thought_tokens + len(completion.tokens)
-        return len(completion.tokens) if self._reader.read(text, asked).text != text.strip() else 0
+        return len(completion.tokens) if self._reader.read(text, prompt_end).text != text.strip() else 0
 
     def _texts(self, prompt: np.ndarray, tokens: Sequence[int]) -> tuple[str, str]:
         reply = self._decode([token for token in tokens if token not in self._stop_tokens])

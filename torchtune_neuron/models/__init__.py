@@ -1,4 +1,4 @@
-"""Named builders, a module for each family. Any other checkpoint of a family is read from its config.json."""
+"""Builders for published models, in one module for each family. Any other checkpoint loads from its config.json."""
 
 from torchtune_neuron.models import (
     convert_weights,

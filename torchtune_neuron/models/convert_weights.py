@@ -1,4 +1,4 @@
-"""State dicts between Hugging Face's names and ours. No tensor is changed or copied."""
+"""Converts state dicts between Hugging Face's names and ours. No tensor is changed or copied."""
 
 import re
 
@@ -25,7 +25,8 @@ def hf_to_tune(
 ) -> dict[str, Tensor]:
     """Renames Hugging Face's tensors to ours.
 
-    The sizes are only checked against the shapes. A head that equals the embedding is tied, and left out.
+    The size arguments are only checked against the shapes. An output head that equals the embedding is treated as tied,
+    and left out.
     """
     output_norms = any("pre_feedforward_layernorm" in name for name in state_dict)
     converted = {}
@@ -46,7 +47,7 @@ def tune_to_hf(
     dim: int | None = None,
     head_dim: int | None = None,
 ) -> dict[str, Tensor]:
-    """Renames our tensors to Hugging Face's. The sizes are only checked against the shapes."""
+    """Renames our tensors to Hugging Face's. The size arguments are only checked against the shapes."""
     output_norms = any("_out_norm" in name for name in state_dict)
     _check_sizes(state_dict, num_heads, num_kv_heads, dim, head_dim)
     return {hf_name(_known(name, name), output_norms): tensor for name, tensor in state_dict.items()}

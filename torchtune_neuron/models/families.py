@@ -34,7 +34,7 @@ FAMILIES = {
         gpt_oss.GPT_OSS, muse_glimmer.MUSE_GLIMMER, smollm3.SMOLLM3, olmo3.OLMO3, phi3.PHI3, lfm2.LFM2,
     )
 }  # fmt: skip
-# Each wrapper, and the type of its text model where `text_config` names none.
+# Maps each multimodal `model_type` to that of its text model, for a `text_config` that does not specify one.
 WRAPPERS = {"mistral3": "mistral"} | {kind.removesuffix("_text"): kind for kind in FAMILIES if kind.endswith("_text")}
 _QUANTIZED = ("fp8", "mxfp4", "bitsandbytes")
 
@@ -51,8 +51,8 @@ def read_architecture(config: HFConfig, origin: str = "config.json") -> Architec
         kind = str(text.get("model_type") or WRAPPERS[kind]) if kind == "mistral3" else WRAPPERS[kind]
         config = text | {key: config[key] for key in outer if config.get(key) is not None} | {"model_type": kind}
     if kind not in FAMILIES:
-        known = dict.fromkeys(each.removesuffix("_text") for each in [*FAMILIES, *WRAPPERS])
-        raise UserError(f"{origin}: model_type '{kind}' is not supported. These are: {', '.join(known)}.")
+        known = dict.fromkeys(name.removesuffix("_text") for name in [*FAMILIES, *WRAPPERS])
+        raise UserError(f"{origin}: model_type '{kind}' is not supported. Supported types: {', '.join(known)}.")
     found = FAMILIES[kind].architecture({k: v for k, v in config.items() if k != "quantization_config"}, origin)
     return found.with_head(head)
 
@@ -69,7 +69,10 @@ def _require_readable(config: HFConfig, origin: str) -> None:
     is_8_bit = quantization.get("load_in_8bit")
     method = quantization.get("quant_method", "bitsandbytes" if quantization.get("load_in_4bit") else None)
     if method not in _QUANTIZED or is_8_bit:
+        name = method or "an unknown method"
+        if is_8_bit:
+            name = f"8-bit {name}"
         raise UserError(
-            f"{origin}: the weights are quantized by {'8-bit ' * bool(is_8_bit)}{method or 'an unknown method'}. FP8, "
-            "MXFP4 and 4-bit bitsandbytes can be read. Use the original model, with lora.quantize_base=true."
+            f"{origin}: the weights are quantized by {name}, but only FP8, MXFP4 and 4-bit bitsandbytes can be read. "
+            "Use the original model, with lora.quantize_base=true."
         )

@@ -19,11 +19,11 @@ class Family:
     model_type: str
     hf_class: str
     read: Callable[[HFConfig], Architecture]
-    defaults: HFConfig = field(default_factory=dict)  # those of transformers, which leaves them out of a config.json
-    is_respelled: bool = False  # its config is exported as transformers 4 spells it, with the defaults written out
+    defaults: HFConfig = field(default_factory=dict)  # transformers' defaults, which a config.json may omit
+    is_respelled: bool = False  # export the config with transformers 4's keys, and with the defaults written out
 
     def __or__(self, settings: HFConfig) -> "Family":
-        """The family with more defaults, for a group of builders."""
+        """Returns the family with more defaults, for a group of builders."""
         return replace(self, defaults=self.defaults | settings)
 
     def architecture(self, config: HFConfig, origin: str) -> Architecture:
@@ -43,7 +43,7 @@ def builder(family: Family, sizes: tuple[int, int, int, int, int], **own: Any) -
     config = {"model_type": family.model_type} | family.defaults | dict(zip(_SIZES, sizes, strict=True)) | own
 
     def build(**changes: Any) -> TransformerDecoder:
-        """A model with random weights. `changes` are keys of config.json, such as `num_hidden_layers=2`."""
+        """Builds a model with random weights. `changes` are keys of config.json, such as `num_hidden_layers=2`."""
         if unknown := [key for key in changes if key not in config and key not in _COMMON]:
             raise UserError(f"Unknown key 'model.{unknown[0]}'. {suggest(unknown[0], [*config, *_COMMON])}")
         return TransformerDecoder(family.architecture(config | changes, "model"))

@@ -8,7 +8,7 @@ from torchtune_neuron.modules import Architecture
 from torchtune_neuron.utils.errors import UserError
 
 
-def read_gemma(config: HFConfig, attention: dict[str, Any] | None = None, **switches: Any) -> Architecture:
+def read_gemma(config: HFConfig, attention: dict[str, Any] | None = None, **options: Any) -> Architecture:
     if config.get("use_bidirectional_attention") not in (None, False, "vision"):
         raise UserError("a model with bidirectional attention is not a decoder")
     # The first Gemmas' configs say `gelu`, but the models were trained with its tanh form.
@@ -18,7 +18,7 @@ def read_gemma(config: HFConfig, attention: dict[str, Any] | None = None, **swit
         activation=read_activation("gelu_pytorch_tanh" if activation == "gelu" else activation),
         attention=attention_biases(config) | (attention or {}),
         embedding_scale=config["hidden_size"] ** 0.5,
-        **{"norm_offset": 1.0} | switches,
+        **{"norm_offset": 1.0} | options,
     )
 
 

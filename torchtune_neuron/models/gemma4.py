@@ -1,4 +1,4 @@
-"""Gemma 4. Its full layers have wider heads, and its last layers may borrow keys and values."""
+"""Gemma 4. Its full-attention layers have wider heads, and its last layers may reuse earlier keys and values."""
 
 from dataclasses import replace
 from typing import cast
@@ -55,15 +55,17 @@ def _read(config: HFConfig) -> Architecture:
         raise UserError("vocab_size_per_layer_input is below vocab_size, so some tokens have no per-layer input")
     slides = [*read_layer_types(config, "sliding_attention", all_but_every(config, 6))[:-1], False]
     owners = len(slides) - (config["num_kv_shared_layers"] or 0)
-    lenders = {kind: index for index, kind in enumerate(slides[: max(0, owners)])}
-    if set(slides) != set(lenders):
-        raise UserError("num_kv_shared_layers leaves no layer to borrow keys and values from")
+    kv_sources = {kind: index for index, kind in enumerate(slides[: max(0, owners)])}
+    if set(slides) != set(kv_sources):
+        raise UserError(
+            "num_kv_shared_layers is too large: it leaves no earlier layer whose keys and values can be shared"
+        )
     experts = None
     if config.get("enable_moe_block"):
         experts = read_experts(config, "moe_intermediate_size", "top_k_experts", has_own_norms=True)
 
     def layer(index: int) -> LayerSpec:
-        kv_source = None if index < owners else lenders[slides[index]]
+        kv_source = None if index < owners else kv_sources[slides[index]]
         is_double = config["use_double_wide_mlp"] and kv_source is not None
         mixer = replace(_attention(plain, config, index, is_sliding=slides[index]), kv_source=kv_source)
         mlp = MLPSpec(width=plain.intermediate_size * (2 if is_double else 1))
@@ -77,7 +79,7 @@ def _attention(plain: Architecture, config: HFConfig, index: int, *, is_sliding:
     own = {} if is_sliding else {"head_dim": config["global_head_dim"]}
     if values_from_keys and config.get("num_global_key_value_heads"):
         own["num_key_value_heads"] = config["num_global_key_value_heads"]
-    if "per_layer_config" in config:  # how transformers 5.27 saves those two
+    if "per_layer_config" in config:  # transformers 5.27 saves those two settings under this key
         own = {int(key): value for key, value in (config["per_layer_config"] or {}).items()}.get(index, {})
     if unknown := own.keys() - {"head_dim", "num_key_value_heads"}:
         raise UserError(f"per_layer_config sets {min(unknown)}, which is not supported")

@@ -1,4 +1,4 @@
-"""The kinds of head, found by name, by a config.json or by an adapter's config."""
+"""The table of output heads, and how to find one by name, from a config.json or from an adapter's config."""
 
 from typing import Any
 
@@ -14,7 +14,7 @@ HEADS: dict[str, type[Head]] = {
 
 def head_named(name: str) -> Head:
     if name not in HEADS:
-        raise UserError(f"There is no kind of head called '{name}'. These exist: {', '.join(HEADS)}.")
+        raise UserError(f"There is no kind of head called '{name}'. Choose from: {', '.join(HEADS)}.")
     return HEADS[name]()
 
 
@@ -23,10 +23,10 @@ def head_of_config(config: dict[str, Any], origin: str) -> Head:
         if head := kind.of_config(config):
             return head
     if CLASSIFIER in str(config.get("architectures")):
-        raise UserError(f"{origin}: a classifier with several labels is not supported, only a reward model with one.")
+        raise UserError(f"{origin}: classifiers with several labels are not supported, only reward models (one label).")
     return TokenHead()
 
 
 def head_of_adapter(config: dict[str, Any]) -> Head | None:
-    """The head that an adapter_config.json names by its task. None if it names none that is known."""
+    """Returns the head that matches an adapter_config.json's task, or None if no known head does."""
     return next(filter(None, (kind.of_adapter(config) for kind in HEADS.values())), None)

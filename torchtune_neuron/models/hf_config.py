@@ -1,4 +1,4 @@
-"""Reads the part of a config.json that all families share, in the spelling of transformers 4 or 5."""
+"""Reads the keys of a config.json that all families share, as written by transformers 4 or 5."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -29,12 +29,12 @@ def shared_architecture(
     *,
     attention: Mapping[str, Any] | None = None,
     windows: Iterable[int | None] | None = None,
-    **switches: Any,
+    **options: Any,
 ) -> Architecture:
-    """Reads the keys that all families share, as a model whose layers each have attention and an MLP.
+    """Reads the keys that all families share, into a model whose layers each have attention and an MLP.
 
-    `attention` has the family's own fields of `AttentionSpec`, and `switches` those of `Architecture`. `windows` has
-    each layer's sliding window.
+    `attention` sets further fields of `AttentionSpec`, and `options` sets further fields of `Architecture`. `windows`
+    has each layer's sliding window.
     """
     for key in (*_SIZES, "max_position_embeddings"):
         count(config, key)
@@ -59,7 +59,7 @@ def shared_architecture(
         "init_std": config.get("initializer_range", 0.02),
         "hf_config": config,
     }
-    return Architecture(**shared | switches)
+    return Architecture(**shared | options)
 
 
 def with_layers(architecture: Architecture, layers: Iterable[LayerSpec]) -> Architecture:
@@ -78,13 +78,13 @@ def with_attention(architecture: Architecture, **changes: Any) -> Architecture:
 
 
 def with_window_rope(architecture: Architecture, rope: RoPE) -> Architecture:
-    """Gives the layers with a sliding window another RoPE. Every layer must have attention."""
-    mixers = (replace(each, rope=rope) if each.window else each for each in architecture.attentions)
+    """Sets a different RoPE for the layers with a sliding window. Every layer must have attention."""
+    mixers = (replace(spec, rope=rope) if spec.window else spec for spec in architecture.attentions)
     return with_mixers(architecture, mixers)
 
 
 def attention_biases(config: HFConfig) -> dict[str, Any]:
-    """The fields of `AttentionSpec` that the key `attention_bias` sets."""
+    """Returns the fields of `AttentionSpec` that the key `attention_bias` sets."""
     return dict.fromkeys(("qkv_bias", "output_bias"), config.get("attention_bias", False))
 
 
@@ -92,12 +92,12 @@ def with_feed_forward(architecture: Architecture, mlp: MLPSpec | None, experts: 
     return with_layers(architecture, (replace(layer, mlp=mlp, experts=experts) for layer in architecture.layers))
 
 
-def read_experts(config: HFConfig, width: str, top_k: str = "num_experts_per_tok", **switches: Any) -> ExpertsSpec:
-    """Reads a family's experts. `width` and `top_k` are its keys for those."""
+def read_experts(config: HFConfig, width: str, top_k: str = "num_experts_per_tok", **options: Any) -> ExpertsSpec:
+    """Reads a family's experts. `width` and `top_k` are the config keys that contain those values."""
     total = count(config, "num_local_experts" if "num_local_experts" in config else "num_experts")
     if count(config, top_k) > total:
         raise UserError(f"{top_k} is {config[top_k]}, but there are only {total} experts")
-    return ExpertsSpec(count=total, top_k=config[top_k], width=count(config, width), **switches)
+    return ExpertsSpec(count=total, top_k=config[top_k], width=count(config, width), **options)
 
 
 def count(config: HFConfig, key: str) -> int:
@@ -107,13 +107,16 @@ def count(config: HFConfig, key: str) -> int:
 
 
 def require(config: HFConfig, key: str, *allowed: Any) -> None:
-    """Refuses a switch that is set to a value that is not implemented."""
+    """Raises an error if a config key has a value that is not implemented."""
     if config.get(key) not in (None, *allowed):
         raise UserError(f"{key}={config[key]!r} is not supported")
 
 
 def read_layer_types(config: HFConfig, other: str, rule: list[bool]) -> list[bool]:
-    """Whether each layer is of the kind `other`, and not full attention. `rule` serves without `layer_types`."""
+    """Returns whether each layer has the type `other` rather than full attention.
+
+    `rule` is the result for a config without `layer_types`.
+    """
     if not (kinds := config.get("layer_types")):
         return rule
     if len(kinds) != len(rule) or not set(kinds) <= {other, "full_attention"}:
@@ -133,19 +136,19 @@ def layer_count(config: HFConfig) -> int:
 
 def read_activation(name: str) -> str:
     if name not in _ACTIVATIONS:
-        raise UserError(f"the activation '{name}' is not supported. These are: {', '.join(_ACTIVATIONS)}")
+        raise UserError(f"the activation '{name}' is not supported. Supported activations: {', '.join(_ACTIVATIONS)}")
     return _ACTIVATIONS[name]
 
 
 def read_windows(config: HFConfig, window: int | None, slides: list[bool]) -> tuple[int | None, ...]:
     """Returns each layer's sliding window. `slides` is the family's rule, for a config without `layer_types`."""
-    return tuple(window if each else None for each in read_layer_types(config, "sliding_attention", slides))
+    return tuple(window if is_sliding else None for is_sliding in read_layer_types(config, "sliding_attention", slides))
 
 
 def in_older_spelling(config: HFConfig) -> HFConfig:
-    """Rewrites RoPE's keys as transformers 4 spells them.
+    """Rewrites the RoPE keys in the format of transformers 4.
 
-    transformers 5 reads both spellings of RoPE, while 4 ignores the newer and silently takes another base.
+    transformers 5 reads both formats, but transformers 4 ignores the newer one and silently uses a different base.
     """
     parameters = config.get("rope_parameters")
     config = {key: value for key, value in config.items() if key != "rope_parameters"}
@@ -155,15 +158,20 @@ def in_older_spelling(config: HFConfig) -> HFConfig:
         local = parameters["sliding_attention"]
         if local.get("rope_type", "default") != "default":
             raise UserError("scaled RoPE in layers with a sliding window is not supported")
-        config |= {"rope_local_base_freq": local["rope_theta"]} if "rope_theta" in local else {}
+        if "rope_theta" in local:
+            config["rope_local_base_freq"] = local["rope_theta"]
     scaling = dict(parameters.get("full_attention", {} if "sliding_attention" in parameters else parameters))
-    config |= {"rope_theta": scaling.pop("rope_theta")} if "rope_theta" in scaling else {}
+    if "rope_theta" in scaling:
+        config["rope_theta"] = scaling.pop("rope_theta")
     is_plain = scaling.get("rope_type", scaling.get("type", "default")) == "default" and len(scaling) <= 2
     return config | {"rope_scaling": config.get("rope_scaling") if is_plain else scaling}
 
 
 def rope_parameters(config: HFConfig, layer_type: str | None = None) -> HFConfig:
-    """RoPE's keys in one dict, from either spelling. `layer_type` is for a family that has some for each."""
+    """Returns the RoPE settings as one dict, from either format.
+
+    `layer_type` is for families that have separate settings for each type of layer.
+    """
     given = config.get("rope_scaling") or config.get("rope_parameters") or {}
     if layer_type:
         given = (config.get("rope_parameters") or {}).get(layer_type) or {}
@@ -173,16 +181,16 @@ def rope_parameters(config: HFConfig, layer_type: str | None = None) -> HFConfig
 
 def read_rope(config: HFConfig, layer_type: str | None = None, *, may_be_partial: bool = False) -> RoPE:
     scaling, width = rope_parameters(config, layer_type), head_dim(config)
-    kind, share = scaling.get("rope_type", scaling.get("type", "default")), scaling.get("partial_rotary_factor") or 1
-    plain: dict[str, Any] = {"dim": int(width * share), "base": scaling.get("rope_theta", 1e4)}
+    kind, fraction = scaling.get("rope_type", scaling.get("type", "default")), scaling.get("partial_rotary_factor") or 1
+    plain: dict[str, Any] = {"dim": int(width * fraction), "base": scaling.get("rope_theta", 1e4)}
     length = scaling.get("original_max_position_embeddings") or config["max_position_embeddings"]
-    if kind == "proportional":  # the whole head's waves, of which the slowest stand still
+    if kind == "proportional":  # frequencies span the whole head, but the lowest ones do not rotate
         factors = [scaling.get("factor", 1.0) if index < plain["dim"] // 2 else math.inf for index in range(width // 2)]
         return StretchedRoPE(dim=width, base=plain["base"], factors=tuple(factors))
-    if share != 1 and not may_be_partial:
+    if fraction != 1 and not may_be_partial:
         raise UserError("a partial_rotary_factor other than 1 is not supported")
     if plain["dim"] % 2 or plain["dim"] > width:
-        raise UserError(f"RoPE cannot turn {plain['dim']} values of a head of {width}")
+        raise UserError(f"RoPE cannot rotate {plain['dim']} dimensions of an attention head of size {width}")
     if kind in ("default", "dynamic"):  # dynamic scaling starts only past the model's context
         return RoPE(**plain)
     if kind == "linear":
@@ -202,7 +210,8 @@ def read_rope(config: HFConfig, layer_type: str | None = None, *, may_be_partial
             truncate=scaling.get("truncate", True),
         )
     raise UserError(
-        f"the RoPE type '{kind}' is not supported. These are: default, linear, dynamic, llama3, yarn, proportional"
+        f"the RoPE type '{kind}' is not supported. "
+        "Supported types: default, linear, dynamic, llama3, yarn, proportional"
     )
 
 

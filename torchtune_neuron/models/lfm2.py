@@ -41,7 +41,7 @@ def _read(config: HFConfig) -> Architecture:
     attends = config.get("full_attn_idxs")
     rule = [attends is not None and index not in attends for index in range(layer_count(config))]
     conv, attention = ConvSpec(taps=count(config, "conv_L_cache"), bias=config["conv_bias"]), plain.attentions[0]
-    return with_mixers(plain, (conv if each else attention for each in read_layer_types(config, "conv", rule)))
+    return with_mixers(plain, (conv if is_conv else attention for is_conv in read_layer_types(config, "conv", rule)))
 
 
 _DEFAULTS = {

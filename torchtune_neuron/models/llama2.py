@@ -1,4 +1,4 @@
-"""Llama: the switches of every version, and Llama 2's builders."""
+"""Llama: the config reader for every version, and Llama 2's builders."""
 
 from torchtune_neuron.models.family import Family, builder
 from torchtune_neuron.models.hf_config import HFConfig, attention_biases, shared_architecture, with_feed_forward

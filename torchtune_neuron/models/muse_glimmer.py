@@ -35,11 +35,11 @@ def _read(config: HFConfig) -> Architecture:
         logit_cap=config["final_logit_softcapping"],
     )
     theta = plain.attentions[0].rope.base
-    bases = config.get("layer_rope_theta") or [theta * each for each in slides]
+    bases = config.get("layer_rope_theta") or [theta if is_sliding else 0 for is_sliding in slides]
     if len(bases) != len(slides) or not set(bases) <= {0, theta}:
         raise UserError("layer_rope_theta must be 0 or rope_theta for each layer")
     layers = zip(plain.attentions, bases, strict=True)
-    mixers = (each if base else replace(each, rope=NO_ROPE) for each, base in layers)
+    mixers = (spec if base else replace(spec, rope=NO_ROPE) for spec, base in layers)
     return with_mixers(plain, mixers)
 
 

@@ -1,6 +1,7 @@
-"""Parameter names here, and in Hugging Face's and PEFT's files.
+"""Converts between our parameter names and those in Hugging Face's and PEFT's files.
 
-Between the two stands a canonical name: that of transformers' text model, with `.weight` after the experts' matrices.
+Conversions go through a canonical name: the name in transformers' text model, with `.weight` appended for the experts'
+matrices.
 """
 
 import re
@@ -9,11 +10,11 @@ from collections.abc import Mapping
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 SCORE = "score.weight"
 PEFT_PREFIX = "base_model.model."
-TRAINED_ROWS = "token_adapter.trainable_tokens_delta"  # in spite of its name, it holds the rows themselves
+TRAINED_ROWS = "token_adapter.trainable_tokens_delta"  # despite its name, it contains the rows themselves
 
 _OUTER = {"embedding": "model.embed_tokens", "norm": "model.norm", "head": "lm_head"}
 _BLOCK = {"attention": "self_attn", "attention_norm": "input_layernorm", "mlp_norm": "post_attention_layernorm"}
-# In a model that also normalises each half's output, `post_attention_layernorm` is another norm.
+# In a model that also normalises the outputs of attention and the MLP, `post_attention_layernorm` is a different norm.
 _BLOCK_WITH_OUTPUT_NORMS = _BLOCK | {
     "attention_out_norm": "post_attention_layernorm",
     "mlp_norm": "pre_feedforward_layernorm",
@@ -25,7 +26,7 @@ _NOT_OF_THE_DECODER = re.compile(
 )
 _OF_THE_BODY = ("layers.", "embed_tokens", "norm.", "embedding_norm.", "per_layer_")
 _ONE_EXPERT = re.compile(r"(.+\.experts)\.(\d+)\.(gate_proj|up_proj|down_proj|w[123])\.weight")
-_EXPERT_PARTS = {"gate_proj": 0, "w1": 0, "up_proj": 1, "w3": 1}  # of gate_up_proj
+_EXPERT_PARTS = {"gate_proj": 0, "w1": 0, "up_proj": 1, "w3": 1}  # the order within gate_up_proj
 _SPELLINGS = {
     r"\.block_sparse_moe\.(gate\.|experts\.\d)": r".mlp.\1",
     r"\.input_linear\.weight$": ".experts.gate_up_proj",
@@ -40,9 +41,10 @@ _SPELLINGS = {
 
 
 def hf_name(name: str, output_norms: bool, renames: Mapping[str, str] | None = None) -> str:
-    """Returns the canonical name for one of ours. `renames` are a family's, and may start with a layer's number.
+    """Returns the canonical name for one of our parameter names.
 
-    A name that we have no rule for, such as that of a user's own parameter, keeps its last parts.
+    `renames` is a family's `Architecture.renames`, whose keys may start with a layer's index. Any part of a name that
+    no rule covers, such as the name of a user's own parameter, is left unchanged.
     """
     if adapter := re.fullmatch(r"(.+\.)?\w+\.adapters\.(\w+)\.(\w+)", name):
         parent, projection, part = adapter.groups()
@@ -67,7 +69,7 @@ def tune_name(name: str, output_norms: bool) -> str:
 
 
 def decoder_name(stored: str) -> str | None:
-    """The name that a text model's checkpoint gives a stored tensor, or None if a decoder has no use for it."""
+    """Returns a stored tensor's name in a text-only checkpoint, or None if the decoder does not use the tensor."""
     if stored.startswith(PEFT_PREFIX):
         inner = decoder_name(stored.removeprefix(PEFT_PREFIX))
         return inner and PEFT_PREFIX + inner
@@ -78,7 +80,10 @@ def decoder_name(stored: str) -> str | None:
 
 
 def canonical_place(stored: str) -> tuple[str, tuple[int, ...]] | None:
-    """A stored tensor's canonical name, and its turn where several are stacked into one. None if it has no use."""
+    """Returns a stored tensor's canonical name, or None if the decoder does not use the tensor.
+
+    The name comes with a sort key, which orders the stored tensors that are stacked into one parameter.
+    """
     if (name := decoder_name(stored)) is None:
         return None
     for spelling, canonical in _SPELLINGS.items():
@@ -90,19 +95,19 @@ def canonical_place(stored: str) -> tuple[str, tuple[int, ...]] | None:
 
 
 def transformers_name(name: str) -> str:
-    """The name that transformers' text model, or PEFT's wrapper of it, has for a canonical one."""
+    """Converts a canonical name to the name in transformers' text model, or in PEFT's wrapper of that model."""
     name = name.replace(".experts.gate_up_proj.lora_", ".experts.base_layer.lora_")
     name = name.replace(".experts.down_proj.lora_", ".experts.lora_")
     return re.sub(r"(\.experts\.\w+_proj)\.bias$", r"\1_bias", re.sub(r"(\.experts\.\w+_proj)\.weight$", r"\1", name))
 
 
 def in_wrapper(name: str) -> str:
-    """The name that transformers or PEFT give a tensor when the text model lies inside a multimodal one."""
+    """Returns the name that transformers or PEFT use for a tensor when the text model is inside a multimodal model."""
     return re.sub(rf"^({re.escape(PEFT_PREFIX)})?+model\.", r"\1model.language_model.", name)
 
 
 def _renamed(path: str, renames: Mapping[str, str]) -> str | None:
-    """Replaces the longest start of a path that `renames` has."""
+    """Replaces the longest prefix of `path` that is a key of `renames`. Returns None if there is none."""
     start = path
     while start and start not in renames:
         start = start.rpartition(".")[0]

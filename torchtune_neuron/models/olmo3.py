@@ -1,4 +1,4 @@
-"""OLMo 3: norms on each half's output alone, and on all heads' queries and keys at once."""
+"""OLMo 3: attention and the MLP have output norms only, and queries and keys are normalised across all heads."""
 
 from torchtune_neuron.models.family import Family, builder
 from torchtune_neuron.models.hf_config import (

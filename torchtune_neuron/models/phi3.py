@@ -21,16 +21,19 @@ from torchtune_neuron.utils.errors import UserError
 def _read(config: HFConfig) -> Architecture:
     scaling = rope_parameters(config)
     is_long = scaling.get("rope_type", scaling.get("type")) in ("longrope", "su", "yarn")
-    switches = _within_original_length(config, scaling) if is_long else {"rope": read_rope(config, may_be_partial=True)}
-    attention = {"rope": switches.pop("rope"), "is_packed": True}
+    options = _within_original_length(config, scaling) if is_long else {"rope": read_rope(config, may_be_partial=True)}
+    attention = {"rope": options.pop("rope"), "is_packed": True}
     windows = (config.get("sliding_window"),) * layer_count(config)
-    plain = shared_architecture(config, attention=attention, windows=windows, **switches)
+    plain = shared_architecture(config, attention=attention, windows=windows, **options)
     mlp = MLPSpec(width=plain.intermediate_size, is_packed=True)
     return with_feed_forward(plain, mlp, None)
 
 
 def _within_original_length(config: HFConfig, scaling: HFConfig) -> HFConfig:
-    """LongRoPE's short form. A longer sequence would turn its first tokens otherwise, and could share no prefix."""
+    """Reads LongRoPE with its short factors only, and limits the model to its original length.
+
+    A longer sequence would rotate its first tokens differently, so it could not share a prefix with a shorter one.
+    """
     length = config["original_max_position_embeddings"]
     factor = max(1, scaling.get("factor") or config["max_position_embeddings"] / length)
     rope = StretchedRoPE(

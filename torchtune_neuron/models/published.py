@@ -1,4 +1,4 @@
-"""The builder that has the sizes of each ready config's model, so that a job can be planned without its files."""
+"""Maps each built-in config's model to a builder of the same size, so that a job can be planned without the files."""
 
 from torchtune_neuron.config.component import Component
 

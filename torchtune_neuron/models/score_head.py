@@ -5,7 +5,7 @@ from typing import Any, Self
 from torchtune_neuron.modules.head import Head
 from torchtune_neuron.utils.errors import UserError
 
-# The classes of transformers that score a text, without their common ending.
+# transformers' sequence classification classes, without their common suffix.
 _CLASSES = {
     "llama": "Llama", "mistral": "Mistral", "ministral": "Ministral", "ministral3": "Ministral3", "mixtral": "Mixtral",
     "gemma": "Gemma", "gemma2": "Gemma2", "gemma3": "Gemma3", "gemma3_text": "Gemma3Text", "qwen2": "Qwen2",
@@ -29,7 +29,7 @@ class ScoreHead(Head):
     def config_keys(self, model_type: str) -> dict[str, Any]:
         if model_type not in _CLASSES:
             raise UserError(
-                f"transformers has no reward model of the type {model_type}, so nothing could load it. "
+                f"transformers has no reward model of the type {model_type}, so it could not load the result. "
                 f"These types have one: {', '.join(_CLASSES)}."
             )
         labels = {"id2label": {"0": "LABEL_0"}, "label2id": {"LABEL_0": 0}}

@@ -11,13 +11,13 @@ from torchtune_neuron.modules.rope import NO_ROPE
 
 def _read(config: HFConfig) -> Architecture:
     plain = read_llama(config)
-    # In spite of its name, the list has a 1 where a layer has RoPE.
-    rotates = (config.get("no_rope_layers") or all_but_every(config, config["no_rope_layer_interval"]))[
-        : plain.num_layers
-    ]
+    # Despite its name, this list has a 1 for each layer that has RoPE.
+    listed = config.get("no_rope_layers") or all_but_every(config, config["no_rope_layer_interval"])
+    rotates = listed[: plain.num_layers]
     window = config.get("sliding_window") if config.get("use_sliding_window") else None
-    layers = zip(plain.attentions, read_windows(config, window, [not each for each in rotates]), rotates, strict=True)
-    mixers = (replace(each, window=size, rope=each.rope if turns else NO_ROPE) for each, size, turns in layers)
+    windows = read_windows(config, window, [not has_rope for has_rope in rotates])
+    layers = zip(plain.attentions, windows, rotates, strict=True)
+    mixers = (replace(spec, window=size, rope=spec.rope if has_rope else NO_ROPE) for spec, size, has_rope in layers)
     return with_mixers(plain, mixers)
 
 

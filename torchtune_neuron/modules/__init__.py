@@ -1,4 +1,4 @@
-"""The components of a decoder, and the one decoder that they assemble."""
+"""The decoder that every model family uses, and its components."""
 
 from torchtune_neuron.modules.architecture import Architecture
 from torchtune_neuron.modules.attention.layer import Attention

@@ -1,4 +1,4 @@
-"""The sizes and switches that tell one model from another."""
+"""The sizes and options that describe a model."""
 
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -13,32 +13,32 @@ EXPERTS_TARGET = "experts"
 
 @dataclass(frozen=True, kw_only=True)
 class Architecture:
-    """A model's layers, its head, and the sizes and switches that hold for the whole model."""
+    """A model's layers, its output head, and the sizes and options that apply to the whole model."""
 
     vocab_size: int
     hidden_size: int
     layers: tuple[LayerSpec, ...]
     head: Head = field(default_factory=TokenHead)
-    tied: bool  # it has no `lm_head` weight: the embedding serves, or the head writes no text
+    tied: bool  # no `lm_head` weight: it is tied to the embedding, or the head does not generate text
     norm_eps: float
     activation: Literal["silu", "gelu", "gelu_tanh"] = "silu"
     input_norms: bool = True
-    output_norms: bool = False  # each half of a layer is normalised on the way out too
+    output_norms: bool = False  # also normalise the outputs of the mixer and the MLP
     norm_offset: float = 0.0  # added to every norm's weight
     embedding_scale: float = 1.0
     logit_cap: float | None = None
-    output_norm_eps: float | None = None  # `norm_eps`
-    final_norm_offset: float | None = None  # `norm_offset`
+    output_norm_eps: float | None = None  # None means `norm_eps`
+    final_norm_offset: float | None = None  # None means `norm_offset`
     normalises_embedding: bool = False
-    residual_scale: float = 1.0  # of what each half adds to the stream
+    residual_scale: float = 1.0  # multiplies what the mixer and the MLP add to the residual stream
     logit_scale: float = 1.0
-    input_vocab_size: int = 0  # rows of the table of per-layer inputs
+    input_vocab_size: int = 0  # the vocabulary size of the embedding for per-layer inputs; 0 if there is none
 
     # These do not change what a given set of weights computes.
     max_seq_len: int = field(compare=False)
     init_std: float = field(default=0.02, compare=False)
     context_is_limit: bool = field(default=False, compare=False)  # past `max_seq_len` its RoPE would change
-    # Stored names for paths in a block or the model, where they are not Llama's.
+    # Maps module paths, in a block or in the model, to their checkpoint names where those differ from Llama's.
     renames: dict[str, str] = field(default_factory=dict, compare=False, repr=False)
     hf_config: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)
 
@@ -68,7 +68,10 @@ class Architecture:
 
     @property
     def num_heads(self) -> int:
-        """Of the first attention layer, like the next two. It is 0 in a model without attention."""
+        """The number of heads in the first attention layer, or 0 in a model without attention.
+
+        `num_kv_heads` and `head_dim` describe the same layer.
+        """
         return self.attentions[0].num_heads if self.attentions else 0
 
     @property
@@ -81,14 +84,14 @@ class Architecture:
 
     @property
     def intermediate_size(self) -> int:
-        """The width of the first dense MLP, or in a model without one, of an expert."""
+        """The width of the first dense MLP, or of an expert if the model has no dense MLP."""
         widths = [layer.mlp.width for layer in self.layers if layer.mlp]
         widths += [layer.experts.width for layer in self.layers if layer.experts]
         return widths[0] if widths else 0
 
     @cached_property
     def is_recurrent(self) -> bool:
-        """Whether some layer reads its past through a state, and not through attention."""
+        """Whether any layer sees earlier tokens through a recurrent state instead of attention."""
         return any(layer.mixer and not layer.attention for layer in self.layers)
 
     @property
@@ -97,46 +100,49 @@ class Architecture:
 
     @cached_property
     def selecting_layer(self) -> int | None:
-        """The layer after whose mixer only the targets' slots matter. Routers are balanced over every slot."""
-        borrowers = sum(each.kv_source is not None for each in self.attentions)
-        return None if self.has_experts else self.num_layers - 1 - borrowers
+        """The index of the layer after whose mixer only the targets' slots need computing.
+
+        It is None in a model with experts, because the routers' balance is measured over every slot.
+        """
+        sharing = sum(spec.kv_source is not None for spec in self.attentions)
+        return None if self.has_experts else self.num_layers - 1 - sharing
 
     @property
     def splits_by_heads(self) -> bool:
-        """Whether tensor parallelism can cut every layer by its heads and by its MLP's columns."""
+        """Whether tensor parallelism can shard every layer by its attention heads and its MLP's width."""
         if self.has_experts or self.input_vocab_size or not self.head.writes_text:
             return False
-        has_one_shape = len({(each.num_heads, each.num_kv_heads, each.head_dim) for each in self.attentions}) == 1
+        has_one_shape = len({(spec.num_heads, spec.num_kv_heads, spec.head_dim) for spec in self.attentions}) == 1
         return has_one_shape and all(layer.mixer and layer.mixer.splits_by_heads and layer.mlp for layer in self.layers)
 
     def runs_on_targets_only(self, layer: LayerSpec) -> bool:
-        """Whether a layer lies after the selecting one."""
+        """Whether a layer comes after `selecting_layer`, and so computes only the targets' slots."""
         return layer.kv_source is not None and self.selecting_layer is not None
 
     def target_of(self, path: str) -> str:
-        """The name by which `lora.targets` selects the linear layer at a path in a block."""
+        """Returns the name that `lora.targets` uses for the linear layer at a path in a block."""
         return EXPERTS_TARGET if ".experts." in path else self.renames.get(path, path).rpartition(".")[2]
 
     @cached_property
     def linear_layers(self) -> list[tuple[str, Projection]]:
         """Every linear layer of every block, each with its name in `lora.targets`."""
-        found = (each for layer in self.layers for each in layer.projections(self.hidden_size).items())
+        found = (item for layer in self.layers for item in layer.projections(self.hidden_size).items())
         return [(self.target_of(path), projection) for path, projection in found]
 
     @property
     def projections(self) -> dict[str, tuple[int, int]]:
-        """The outputs and inputs of each kind of linear layer, in the last block that has it."""
-        return {name: (each.outputs, each.inputs) for name, each in self.linear_layers}
+        """The output and input widths of each kind of linear layer, in the last block that has that kind."""
+        return {name: (linear.outputs, linear.inputs) for name, linear in self.linear_layers}
 
     @cached_property
     def block_parameters(self) -> int:
         """The number of weights in the largest block's matrices. Norms and biases add less than a thousandth."""
         hidden = self.hidden_size
-        return max(sum(each.weights for each in layer.projections(hidden).values()) for layer in set(self.layers))
+        return max(sum(linear.weights for linear in layer.projections(hidden).values()) for layer in set(self.layers))
 
     @property
     def input_parameters(self) -> int:
-        """The number of parameters that make the per-layer inputs."""
+        """The number of parameters in `LayerInputs`."""
         width = self.layers[0].input_width
         return (self.input_vocab_size + self.hidden_size) * self.num_layers * width + width
 

@@ -18,7 +18,7 @@ from torchtune_neuron.modules.recurrent.delta import GatedDelta
 from torchtune_neuron.modules.rope import Rotation
 from torchtune_neuron.utils.errors import UserError
 
-# Each kind of mixer, and what builds its module from the architecture, the spec and the layer's index.
+# Maps each mixer's spec to what builds its module, from the architecture, the spec and the layer's index.
 MIXERS: dict[type[MixerSpec], Callable[[Architecture, Any, int], Mixer]] = {
     AttentionSpec: build_attention,
     DeltaSpec: GatedDelta,
@@ -27,14 +27,18 @@ MIXERS: dict[type[MixerSpec], Callable[[Architecture, Any, int], Mixer]] = {
 
 
 class Block(nn.Module):
-    """A mixer, an MLP, or both. The halves are attributes, so that each can be compiled or recomputed from outside."""
+    """A mixer, an MLP, or both.
+
+    `attend` (the mixer's half), `transform` (the MLP's half) and `run` (both) are attributes, so that the engine can
+    wrap each in compilation or activation checkpointing.
+    """
 
     def __init__(self, architecture: Architecture, index: int) -> None:
         super().__init__()
         spec, eps, offset = architecture.layers[index], architecture.norm_eps, architecture.norm_offset
 
-        def norm(is_there: bool, eps: float) -> nn.Module:
-            return RMSNorm(architecture.hidden_size, eps, offset) if is_there else NoNorm()
+        def norm(is_present: bool, eps: float) -> nn.Module:
+            return RMSNorm(architecture.hidden_size, eps, offset) if is_present else NoNorm()
 
         self.mixer_name, self.has_feed_forward = spec.mixer.name if spec.mixer else None, spec.has_feed_forward
         self.residual_scale, output_eps = architecture.residual_scale, architecture.output_norm_eps or eps
@@ -54,7 +58,7 @@ class Block(nn.Module):
         return getattr(self, self.mixer_name) if self.mixer_name else None
 
     def forward(self, x: Tensor, rotation: Rotation, attend: Attend, slots: Tensor | None = None) -> Tensor:
-        """With `slots`, only those are carried on after the mixer."""
+        """Runs the layer. If `slots` is given, only those slots are kept after the mixer."""
         return self.run(self, x, rotation, attend, slots)
 
     def _run(self, x: Tensor, rotation: Rotation, attend: Attend, slots: Tensor | None) -> Tensor:
@@ -65,7 +69,7 @@ class Block(nn.Module):
         return self.transform(self, x, rotation.cos.dtype) if self.has_feed_forward else x
 
     def _attend(self, x: Tensor, rotation: Rotation, attend: Attend) -> Tensor:
-        # The stream `x` may be wider than the dtype that layers compute in, which is the rotation's.
+        # The residual stream `x` may have a wider dtype than the layers compute in. The rotation has the compute dtype.
         mixed = self.mixer(self.attention_norm(x, rotation.cos.dtype), rotation, attend)
         return self._add(x, self.attention_out_norm(mixed))
 

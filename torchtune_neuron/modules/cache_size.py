@@ -1,4 +1,4 @@
-"""The memory that generation takes, from sizes alone."""
+"""Computes the memory that generation needs, from a model's sizes alone."""
 
 from typing import NamedTuple
 

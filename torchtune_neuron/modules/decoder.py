@@ -1,4 +1,4 @@
-"""The one decoder. Every family is this model with other switches."""
+"""The decoder. Every model family is this class with a different `Architecture`."""
 
 from collections.abc import Callable
 from functools import partial
@@ -30,38 +30,42 @@ class TransformerDecoder(nn.Module):
     def __init__(self, architecture: Architecture) -> None:
         super().__init__()
         self.architecture = architecture
-        table = partial(Embedding, architecture.vocab_size, architecture.hidden_size, architecture.init_std)
-        self.embedding = table()
+        new_embedding = partial(Embedding, architecture.vocab_size, architecture.hidden_size, architecture.init_std)
+        self.embedding = new_embedding()
         self.embedding_norm = UnitNorm(architecture.norm_eps) if architecture.normalises_embedding else None
         self.layer_inputs = LayerInputs(architecture) if architecture.input_vocab_size else None
         self.layers = nn.ModuleList(build_block(architecture, index) for index in range(architecture.num_layers))
         offset = architecture.norm_offset if architecture.final_norm_offset is None else architecture.final_norm_offset
         self.norm = RMSNorm(architecture.hidden_size, architecture.norm_eps, offset)
-        # A tied head owns no parameter, so no move or sharding can untie it.
-        self.head = None if architecture.tied else table()
+        # A tied head has no parameter of its own, so moving or sharding the model cannot untie it.
+        self.head = None if architecture.tied else new_embedding()
         self.score = _head_layer(architecture)
 
-        self.compute_dtype: torch.dtype | None = None  # if not the weights'; the residual stream is then fp32
+        # Set if it differs from the weights' dtype; the residual stream is then fp32.
+        self.compute_dtype: torch.dtype | None = None
         self.logits_per_chunk = 1 << 25
         self.vocabulary = Vocabulary()
         self.selects_early = True  # the last MLP runs on target slots only
-        self.stage, self.slot_share = Stage(), AllSlots()  # of each pass, which this process computes
-        self.routings: list[Routing] | None = None  # while it is a list, each forward pass adds how it was routed
+        self.stage, self.slot_share = Stage(), AllSlots()  # what this process computes of each pass
+        self.routings: list[Routing] | None = None  # if this is a list, each forward pass appends its routing
         self.tie_weights()
 
     def forward(self, batch: Tensor | Forest, read: Callable[[TargetLogits], Any] = TargetLogits.log_probs) -> Any:
-        """Token ids, [b, n], give logits. A forest gives its targets' log-probabilities, or what `read` makes."""
+        """Returns the logits for token ids of shape [b, n].
+
+        For a forest, returns `read` applied to its `TargetLogits`: by default, the log-probability of each target.
+        """
         if isinstance(batch, Tensor):
             return self._all_logits(batch)
         stage, share, targets = self.stage, self.slot_share, batch.targets
         attend = batch.attention or DenseAttention(batch.positions, batch.subtree_end)
         paths = batch.paths or (Paths(batch.positions, batch.tokens.device) if self.architecture.is_recurrent else None)
         tokens, mixing = share.own(batch.tokens), share.mixing(attend, paths, len(batch.tokens))
-        x = self._stream(tokens)
+        x = self._first_hidden_states(tokens)
         routed = self._earlier_routing(tokens)
         x, links = self._through_layers(x, tokens, share.own(batch.positions), *mixing, targets.slot)
         if routed is not None and self.routings is not None:
-            routes = [links.routes.get(index) for index, each in enumerate(self.architecture.layers) if each.experts]
+            routes = [links.routes.get(index) for index, spec in enumerate(self.architecture.layers) if spec.experts]
             routed = with_routes(routed, routes)
             self.routings.append(routing_of(batch, routes, routed, share))
         if stage.is_last:
@@ -73,14 +77,14 @@ class TransformerDecoder(nn.Module):
         return [self.embedding] if self.head is None else [self.embedding, self.head]
 
     def tie_weights(self) -> None:
-        """Binds a tied head to the embedding as it now stands, and verifies that the model holds one table."""
+        """Points a tied head at the current embedding, and checks that the model has only one embedding matrix."""
         self.__dict__["_output"] = self.tables()[-1]  # not registered, or its weight would have two names
         tables = [name for name, module in self.named_modules() if isinstance(module, Embedding)]
         if self.architecture.tied and len(tables) != 1:
-            raise RuntimeError(f"The model is tied, but holds these tables: {', '.join(tables)}.")
+            raise RuntimeError(f"The model is tied, but has several embedding matrices: {', '.join(tables)}.")
 
     def resize_vocabulary(self, vocab_size: int) -> None:
-        """Replaces the tables by empty ones, to be loaded."""
+        """Replaces the embeddings and the output head by empty ones of the new size, which must then be loaded."""
         self.architecture = self.architecture.with_vocabulary(vocab_size)
         with torch.device("meta"):
             self.embedding = Embedding(vocab_size, self.architecture.hidden_size)
@@ -96,16 +100,21 @@ class TransformerDecoder(nn.Module):
 
     def _all_logits(self, tokens: Tensor) -> Tensor:
         if not (self.stage.is_first and self.stage.is_last and self.slot_share.count == 1):
-            raise UserError("This recipe calls the model on token ids. Set parallel.pipeline=1 parallel.context=1.")
+            raise UserError(
+                "This recipe calls the model on token ids, which pipeline and context parallelism do not support. "
+                "Set parallel.pipeline=1 parallel.context=1."
+            )
         positions = torch.arange(tokens.shape[1], device=tokens.device)[None]
         paths = Paths(positions.expand_as(tokens), tokens.device) if self.architecture.is_recurrent else None
-        x, _ = self._through_layers(self._stream(tokens), tokens, positions, CausalAttention(positions), paths, None)
+        x, _ = self._through_layers(
+            self._first_hidden_states(tokens), tokens, positions, CausalAttention(positions), paths, None
+        )
         hidden = self._hidden(x, None)
-        logits = hidden @ self._output_table().to(hidden.dtype).T
+        logits = hidden @ self._output_weight().to(hidden.dtype).T
         return self.vocabulary.gather(soft_cap(logits, self.architecture.logit_cap)).float()
 
-    def _stream(self, tokens: Tensor) -> Tensor:
-        """The stream as it enters this stage."""
+    def _first_hidden_states(self, tokens: Tensor) -> Tensor:
+        """Returns the residual stream at the start of this pipeline stage."""
         if not self.stage.is_first:
             shape = len(tokens), tokens.shape[1] // self.stage.stream_shards, self.architecture.hidden_size
             return self.stage.receive(
@@ -119,7 +128,7 @@ class TransformerDecoder(nn.Module):
         return self.embedding_norm(x) if self.embedding_norm else x
 
     def _earlier_routing(self, tokens: Tensor) -> Tensor | None:
-        """The routers' sums over earlier stages, if this pass records its routing."""
+        """Returns the routers' statistics summed over earlier pipeline stages, if this pass records its routing."""
         experts = next((layer.experts for layer in self.architecture.layers if layer.experts), None)
         if experts is None or self.routings is None or not torch.is_grad_enabled():
             return None
@@ -145,14 +154,14 @@ class TransformerDecoder(nn.Module):
         return self.architecture.selecting_layer if self.selects_early else None
 
     def _hidden(self, x: Tensor, slots: Tensor | None) -> Tensor:
-        """What the head reads at `slots`, or at all of them."""
+        """Returns the output head's input at `slots`, or at every slot if that is None."""
         hidden = self.slot_share.gathered(self.norm(x, self.layer_dtype))
         hidden = hidden if slots is None or self._selecting_layer is not None else select(hidden, slots)
         return hidden if self.architecture.logit_scale == 1 else hidden * self.architecture.logit_scale
 
     def _target_logits(self, hidden: Tensor, targets: Targets) -> TargetLogits:
         chunk_size = chunk_of(self.architecture, self.logits_per_chunk, len(hidden))
-        table = self._output_table().to(hidden.dtype)
+        table = self._output_weight().to(hidden.dtype)
         return TargetLogits(hidden, table, targets, self.architecture.logit_cap, self.vocabulary, chunk_size)
 
     def _stand_in_logits(self, targets: Targets) -> TargetLogits:
@@ -160,12 +169,12 @@ class TransformerDecoder(nn.Module):
         chunk_size = chunk_of(self.architecture, self.logits_per_chunk, len(hidden))
         return StandInLogits(hidden, table, targets, None, Vocabulary(), chunk_size)
 
-    def _output_table(self) -> Tensor:
+    def _output_weight(self) -> Tensor:
         return local(self.score.weight) if self.score else self.__dict__["_output"].table()
 
 
 def _head_layer(architecture: Architecture) -> Linear | None:
-    """The linear layer that a head has in place of `lm_head`."""
+    """Builds the linear layer that replaces `lm_head`, if the head has one."""
     if not architecture.head.layer:
         return None
     outputs = architecture.head.outputs(architecture.vocab_size)
@@ -173,6 +182,6 @@ def _head_layer(architecture: Architecture) -> Linear | None:
 
 
 def chunk_of(architecture: Architecture, logits_per_chunk: int, rows: int = 1) -> int:
-    """How many targets of each row the head takes at once: whole tiles of a matrix product, if there is room."""
+    """Returns how many targets of each row the output head takes at once: whole matmul tiles, if any fit."""
     targets = max(1, logits_per_chunk // architecture.vocab_size // rows)
     return targets // _TILE * _TILE or targets

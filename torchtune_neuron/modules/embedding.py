@@ -1,4 +1,4 @@
-"""A table with a row for each token: the embedding, or an untied head."""
+"""A matrix with one row for each token: the input embedding, or an untied output head."""
 
 from collections.abc import Sequence
 
@@ -14,14 +14,14 @@ class Embedding(nn.Module):
         super().__init__()
         self.vocab_size = vocab_size
         self.weight = random_matrix(vocab_size, hidden_size, std)
-        self.tokens = range(vocab_size)  # those that this process holds
-        self.padding = 0  # rows after the last token's, so that all shards are alike
+        self.tokens = range(vocab_size)  # the tokens in this process's shard
+        self.padding = 0  # extra rows after the last token, so that all shards have the same size
         self.trained_tokens: Sequence[int] = ()
         self.trained_rows: nn.Parameter | None = None
-        self.adapters = nn.ModuleDict()  # only a head has one
+        self.adapters = nn.ModuleDict()  # only an output head has an adapter
 
     def forward(self, ids: Tensor) -> Tensor:
-        """Looks up the tokens' rows, with zeros for those that another process holds."""
+        """Looks up the tokens' embeddings. Tokens in another process's shard get zeros."""
         table = local(self.weight)
         if len(self.tokens) == self.vocab_size:
             rows = nn.functional.embedding(ids, table)
@@ -36,7 +36,7 @@ class Embedding(nn.Module):
         return rows * (1 - chosen.sum(-1, keepdim=True)) + chosen @ trained.to(rows.dtype)
 
     def table(self) -> Tensor:
-        """The rows of `self.tokens`, as they are trained."""
+        """Returns this process's shard of the matrix, with any adapter and any trained rows merged in."""
         table = local(self.weight)
         if len(table) > len(self.tokens):
             table = table[: len(self.tokens)]
@@ -48,7 +48,7 @@ class Embedding(nn.Module):
         return table.index_put((tokens - self.tokens.start,), trained.to(table.dtype))
 
     def train_rows(self, tokens: Sequence[int]) -> None:
-        """Adds rows, still to be loaded, that stand in for those of a frozen table."""
+        """Adds trainable rows that override these tokens' rows in the frozen matrix. They must then be loaded."""
         self.trained_tokens = tokens
         self.trained_rows = nn.Parameter(torch.empty(len(tokens), self.weight.shape[1]))
 

@@ -1,4 +1,4 @@
-"""What a model outputs after its last norm. `models/heads.py` lists the kinds."""
+"""The interface of an output head, which follows the final norm. `models/heads.py` lists the kinds."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -7,32 +7,36 @@ from typing import Any, ClassVar, Self
 
 @dataclass(frozen=True)
 class Head(ABC):
-    """A kind of head: its outputs, and how transformers and PEFT store a model that has it."""
+    """A kind of output head: its outputs, and how transformers and PEFT store a model that has it."""
 
-    name: ClassVar[str]  # by which a training method asks for it
-    description: ClassVar[str]  # of a model with this head, for messages: "a reward model"
-    writes_text: ClassVar[bool]  # its outputs are the next token's logits
+    name: ClassVar[str]  # the value of `Method.head` that selects it
+    description: ClassVar[str]  # how messages refer to a model with this head, such as "a reward model"
+    writes_text: ClassVar[bool]  # whether its outputs are the next token's logits
     peft_task: ClassVar[str]  # `task_type` in adapter_config.json
     pipeline_tag: ClassVar[str]  # in the model card
-    # The stored name of the linear layer that replaces `lm_head`, if there is one. LoRA trains and stores it whole.
+    # The checkpoint name of the linear layer that replaces `lm_head`, if there is one. LoRA trains and saves this layer
+    # in full.
     layer: ClassVar[str | None] = None
 
     @abstractmethod
     def outputs(self, vocab_size: int) -> int:
-        """How many numbers it gives for a token."""
+        """Returns the number of outputs for each token."""
 
     @abstractmethod
     def config_keys(self, model_type: str) -> dict[str, Any]:
-        """The keys to set in an exported config.json. Raises a UserError if transformers could not load the result."""
+        """Returns the keys to set in an exported config.json.
+
+        Raises a UserError if transformers could not load the result.
+        """
 
     @classmethod
     @abstractmethod
     def of_config(cls, config: dict[str, Any]) -> Self | None:
-        """The head that a config.json describes, or None if it is of another kind."""
+        """Returns the head that a config.json describes, or None if it describes another kind."""
 
     @classmethod
     def of_adapter(cls, config: dict[str, Any]) -> Self | None:
-        """The head that an adapter_config.json describes, or None if it is of another kind."""
+        """Returns the head that an adapter_config.json describes, or None if it describes another kind."""
         head = cls()
         # PEFT lists both of its usual names for a classifier's layer, whichever one the model has.
         saved = set(config.get("modules_to_save") or ())
@@ -50,7 +54,7 @@ class Head(ABC):
 
     @property
     def stored_names(self) -> tuple[str, ...]:
-        """The tensors that it has in place of `lm_head`. An adapter holds them under PEFT's prefix."""
+        """The names of the tensors that replace `lm_head`. An adapter stores them under PEFT's prefix."""
         return (f"{self.layer}.weight",) if self.layer else ()
 
 
@@ -71,5 +75,5 @@ class TokenHead(Head):
 
     @classmethod
     def of_config(cls, config: dict[str, Any]) -> None:
-        """Every family reads its config.json as a language model, so no key has to say so."""
+        """Returns None: this head is the default, so no key of a config.json selects it."""
         return None

@@ -1,4 +1,4 @@
-"""Per-layer inputs: each block reads a few values that come straight from the token."""
+"""Gemma 4's per-layer inputs: each block gets a small extra input that is computed from the token alone."""
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +11,7 @@ from torchtune_neuron.modules.norm import RMSNorm
 
 
 class LayerInputs(nn.Module):
-    """Makes every layer's input, from a second table and from the token's embedding."""
+    """Computes every layer's input, from a second embedding matrix and from the token's main embedding."""
 
     def __init__(self, architecture: Architecture) -> None:
         super().__init__()
@@ -31,7 +31,7 @@ class LayerInputs(nn.Module):
 
 
 class LayerInput(nn.Module):
-    """What one block adds to the stream from its input."""
+    """Computes what one block adds to the residual stream from its per-layer input."""
 
     def __init__(self, architecture: Architecture, spec: LayerSpec) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""What one layer is made of: a mixer, which moves information between tokens, and a feed-forward part."""
+"""The specs of a layer's parts: a mixer, which moves information between tokens, and an MLP or experts."""
 
 from dataclasses import dataclass
 from typing import ClassVar, Literal
@@ -7,7 +7,7 @@ from torchtune_neuron.modules.mixer import FP32, AttendingSpec, CacheBytes, Mixe
 from torchtune_neuron.modules.recurrent.chunks import CHUNK
 from torchtune_neuron.modules.rope import NO_ROPE, RoPE
 
-_CHUNK_PADDING = 1.1  # places in chunks for each slot
+_CHUNK_PADDING = 1.1  # chunk positions per slot, counting padding
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,13 +18,13 @@ class AttentionSpec(AttendingSpec):
     output_bias: bool = False
     is_packed: bool = False  # q, k and v are stored as one matrix
     qk_norm: Literal["each head", "all heads", "weightless"] | None = None
-    gate: Literal["in q_proj", "gate_proj"] | None = None  # whose sigmoid multiplies the heads' outputs
+    gate: Literal["in q_proj", "gate_proj"] | None = None  # its sigmoid multiplies the heads' outputs
     normalises_values: bool = False
     values_from_keys: bool = False
 
     @property
     def is_plain(self) -> bool:
-        """Whether it is Llama's attention, at most with a norm on each head."""
+        """Whether this is Llama's attention, with at most a norm on each head's queries and keys."""
         others = (self.gate, self.has_sinks, self.normalises_values, self.values_from_keys, self.rope.query_growth)
         is_whole = self.rope.dim == self.head_dim and self.kv_source is None
         return is_whole and self.qk_norm in (None, "each head") and not any(others)
@@ -41,8 +41,9 @@ class AttentionSpec(AttendingSpec):
         return found | gate | {"o_proj": Projection(hidden, queries, self.output_bias)}
 
     def other_parameters(self, hidden: int) -> int:
-        norms = {"each head": 1 + (self.kv_source is None), "all heads": self.num_heads + self.num_kv_heads}
-        return norms.get(self.qk_norm or "", 0) * self.head_dim + self.has_sinks * self.num_heads
+        norms = {"each head": 2 if self.kv_source is None else 1, "all heads": self.num_heads + self.num_kv_heads}
+        sinks = self.num_heads if self.has_sinks else 0
+        return norms.get(self.qk_norm or "", 0) * self.head_dim + sinks
 
     def flops(self, hidden: int, keys: float) -> float:
         return 4 * min(keys, self.window or keys) * self.num_heads * self.head_dim
@@ -51,10 +52,17 @@ class AttentionSpec(AttendingSpec):
         degree = training.tensor_degree
         queries = self.num_heads * self.head_dim / degree
         keys = max(1, self.num_kv_heads / degree) * self.head_dim if self.kv_source is None else 0
-        numbers = 2 * queries + 2 * keys + bool(self.qk_norm) * (queries + keys) + self.normalises_values * keys
-        numbers += (2 * bool(self.gate) + self.has_sinks) * queries
+        numbers = 2 * queries + 2 * keys
+        if self.qk_norm:
+            numbers += queries + keys
+        if self.normalises_values:
+            numbers += keys
+        if self.gate:
+            numbers += 2 * queries
+        if self.has_sinks:
+            numbers += queries
         if training.context_degree > 1:
-            numbers += queries  # the result is kept by heads, and again by slots
+            numbers += queries  # the output is saved twice: sharded by heads, and sharded by slots
         return training.itemsize * numbers + training.score_bytes * self.num_heads / degree
 
     def backward_bytes(self, hidden: int, training: Training) -> float:
@@ -82,7 +90,7 @@ class DeltaSpec(MixerSpec):
     key_dim: int
     value_dim: int
     taps: int
-    is_packed: bool = False  # its inputs are stored as two matrices, grouped by key head
+    is_packed: bool = False  # the input projections are stored as two matrices, grouped by key head
 
     @property
     def channels(self) -> int:
@@ -107,7 +115,7 @@ class DeltaSpec(MixerSpec):
         return training.itemsize * ((3 if training.trains_weights else 2) * self.channels + values)
 
     def backward_bytes(self, hidden: int, training: Training) -> float:
-        """Backward computes the rule again."""
+        """Counts the delta rule's intermediate values, which backward recomputes."""
         size = FP32 if training.is_fp16 else training.itemsize
         for_each_head = 6 * (size + 1) * (self.key_dim + self.value_dim) + 6 * FP32 * CHUNK
         return _CHUNK_PADDING * self.value_heads * for_each_head
@@ -139,17 +147,17 @@ class ConvSpec(MixerSpec):
         }
 
     def other_parameters(self, hidden: int) -> int:
-        return hidden * (self.taps + self.bias)
+        return hidden * self.taps + (hidden if self.bias else 0)
 
     def flops(self, hidden: int, keys: float) -> float:
-        """The planner counts matmuls, and this has none outside its linear layers."""
+        """Returns 0: the planner counts only matmuls, and this mixer has none outside its linear layers."""
         return 0
 
     def kept_bytes(self, hidden: int, training: Training) -> float:
         return training.itemsize * (6 if training.trains_weights else 5) * hidden
 
     def backward_bytes(self, hidden: int, training: Training) -> float:
-        """Its gradients take the place of what it kept."""
+        """Returns 0: the gradients replace the saved activations."""
         return 0
 
     def cache_bytes(self, hidden: int, itemsize: int) -> CacheBytes:
@@ -177,7 +185,7 @@ class MLPSpec:
 
 @dataclass(frozen=True, kw_only=True)
 class ExpertsSpec:
-    """Experts, of which a router picks some for each token. A layer's dense MLP, if it has one, runs beside them."""
+    """A mixture of experts. If the layer also has a dense MLP, that runs in parallel as a shared expert."""
 
     count: int
     top_k: int
@@ -185,8 +193,9 @@ class ExpertsSpec:
     renormalises: bool = True
     bias: bool = False
     is_transposed: bool = False  # an expert's matrix is [inputs, outputs]
-    clamp: tuple[float, float] | None = None  # the limit and the slope of a clamped gate, whose columns alternate
-    has_own_norms: bool = False  # in place of a learned gate on the dense MLP
+    # The limit and slope of gpt-oss's clamped gate; its gate and up columns alternate.
+    clamp: tuple[float, float] | None = None
+    has_own_norms: bool = False  # the experts and the dense MLP are normalised separately, instead of gating the MLP
 
     def projections(self, hidden: int) -> dict[str, Projection]:
         return {
@@ -197,13 +206,13 @@ class ExpertsSpec:
 
 @dataclass(frozen=True, kw_only=True)
 class LayerSpec:
-    """A mixer, then a feed-forward part of an MLP, experts or both. A layer may lack one of the two halves."""
+    """One layer: a mixer, followed by an MLP, experts or both. Either half may be missing, but not both."""
 
     mixer: MixerSpec | None
     mlp: MLPSpec | None
     experts: ExpertsSpec | None = None
-    input_width: int = 0  # of an input that the layer gets from the tokens themselves
-    has_scalar: bool = False  # a stored constant multiplies its output
+    input_width: int = 0  # the width of the layer's per-layer input; 0 if it has none
+    has_scalar: bool = False  # a constant from the checkpoint multiplies the layer's output
 
     def __post_init__(self) -> None:
         if not (self.mixer or self.has_feed_forward):
@@ -215,7 +224,7 @@ class LayerSpec:
 
     @property
     def attention(self) -> AttendingSpec | None:
-        """Its mixer, if that runs on the attention kernels."""
+        """The mixer, if it runs on the attention kernels."""
         return self.mixer.attention if self.mixer else None
 
     @property
@@ -228,7 +237,7 @@ class LayerSpec:
         return self.attention.kv_source if self.attention else None
 
     def projections(self, hidden: int) -> dict[str, Projection]:
-        """The linear layers, by their paths in the block. Routers are not among them."""
+        """Returns the linear layers, by their paths in the block. Routers are not included."""
         parts = {self.mixer.name: self.mixer.projections(hidden)} if self.mixer else {}
         if self.mlp:
             parts["mlp"] = self.mlp.projections(hidden)
@@ -236,16 +245,21 @@ class LayerSpec:
             parts["routed.experts"] = self.experts.projections(hidden)
         if width := self.input_width:
             parts["layer_input"] = {"gate": Projection(width, hidden), "projection": Projection(hidden, width)}
-        return {f"{part}.{name}": each for part, found in parts.items() for name, each in found.items()}
+        return {f"{part}.{name}": linear for part, found in parts.items() for name, linear in found.items()}
 
     def parameters(self, hidden: int) -> int:
-        """The number of its parameters, without the block's norms."""
-        total = sum(
-            each.weights + each.bias * each.experts * each.outputs for each in self.projections(hidden).values()
-        )
+        """Returns the number of parameters, not counting the block's norms."""
+        linears = self.projections(hidden).values()
+        total = sum(linear.weights for linear in linears)
+        total += sum(linear.experts * linear.outputs for linear in linears if linear.bias)
         if experts := self.experts:
-            joining = 4 * hidden + experts.count if experts.has_own_norms else hidden * bool(self.mlp)
-            total += experts.count * (hidden + experts.bias) + joining
+            total += experts.count * (hidden + 1 if experts.bias else hidden)  # the router
+            if experts.has_own_norms:
+                total += 4 * hidden + experts.count  # four norms, and a scale for each expert
+            elif self.mlp:
+                total += hidden  # the gate on the dense MLP
         if self.mixer:
             total += self.mixer.other_parameters(hidden)
-        return total + hidden * bool(self.input_width) + self.has_scalar
+        if self.input_width:
+            total += hidden  # the norm of the per-layer input
+        return total + 1 if self.has_scalar else total

@@ -1,4 +1,4 @@
-"""A linear layer that holds one projection, or several fused, and works on whatever shard it is given."""
+"""A linear layer with one projection or several fused ones. It works on whatever shard of its weight it is given."""
 
 from collections.abc import Sequence
 from itertools import accumulate
@@ -15,23 +15,26 @@ from torchtune_neuron.modules.weight_specs import Fused, WeightSpec
 
 
 def local(weight: Any) -> Tensor:
-    """This process's part of a weight. Tensor-parallel ranks see other tokens or heads, so copies' gradients add."""
+    """Returns this process's shard of a weight.
+
+    The gradients of a replicated weight are summed, because tensor-parallel ranks see different tokens or heads.
+    """
     if not hasattr(weight, "placements"):
         return weight
-    from torch.distributed.tensor import Partial  # a second of importing, which one device is spared
+    from torch.distributed.tensor import Partial  # takes a second to import, and one device never needs it
 
     return weight.to_local(grad_placements=[Partial() if p.is_replicate() else p for p in weight.placements])
 
 
 def random_matrix(rows: int, columns: int, std: float) -> nn.Parameter:
     values = torch.empty(rows, columns)
-    return nn.Parameter(values if values.is_meta else values.normal_(std=std))  # even on meta, drawing takes time
+    return nn.Parameter(values if values.is_meta else values.normal_(std=std))  # random init is slow even on meta
 
 
 class Linear(nn.Module):
-    """One projection, or several fused, in the dtype of its input. `parts` gives each one's name and width."""
+    """One projection or several fused ones, computed in the input's dtype. `parts` maps each name to its width."""
 
-    splits_by_offsets = False  # a backend may set it
+    splits_by_offsets = False  # split with `tensor_split` instead of `split`; a backend may set it
     cuts: tuple[int, ...] = ()  # the widths into which the output of a single part is split
 
     def __init__(self, inputs: int, parts: dict[str, int], *, bias: bool = False, std: float = 0.02) -> None:
@@ -39,16 +42,16 @@ class Linear(nn.Module):
         self.inputs, self.parts = inputs, parts
         self.weight: Any = random_matrix(sum(parts.values()), inputs, std)
         self.format = PLAIN
-        self.stored_names: tuple[str, ...] = ("weight",)  # of the parameters in which the format holds the weight
+        self.stored_names: tuple[str, ...] = ("weight",)  # the parameters in which the format stores the weight
         self.bias = nn.Parameter(torch.zeros(sum(parts.values()))) if bias else None
         self.adapters = nn.ModuleDict()
         # Tensor parallelism sets these three.
-        self.groups = 1  # into how many shards the outputs are cut
-        self.rows: slice | None = None  # the outputs to compute, where the weight is held whole
-        self.bias_share = 1.0  # where the outputs of several shards are summed
+        self.groups = 1  # the number of shards that the outputs are split into
+        self.rows: slice | None = None  # the outputs to compute, if the weight is replicated
+        self.bias_share = 1.0  # below 1 if the outputs of several shards are summed
 
     def forward(self, x: Tensor) -> Any:
-        """Returns the projection of `x`, or with several parts a list of them."""
+        """Returns the projection of `x`, or a list of projections if the layer has several parts."""
         bias = None if self.bias is None else self.own(self.bias).to(x.dtype)
         if bias is not None and self.bias_share != 1:
             bias = bias * self.bias_share
@@ -58,22 +61,25 @@ class Linear(nn.Module):
         return parts if len(parts) > 1 else parts[0]
 
     def own(self, tensor: Tensor) -> Tensor:
-        """Returns the rows that this process computes, of a tensor with a row for each output."""
+        """Given a tensor with a row for each output, returns the rows that this process computes."""
         return local(tensor) if self.rows is None else local(tensor)[self.rows]
 
     def part_of(self, rows: Tensor, index: int) -> Tensor:
         return self._split(rows, 0)[index]
 
     def stored(self) -> list[Tensor]:
-        """Returns this process's part of each tensor that holds the weight."""
+        """Returns this process's shard of each tensor that stores the weight."""
         return [self.own(getattr(self, name)) for name in self.stored_names]
 
     def part_matrix(self, index: int) -> Tensor:
         """Returns the weight of one projection, in fp32."""
-        return self.format.matrix([self.part_of(each, index) for each in self.stored()], torch.float32)
+        return self.format.matrix([self.part_of(tensor, index) for tensor in self.stored()], torch.float32)
 
     def set_format(self, weight_format: WeightFormat) -> None:
-        """Replaces a plain weight by a format's tensors, still to be loaded. They are parameters so that they shard."""
+        """Replaces a plain weight by a format's tensors, which must then be loaded.
+
+        They are parameters so that they can be sharded.
+        """
         if weight_format == self.format:
             return
         tensors = weight_format.empty(self.weight)
@@ -89,7 +95,7 @@ class Linear(nn.Module):
         }
 
     def _adapted_parts(self, x: Tensor, bias: Tensor | None) -> list[Tensor]:
-        """Each projection of `x`, [tokens, inputs], with its adapter."""
+        """Returns each projection of `x`, [tokens, inputs], with its adapter applied."""
         parts = self._split(self._matmul(x, bias), 1)
         for index, name in enumerate(self.parts):
             if name in self.adapters:
@@ -142,7 +148,7 @@ def add_projections(parent: nn.Module, projections: dict[str, Projection], std: 
 
 
 def fuse(parent: nn.Module, names: Sequence[str], fused_name: str) -> None:
-    """Replaces projections of one input by a single layer, whose weights are still to be loaded."""
+    """Replaces projections that share an input by one fused layer, whose weights must then be loaded."""
     layers = [getattr(parent, name) for name in names]
     parts = {name: layer.parts[name] for name, layer in zip(names, layers, strict=True)}
     with torch.device("meta"):

@@ -1,6 +1,6 @@
-"""Blocks that take or give more than the stream: borrowed keys, inputs of their own, and their routers' choices.
+"""Blocks with more inputs or outputs than the residual stream: shared keys and values, per-layer inputs, routing.
 
-All of it travels as arguments and results, since recomputation and FSDP follow nothing else.
+All of these are passed as arguments and results, because activation checkpointing and FSDP track nothing else.
 """
 
 from typing import Any
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from torchtune_neuron.forest.slots import last_target_at, select
 from torchtune_neuron.modules.architecture import Architecture
-from torchtune_neuron.modules.attention.variant import Borrowed
+from torchtune_neuron.modules.attention.variant import SharedKV
 from torchtune_neuron.modules.block import Block
 from torchtune_neuron.modules.experts.routed import Route, RoutedExperts
 from torchtune_neuron.modules.layer_inputs import LayerInput
@@ -22,7 +22,8 @@ FIXED = "layer_scalar"  # the one parameter that is never trained
 
 
 def build_block(architecture: Architecture, index: int) -> Block:
-    spec, shares_keys = architecture.layers[index], any(each.kv_source is not None for each in architecture.attentions)
+    spec = architecture.layers[index]
+    shares_keys = any(attention.kv_source is not None for attention in architecture.attentions)
     is_linked = spec.experts or spec.input_width or spec.has_scalar or shares_keys
     return (LinkedBlock if is_linked else Block)(architecture, index)
 
@@ -32,7 +33,7 @@ class LinkedBlock(Block):
         super().__init__(architecture, index)
         spec = architecture.layers[index]
         self.kv_source = spec.kv_source
-        self.lends = any(each.kv_source == index for each in architecture.attentions)
+        self.is_kv_source = any(attention.kv_source == index for attention in architecture.attentions)
         self.routed = RoutedExperts(architecture, spec) if spec.experts else None
         self.layer_input = LayerInput(architecture, spec) if spec.input_width else None
         self.initial = {FIXED: 1.0}
@@ -47,18 +48,20 @@ class LinkedBlock(Block):
         rotation: Rotation,
         attend: Attend,
         slots: Tensor | None,
-        borrowed: Borrowed | None,
+        shared: SharedKV | None,
         own_input: Tensor | None,
     ) -> tuple[Tensor, list[Tensor], Route | None]:
-        x, *lent = self.attend(self, x, rotation, attend, borrowed) if self.mixer_name else (x,)
+        x, *keys_and_values = self.attend(self, x, rotation, attend, shared) if self.mixer_name else (x,)
         x, route = self.transform(self, x if slots is None else select(x, slots), rotation.cos.dtype, own_input)
-        return x, lent, route
+        return x, keys_and_values, route
 
-    def _attend(self, x: Tensor, rotation: Rotation, attend: Attend, borrowed: Borrowed | None) -> Any:  # type: ignore[override]
-        if borrowed is None and not self.lends:
+    def _attend(self, x: Tensor, rotation: Rotation, attend: Attend, shared: SharedKV | None) -> Any:  # type: ignore[override]
+        if shared is None and not self.is_kv_source:
             return (super()._attend(x, rotation, attend),)
-        mixed, *lent = self.mixer.with_keys(self.attention_norm(x, rotation.cos.dtype), rotation, attend, borrowed)
-        return self._add(x, self.attention_out_norm(mixed)), *(lent if self.lends else ())
+        mixed, *keys_and_values = self.mixer.with_keys(
+            self.attention_norm(x, rotation.cos.dtype), rotation, attend, shared
+        )
+        return self._add(x, self.attention_out_norm(mixed)), *(keys_and_values if self.is_kv_source else ())
 
     def _transform(self, x: Tensor, dtype: torch.dtype, own_input: Tensor | None) -> Any:  # type: ignore[override]
         route = None
@@ -74,24 +77,27 @@ class LinkedBlock(Block):
 
 
 class Links:
-    """What the linked blocks of one forward pass hand to one another, and to the loss."""
+    """Carries what the linked blocks of one forward pass hand to one another and to the loss."""
 
     def __init__(self, inputs: tuple[Tensor, ...], width: int) -> None:
-        """`inputs` has each layer's own input, [b, `width`, size], if the model has such."""
+        """`inputs` has each layer's per-layer input, [b, `width`, size], or is empty if the model has none."""
         self.routes: dict[int, Route] = {}  # by layer
         self._inputs, self._width = inputs, width
-        self._lent: dict[int, list[Tensor]] = {}
+        self._keys_and_values: dict[int, list[Tensor]] = {}
         self._selection: tuple[Tensor, ...] = ()
 
     def run(
         self, index: int, block: LinkedBlock, x: Tensor, rotation: Rotation, attend: Attend, slots: Tensor | None
     ) -> Tensor:
-        borrowed = None if block.kv_source is None else Borrowed(*self._lent[block.kv_source], *self._selection)
+        shared = None
+        if block.kv_source is not None:
+            shared = SharedKV(*self._keys_and_values[block.kv_source], *self._selection)
         if slots is not None:
             self._selection = slots, last_target_at(slots, self._width)
         own_input = None
         if self._inputs:
             own_input = select(self._inputs[index], self._selection[0]) if self._selection else self._inputs[index]
-        x, self._lent[index], route = block(x, rotation, attend, slots, borrowed, own_input)
-        self.routes |= {index: route} if route else {}
+        x, self._keys_and_values[index], route = block(x, rotation, attend, slots, shared, own_input)
+        if route:
+            self.routes[index] = route
         return x

@@ -22,8 +22,8 @@ class LoRASpec:
     targets: tuple[str, ...]  # projections, named as on disk
     dropout: float = 0.0
     dora: bool = False
-    base_format: WeightFormat = PLAIN  # of the frozen weights of the blocks' linear layers
-    tokens: tuple[int, ...] = ()  # whose rows of the embedding and the head are trained
+    base_format: WeightFormat = PLAIN  # the format of the frozen weights in the blocks' linear layers
+    tokens: tuple[int, ...] = ()  # tokens whose rows in the embedding and the output head are trained
 
     @property
     def scale(self) -> float:
@@ -31,7 +31,7 @@ class LoRASpec:
 
 
 class LoRA(nn.Module):
-    """The adapter of one projection. Its values are loaded, as the model's are."""
+    """The adapter of one projection. It starts empty, and its values are loaded like the model's weights."""
 
     def __init__(self, inputs: int, outputs: int, lora_spec: LoRASpec) -> None:
         super().__init__()
@@ -39,30 +39,33 @@ class LoRA(nn.Module):
         self.a = nn.Parameter(torch.empty(lora_spec.rank, inputs))
         self.b = nn.Parameter(torch.empty(outputs, lora_spec.rank))
         self.magnitude = nn.Parameter(torch.empty(outputs)) if lora_spec.dora else None
-        self.sum_over_shards: Callable[[Tensor], Tensor] | None = None  # where the inputs are sharded
+        self.sum_over_shards: Callable[[Tensor], Tensor] | None = None  # set if the inputs are sharded
 
     def forward(self, x: Tensor, y: Tensor, base: Linear, index: int, bias: Tensor | None) -> Tensor:
-        """Adds the adapter's output to `y`. `y`, [tokens, outputs], is what part `index` of `base` made of `x`."""
+        """Adds the adapter's output to `y`. `y`, [tokens, outputs], is the output of part `index` of `base` for `x`."""
         a, b = local(self.a), base.own(self.b)
         if self.dropout and self.training:
             x = nn.functional.dropout(x, self.dropout)
         y = torch.addmm(y, x @ a.to(x.dtype).T * self.scale, b.to(x.dtype).T)  # XLA has no addmm with alpha
         if self.magnitude is None:
             return y
-        with torch.no_grad():  # as in the paper, the norm is a constant to the gradient
+        with torch.no_grad():  # as in the DoRA paper, no gradient flows through the norm
             adapted = torch.addmm(base.part_matrix(index), b.float(), a.float() * self.scale)
             squares = adapted.square_().sum(1)
             norms = (self.sum_over_shards(squares) if self.sum_over_shards else squares).sqrt()
-        # The gain is near 1, where bf16 is coarse, so only its excess is rounded.
+        # The gain is near 1, where bf16 is coarse, so only its difference from 1 is rounded.
         excess = (base.own(self.magnitude).float() / norms - 1).to(y.dtype)
         return torch.addcmul(y, y if bias is None else y - base.part_of(bias, index), excess)
 
     def needs_own_pass(self) -> bool:
-        """Whether it does more than add `b @ a` to the weight."""
+        """Whether the adapter does more than add `b @ a` to the weight."""
         return self.magnitude is not None or bool(self.dropout and self.training)
 
     def added_to(self, weight: Tensor, rows: slice) -> Tensor:
-        """Returns rows of a weight with the adapter merged in, for the head, whose chunks all read one matrix."""
+        """Returns rows of a weight with the adapter merged in.
+
+        The output head uses this, so that all its chunks of logits read one matrix.
+        """
         return torch.addmm(weight, local(self.b)[rows].to(weight.dtype), (local(self.a) * self.scale).to(weight.dtype))
 
 
@@ -70,7 +73,7 @@ def apply_lora(model: TransformerDecoder, lora_spec: LoRASpec) -> None:
     """Freezes the model and adds empty adapters, in fp32 whatever the model's dtype."""
     model.requires_grad_(False)
     with torch.device("meta"):
-        for path, layer in [each for block in model.layers for each in block.named_modules()]:
+        for path, layer in [named for block in model.layers for named in block.named_modules()]:
             if not isinstance(layer, Linear):
                 continue
             for name, outputs in layer.parts.items():
@@ -86,5 +89,5 @@ def apply_lora(model: TransformerDecoder, lora_spec: LoRASpec) -> None:
         if model.score:
             model.score.float().requires_grad_()
         if lora_spec.tokens:
-            for table in model.tables():
-                table.train_rows(lora_spec.tokens)
+            for embedding in model.tables():
+                embedding.train_rows(lora_spec.tokens)

@@ -1,6 +1,7 @@
-"""What every kind of mixer provides. A mixer is the half of a layer that moves information between tokens.
+"""The interface of a mixer: the half of a layer that moves information between tokens, such as attention.
 
-A kind is a `MixerSpec`, which answers from sizes alone, and a `Mixer`, which computes. `block.MIXERS` pairs the two.
+A kind of mixer has two classes. Its `MixerSpec` reports sizes and costs without building any tensor, and its `Mixer` is
+the module. `block.MIXERS` pairs the two.
 """
 
 import math
@@ -38,12 +39,12 @@ class Training(NamedTuple):
     trains_weights: bool  # false under LoRA
     tensor_degree: int
     context_degree: int
-    score_bytes: float  # that the attention kernel keeps for each query and head
-    scores_at_once: bool  # the kernel's backward works on all of a layer's scores, and not on a block of them
+    score_bytes: float  # what the attention kernel saves for backward, for each query and head
+    scores_at_once: bool  # the kernel's backward processes all of a layer's scores at once, not in blocks
 
 
 class CacheBytes(NamedTuple):
-    """What one layer keeps during generation."""
+    """The memory that one layer caches during generation."""
 
     per_token: int
     per_sequence: int
@@ -59,50 +60,50 @@ class CacheEntry(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class MixerSpec(ABC):
-    """A mixer's sizes and switches. In every method, `hidden` is the width of the residual stream."""
+    """A mixer's sizes and options. In every method, `hidden` is the width of the residual stream."""
 
-    name: ClassVar[str]  # of its module in a block, and so part of its parameters' names
+    name: ClassVar[str]  # the module's attribute name in a block, and so part of its parameters' names
 
     @abstractmethod
     def projections(self, hidden: int) -> dict[str, Projection]:
-        """Its linear layers, by name. LoRA can adapt these."""
+        """Returns the linear layers, by name. LoRA can adapt these."""
 
     @abstractmethod
     def other_parameters(self, hidden: int) -> int:
-        """The number of its parameters outside the linear layers."""
+        """Returns the number of parameters outside the linear layers."""
 
     @abstractmethod
     def flops(self, hidden: int, keys: float) -> float:
-        """The forward FLOPs, outside the linear layers, for one token that has `keys` tokens before it."""
+        """Returns the forward FLOPs outside the linear layers, for one token with `keys` tokens before it."""
 
     @abstractmethod
     def kept_bytes(self, hidden: int, training: Training) -> float:
-        """What it keeps for backward for each token, apart from its input."""
+        """Returns the bytes saved for backward for each token, not counting the mixer's input."""
 
     @abstractmethod
     def backward_bytes(self, hidden: int, training: Training) -> float:
-        """The most that its backward allocates for a while, for each token."""
+        """Returns the peak temporary memory of the backward pass, for each token."""
 
     @abstractmethod
     def cache_bytes(self, hidden: int, itemsize: int) -> CacheBytes:
-        """What it keeps during generation, in a model whose numbers take `itemsize` bytes."""
+        """Returns the memory cached during generation, when the compute dtype takes `itemsize` bytes."""
 
     @abstractmethod
     def heads(self, hidden: int) -> int:
-        """The number of independent heads or channels, which context parallelism divides among its ranks."""
+        """Returns the number of independent heads or channels, which context parallelism divides among its ranks."""
 
     @abstractmethod
     def exchanged_numbers(self, hidden: int, ranks: int) -> int:
-        """How many numbers of each token the `ranks` of context parallelism exchange in forward."""
+        """Returns how many numbers per token the `ranks` of context parallelism exchange in the forward pass."""
 
     @property
     def attention(self) -> "AttendingSpec | None":
-        """Its heads, if it runs on the attention kernels. Any other mixer is recurrent, and runs on `Paths`."""
+        """This spec, if the mixer runs on the attention kernels. Any other mixer is recurrent, and runs on `Paths`."""
         return None
 
     @property
     def splits_by_heads(self) -> bool:
-        """Whether tensor parallelism can shard it as it does Llama's `q_proj`, `k_proj`, `v_proj` and `o_proj`."""
+        """Whether tensor parallelism can shard the mixer like Llama's `q_proj`, `k_proj`, `v_proj` and `o_proj`."""
         return False
 
 
@@ -114,8 +115,8 @@ class AttendingSpec(MixerSpec):
     num_kv_heads: int
     head_dim: int
     rope: RoPE
-    window: int | None = None  # None sees the whole past
-    scale: float | None = None  # 1 / sqrt(head_dim)
+    window: int | None = None  # the sliding window; None attends to all earlier tokens
+    scale: float | None = None  # None means 1 / sqrt(head_dim)
     cap: float | None = None
     has_sinks: bool = False  # each head's softmax has one more, learned logit
     kv_source: int | None = None  # the earlier layer whose keys and values this one reads
@@ -135,13 +136,14 @@ class AttendingSpec(MixerSpec):
 
 
 class Mixer(nn.Module):
-    """Its `forward` takes the normalised stream, [b, n, hidden], the `Rotation`, and a way to reach earlier tokens.
+    """The module of a mixer.
 
-    That is an `Attend` if its spec has `attention`, and otherwise `Paths`. Through these, one `forward` serves
-    training, context parallelism and generation.
+    `forward` takes the normalised hidden states, [b, n, hidden], the `Rotation`, and an object that gives access to
+    earlier tokens: an `Attend` if the spec has `attention`, and otherwise `Paths`. Training, context parallelism and
+    generation each pass their own version of that object, so one `forward` serves all three.
     """
 
-    compiles_whole = False  # whether `forward` is one graph for any pass. If not, `compile_parts` is called.
+    compiles_whole = False  # Whether `forward` compiles to one graph for any pass. If not, `compile_parts` is called.
 
     def compile_parts(self, compile: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
         """Compiles the parts of `forward` that are the same for every pass."""

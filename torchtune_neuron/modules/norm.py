@@ -9,7 +9,7 @@ from torchtune_neuron.modules.linear import local
 
 
 class RMSNorm(nn.Module):
-    """Divides by the root mean square, and scales. Gemma stores its weight less an `offset` of 1."""
+    """Divides by the root mean square, and multiplies by `weight + offset`. Gemma has an `offset` of 1."""
 
     def __init__(self, size: int, eps: float = 1e-6, offset: float = 0.0) -> None:
         super().__init__()

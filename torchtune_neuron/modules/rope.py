@@ -30,26 +30,27 @@ class ScaledRotation(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class RoPE:
-    dim: int  # of a head's first values, which are turned
+    dim: int  # how many of each head's leading dimensions are rotated
     base: float = 10_000.0
-    factor: float = 1.0  # by which every wave is stretched
+    factor: float = 1.0  # multiplies every wavelength
     amplitude: float = 1.0
-    query_growth: tuple[float, int] | None = None  # queries grow by this rate with the log of the spans of this length
+    # (beta, length): queries are scaled by 1 + beta * log(1 + position // length).
+    query_growth: tuple[float, int] | None = None
 
     def frequencies(self) -> Tensor:
-        # On the host, so that they do not depend on a device's `pow`.
+        # Computed on the CPU, so that the frequencies do not depend on how a device rounds `pow`.
         plain = 1.0 / self.base ** (torch.arange(0, self.dim, 2, dtype=torch.float32, device="cpu") / self.dim)
         return torch.lerp(plain / self.factor, plain, self._unstretched_share(plain))
 
     def rotation(self, positions: Tensor, dtype: torch.dtype) -> Rotation:
-        # Angles are computed, since Neuron cannot gather a table by position.
+        # Angles are computed on each call, because Neuron cannot index a precomputed table by position.
         angles = positions[..., None, None].float() * transfers.to_device(self.frequencies(), positions.device)
         cos, sin = ((wave * self.amplitude).to(dtype) for wave in (angles.cos(), angles.sin()))
         rotation = Rotation(torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1))
         if self.query_growth is None:
             return rotation
-        rate, length = self.query_growth
-        scale = 1 + rate * (positions[..., None, None] // length).float().log1p()
+        beta, length = self.query_growth
+        scale = 1 + beta * (positions[..., None, None] // length).float().log1p()
         return ScaledRotation(*rotation, scale.to(dtype))  # type: ignore[return-value]
 
     def _unstretched_share(self, frequencies: Tensor) -> Tensor:
@@ -61,7 +62,7 @@ NO_ROPE = RoPE(dim=0)
 
 @dataclass(frozen=True, kw_only=True)
 class StretchedRoPE(RoPE):
-    """Each wave is stretched by a factor of its own. An infinite one does not turn at all."""
+    """RoPE with a separate factor for each wavelength. Dimensions with an infinite factor are not rotated."""
 
     factors: tuple[float, ...]
 
@@ -71,7 +72,10 @@ class StretchedRoPE(RoPE):
 
 @dataclass(frozen=True, kw_only=True)
 class Llama3RoPE(RoPE):
-    """Llama 3's scaling. Waves that turn often within the original context are kept, and slow ones are stretched."""
+    """Llama 3's scaling, which stretches only the wavelengths that are long relative to the original context.
+
+    `low_turns` and `high_turns` bound the transition, in full rotations within the original context.
+    """
 
     original_length: int
     low_turns: float
@@ -84,7 +88,10 @@ class Llama3RoPE(RoPE):
 
 @dataclass(frozen=True, kw_only=True)
 class YarnRoPE(RoPE):
-    """YaRN (Peng et al. 2023): it stretches slow waves as Llama 3 does, blended by their index and not their turns."""
+    """YaRN (Peng et al.
+
+    2023). Like Llama 3's scaling it stretches long wavelengths, but the transition is linear in the dimension's index.
+    """
 
     original_length: int
     low_turns: float

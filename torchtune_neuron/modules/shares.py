@@ -1,4 +1,8 @@
-"""The share of a forward pass that one process computes: here all of it. Placements give a model subclasses."""
+"""Which slots and layers of a forward pass this process computes.
+
+The classes here describe a single process that computes everything. Context and pipeline parallelism replace them with
+subclasses.
+"""
 
 from collections.abc import Container
 from typing import Any
@@ -12,17 +16,17 @@ from torchtune_neuron.modules.target_logits import TargetLogits
 
 
 class AllSlots:
-    count = 1  # of the processes that share a forest's slots
+    count = 1  # the number of processes that divide a forest's slots among them
 
     def own(self, x: Tensor) -> Tensor:
-        """This process's slots of `x`, [b, n, ...]."""
+        """Returns this process's slots of `x`, [b, n, ...]."""
         return x
 
     def gathered(self, x: Tensor) -> Tensor:
         return x
 
     def mixing(self, attend: Attend, paths: Paths | None, rows: int) -> tuple[Attend, Any]:
-        """Makes mixers over whole forests work on this process's slots."""
+        """Wraps `attend` and `paths`, which cover the whole forest, so that they accept this process's slots."""
         return attend, paths
 
     def logits(self, logits: TargetLogits) -> TargetLogits:
@@ -30,11 +34,14 @@ class AllSlots:
 
 
 class Stage:
-    """Some consecutive layers. Only a stage that is not the first receives, and only one that is not the last sends."""
+    """A pipeline stage: some consecutive layers.
+
+    Every stage but the first receives, and every stage but the last sends.
+    """
 
     layers: Container[int] = range(2**31)
     is_first = is_last = True
-    stream_shards = 1  # into which tensor parallelism cuts the slots between blocks
+    stream_shards = 1  # the number of shards that tensor parallelism splits the slots into between blocks
 
     def receive(self, into: Tensor) -> Tensor:
         raise NotImplementedError
@@ -44,7 +51,7 @@ class Stage:
 
 
 class StandInLogits(TargetLogits):
-    """Logits of zero, for a stage without the head, so that an objective still returns its keys."""
+    """All-zero logits for a stage without the output head, so that the loss function still returns its keys."""
 
     def _log_probs(self) -> Tensor:
         return torch.zeros_like(self.targets.weight)

@@ -1,4 +1,4 @@
-"""Finds modules by a pattern of their names, and gives them another class."""
+"""Finds modules by name pattern, and replaces their classes."""
 
 from fnmatch import fnmatchcase
 
@@ -9,9 +9,9 @@ from torchtune_neuron.utils.errors import UserError
 
 
 def matching_modules(model: nn.Module, pattern: str, key: str) -> list[tuple[str, nn.Module]]:
-    """Finds modules by a pattern.
+    """Returns the modules whose names match a pattern, with their names.
 
-    In `layers.*.mlp`, the star stands for one part of a name. `key` is the config key to blame.
+    In `layers.*.mlp`, the star matches one dot-separated part of a name. `key` is the config key to cite in an error.
     """
     wanted = pattern.split(".")
     found = [
@@ -25,9 +25,9 @@ def matching_modules(model: nn.Module, pattern: str, key: str) -> list[tuple[str
 
 
 def swap_classes(model: nn.Module, classes: dict[str, str]) -> None:
-    """Gives modules other classes.
+    """Changes the class of the modules that match each pattern to the subclass at the given import path.
 
-    A module keeps its parameters and gets a subclass's methods, and then its `after_swap()` is called, if any.
+    A module keeps its parameters and gets the subclass's methods. Its `after_swap()` is then called, if it has one.
     """
     for pattern, path in classes.items():
         subclass = import_announced(path, "modules")

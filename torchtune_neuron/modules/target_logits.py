@@ -1,4 +1,4 @@
-"""The logits at a forest's targets. They are computed a chunk at a time, and never all exist."""
+"""The logits at a forest's targets. They are computed a chunk at a time, so they are never all in memory."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -11,16 +11,20 @@ from torch.utils.checkpoint import checkpoint
 from torchtune_neuron.forest import Targets
 from torchtune_neuron.utils.errors import UserError
 
-# fp16 has no numbers below 6e-8, and a well-predicted token's gradient by the logits lies there. The loss scale is
-# not known yet, so that gradient is rounded at this multiple of its size, and its products are kept in fp32.
+# fp16 cannot represent numbers below 6e-8, and the gradient with respect to a well-predicted token's logits is that
+# small. The loss scale is not known yet, so the gradient is multiplied by this gain before it is rounded, and the
+# matmuls that use it accumulate in fp32.
 _FP16_GAIN = 2.0**14
 
 
 class Vocabulary:
-    """The part of the vocabulary whose logits this process computes: all of it, unless tensor parallel."""
+    """The shard of the vocabulary whose logits this process computes: all of it, except under tensor parallelism."""
 
     def cross_entropy(self, logits: Tensor, tokens: Tensor, cap: float | None) -> tuple[Tensor, Tensor]:
-        """Each token's loss, and its gradient by the uncapped logits, in their dtype. It may overwrite them."""
+        """Returns each token's loss, and its gradient with respect to the uncapped logits.
+
+        The gradient has the logits' dtype. `logits` may be overwritten.
+        """
         capped = soft_cap(logits, cap)
         through_cap = _cap_derivative(capped, cap) if cap else None
         log_probs, grad_logits = self.log_prob_and_grad(capped, tokens)
@@ -29,9 +33,9 @@ class Vocabulary:
         return -log_probs, grad_logits.to(logits.dtype)
 
     def log_prob_and_grad(self, logits: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
-        """Each token's log-probability, and the gradient of its negative by the logits, both in fp32."""
+        """Returns each token's log-probability, and its negative's gradient with respect to the logits, in fp32."""
         probs, index = torch.softmax(logits, -1, dtype=torch.float32), tokens[:, None]
-        # By way of the likeliest token, since the target's own probability may be too small for fp32.
+        # Computed relative to the most likely token, because the target's own probability may underflow fp32.
         picked = logits.gather(1, index).float() - logits.amax(1, True).float() + probs.amax(1, True).log()
         return picked[:, 0], probs.scatter_(1, index, picked.expm1())
 
@@ -51,7 +55,8 @@ class Chunk(NamedTuple):
 
 
 Sums = Tensor | dict[str, Tensor]
-# Of logits, tokens and their place: values, their gradient by the logits, and in fp16 the gain on that gradient.
+# Takes a chunk's logits, tokens and place. Returns the values, their gradient with respect to the logits, and the gain
+# that the gradient was multiplied by in fp16.
 _Score = Callable[[Tensor, Tensor, slice], tuple[Any, Tensor | None, Tensor | float]]
 
 
@@ -65,25 +70,31 @@ class TargetLogits:
     chunk_size: int  # targets in each row
 
     def log_probs(self) -> Tensor:
-        """Each target's log-probability, [b, m], for any differentiable use."""
+        """Returns each target's log-probability, [b, m]. Any differentiable function may be applied to the result."""
         return self._log_probs()
 
     def at_temperature(self, temperature: float) -> "TargetLogits":
-        """The same logits, divided by a temperature."""
+        """Returns these logits divided by a temperature."""
         if temperature == 1:
             return self
         return replace(self, hidden=self.hidden / temperature, cap=self.cap and self.cap / temperature)
 
     def scores(self) -> Tensor:
-        """A reward model's one output at each target, [b, m]."""
+        """Returns a reward model's score at each target, [b, m]."""
         return (self.hidden.float() * self.table[0].float()).sum(-1)
 
     def token_loss(self) -> Tensor:
-        """The weighted sum of negative log-probabilities. A plain sum saves a second product with the head."""
+        """Returns the weighted sum of the targets' negative log-probabilities.
+
+        This needs one matmul with the output head fewer than summing `log_probs()` does.
+        """
         return self._token_loss()
 
     def sum(self, per_target: Callable[[Chunk], Any]) -> Sums:
-        """The weighted sum of a function's value for each target. Of a dict of values, "loss" has a gradient."""
+        """Returns the weighted sum over all targets of `per_target`, which computes a value for each target of a chunk.
+
+        If `per_target` returns a dict, each entry is summed, and only "loss" has a gradient.
+        """
         differentiate = torch.is_grad_enabled()
 
         def score(logits: Tensor, tokens: Tensor, place: slice) -> tuple[Any, Tensor | None, Tensor | float]:
@@ -110,7 +121,7 @@ class TargetLogits:
 
     @torch.no_grad()
     def at(self, place: slice) -> Tensor:
-        """The logits of a chunk, without a gradient: a teacher's, to compare with its student's."""
+        """Returns the logits of a chunk without a gradient, such as a teacher's logits in distillation."""
         return self.vocabulary.gather(soft_cap(self.hidden[:, place].flatten(0, 1) @ self.table.T, self.cap)).float()
 
     # Subclasses override these two, since recipes pass the public ones unbound, as `TargetLogits.token_loss`.
@@ -122,9 +133,12 @@ class TargetLogits:
         return self._sum(self._cross_entropy)  # type: ignore[return-value]
 
     def _sum_by_autograd(self, per_target: Callable[[Chunk], Any]) -> Sums:
-        """Does `sum` for a function with trainable tensors of its own. Each chunk is computed again in backward."""
+        """Implements `sum` for a function that uses trainable tensors of its own. Backward recomputes each chunk."""
         if type(self.vocabulary).gather is not Vocabulary.gather:
-            raise UserError("A per_target function uses a trainable tensor, which needs parallel.tensor=1.")
+            raise UserError(
+                "The per_target function uses a trainable tensor, which tensor parallelism does not support. "
+                "Set parallel.tensor=1."
+            )
 
         def values_at(place: slice) -> Any:
             logits = soft_cap(self.hidden[:, place].flatten(0, 1) @ self.table.T, self.cap).float()
@@ -132,15 +146,15 @@ class TargetLogits:
 
         places = (slice(start, start + self.chunk_size) for start in range(0, self.hidden.shape[1], self.chunk_size))
         values = [checkpoint(values_at, place, use_reentrant=False) for place in places]
-        named = [each if isinstance(each, dict) else {"loss": each} for each in values]
-        sums = {name: (self._joined([each[name] for each in named]) * self.targets.weight).sum() for name in named[0]}
+        named = [value if isinstance(value, dict) else {"loss": value} for value in values]
+        sums = {name: (self._joined([chunk[name] for chunk in named]) * self.targets.weight).sum() for name in named[0]}
         return sums if isinstance(values[0], dict) else sums["loss"]
 
     def _sum(self, score: _Score) -> Sums:
         weights = self.targets.weight
         values, *gradients = self._sweep(score, self._needs(self.hidden), weights if self._needs(self.table) else None)
-        named = [each if isinstance(each, dict) else {"loss": each} for each in values]
-        sums = {name: (self._joined([each[name].detach() for each in named]) * weights).sum() for name in named[0]}
+        named = [value if isinstance(value, dict) else {"loss": value} for value in values]
+        sums = {name: (self._joined([chunk[name].detach() for chunk in named]) * weights).sum() for name in named[0]}
         sums["loss"] = _Summed.apply(sums["loss"], self.hidden, self.table, weights, gradients)
         return sums if isinstance(values[0], dict) else sums["loss"]
 
@@ -148,7 +162,11 @@ class TargetLogits:
     def _sweep(
         self, score: _Score, by_hidden: bool, weights: Tensor | None
     ) -> tuple[list[Any], Tensor | None, Tensor | None]:
-        """Each chunk's values, their gradients by the hidden states, and that of their weighted sum by the table."""
+        """Runs `score` on each chunk.
+
+        Returns the chunks' values, their gradients with respect to the hidden states (if `by_hidden`), and the gradient
+        of their weighted sum with respect to the head's weight (if `weights` is given).
+        """
         values, grad_hidden, grad_table = [], [], None
         for start in range(0, self.hidden.shape[1], self.chunk_size):
             place = slice(start, start + self.chunk_size)
@@ -156,10 +174,10 @@ class TargetLogits:
             value, grad_logits, gain = score(rows @ self.table.T, self.targets.token[:, place].flatten(), place)
             values.append(value)
             if grad_logits is not None and by_hidden:
-                grad_hidden.append(_add_product(None, grad_logits, self.table, gain))
+                grad_hidden.append(_add_matmul(None, grad_logits, self.table, gain))
             if grad_logits is not None and weights is not None:
                 weighted = rows * weights[:, place].reshape(-1, 1).to(rows.dtype)
-                grad_table = _add_product(grad_table, grad_logits.T, weighted, gain)
+                grad_table = _add_matmul(grad_table, grad_logits.T, weighted, gain)
             del grad_logits  # before the next chunk's logits exist
         return values, self._joined(grad_hidden) if by_hidden else None, grad_table
 
@@ -175,7 +193,7 @@ class TargetLogits:
 
 
 class _OtherLeaves(Exception):
-    """A function's value has a gradient by more than the logits."""
+    """Raised when a `per_target` function depends on a trainable tensor other than the logits."""
 
 
 def _has_other_leaves(value: Tensor, leaf: Tensor) -> bool:
@@ -197,12 +215,12 @@ def _cap_derivative(capped: Tensor, cap: float) -> Tensor:
     return 1 - (capped.detach() / cap).square_()
 
 
-def _add_product(total: Tensor | None, a: Tensor, b: Tensor, gain: Tensor | float) -> Tensor:
-    """`total + a @ b`, in place. Of fp16 operands it is in fp32, and `gain` is taken off."""
+def _add_matmul(total: Tensor | None, a: Tensor, b: Tensor, gain: Tensor | float) -> Tensor:
+    """Computes `total + a @ b` in place. With fp16 operands, the matmul is in fp32 and is divided by `gain`."""
     if a.dtype != torch.float16:
         return a @ b if total is None else total.addmm_(a, b)
-    product = (a.float() @ b.float() if a.is_cpu else torch.mm(a, b, out_dtype=torch.float32)).div_(gain)
-    return product if total is None else total.add_(product)
+    result = (a.float() @ b.float() if a.is_cpu else torch.mm(a, b, out_dtype=torch.float32)).div_(gain)
+    return result if total is None else total.add_(result)
 
 
 class _Summed(torch.autograd.Function):
@@ -218,18 +236,19 @@ class _Summed(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         weights, grad_hidden, grad_table = ctx.known
-        del ctx.known  # autograd copies a gradient that anything else still holds
+        del ctx.known  # autograd would copy a gradient that is still referenced elsewhere
         if grad_hidden is not None:
             grad_hidden.mul_((weights * grad)[..., None])
         if grad_table is not None:
-            grad_table.mul_(grad if grad.is_cpu else grad[None])  # a GPU rounds a factor without dimensions to bf16
+            grad_table.mul_(grad if grad.is_cpu else grad[None])  # a GPU would round a 0-d factor to bf16
         return None, grad_hidden, grad_table, None, None
 
 
 class _EachTarget(torch.autograd.Function):
     """Hands autograd the gradient of each target's loss.
 
-    The gradient by a target's hidden state is known up to a factor. The table's takes a second sweep.
+    The gradient with respect to a target's hidden state is already known, up to a factor. The gradient of the head's
+    weight needs a second sweep over the chunks.
     """
 
     @staticmethod
@@ -245,7 +264,7 @@ class _EachTarget(torch.autograd.Function):
         del ctx.known
         grad_table = None
         if ctx.needs_input_grad[2] and logits.hidden.dtype == torch.float16:
-            # `grad` holds the loss scale, and the hidden states times that would overflow.
+            # `grad` includes the loss scale, and multiplying the hidden states by it would overflow fp16.
             size = grad.abs().amax().clamp(min=1)
             grad_table = logits._sweep(logits._cross_entropy, False, grad / size)[2].mul_(size)
         elif ctx.needs_input_grad[2]:

@@ -1,7 +1,7 @@
-"""How a parameter in memory relates to tensors on disk.
+"""How a parameter in memory maps to tensors in a checkpoint.
 
-A spec lists which rows go where. Loading reads the list one way and saving the other, so each is the other's
-inverse. A module declares specs in a `weight_specs()` method, keyed by the names of its own parameters.
+A spec lists which rows go where. Loading and saving use the same list in opposite directions, so each is the inverse of
+the other. A module declares its specs in a `weight_specs()` method, keyed by the names of its own parameters.
 """
 
 from dataclasses import dataclass
@@ -9,9 +9,9 @@ from typing import NamedTuple, Protocol
 
 
 class Piece(NamedTuple):
-    """`rows` rows of a parameter, from `row`, are those of the stored tensor `name` from `stored_row`."""
+    """Maps `rows` rows of a parameter, starting at `row`, to the stored tensor `name`, starting at `stored_row`."""
 
-    name: str  # relative to the parent of the module that declares it, or after a leading dot to that module
+    name: str  # relative to the declaring module's parent or, with a leading dot, to the module itself
     row: int
     stored_row: int
     rows: int
@@ -19,7 +19,10 @@ class Piece(NamedTuple):
 
 class WeightSpec(Protocol):
     def pieces(self, rows: int) -> list[Piece]:
-        """Rows that no piece covers are padding: they load as zeros and are not saved."""
+        """Returns the pieces of a parameter with `rows` rows.
+
+        Rows that no piece covers are padding: they load as zeros and are not saved.
+        """
 
 
 @dataclass(frozen=True)
@@ -33,7 +36,10 @@ class Renamed:
 
 @dataclass(frozen=True)
 class Fused:
-    """Tensors stacked by rows. With `groups`, each is first cut so that every group holds a share of all."""
+    """Several stored tensors stacked by rows.
+
+    With `groups`, they are interleaved, so that each group has an equal shard of every tensor.
+    """
 
     parts: dict[str, int]  # name -> rows
     groups: int = 1

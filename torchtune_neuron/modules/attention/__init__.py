@@ -1,1 +1,1 @@
-"""The attention layer, and the ways to run it over a forest. Each path equals the dense mask."""
+"""The attention layer, and the kernels that run it over a forest. Every kernel gives the result of the dense mask."""

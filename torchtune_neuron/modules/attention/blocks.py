@@ -1,7 +1,8 @@
-"""Attention on a CPU: each block of queries attends to its ancestors and itself, and to nothing else.
+"""Attention on a CPU: each block of queries attends only to its ancestors and to itself.
 
-The products are written out. SDPA has no soft cap, computes the scores again in backward, and where bf16 is fast
-takes four times as long. Every right-hand matrix is contiguous, which the matmul library runs a fifth faster.
+The matmuls are written out instead of calling SDPA, which has no soft cap, recomputes the scores in backward, and takes
+four times as long on CPUs with fast bf16. Every right-hand matrix is contiguous, which makes the matmul library about a
+fifth faster.
 """
 
 from collections.abc import Iterator
@@ -18,15 +19,16 @@ from torchtune_neuron.modules.mixer import AttendingMixer
 from torchtune_neuron.modules.target_logits import soft_cap
 
 _FEWEST_QUERIES, MOST_QUERIES = 96, 192
-# Past this a block's mask and probabilities are rebuilt in backward, or they would take n² memory.
+# With more keys than this, a block's mask and probabilities are recomputed in backward. Saving them would take n²
+# memory.
 MOST_KEYS_KEPT = 1024
-_KEY_MULTIPLE = 16  # the matmul library generates and keeps code for every shape that it meets
+_KEY_MULTIPLE = 16  # the matmul library generates and caches code for every new shape
 
 
 class _QueryBlock:
     def __init__(self, start: int, end: int, positions: Tensor, subtree_end: Tensor, window: int | None) -> None:
         self.slots = slice(start, end)
-        # A key before the block that any of its queries sees is an ancestor of the first.
+        # If any query of the block sees an earlier key, that key is an ancestor of the block's first query.
         reaches = subtree_end[:end] > start
         if window:
             reaches &= positions[:end] > positions[start:end].min() - window
@@ -39,15 +41,15 @@ class _QueryBlock:
         self._kept_bias: Tensor | None = None
 
     def own(self, grouped: Tensor) -> Tensor:
-        """The block's queries, [kv heads, queries x group, head_dim], out of [kv heads, n, group, head_dim]."""
+        """Selects the block's queries, [kv heads, queries x group, head_dim], from [kv heads, n, group, head_dim]."""
         return grouped[:, self.slots].flatten(1, 2)
 
     def rows(self, keys: Tensor) -> Tensor:
-        """The keys or values that the block sees, out of [kv heads, n, head_dim]."""
+        """Selects the keys or values that the block sees, from [kv heads, n, head_dim]."""
         return torch.cat([keys[:, span] for span in self.spans], 1)
 
     def columns(self, keys: Tensor) -> Tensor:
-        """The keys or values that the block sees, out of [kv heads, head_dim, n]."""
+        """Selects the keys or values that the block sees, from [kv heads, head_dim, n]."""
         return torch.cat([keys[..., span] for span in self.spans], 2)
 
     def add_to_columns(self, total: Tensor, seen: Tensor) -> None:
@@ -58,7 +60,7 @@ class _QueryBlock:
     def probs(
         self, queries: Tensor, key_columns: Tensor, sinks: Tensor | None, layer: AttendingMixer
     ) -> tuple[Tensor, Tensor | None]:
-        """Each query's probability for each key, and under a soft cap the capped scores."""
+        """Returns the attention probabilities, and the capped scores if the layer has a soft cap."""
         scores = queries.new_empty(*queries.shape[:2], self._key_count)
         scores.baddbmm_(queries, self.columns(key_columns), beta=0, alpha=layer.scale)
         capped = soft_cap(scores, layer.cap) if layer.cap else None
@@ -74,7 +76,7 @@ class _QueryBlock:
         return scores.to(queries.dtype), capped
 
     def _bias(self, dtype: torch.dtype) -> Tensor:
-        """The mask to add, [queries, 1, keys], without the first keys, which all queries see."""
+        """Returns the additive mask, [queries, 1, keys], leaving out the leading keys that every query sees."""
         if self._kept_bias is not None:
             return self._kept_bias
         queries = torch.arange(self.slots.start, self.slots.stop)[:, None]
@@ -107,7 +109,7 @@ class _Attend(torch.autograd.Function):
     ) -> Tensor:
         """`q`, `k` and `v` are [n, heads, head_dim]."""
         if k.dtype != torch.float32 and not layer.cap and sinks is None:
-            k = k - k.mean(0)  # softmax ignores what all keys have in common, and small scores round better
+            k = k - k.mean(0)  # softmax is unchanged by a shift of all keys, and small scores round better
         grouped, out, kept = _grouped(q, k.shape[1]).contiguous(), q.new_empty(q.shape), []
         key_columns, value_rows, places = _as_columns(k), _as_rows(v), _grouped(out, k.shape[1])
         for block in blocks:
@@ -144,7 +146,7 @@ class _Attend(torch.autograd.Function):
 
 
 class BlockAttention:
-    """Attention by blocks of queries. Several rows are laid end to end."""
+    """Attention by blocks of queries. The rows of a batch are concatenated into one."""
 
     def __init__(self, positions: Tensor, subtree_end: Tensor) -> None:
         firsts = torch.arange(len(positions))[:, None] * positions.shape[1]
@@ -162,23 +164,23 @@ class BlockAttention:
                 _QueryBlock(start, end, self._positions, self._subtree_end, layer.window)
                 for start, end in pairwise(self._bounds)
             ]
-        rows, (q, k, v) = len(q), (each.transpose(1, 2).flatten(0, 1) for each in (q, k, v))
+        rows, (q, k, v) = len(q), (x.transpose(1, 2).flatten(0, 1) for x in (q, k, v))
         mixed = _Attend.apply(q, k, v, local(layer.sinks), self._blocks[layer.window], layer)
         return mixed.unflatten(0, (rows, -1)).transpose(1, 2)
 
 
 def _grouped(heads: Tensor, kv_heads: int) -> Tensor:
-    """A view of [n, heads, head_dim] as [kv heads, n, group, head_dim]."""
+    """Views [n, heads, head_dim] as [kv heads, n, group, head_dim]."""
     return heads.unflatten(1, (kv_heads, -1)).transpose(0, 1)
 
 
 def _as_rows(heads: Tensor) -> Tensor:
-    """[n, kv heads, head_dim] as [kv heads, n, head_dim], with zeros after it for a block's last keys."""
+    """Converts [n, kv heads, head_dim] to [kv heads, n, head_dim], with zeros appended for a block's padding keys."""
     return torch.nn.functional.pad(heads, (0, 0, 0, 0, 0, _KEY_MULTIPLE)).transpose(0, 1)
 
 
 def _as_columns(heads: Tensor) -> Tensor:
-    """Pads keys as `_as_rows` does, as [kv heads, head_dim, n]."""
+    """Like `_as_rows`, but returns [kv heads, head_dim, n]."""
     return _as_rows(heads).mT.contiguous()
 
 
@@ -189,7 +191,7 @@ def _from_columns(columns: Tensor, like: Tensor) -> Tensor:
 def _block_starts(positions: np.ndarray) -> Iterator[int]:
     """Yields the first slot of each block.
 
-    Blocks start where a branch does, if they can, so that few of their keys belong to other branches.
+    Where possible a block starts at the start of a branch, so that few of its keys belong to other branches.
     """
     branches = [*(np.flatnonzero(np.diff(positions) != 1) + 1).tolist(), len(positions)]
     start = 0

@@ -1,7 +1,7 @@
-"""Attention for generation, in three parts under one softmax (after Hydragen, Juravsky et al. 2024).
+"""Attention for generation, over a KV cache in three parts with one softmax (after Hydragen, Juravsky et al. 2024).
 
-The prefix that all prompts share is kept once, the rest of a prompt once for its group, and each sequence keeps only
-what it has generated. All queries that read a part meet it in one matmul.
+The prefix that all prompts share is cached once, the rest of a prompt once for its group, and each sequence's generated
+tokens in its own row. All the queries that read the same cached keys do so in one matmul.
 """
 
 from typing import Any, NamedTuple
@@ -26,7 +26,7 @@ class _Stored(NamedTuple):
 
 class KVCache:
     def __init__(self, model: Architecture, like: Tensor, shape: CacheShape) -> None:
-        """`like` gives the dtype and the device."""
+        """The cache takes its dtype and device from `like`."""
         self.shape = shape
         self.layers: dict[int, _Stored] = {}
         for index, spec in enumerate(layer.attention for layer in model.layers):
@@ -37,7 +37,10 @@ class KVCache:
                 self.layers[index] = _Stored(*zeros)
 
     def resize(self, shape: CacheShape) -> None:
-        """Keeps the first groups and rows. If the common part gets shorter, its end is copied to every prompt."""
+        """Changes the shape, keeping the first groups and rows.
+
+        If the common prefix gets shorter, its end is copied to every prompt.
+        """
         old, self.shape = self.shape, shape
         for index, (common, prompts, own) in self.layers.items():
             if shape.common < old.common:
@@ -48,7 +51,7 @@ class KVCache:
             )
 
     def move(self, part: str, sources: Tensor, targets: Tensor, length: int) -> None:
-        """Copies the first `length` tokens of some groups or rows to others. Two may swap places."""
+        """Copies the first `length` tokens from some groups or rows to others. Sources and targets may overlap."""
         for stored in self.layers.values():
             used = getattr(stored, part)[:, :, :, :length]
             used.index_copy_(1, targets, used.index_select(1, sources))
@@ -61,10 +64,13 @@ def _resized(part: Tensor, count: int, length: int) -> Tensor:
 
 
 class RecordingAttention:
-    """Runs a forest of prompts, and keeps their keys and values as those of the groups from `first` on."""
+    """Attention for prefill.
+
+    It runs a forest of prompts, and caches their keys and values in the groups from `first` on.
+    """
 
     def __init__(self, attend: Attend, cache: KVCache, first: int, common: Tensor, slots: Tensor) -> None:
-        """`common`, [length], and `slots`, [prompts, length], say where each part lies in the forest."""
+        """`common`, [length], and `slots`, [prompts, length], are the slots of the common prefix and of each prompt."""
         self._attend, self._cache, self._first, self._common, self._slots = attend, cache, first, common, slots
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, layer: AttendingMixer) -> Tensor:
@@ -76,17 +82,20 @@ class RecordingAttention:
 
 
 class RowIndex(NamedTuple):
-    """Links the cache's first rows to their groups. A cell is a group's number times its size, plus a member's."""
+    """Maps the cache's first rows to their groups. A cell's number is `group * size + member`."""
 
     cell_of: Tensor  # [rows]
-    row_at: Tensor  # [groups, size]; any row, where a cell is empty
-    prompt_lengths: Tensor  # [rows] without the common part
+    row_at: Tensor  # [groups, size]; an empty cell points to an arbitrary row
+    prompt_lengths: Tensor  # [rows] without the common prefix
     longest_prompt: int
     longest_own: int
 
 
 class SteppingAttention:
-    """Attention for one new token in each of the cache's first rows, which hold `counts` tokens of their own."""
+    """Attention for one new token in each of the cache's first rows.
+
+    `counts` is how many tokens each row has cached.
+    """
 
     def __init__(self, cache: KVCache, index: RowIndex, counts: Tensor) -> None:
         self._cache, self._index, self._counts = cache, index, counts
@@ -115,15 +124,15 @@ class SteppingAttention:
 
 
 class Extension(NamedTuple):
-    """Says which slots of a pass are new tokens of which rows of the cache."""
+    """Maps the slots of a pass to the cache rows that they extend."""
 
     rows: Tensor  # [r] in the cache
     groups: Tensor  # [r]
-    prompt_lengths: Tensor  # [r] without the common part
-    counts: Tensor  # [r] the tokens of its own that each row holds so far
-    slot_at: Tensor  # [r, most new tokens]; any slot, past a row's last
+    prompt_lengths: Tensor  # [r] without the common prefix
+    counts: Tensor  # [r] how many tokens each row has cached after its prompt
+    slot_at: Tensor  # [r, most new tokens]; arbitrary after a row's last new token
     row_of: Tensor  # [slots] an index into `rows`
-    offset_of: Tensor  # [slots] among its row's new tokens
+    offset_of: Tensor  # [slots] the index among the row's new tokens
     longest_prompt: int
     longest_own: int  # with the new tokens
 
@@ -158,7 +167,10 @@ class ExtendingAttention:
 def _with_new_tokens(
     cache: KVCache, layer: AttendingMixer, k: Tensor, v: Tensor, rows: Tensor, places: Tensor
 ) -> _Stored:
-    """The keys and values that a layer reads. If they are its own, each slot's are first stored in its row."""
+    """Returns the cache that a layer reads.
+
+    Unless it shares another layer's, the new tokens are first written to it.
+    """
     if layer.spec.kv_source is not None:
         return cache.layers[layer.spec.kv_source]
     stored = cache.layers[layer.index]
@@ -167,17 +179,19 @@ def _with_new_tokens(
 
 
 def _attention(queries: Tensor, parts: list[Any], mask: Tensor, layer: AttendingMixer) -> Tensor:
-    """`queries` are scaled, and [rows, kv heads, query heads of each * tokens, head_dim]. So is the result.
+    """Computes attention over the parts of the cache, with one softmax.
 
-    Each part is its stored keys and values, with the function that multiplies every row by that row's matrices.
+    `queries` are already scaled, with shape [rows, kv heads, query heads per kv head * tokens, head_dim]. The result
+    has the same shape. Each part is a cached tensor, paired with the function that multiplies each row by its own
+    matrices.
     """
     parts = [(layer.from_cache(part), matmul) for part, matmul in parts if part.shape[-2]]
     scores = [matmul(queries, keys.mT) for (keys, _), matmul in parts]
     joined = soft_cap(torch.cat(scores, -1), layer.cap).masked_fill_(mask, -torch.inf)
-    lengths = [each.shape[-1] for each in scores]
+    lengths = [score.shape[-1] for score in scores]
     del scores
     probs = joined.softmax(-1).to(queries.dtype).split(lengths, -1)
-    *others, mixed = (matmul(each, values) for each, ((_, values), matmul) in zip(probs, parts, strict=True))
+    *others, mixed = (matmul(p, values) for p, ((_, values), matmul) in zip(probs, parts, strict=True))
     for other in reversed(others):
         mixed.add_(other)
     if layer.sinks is not None:
@@ -193,7 +207,10 @@ def _matmul_shared(x: Tensor, matrices: Tensor) -> Tensor:
 
 
 def _mask(window: int | None, lengths: tuple[int, int, int], prompt_lengths: Tensor, counts: Tensor) -> Tensor:
-    """The keys that queries do not see, along the last dimension. `counts` are the queries' places in their rows."""
+    """Returns a mask that is true for the keys that a query must not see.
+
+    `counts` are the queries' positions after their prompts.
+    """
     prompt = torch.arange(-lengths[0], lengths[1], device=counts.device)
     own = torch.arange(lengths[2], device=counts.device)
     ages = torch.cat([torch.where(prompt < prompt_lengths, prompt_lengths + counts - prompt, -1), counts - own], -1)

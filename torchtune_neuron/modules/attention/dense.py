@@ -1,4 +1,4 @@
-"""Attention under a mask of every query and key, which is the reference, and with no mask at all."""
+"""Attention with a full query-by-key mask, which is the reference implementation, and plain causal attention."""
 
 import torch
 from torch import Tensor
@@ -10,7 +10,7 @@ from torchtune_neuron.modules.target_logits import soft_cap
 
 
 def visible(queries: Tensor, keys: Tensor, subtree_end: Tensor) -> Tensor:
-    """Whether each key is an ancestor of each query, or the query itself. `subtree_end` is the keys'."""
+    """Whether each key is an ancestor of each query, or the query itself. `subtree_end` has a value for each key."""
     return (keys <= queries) & (queries < subtree_end)
 
 
@@ -29,9 +29,9 @@ def masked_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, layer: Atten
 
 
 def _fused(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, layer: AttendingMixer) -> Tensor:
-    """SDPA, which without a mask is causal."""
+    """Calls SDPA, which is causal if there is no mask."""
     if repeats := layer.repeats_kv_heads:
-        k, v = (each.repeat_interleave(q.shape[1] // k.shape[1], 1) for each in (k, v))
+        k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v))
     return scaled_dot_product_attention(
         q, k, v, mask, is_causal=mask is None, scale=layer.scale, enable_gqa=not repeats
     )
@@ -51,7 +51,7 @@ class DenseAttention:
 
 
 class CausalAttention:
-    """Attention for rows that are one sequence each. Only this form reaches Neuron's flash kernel."""
+    """Attention for a batch with one sequence in each row. Only this form reaches Neuron's flash kernel."""
 
     def __init__(self, positions: Tensor) -> None:
         self._device = positions.device

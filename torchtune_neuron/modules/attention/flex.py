@@ -19,7 +19,7 @@ from torchtune_neuron.utils.compiling import compiled, vary
 
 TILE = 128
 FEWEST_SLOTS = 2 * TILE  # the compiler would make another program for a single tile
-_Sees = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]  # of a row, a head, a query and a key
+_Sees = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]  # takes a row, a head, a query and a key
 
 
 class FlexAttention:
@@ -36,9 +36,9 @@ class FlexAttention:
 def block_mask(positions: Tensor, subtree_end: Tensor, window: int | None) -> BlockMask:
     """Builds FlexAttention's mask for a forest.
 
-    Tiles are told apart by their extremes, so no mask of every query and key is built.
+    Each tile is classified from its minimum and maximum values, so the full query-by-key mask is never built.
     """
-    positions, subtree_end = (vary(each.int(), 0, 1) for each in (positions, subtree_end))
+    positions, subtree_end = (vary(x.int(), 0, 1) for x in (positions, subtree_end))
 
     def sees(row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         seen = visible(query, key, subtree_end[row, key])
@@ -58,7 +58,7 @@ def block_mask(positions: Tensor, subtree_end: Tensor, window: int | None) -> Bl
 def _listing(partly: Tensor, wholly: Tensor, sees: _Sees) -> BlockMask:
     """Builds a mask from the tiles that are seen in part and in full, each [b, query tiles, key tiles]."""
     lists = []
-    for tiles in (partly, wholly, partly.mT, wholly.mT):  # backward also goes by keys
+    for tiles in (partly, wholly, partly.mT, wholly.mT):  # backward needs the lists by key too
         tiles = tiles[:, None].to(torch.int32, memory_format=torch.contiguous_format)
         order = tiles.argsort(dim=-1, descending=True, stable=True)
         lists += [vary(tiles.sum(-1, dtype=torch.int32), 0, 2), vary(order.int(), 0, 2, 3)]
@@ -69,12 +69,12 @@ def _run(q: Tensor, k: Tensor, v: Tensor, mask: BlockMask, layer: AttendingMixer
     settings = mask, local(layer.sinks), layer.scale, layer.cap, capability
     if torch.compiler.is_compiling():
         return _attend(q, k, v, *settings)
-    return _compiled()(*(vary(each, 0, 2) for each in (q, k, v)), *settings)
+    return _compiled()(*(vary(x, 0, 2) for x in (q, k, v)), *settings)
 
 
 @cache
 def _compiled() -> Callable[..., Any]:
-    # Uncompiled, FlexAttention builds every score.
+    # Uncompiled, FlexAttention materialises the full score matrix.
     return compiled(_attend, dynamic=False)
 
 
@@ -91,7 +91,7 @@ def _attend(
     def capped(score: Tensor, *place: Tensor) -> Tensor:
         return torch.tanh(score / cap) * cap  # type: ignore[operator]
 
-    # A mask holds its lengths as numbers, which would be compiled in. Those of the tensors may vary.
+    # A mask stores its lengths as integers, which the compiler would treat as constants. The tensors' lengths can vary.
     by_query = mask.kv_num_blocks, mask.kv_indices, mask.full_kv_num_blocks, mask.full_kv_indices
     by_key = mask.q_num_blocks, mask.q_indices, mask.full_q_num_blocks, mask.full_q_indices
     mask = BlockMask((q.shape[2], k.shape[2]), *by_query, *by_key, BLOCK_SIZE=(TILE, TILE), mask_mod=mask.mask_mod)

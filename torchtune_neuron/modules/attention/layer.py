@@ -29,8 +29,8 @@ class Attention(AttendingMixer):
 
     def forward(self, x: Tensor, rotation: Rotation, attend: Attend) -> Tensor:
         projected = self.qkv_proj(x) if self.qkv_proj else (self.q_proj(x), self.k_proj(x), self.v_proj(x))
-        # Head counts follow from the shapes, so that this works on a shard.
-        q, k, v = (each.unflatten(-1, (-1, self.head_dim)) for each in projected)
+        # Head counts are inferred from the shapes, so that this also works on a shard.
+        q, k, v = (part.unflatten(-1, (-1, self.head_dim)) for part in projected)
         q, k = self._rotated(self.q_norm(q), rotation), self._rotated(self.k_norm(k), rotation)
         mixed = attend(q.transpose(1, 2), k.transpose(1, 2), self._apart(v).transpose(1, 2), self)
         return self.o_proj(mixed.transpose(1, 2).flatten(2))
@@ -39,7 +39,10 @@ class Attention(AttendingMixer):
         fuse(self, self.fusable, "qkv_proj")
 
     def _apart(self, v: Tensor) -> Tensor:
-        """Copies fused values out, where a view would keep queries and keys that backward has no other use for."""
+        """Copies the values out of a fused projection's output.
+
+        A view would keep the queries and keys in memory until backward, which does not need them.
+        """
         return v.contiguous() if v.requires_grad and not (self.spec.qk_norm or is_compiling()) else v
 
     def _norm(self, architecture: Architecture, heads: int) -> nn.Module:

@@ -1,7 +1,8 @@
-"""Attention over a forest by a flash kernel that takes one range of keys for each query, as Trainium's does.
+"""Attention over a forest with a flash kernel that takes one range of keys for each query, as Trainium's does.
 
-A query's ancestors are a few runs of slots. The kernel is called once for each, and the results are merged by their
-log-sum-exp. Backward is called as often, with the merged output, and its gradients add up.
+A query's ancestors form a few runs of consecutive slots. The kernel is called once for each run, and the results are
+merged by their log-sum-exp. The backward kernel is also called once for each run, with the merged output, and the
+gradients are summed.
 """
 
 from collections.abc import Callable, Iterable
@@ -21,15 +22,16 @@ _TILE = 128  # the kernels keep the statistic of query i at [i % 128, i // 128]
 class FlashKernels(NamedTuple):
     """nki-library's `attention_cte` and `attention_bwd`. Both take the bounds and whether the call is causal last."""
 
-    forward: Callable[..., tuple[Tensor, Tensor, Tensor]]  # of q, k and v, each [heads, n, head_dim]
-    backward: Callable[..., tuple[Tensor, Tensor, Tensor]]  # of q, k, v, out, its gradient and lse, [1, heads, ..., n]
+    forward: Callable[..., tuple[Tensor, Tensor, Tensor]]  # takes q, k and v, each [heads, n, head_dim]
+    # Takes q, k, v, out, out's gradient and lse, each [1, heads, ..., n].
+    backward: Callable[..., tuple[Tensor, Tensor, Tensor]]
 
 
 class RunAttention:
     def __init__(
         self, positions: Tensor, calls: int, windows: Iterable[int | None], kernels: FlashKernels, device: torch.device
     ) -> None:
-        """`positions` are those of a forest of one row, on the host, that was built for `calls` runs."""
+        """`positions`, on the host, belong to a forest of one row that was built with `most_runs=calls`."""
         self._kernels, depths = kernels, positions.numpy()[0]
         self._runs = {
             x: transfers.to_device(torch.from_numpy(key_runs(depths, calls, x)), device) for x in set(windows)
@@ -41,7 +43,10 @@ class RunAttention:
 
 
 def key_runs(depths: np.ndarray, calls: int, window: int | None) -> np.ndarray:
-    """For each call and query: its first key, one past its last, and whether it has that run. [calls, 3, n]."""
+    """Returns each query's range of keys for each call, [calls, 3, n].
+
+    The three values are the first key, one past the last key, and whether the query has that run at all.
+    """
     slots, parents = np.arange(len(depths)), parents_of(depths)
     run_starts = np.maximum.accumulate(np.where(parents == slots - 1, 0, slots))
     runs, last = [], slots  # each query's deepest ancestor that no call has covered
@@ -49,7 +54,7 @@ def key_runs(depths: np.ndarray, calls: int, window: int | None) -> np.ndarray:
         first = run_starts[last]
         trimmed = np.maximum(first, last + depths - depths[last] - window + 1) if window else first
         has_run = (last >= 0) & (trimmed <= last)
-        # An empty range may give NaN, so a query without the run looks at itself, and that result is dropped.
+        # An empty range may produce NaN, so a query without this run attends to itself, and that result is dropped.
         runs.append([np.where(has_run, trimmed, slots), np.where(has_run, last, slots) + 1, has_run])
         last = np.where(last >= 0, parents[first], -1)
     if (last >= 0).any():
@@ -60,9 +65,9 @@ def key_runs(depths: np.ndarray, calls: int, window: int | None) -> np.ndarray:
 class _Attend(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, runs: Tensor, kernels: FlashKernels) -> Tensor:
-        inputs, outs, log_sums = [each[0].contiguous() for each in (q, k, v)], [], []
+        inputs, outs, log_sums = [x[0].contiguous() for x in (q, k, v)], [], []
         for call, (first, end, has_run) in enumerate(runs):
-            bounds = (each[None, :, None].repeat(q.shape[1], 1, 1) for each in (first, end))
+            bounds = (x[None, :, None].repeat(q.shape[1], 1, 1) for x in (first, end))
             out, neg_max, sum_recip = kernels.forward(*inputs, *bounds, call == 0)
             log_sum = -(neg_max.float() + sum_recip.float().log()).mT.flatten(1)  # [heads, n]
             outs.append(out)
@@ -77,11 +82,11 @@ class _Attend(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
         *tensors, total, runs = ctx.saved_tensors
-        inputs = [each.mT.contiguous() for each in tensors]
+        inputs = [x.mT.contiguous() for x in tensors]
         log_sums = total.unflatten(1, (-1, _TILE)).mT.contiguous()[None]
         gradients: list[Any] = [0, 0, 0]
         for call, (first, end, has_run) in enumerate(runs):
             own = (grad_out.mT * has_run.to(grad_out.dtype)).contiguous()
             parts = ctx.kernels.backward(*inputs, own, log_sums, first[None], end[None], call == 0)
             gradients = [earlier + part.float() for earlier, part in zip(gradients, parts, strict=True)]
-        return *(each.mT.to(grad_out.dtype) for each in gradients), None, None
+        return *(x.mT.to(grad_out.dtype) for x in gradients), None, None

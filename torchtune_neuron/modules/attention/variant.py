@@ -1,4 +1,4 @@
-"""Attention with the switches that Llama's lacks: gates, sinks, partial RoPE, other norms and borrowed keys."""
+"""Attention with options that Llama lacks: gates, sinks, partial RoPE, other norms, and shared keys and values."""
 
 from typing import NamedTuple
 
@@ -15,14 +15,14 @@ from torchtune_neuron.modules.norm import RMSNorm, UnitNorm
 from torchtune_neuron.modules.rope import Rotation
 
 
-class Borrowed(NamedTuple):
+class SharedKV(NamedTuple):
     """An earlier layer's keys and values, each [b, n, kv heads, head_dim]."""
 
     keys: Tensor
     values: Tensor
-    # Where the stream holds only the targets' slots:
+    # Set when the residual stream contains only the targets' slots:
     slots: Tensor | None = None  # [b, m]
-    target_at: Tensor | None = None  # [b, n] one of each slot's targets; any, if it has none
+    target_at: Tensor | None = None  # [b, n] the index of one of each slot's targets; arbitrary if it has none
 
 
 class VariantAttention(Attention):
@@ -40,28 +40,28 @@ class VariantAttention(Attention):
         return self.with_keys(x, rotation, attend, None)[0]
 
     def with_keys(
-        self, x: Tensor, rotation: Rotation, attend: Attend, borrowed: Borrowed | None
+        self, x: Tensor, rotation: Rotation, attend: Attend, shared: SharedKV | None
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Returns the layer's output, and the keys and values that it attended to."""
         names = [name for name in ("q_proj", "k_proj", "v_proj") if hasattr(self, name)]
         q, *others = self.qkv_proj(x) if self.qkv_proj else [getattr(self, name)(x) for name in names]
         gate = self.gate_proj(x) if self.spec.gate == "gate_proj" else None
         if self.spec.gate == "in q_proj":
-            q, gate = (each.flatten(2) for each in q.unflatten(-1, (-1, 2, self.head_dim)).unbind(3))
+            q, gate = (half.flatten(2) for half in q.unflatten(-1, (-1, 2, self.head_dim)).unbind(3))
         q = self._heads(q, self.q_norm)
-        if borrowed is None:
+        if shared is None:
             k = self._rotated(self._heads(others[0], self.k_norm), rotation)
             v = self._apart(self.v_norm(others[-1].unflatten(-1, (-1, self.head_dim))))
         else:
-            k, v = borrowed.keys, borrowed.values
-            if borrowed.target_at is not None:
-                q = select(q.flatten(2), borrowed.target_at).unflatten(-1, (-1, self.head_dim))
+            k, v = shared.keys, shared.values
+            if shared.target_at is not None:
+                q = select(q.flatten(2), shared.target_at).unflatten(-1, (-1, self.head_dim))
         q = self._rotated(q, rotation)
         if self.spec.rope.query_growth:
             q = q * rotation.query_scale  # type: ignore[attr-defined]
         mixed = attend(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), self).transpose(1, 2).flatten(2)
-        if borrowed is not None and borrowed.slots is not None:
-            mixed = select(mixed, borrowed.slots)
+        if shared is not None and shared.slots is not None:
+            mixed = select(mixed, shared.slots)
         return self.o_proj(mixed if gate is None else mixed * gate.sigmoid()), k, v
 
     def _heads(self, x: Tensor, norm: nn.Module) -> Tensor:
@@ -77,11 +77,11 @@ class VariantAttention(Attention):
         return super()._norm(architecture, heads)
 
     def _rotated(self, x: Tensor, rotation: Rotation) -> Tensor:
-        turn, width = Rotation(*rotation[:2]), self.spec.rope.dim
+        plain, width = Rotation(*rotation[:2]), self.spec.rope.dim
         if width in (0, self.head_dim):
-            return turn.apply(x) if width else x
-        turned, kept = x.tensor_split([width], -1)
-        return torch.cat([turn.apply(turned), kept], -1)
+            return plain.apply(x) if width else x
+        rotated, kept = x.tensor_split([width], -1)
+        return torch.cat([plain.apply(rotated), kept], -1)
 
 
 def build_attention(architecture: Architecture, spec: AttentionSpec, index: int) -> Attention:

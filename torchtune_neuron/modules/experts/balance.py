@@ -1,4 +1,7 @@
-"""How evenly a pass used its experts. Each sequence is counted as if it ran alone, so no layout changes the result."""
+"""Measures how evenly a pass used its experts.
+
+Each sequence is counted as if it ran alone, so the result does not depend on packing or parallelism.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -13,23 +16,26 @@ from torchtune_neuron.modules.shares import AllSlots
 
 @dataclass(frozen=True)
 class Routing:
-    routes: Sequence[Route | None]  # of each layer that has experts, and None if another stage computes it
-    sums: Tensor  # [2, slots, experts] the picks and the probabilities, over the layers so far
-    subtree_end: Tensor  # [slots], with all rows as one
-    last: Tensor  # [sequences] each one's last slot; for padding, one past all slots
-    own: Callable[[Tensor], Tensor]  # this process's part of a value for each slot
+    routes: Sequence[Route | None]  # for each layer with experts; None if another stage computes it
+    sums: Tensor  # [2, slots, experts] the picks and the probabilities, summed over the layers so far
+    subtree_end: Tensor  # [slots], with the rows concatenated
+    last: Tensor  # [sequences] each sequence's last slot; for padding, one past all slots
+    own: Callable[[Tensor], Tensor]  # selects this process's slots from a value for each slot
 
     def load(self) -> Tensor:
-        """How many tokens this process chose each expert for, [layers, experts]."""
+        """Returns how many of this process's tokens were routed to each expert, [layers, experts]."""
         ended = torch.zeros(len(self.subtree_end) + 2, device=self.last.device)
         ended = ended.index_add(0, self.last + 1, ended.new_ones(len(self.last))).cumsum(0)
-        sequences = self.own(ended[self.subtree_end] - ended[:-2])  # that pass through each slot
+        sequences = self.own(ended[self.subtree_end] - ended[:-2])  # how many pass through each slot
         none = sequences.new_zeros(self.sums.shape[2])
         return torch.stack([sequences @ _picks(route) if route else none for route in self.routes])
 
     def balance_loss(self) -> Tensor:
-        """The sum of each sequence's length times its loss of Switch Transformers (Fedus et al. 2022)."""
-        picks, probs = (self._along_paths(each / len(self.routes)) for each in self.sums)
+        """Returns the balance loss of Switch Transformers (Fedus et al.
+
+        2022), summed over sequences, times their lengths.
+        """
+        picks, probs = (self._along_paths(total / len(self.routes)) for total in self.sums)
         lengths = self._along_paths(torch.ones_like(self.subtree_end)[:, None])
         return probs.shape[1] * (picks * probs * (lengths > 0) / lengths.clamp(min=1)).sum()
 
@@ -47,7 +53,7 @@ def with_routes(sums: Tensor, routes: Sequence[Route | None]) -> Tensor:
 
 
 def routing_of(forest: Forest, routes: Sequence[Route | None], sums: Tensor, share: AllSlots) -> Routing:
-    """`routes` and `sums` are of this process's slots."""
+    """Builds the `Routing` of a pass. `routes` and `sums` cover only this process's slots."""
     (rows, width), targets = forest.tokens.shape, forest.targets
     firsts = torch.arange(rows, device=forest.tokens.device)[:, None] * width
     slots = torch.where(targets.weight != 0, targets.slot + firsts, -1).flatten()
@@ -58,7 +64,7 @@ def routing_of(forest: Forest, routes: Sequence[Route | None], sums: Tensor, sha
 
 
 def load_summary(load: Tensor) -> dict[str, Tensor]:
-    """Sums up a step's load: each layer's busiest expert against an even share, and the share that got no token."""
+    """Summarises a step's load: the busiest expert's tokens relative to the mean, and the fraction of idle experts."""
     busiest = load.amax(1) / load.mean(1).clamp(min=1e-9)
     return {"expert_load_max": busiest.mean(), "experts_idle": (load == 0).float().mean()}
 

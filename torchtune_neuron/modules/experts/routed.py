@@ -1,4 +1,7 @@
-"""Routes each token to its best experts. No token is dropped, since a capacity would depend on the layout."""
+"""Routes each token to its top experts.
+
+No token is dropped, because a capacity limit would make the result depend on packing and parallelism.
+"""
 
 from typing import Any, NamedTuple
 
@@ -38,12 +41,12 @@ class Experts(nn.Module):
     def __init__(self, architecture: Architecture, spec: ExpertsSpec) -> None:
         super().__init__()
         self.spec, self.activation = spec, ACTIVATIONS[architecture.activation]()
-        self.count = spec.count  # that this process holds
-        for name, each in spec.projections(architecture.hidden_size).items():
-            setattr(self, name, StackedLinear(name, each, is_transposed=spec.is_transposed, std=architecture.init_std))
+        self.count = spec.count  # the experts on this process
+        for name, sizes in spec.projections(architecture.hidden_size).items():
+            setattr(self, name, StackedLinear(name, sizes, is_transposed=spec.is_transposed, std=architecture.init_std))
 
     def forward(self, x: Tensor, weights: Tensor, choices: Tensor) -> Tensor:
-        """Sums the chosen experts' outputs for `x`, [slots, hidden]. The others are [slots, top_k]."""
+        """Sums the chosen experts' outputs for `x`, [slots, hidden]. `weights` and `choices` are [slots, top_k]."""
         experts, order, ends, places = sorted_by_expert(choices, self.count)
         slots, weights = order // choices.shape[1], weights.to(x.dtype)
         inner = self.gate_up_proj(Spread.apply(x, slots, places), ends)
@@ -66,7 +69,7 @@ class Experts(nn.Module):
 
 
 class RoutedExperts(nn.Module):
-    """A router and its experts, and how their sum joins that of the block's dense MLP."""
+    """A router and its experts. It also combines their output with that of the block's dense MLP."""
 
     def __init__(self, architecture: Architecture, layer: LayerSpec) -> None:
         super().__init__()
@@ -82,15 +85,15 @@ class RoutedExperts(nn.Module):
         elif layer.mlp:
             self.dense_gate = Gate(hidden, 1, bias=False, std=std)
 
-    def forward(self, stream: Tensor, x: Tensor, dense: Tensor | None) -> tuple[Tensor, Route]:
-        """`x` is the normalised `stream`, and `dense` what the block's MLP made of it."""
+    def forward(self, residual: Tensor, x: Tensor, dense: Tensor | None) -> tuple[Tensor, Route]:
+        """`x` is `residual` after the block's norm, and `dense` is the output of the block's MLP for `x`."""
         if not self.spec.has_own_norms:
             weights, route = self._route(x)
             y = self.experts(x.flatten(0, 1), weights, route.choices).view(x.shape)
             return y if dense is None else torch.addcmul(y, dense, self.dense_gate(x).sigmoid().to(x.dtype)), route
-        weights, route = self._route(self.router_norm(stream, torch.float32) * x.shape[-1] ** -0.5)
+        weights, route = self._route(self.router_norm(residual, torch.float32) * x.shape[-1] ** -0.5)
         weights = weights * local(self.expert_scale)[route.choices]
-        y = self.experts(self.input_norm(stream, x.dtype).flatten(0, 1), weights, route.choices).view(x.shape)
+        y = self.experts(self.input_norm(residual, x.dtype).flatten(0, 1), weights, route.choices).view(x.shape)
         return self.dense_norm(dense) + self.output_norm(y), route
 
     def _route(self, x: Tensor) -> tuple[Tensor, Route]:
@@ -100,7 +103,11 @@ class RoutedExperts(nn.Module):
 
 
 def sorted_by_expert(choices: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Sorts the choices. Returns them, where each came from, where each expert's end, and where each went."""
+    """Sorts the routing choices by expert.
+
+    Returns the sorted experts, the original index of each sorted row, the end of each expert's rows, and the sorted row
+    of each choice.
+    """
     experts, order = choices.flatten().sort(stable=True)
     ends = torch.searchsorted(experts, torch.arange(count, device=choices.device), right=True, out_int32=True)
     places = torch.scatter(order, 0, order, torch.arange(len(order), device=choices.device))
@@ -108,14 +115,14 @@ def sorted_by_expert(choices: Tensor, count: int) -> tuple[Tensor, Tensor, Tenso
 
 
 def _collected(rows: Tensor, places: Tensor) -> Tensor:
-    """Sums each slot's rows. Unlike autograd's `index_add`, it does so in fp32 and always in one order."""
+    """Sums each slot's rows. Unlike autograd's `index_add`, it sums in fp32 and in a deterministic order."""
     if torch.compiler.is_compiling():
         return rows[places].sum(1)
     return nn.functional.embedding_bag(places, rows.detach().contiguous(), mode="sum")
 
 
 class Spread(torch.autograd.Function):
-    """Copies each slot to its places among the sorted rows."""
+    """Copies each slot to one sorted row for each of its experts."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, slots: Tensor, places: Tensor) -> Tensor:
@@ -128,7 +135,7 @@ class Spread(torch.autograd.Function):
 
 
 class Collect(torch.autograd.Function):
-    """Sums each slot's places among the sorted rows."""
+    """Sums the sorted rows that belong to each slot."""
 
     @staticmethod
     def forward(ctx: Any, rows: Tensor, slots: Tensor, places: Tensor) -> Tensor:

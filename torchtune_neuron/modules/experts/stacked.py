@@ -1,4 +1,4 @@
-"""One projection of all experts. Its rows of input are sorted by expert, so one grouped matmul serves them all."""
+"""One projection for all experts. The input rows are sorted by expert, so one grouped matmul computes them all."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,12 +10,12 @@ from torchtune_neuron.modules.formats.table import FORMATS
 from torchtune_neuron.modules.layer_specs import Projection
 from torchtune_neuron.modules.linear import Linear, local
 
-_ALIGNMENT = 16  # bytes of a row, for torch's grouped matmul
+_ALIGNMENT = 16  # torch's grouped matmul needs a row's bytes to be a multiple of this
 _WEIGHTS_DECODED_AT_ONCE = 1 << 25
 
 
 class StackedLinear(Linear):
-    """The experts' matrices lie one under another, so they are sharded, stored and quantized by rows as any other."""
+    """Stacks the experts' matrices by rows, so that they are sharded, stored and quantized like any other weight."""
 
     def __init__(self, name: str, projection: Projection, *, is_transposed: bool, std: float) -> None:
         rows, columns = (projection.inputs, projection.outputs) if is_transposed else projection[:2]
@@ -53,7 +53,10 @@ class StackedLoRA(nn.Module):
 
 
 def _grouped_mm(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
-    """Multiplies each group of `a`'s rows by its matrix in `b`; or, if `b` has rows too, `a`'s columns by those."""
+    """Multiplies each group of `a`'s rows by its matrix in `b`.
+
+    If `b` is 2-D, multiplies each group of `a`'s columns by the same group of `b`'s rows instead.
+    """
     widths = (a.shape[0] if b.dim() == 2 else a.shape[1], b.shape[-1])
     if not any(width * a.itemsize % _ALIGNMENT for width in widths):
         return torch._grouped_mm(a, b, ends)
@@ -78,7 +81,7 @@ def _decoding_matmul(
     weight, rows = x.new_empty(len(stored[0]), columns), max(1, _WEIGHTS_DECODED_AT_ONCE // columns)
     for start in range(0, len(weight), rows):  # in slices, since decoding may need as much memory again as its result
         span = slice(start, start + rows)
-        weight[span] = FORMATS[format_name].matrix([each[span] for each in stored], x.dtype)
+        weight[span] = FORMATS[format_name].matrix([tensor[span] for tensor in stored], x.dtype)
     return _matmul(x, weight, ends, is_transposed)
 
 
@@ -135,7 +138,7 @@ class _GroupedMatmul(torch.autograd.Function):
 
 
 class _DecodingGroupedMatmul(torch.autograd.Function):
-    """The same for a frozen weight, given as its format's stored tensors. Backward decodes them again."""
+    """A grouped matmul with a frozen weight, given as its format's stored tensors. Backward decodes them again."""
 
     @staticmethod
     def forward(

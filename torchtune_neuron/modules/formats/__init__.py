@@ -1,1 +1,1 @@
-"""The formats in which a linear layer can hold its weight."""
+"""The formats in which a linear layer can store its weight."""

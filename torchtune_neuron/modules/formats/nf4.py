@@ -16,7 +16,7 @@ BLOCK = 64
 
 
 def _quantiles(count: int) -> list[float]:
-    """Evenly spaced quantiles of the upper half of a normal distribution, the largest scaled to 1."""
+    """Returns evenly spaced quantiles of the upper half of a normal distribution, scaled so that the largest is 1."""
     edge = 1 - (1 / 30 + 1 / 32) / 2
     values = [NormalDist().inv_cdf(0.5 + (edge - 0.5) * step / count) for step in range(1, count + 1)]
     return [value / values[-1] for value in values]
@@ -32,7 +32,8 @@ class NF4(WeightFormat):
 
     def empty(self, weight: Tensor) -> dict[str, Tensor]:
         rows, columns = weight.shape
-        # Scales are bf16 values. Inductor leaves a graph with a bf16 input uncompiled on a card that lacks that dtype.
+        # Scales are always rounded to bf16, but an fp16 model stores them in fp16: on a GPU without bf16, Inductor does
+        # not compile a graph that has a bf16 input.
         dtype = torch.float16 if weight.dtype == torch.float16 else torch.bfloat16
         return {
             "codes": weight.new_empty(rows, columns // 2, dtype=torch.uint8),

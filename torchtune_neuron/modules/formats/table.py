@@ -29,5 +29,5 @@ def setting_of(weight_format: WeightFormat) -> bool | str:
 
 
 def configured_format(config: Config) -> WeightFormat:
-    """Returns the format in which a run holds the weights of its blocks' linear layers."""
+    """Returns the format in which a run stores the weights of its blocks' linear layers."""
     return format_of(config.lora.quantize_base, "lora.quantize_base") if config.lora else PLAIN

@@ -1,4 +1,4 @@
-"""What the rest of the library asks of a weight format."""
+"""The interface of a weight format."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -11,16 +11,16 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class WeightFormat(ABC):
-    """How a linear layer holds its weight in memory: as one or more stored tensors, from which it gets a matrix.
+    """How a linear layer stores its weight in memory: as one or more tensors, which decode to a matrix.
 
-    Each stored tensor has one row for each row of the weight, and rows are encoded independently. So every format can
-    be sharded and fused by rows. Within a row, each block of `block_size` weights is encoded independently, into an
-    equal share of each stored tensor's columns. So tensor parallelism can cut a row between two blocks.
+    Each stored tensor has one row for each row of the weight, and rows are encoded independently, so every format can
+    be sharded and fused by rows. Within a row, each block of `block_size` weights is encoded independently into an
+    equal number of each stored tensor's columns, so tensor parallelism can split a row between two blocks.
 
-    The defaults suit a quantized weight that is frozen.
+    The defaults suit a frozen, quantized weight.
     """
 
-    name: ClassVar[str]  # in the table of formats, in a config, and in an adapter's folder
+    name: ClassVar[str]  # its name in `FORMATS`, in a config, and in an adapter's folder
     is_exact: ClassVar[bool] = False  # whether the matrix equals the weight that was encoded
     # Whether autograd may keep the matrix. If not, backward decodes it again, and the stored tensors get no gradient.
     keeps_matrix: ClassVar[bool] = False
@@ -40,7 +40,7 @@ class WeightFormat(ABC):
 
     @abstractmethod
     def matrix(self, stored: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
-        """Decodes the stored tensors, or one shard of each. They come in the order that `empty` gives."""
+        """Decodes the stored tensors, or one shard of each. They are in the order in which `empty` returns them."""
 
     def round_trip(self, weight: Tensor) -> Tensor:
         """Returns the matrix, in fp32, that a layer computes with after it has loaded these whole rows."""
@@ -53,10 +53,13 @@ class WeightFormat(ABC):
         return columns // shards % self.block_size(columns) == 0
 
     def bytes_per_weight(self, columns: int, itemsize: int) -> float:
-        """The memory that a layer holds for each weight, in a model whose dtype takes `itemsize` bytes."""
+        """Returns the memory stored for each weight, in a model whose dtype takes `itemsize` bytes."""
         row = torch.empty(1, columns, dtype=torch.float32 if itemsize == 4 else torch.bfloat16, device="meta")
-        return sum(each.nbytes for each in self.empty(row).values()) / columns
+        return sum(tensor.nbytes for tensor in self.empty(row).values()) / columns
 
     def matmul_bytes(self, itemsize: int, *, in_slices: bool) -> float:
-        """The further memory for each weight while a layer runs. The experts' weights are decoded `in_slices`."""
+        """Returns the extra memory for each weight while a layer runs.
+
+        `in_slices` is true for experts, whose weights are decoded a slice at a time.
+        """
         return itemsize if in_slices else itemsize + self.decoding_bytes

@@ -1,1 +1,1 @@
-"""Mixers that read a token's past through a state: short convolutions and the gated delta rule."""
+"""Mixers that see earlier tokens through a recurrent state: short convolutions and the gated delta rule."""

@@ -1,4 +1,4 @@
-"""Recurrent layers in generation: each sequence keeps its state, and its convolutions' last inputs."""
+"""Recurrent layers during generation: each sequence caches its state, and the last inputs of its convolutions."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,11 +9,11 @@ from torch import Tensor, nn
 
 from torchtune_neuron.modules.recurrent.paths import Paths, Rule
 
-States = dict[nn.Module, Tensor]  # each with a row for each sequence
+States = dict[nn.Module, Tensor]  # each tensor has a row for each sequence
 
 
 class RecordingPaths:
-    """Runs a forest of prompts, and records every layer's state at the slots `last`."""
+    """`Paths` for prefill: runs a forest of prompts, and records every layer's state at the slots `last`."""
 
     def __init__(self, paths: Paths, last: Tensor) -> None:
         self._paths, self._last = paths, last
@@ -62,8 +62,8 @@ class SteppingPaths:
 class ExtendingPaths:
     """Advances some rows of `states` by several tokens each, one token at a time.
 
-    The slots hold every row's first new token, then the second ones, and so on. `counts` says how many rows have each.
-    Rows with more new tokens come first.
+    The slots contain every row's first new token, then every row's second, and so on. `counts[i]` is the number of rows
+    that have an i-th new token. Rows with more new tokens come first.
     """
 
     def __init__(self, states: States, rows: Tensor, counts: list[int]) -> None:
@@ -71,12 +71,12 @@ class ExtendingPaths:
 
     def convolve(self, x: Tensor, weight: Tensor, layer: nn.Module) -> Tensor:
         with self._stepping(layer) as paths:
-            return torch.cat([paths.convolve(each, weight, layer) for each in x.split(self._counts, 1)], 1)
+            return torch.cat([paths.convolve(step, weight, layer) for step in x.split(self._counts, 1)], 1)
 
     def scan(self, rule: Rule, layer: nn.Module, *inputs: Any) -> Tensor:
-        steps = zip(*(each.split(self._counts) for each in inputs), strict=True)
+        steps = zip(*(x.split(self._counts) for x in inputs), strict=True)
         with self._stepping(layer) as paths:
-            return torch.cat([paths.scan(rule, layer, *each) for each in steps])
+            return torch.cat([paths.scan(rule, layer, *step) for step in steps])
 
     @contextmanager
     def _stepping(self, layer: nn.Module) -> Iterator[SteppingPaths]:

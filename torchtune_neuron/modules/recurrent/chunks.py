@@ -1,7 +1,8 @@
-"""Cuts a forest into chunks for the delta rule, on the host.
+"""Cuts a forest into chunks for a recurrent rule, on the host.
 
-A chunk is a run of slots, which may hold several branches. It starts from the state of their lowest common ancestor,
-and first reads again the few slots between that and its own. So short branches share a chunk, and none needs a state.
+A chunk is a range of consecutive slots, which may contain several branches. It starts from the state of their lowest
+common ancestor, and first recomputes the few slots between that ancestor and its own first slot. Short branches can
+therefore share a chunk, and need no initial state of their own. A "place" is a position within the chunks.
 """
 
 from typing import NamedTuple
@@ -12,13 +13,13 @@ CHUNK = 64
 
 
 class Cut(NamedTuple):
-    """Chunks, in the order of their levels. Each starts from a state in a chunk of the level before."""
+    """A forest's chunks, sorted by level. Each chunk starts from a state in a chunk of the previous level."""
 
-    slots: np.ndarray  # [chunks, CHUNK]; padding repeats the last
+    slots: np.ndarray  # [chunks, CHUNK]; padding repeats the last slot
     ends: np.ndarray  # [chunks, CHUNK] one past each place's last descendant in its chunk
-    place_of: np.ndarray  # [slots] in the flattened chunks, not counting where it is read again
-    entries: np.ndarray  # [chunks] the place whose state each starts from; -1 for zeros
-    levels: list[int]  # how many chunks each has
+    place_of: np.ndarray  # [slots] each slot's place in the flattened chunks, ignoring places where it is recomputed
+    entries: np.ndarray  # [chunks] the place whose state each chunk starts from; -1 for a zero state
+    levels: list[int]  # the number of chunks at each level
 
 
 def cut_into_chunks(positions: np.ndarray, parents: np.ndarray, size: int = CHUNK) -> Cut:
@@ -42,7 +43,7 @@ def cut_into_chunks(positions: np.ndarray, parents: np.ndarray, size: int = CHUN
     order = np.argsort(levels, kind="stable")
     moved = np.r_[(np.argsort(order)[:, None] * size + np.arange(size)).flatten(), -1]
     depths = positions[table := np.stack(chunks)[order]]
-    # A place's subtree ends at the first later one that is no deeper.
+    # A place's subtree ends at the first later place that is no deeper.
     closes = np.triu(depths[:, None, :] <= depths[:, :, None], 1)
     ends = np.where(closes.any(2), closes.argmax(2), size)
     return Cut(table, ends, moved[place_of], moved[np.array(entries)[order]], np.bincount(levels).tolist())

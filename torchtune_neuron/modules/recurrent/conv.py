@@ -1,4 +1,4 @@
-"""A causal convolution of each channel, and the mixer that is one between two gates."""
+"""A depthwise causal convolution, and LFM2's mixer, which is such a convolution between two gates."""
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +12,7 @@ from torchtune_neuron.modules.rope import Rotation
 
 
 class CausalConv(nn.Module):
-    """Its last tap reads a slot, the one before that the slot's parent, and so on."""
+    """A depthwise convolution. The last tap reads the slot itself, the previous tap reads its parent, and so on."""
 
     def __init__(self, channels: int, taps: int, *, bias: bool, std: float) -> None:
         super().__init__()

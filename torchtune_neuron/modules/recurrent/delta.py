@@ -31,18 +31,18 @@ class GatedDelta(Mixer):
         self.output: Callable[..., Tensor] = type(self)._output
         add_projections(self, spec.projections(architecture.hidden_size), architecture.init_std)
         self.conv1d = CausalConv(spec.channels, spec.taps, bias=False, std=architecture.init_std)
-        self.initial = {"A_log": 0.0, "dt_bias": -3.0}  # a state then lasts about 20 tokens
+        self.initial = {"A_log": 0.0, "dt_bias": -3.0}  # the state then decays over about 20 tokens
         self.A_log, self.dt_bias = (nn.Parameter(torch.full((spec.value_heads,), x)) for x in self.initial.values())
         self.norm = RMSNorm(spec.value_dim, architecture.norm_eps)
 
     def forward(self, x: Tensor, rotation: Rotation, paths: Paths) -> Tensor:
         *inputs, z = self.inputs(self, x.flatten(0, 1), paths)
-        # The rule's intermediate values are fifteen times its output, and cost little to compute again.
+        # The rule's intermediate values are fifteen times the size of its output, and are cheap to recompute.
         mixed = checkpoint(paths.scan, self.rule, self, *inputs, use_reentrant=False, preserve_rng_state=False)
         return self.output(self, mixed, z).view(x.shape)
 
     def compile_parts(self, compile: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
-        """Compiles what lies around the rule's loop, whose length differs from pass to pass."""
+        """Compiles the code around the rule's loop. The number of iterations differs from pass to pass."""
         self.inputs, self.output, self.rule = (
             compile(type(self)._inputs),
             compile(type(self)._output),
@@ -50,13 +50,13 @@ class GatedDelta(Mixer):
         )
 
     def _inputs(self, x: Tensor, paths: Paths) -> tuple[Tensor, ...]:
-        """The rule's five inputs and the output's gate, each with a row for each slot."""
+        """Returns the rule's five inputs and the output gate, each with a row for each slot."""
         spec = self.spec
         qkv, z, b, a = self._projected(x)
         keys = spec.key_heads * spec.key_dim
         q, k, v = silu(self.conv1d(qkv[None], paths)[0]).split([keys, keys, spec.channels - 2 * keys], 1)
         g = -local(self.A_log).float().exp() * softplus(a.float() + local(self.dt_bias))
-        q, k, v = (each.unflatten(1, (-1, size)) for each, size in zip((q, k, v), self._sizes, strict=True))
+        q, k, v = (part.unflatten(1, (-1, size)) for part, size in zip((q, k, v), self._sizes, strict=True))
         return q, k, v, g, b.float().sigmoid(), z
 
     def _output(self, mixed: Tensor, z: Tensor) -> Tensor:
@@ -72,5 +72,5 @@ class GatedDelta(Mixer):
             return [getattr(self, f"in_proj_{name}")(x) for name in ("qkv", "z", "b", "a")]
         values = spec.value_heads // spec.key_heads * spec.value_dim
         qkvz, ba = (layer(x).unflatten(1, (spec.key_heads, -1)) for layer in (self.in_proj_qkvz, self.in_proj_ba))
-        *qkv, z = (each.flatten(1) for each in qkvz.split([spec.key_dim, spec.key_dim, values, values], 2))
-        return [torch.cat(qkv, 1), z, *(each.flatten(1) for each in ba.chunk(2, 2))]
+        *qkv, z = (part.flatten(1) for part in qkvz.split([spec.key_dim, spec.key_dim, values, values], 2))
+        return [torch.cat(qkv, 1), z, *(part.flatten(1) for part in ba.chunk(2, 2))]

@@ -1,4 +1,4 @@
-"""How recurrent layers run over a forest: every slot goes on from its parent's state."""
+"""How recurrent layers run over a forest: every slot continues from its parent's state."""
 
 from itertools import accumulate
 from typing import Any, NamedTuple, Protocol
@@ -13,33 +13,39 @@ from torchtune_neuron.utils import transfers
 
 
 class Chunks(NamedTuple):
-    """A `Cut` on its device."""
+    """The arrays of a `Cut`, moved to the device."""
 
     slots: Tensor
     ends: Tensor
     place_of: Tensor
-    entries: tuple[Tensor, ...]  # of each level, as places in the level before
+    entries: tuple[Tensor, ...]  # for each level, as places in the previous level
 
 
 class Rule(Protocol):
-    """How a recurrent state takes in a token. Inputs and outputs are [slots, heads, ...], and heads are independent."""
+    """A recurrence: how a token updates a state.
+
+    Inputs and outputs are [slots, heads, ...], and heads are independent.
+    """
 
     def __call__(self, chunks: Chunks, *inputs: Any, **options: Any) -> tuple[Tensor, Tensor | None]:
-        """Returns each slot's output. Given `exits=`, a tensor of slots, it also returns the states at those."""
+        """Returns each slot's output, and the states at the slots `exits=` if that option is given, or else None."""
 
     def step(self, state: Tensor, *inputs: Tensor) -> Tensor:
         """Advances each row of `state` in place by one token, and returns the outputs."""
 
 
 class Paths:
-    """A recurrent mixer reaches earlier tokens through `convolve` and `scan` only.
+    """A recurrent mixer's only access to earlier tokens, through `convolve` and `scan`.
 
-    Generation and context parallelism pass it other objects with these two methods. Their argument `layer` is the
-    module under which generation keeps the state, so each call in a forward pass needs its own.
+    Generation and context parallelism pass the mixer other objects with the same two methods. Generation caches the
+    state under the `layer` argument, so each call within a forward pass must pass a different module.
     """
 
     def __init__(self, positions: Tensor, device: torch.device, size: int = CHUNK) -> None:
-        """`positions` are a forest's. It is read on the host, so from there no one waits for the device."""
+        """`positions` are a forest's.
+
+        They are read on the host, so pass a CPU tensor to avoid waiting for the device.
+        """
         depths = positions.cpu().flatten().numpy()
         parents = parents_of(depths)
         cut = cut_into_chunks(depths, parents, size)
@@ -47,9 +53,9 @@ class Paths:
         def moved(array: np.ndarray) -> Tensor:
             return transfers.to_device(torch.from_numpy(array), device)
 
-        # One more row stands above the roots, and above itself.
+        # An extra row serves as the parent of the roots, and of itself.
         self.parents = moved(np.r_[parents, -1] % (len(parents) + 1))
-        # An entry is counted from the start of the level before its own.
+        # Each entry is made relative to the start of the previous level.
         firsts = np.repeat([0, 0, *accumulate(cut.levels[:-1])][:-1], cut.levels)
         entries = moved(cut.entries - firsts * size).split(cut.levels)
         self.chunks = Chunks(moved(cut.slots), moved(cut.ends), moved(cut.place_of), entries)

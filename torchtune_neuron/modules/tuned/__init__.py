@@ -1,1 +1,1 @@
-"""Subclasses that compute what their parents do with less memory traffic. A backend picks those that suit it."""
+"""Subclasses that compute the same as their parents with less memory traffic. Each backend picks the ones it needs."""

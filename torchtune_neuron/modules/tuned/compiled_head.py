@@ -1,4 +1,4 @@
-"""The head's softmax, loss and gradient as one compiled kernel, which reads the logits and writes their gradient."""
+"""The output head's softmax, loss and gradient as one compiled kernel, which reads logits and writes their gradient."""
 
 from collections.abc import Callable
 from typing import Any
@@ -15,10 +15,10 @@ class CompiledVocabulary(Vocabulary):
         self._program = compile(Vocabulary.cross_entropy)
 
     def cross_entropy(self, logits: Tensor, tokens: Tensor, cap: float | None) -> tuple[Tensor, Tensor]:
-        return self._program(self, vary(logits, 0), vary(tokens.clone(), 0), cap)  # a slice would have other guards
+        return self._program(self, vary(logits, 0), vary(tokens.clone(), 0), cap)  # a slice would cause a recompile
 
     def log_prob_and_grad(self, logits: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
-        """Computes the same as its parent with no scatter, which would not fuse."""
+        """Computes the same as the parent class, but without a scatter, which the compiler would not fuse."""
         log_probs = logits.float().log_softmax(-1)
         is_target = torch.arange(logits.shape[1], device=logits.device) == tokens[:, None]
         return torch.where(is_target, log_probs, 0).sum(1), log_probs.exp() - is_target.float()

@@ -1,4 +1,4 @@
-"""A linear layer whose matmuls run in fp8, through torchao. Unlike its neighbours here, it changes the result."""
+"""A linear layer whose matmuls run in fp8, through torchao. Unlike the other tuned modules, it changes the result."""
 
 from torch import Tensor, nn
 from torchao.float8 import Float8LinearConfig, convert_to_float8_training

@@ -1,4 +1,4 @@
-"""Elementwise work for an uncompiled CPU, where writing a new tensor takes several times as long as changing one."""
+"""In-place elementwise kernels for a CPU without compilation, where writing a new tensor is several times slower."""
 
 from typing import Any
 
@@ -48,7 +48,7 @@ class InPlaceAttention(Attention):
 
 
 class _Rotate(torch.autograd.Function):
-    """RoPE, whose gradient is the rotation back."""
+    """RoPE. Its gradient is the inverse rotation."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -78,7 +78,7 @@ class InPlaceNorm(RMSNorm):
 class _Normalise(torch.autograd.Function):
     """RMSNorm with a fused backward.
 
-    torch has no fused RMSNorm on a CPU, but LayerNorm's backward at a mean of zero differs by one term.
+    torch has no fused RMSNorm on a CPU, but LayerNorm's backward with a mean of zero differs from it by only one term.
     """
 
     @staticmethod

@@ -1,7 +1,7 @@
-"""A linear layer whose adapters are summed inside its own matmul.
+"""A linear layer whose adapters are added inside its own matmul.
 
-An adapter's matmuls are so thin that they take as long as reading and writing their operands. Here the layer's
-matmul accumulates onto the adapter's, so no output is copied or added again, in forward or in backward.
+An adapter's matmuls are so thin that they are limited by memory bandwidth. Here the layer's matmul accumulates onto the
+adapter's result, so no output is copied or added separately, in forward or in backward.
 """
 
 from typing import Any
@@ -15,9 +15,9 @@ from torchtune_neuron.modules.linear import Linear, local
 class FusedLoRALinear(Linear):
     def _adapted_parts(self, x: Tensor, bias: Tensor | None) -> list[Tensor]:
         adapters: list[Any] = list(self.adapters.values())
-        if not adapters or not self._is_frozen_matrix() or any(each.needs_own_pass() for each in adapters):
+        if not adapters or not self._is_frozen_matrix() or any(adapter.needs_own_pass() for adapter in adapters):
             return super()._adapted_parts(x, bias)
-        a = torch.cat([local(each.a) * each.scale for each in adapters]).to(x.dtype)
+        a = torch.cat([local(adapter.a) * adapter.scale for adapter in adapters]).to(x.dtype)
         y = _Adapted.apply(x, self._weight_as(x.dtype), a, self._block_diagonal(len(a)).to(x.dtype))
         return self._split(y if bias is None else y + bias, 1)
 
@@ -27,7 +27,7 @@ class FusedLoRALinear(Linear):
         return torch.compiler.is_compiling()  # uncompiled, autograd would keep the decoded matrix for backward
 
     def _block_diagonal(self, ranks: int) -> Tensor:
-        """Every adapter's B, [outputs, ranks], in its part's rows and its own columns."""
+        """Returns all adapters' B matrices as one block-diagonal matrix, [outputs, ranks]."""
         blocks, column = [], 0
         for name, width in self.parts.items():
             if name in self.adapters:
@@ -60,7 +60,7 @@ def _accumulate(a: Tensor, b: Tensor, c: Tensor, d: Tensor) -> Tensor:
     return torch.mm(a, b).addmm_(c, d)
 
 
-# An operator of its own, since the compiler would turn `addmm_` into a copy and a matmul.
+# This is a custom operator, because the compiler would turn `addmm_` into a copy and a matmul.
 _LIBRARY = torch.library.Library("torchtune_neuron", "FRAGMENT")
 _LIBRARY.define("sum_of_matmuls(Tensor a, Tensor b, Tensor c, Tensor d) -> Tensor")
 _LIBRARY.impl("sum_of_matmuls", _accumulate, "CompositeExplicitAutograd")
