@@ -41,7 +41,7 @@ class TransformerDecoder(nn.Module):
         self.head = None if architecture.tied else new_embedding()
         self.score = _head_layer(architecture)
 
-        # Set if it differs from the weights' dtype; the residual stream is then fp32.
+        # Set when layers compute in a different dtype from the weights'. The residual stream is then fp32.
         self.compute_dtype: torch.dtype | None = None
         self.logits_per_chunk = 1 << 25
         self.vocabulary = Vocabulary()

@@ -88,9 +88,9 @@ class Llama3RoPE(RoPE):
 
 @dataclass(frozen=True, kw_only=True)
 class YarnRoPE(RoPE):
-    """YaRN (Peng et al.
+    """YaRN (Peng et al. 2023).
 
-    2023). Like Llama 3's scaling it stretches long wavelengths, but the transition is linear in the dimension's index.
+    Like Llama 3's scaling it stretches long wavelengths, but the transition is linear in the dimension's index.
     """
 
     original_length: int

@@ -31,9 +31,9 @@ class Routing:
         return torch.stack([sequences @ _picks(route) if route else none for route in self.routes])
 
     def balance_loss(self) -> Tensor:
-        """Returns the balance loss of Switch Transformers (Fedus et al.
+        """Returns the sum over sequences of each one's length times its balance loss.
 
-        2022), summed over sequences, times their lengths.
+        The loss is that of Switch Transformers (Fedus et al. 2022).
         """
         picks, probs = (self._along_paths(total / len(self.routes)) for total in self.sums)
         lengths = self._along_paths(torch.ones_like(self.subtree_end)[:, None])
