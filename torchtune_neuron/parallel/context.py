@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from torchtune_neuron.forest import Targets
-from torchtune_neuron.modules.attention.layer import Attend, Attention
 from torchtune_neuron.modules.linear import local
+from torchtune_neuron.modules.mixer import Attend, AttendingMixer
 from torchtune_neuron.modules.recurrent.paths import Paths, Rule
 from torchtune_neuron.modules.shares import AllSlots
 from torchtune_neuron.modules.target_logits import TargetLogits
@@ -56,7 +56,7 @@ class _AttendByHeads:
     def __init__(self, attend: Attend, group: MeshGroup) -> None:
         self._attend, self._group = attend, group
 
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor, layer: Attention) -> Tensor:
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, layer: AttendingMixer) -> Tensor:
         group = self._group
         if (repeats := group.size // math.gcd(group.size, k.shape[1])) > 1:
             k, v = k.repeat_interleave(repeats, 1), v.repeat_interleave(repeats, 1)

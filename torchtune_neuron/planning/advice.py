@@ -7,8 +7,7 @@ from itertools import combinations
 
 from torchtune_neuron.backends import Backend
 from torchtune_neuron.config.schema import Config, OptimizerSection, uses_muon
-from torchtune_neuron.modules.formats.nf4 import NF4
-from torchtune_neuron.modules.formats.table import PLAIN
+from torchtune_neuron.modules.formats.table import PLAIN, format_of
 from torchtune_neuron.modules.lora import LoRASpec
 from torchtune_neuron.planning.costs.memory import estimate
 from torchtune_neuron.planning.costs.memory_inputs import MemoryInputs
@@ -73,4 +72,7 @@ def _changes(inputs: MemoryInputs, config: Config, backend: Backend) -> Iterator
     if not inputs.lora_spec:
         yield "lora.rank=16", lambda old: replace(old, lora_spec=usual)
     if usual.base_format == PLAIN:
-        yield "lora.quantize_base=true", lambda old: replace(old, lora_spec=replace(usual, base_format=NF4()))
+        yield (
+            "lora.quantize_base=true",
+            lambda old: replace(old, lora_spec=replace(usual, base_format=format_of(True, "lora.quantize_base"))),
+        )

@@ -17,7 +17,8 @@ from torchtune_neuron.checkpoint.source import ModelSource
 from torchtune_neuron.cli import main
 from torchtune_neuron.config.component import Component
 from torchtune_neuron.engine import trained_tokens
-from torchtune_neuron.generation.decoding import Decoding, Request, SamplingModel
+from torchtune_neuron.generation.decoding import Decoding
+from torchtune_neuron.generation.request import Request, SamplingModel
 from torchtune_neuron.generation.sampler import Sampler
 from torchtune_neuron.generation.sampling import Sampling
 from torchtune_neuron.modules import TransformerDecoder
