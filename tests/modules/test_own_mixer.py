@@ -30,9 +30,9 @@ from torchtune_neuron.models.families import FAMILIES, read_architecture
 from torchtune_neuron.models.family import Family
 from torchtune_neuron.models.hf_config import shared_architecture, with_layers
 from torchtune_neuron.modules import TransformerDecoder, local
-from torchtune_neuron.modules.attention.cached import KVCache
+from torchtune_neuron.modules.attention.kv_cache import KVCache
 from torchtune_neuron.modules.block import MIXERS
-from torchtune_neuron.modules.cache_size import CacheShape, bytes_per_token, group_bytes
+from torchtune_neuron.modules.cache_size import CacheShape
 from torchtune_neuron.modules.linear import add_projections
 from torchtune_neuron.modules.mixer import (
     AttendingMixer,
@@ -228,9 +228,9 @@ def test_the_plan_counts_a_mixers_flops_and_memory(toy, chats, monkeypatch):
     assert more.memory.peak - less.memory.peak == pytest.approx(2 * extra * less.memory_inputs.tokens, rel=0.01)
 
     architecture = less.memory_inputs.architecture
-    with_state = group_bytes(architecture, 4, 5, 0, 10, 10)
+    with_state = (shape := CacheShape(1, 5, 0, 10, 10)).bytes(architecture, 4)
     monkeypatch.setattr(SumSpec, "cache_bytes", lambda *_: CacheBytes(0, 0))
-    assert with_state - group_bytes(architecture, 4, 5, 0, 10, 10) == 2 * 5 * WIDTH * 4
+    assert with_state - shape.bytes(architecture, 4) == 2 * 5 * WIDTH * 4
 
 
 def test_sampling_equals_a_forward_pass_without_a_cache(toy):
@@ -259,7 +259,7 @@ def test_the_kv_cache_has_the_size_that_each_mixer_specifies():
     cache = KVCache(architecture, torch.empty(0), CacheShape(groups=1, size=1, common=1, prompt=0, own=0))
     allocated = [stored.common.nbytes for stored in cache.layers.values()]
     assert allocated == [2 * 4 * 8 * 4, 8 * 4]  # keys and values for four heads, then one latent vector
-    assert bytes_per_token(architecture, 4) == sum(allocated)
+    assert CacheShape(groups=0, size=1, common=1, prompt=0, own=0).bytes(architecture, 4) == sum(allocated)
 
 
 @pytest.mark.parametrize("toy", [True], indirect=True)

@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 
 from torchtune_neuron.generation.request import Request, SamplingModel
-from torchtune_neuron.modules.attention.cached import KVCache, RowIndex
-from torchtune_neuron.modules.cache_size import CacheShape
+from torchtune_neuron.modules.attention.cached import RowIndex
+from torchtune_neuron.modules.attention.kv_cache import KVCache
+from torchtune_neuron.modules.cache_size import MOST_STEPS_AHEAD, CacheShape
 from torchtune_neuron.modules.recurrent.cached import States
 from torchtune_neuron.utils import transfers
 
@@ -63,8 +64,9 @@ class BatchCache:
     """The KV cache and the recurrent states of a batch. `sequences[i]` is in row `i` of both."""
 
     def __init__(self, model: SamplingModel, shape: CacheShape) -> None:
-        self.shape, self._device, self._burst = shape, model.backend.device, model.backend.tokens_between_waits
-        self.has_fixed_shapes = self._burst > 1  # every step then runs all rows at their full lengths
+        self.shape, self._device = shape, model.backend.device
+        self.burst = min(model.backend.tokens_between_waits, MOST_STEPS_AHEAD)  # steps between two waits for the device
+        self.has_fixed_shapes = self.burst > 1  # every step then runs all rows at their full lengths
         like = torch.empty(0, dtype=model.model.layer_dtype, device=self._device)
         self.kv = KVCache(model.model.architecture, like, self._allocated(LENGTH_MULTIPLE))
         self.states: States = {}
@@ -84,6 +86,9 @@ class BatchCache:
     def resize(self, shape: CacheShape) -> None:
         """Changes to a shape that fits the current groups. The common prefix may get shorter, but not longer."""
         old, self.shape = self.shape, shape
+        if shape.common < old.common:
+            lengths = np.array([len(group.prompt) - old.common for group in self.groups], np.int64)
+            self.kv.shorten_common(shape.common, self.on_device(lengths))
         self.kv.resize(self._allocated(self.kv.shape.own))
         if shape.rows != old.rows:
             for layer, states in self.states.items():
@@ -179,7 +184,7 @@ class BatchCache:
         With fixed shapes, rows get their full length at once, plus room to overrun it between two waits for the device.
         """
         if self.has_fixed_shapes:
-            return self.shape._replace(own=self.shape.own + self._burst)
+            return self.shape._replace(own=self.shape.own + self.burst)
         return self.shape._replace(own=min(own, rounded_up(self.shape.own)))
 
 

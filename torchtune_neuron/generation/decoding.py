@@ -21,6 +21,7 @@ from torchtune_neuron.modules.attention.cached import (
     Extension,
     RecordingAttention,
     SteppingAttention,
+    plain_step_attention,
 )
 from torchtune_neuron.modules.recurrent.cached import ExtendingPaths, RecordingPaths, SteppingPaths
 
@@ -30,7 +31,6 @@ _MOST_SCORES = 1 << 24  # attention scores of one layer, in a pass that adds pro
 class Decoding:
     def __init__(self, model: SamplingModel, cache: BatchCache, tokens_per_pass: int) -> None:
         self._model, self._cache, self._tokens_per_pass = model, cache, tokens_per_pass
-        self._burst = model.backend.tokens_between_waits
         self._last_picker: tuple[list[Sampling], TokenPicker] | None = None
 
     def start(self, requests: Mapping[int, Request]) -> list[Token]:
@@ -49,7 +49,7 @@ class Decoding:
         index, (tokens, counts, drawn, limits, seeds) = cache.step_inputs(running)
         picker = self._picker(running, len(tokens))
         forest = _forest_of(torch.arange(len(tokens), device=tokens.device)[None])
-        steps = min(self._burst, max(sequence.request.limit - sequence.drawn for sequence in running))
+        steps = min(cache.burst, max(sequence.request.limit - sequence.drawn for sequence in running))
 
         # A recurrent state cannot be rewound, so a state that will be kept must stop changing when its sequence ends.
         keeping = [sequence for sequence in cache.sequences if sequence.request.keep_cache]
@@ -62,7 +62,8 @@ class Decoding:
         picks = []
         for _ in range(steps):
             positions = cache.shape.common + index.prompt_lengths + counts
-            attend, paths = SteppingAttention(cache.kv, index, counts), SteppingPaths(cache.states, is_frozen)
+            attend = SteppingAttention(cache.kv, index, counts, plain_step_attention)
+            paths = SteppingPaths(cache.states, is_frozen)
             logits = self._model.model(
                 replace(forest, tokens=tokens[None], positions=positions[None], attention=attend, paths=paths), _logits
             )
@@ -75,14 +76,15 @@ class Decoding:
 
     def _prefill(self, samples: list[Sample], requests: Mapping[int, Request]) -> list[Token]:
         model, backend, cache = self._model.model, self._model.backend, self._cache
-        host, common = host_forest(samples, backend), cache.shape.common
+        host = host_forest(samples, backend)
         ids = host.samples[host.targets.sequence[0]].tolist()
         ends = host.subtree_end[0].numpy()
         paths = [np.flatnonzero(ends[: last + 1] > last) for last in host.targets.slot[0].tolist()]
         width = max(map(len, paths))
         slots = cache.on_device(np.stack([np.pad(path, (0, width - len(path))) for path in paths]))
         forest = to_device(host, model, backend)
-        attend = RecordingAttention(forest.attention, cache.kv, len(cache.groups), slots[0, :common], slots[:, common:])
+        lengths = cache.on_device(np.array([len(path) for path in paths]))
+        attend = RecordingAttention(forest.attention, cache.kv, len(cache.groups), slots, lengths)
         recorded = RecordingPaths(forest.paths, forest.targets.slot[0])
         logits = model(replace(forest, attention=attend, paths=recorded), _logits)
 
@@ -114,10 +116,10 @@ class Decoding:
         positions = shape.common + (prompt_lengths + counts)[row_of] + offset_of
         for sequence in sequences:
             sequence.cached += min(width, sequence.unread)
-        lengths = int(prompt_lengths.max()), max(sequence.cached for sequence in sequences)
-        cache.reserve(lengths[1])
-        tensors: Any = map(cache.on_device, (rows, groups, prompt_lengths, counts, slot_at, row_of, offset_of))
-        new = Extension(*tensors, *lengths)
+        cache.reserve(max(sequence.cached for sequence in sequences))
+        arrays = rows, groups, prompt_lengths, counts, is_new.sum(0), slot_at, row_of, offset_of
+        tensors: Any = map(cache.on_device, arrays)
+        new = Extension(*tensors, int(prompt_lengths.max()), int(counts.max()))
         forest = replace(
             _forest_of(new.offset_of[None, :1]),  # one target, at slot 0, since no logits are needed
             tokens=cache.on_device(np.array([tokens])),

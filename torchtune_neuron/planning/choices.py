@@ -14,7 +14,7 @@ from torchtune_neuron.forest.packing import Packer
 from torchtune_neuron.forest.passes import slots_needed, trained_tokens
 from torchtune_neuron.job.job import Job
 from torchtune_neuron.job.precision import PRECISIONS
-from torchtune_neuron.modules.cache_size import bytes_per_token, group_bytes
+from torchtune_neuron.modules.cache_size import CacheShape
 from torchtune_neuron.parallel.mesh import MeshShape
 from torchtune_neuron.planning import static
 from torchtune_neuron.planning.costs.memory_inputs import MemoryInputs
@@ -195,5 +195,4 @@ class Choices:
         model, itemsize = self._job.base.architecture, PRECISIONS[self._config.dtype].computed.itemsize
         own = min(generation.max_new_tokens, workload.max_seq_len)
         lengths = workload.common_prefix, workload.longest_prompt - workload.common_prefix, own
-        common = workload.common_prefix * bytes_per_token(model, itemsize)
-        return common + prompts * group_bytes(model, itemsize, generation.group_size, *lengths)
+        return CacheShape(prompts, generation.group_size, *lengths).bytes(model, itemsize)

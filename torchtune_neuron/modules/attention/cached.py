@@ -1,204 +1,207 @@
-"""Attention for generation, over a KV cache in three parts with one softmax (after Hydragen, Juravsky et al. 2024).
+"""Attention for generation, over the three parts of the KV cache under one softmax.
 
-The prefix that all prompts share is cached once, the rest of a prompt once for its group, and each sequence's generated
-tokens in its own row. All the queries that read the same cached keys do so in one matmul.
+All queries that read the same part do so in one matmul.
 """
 
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from torchtune_neuron.modules.architecture import Architecture
-from torchtune_neuron.modules.cache_size import CacheShape
+from torchtune_neuron.modules.attention.kv_cache import KVCache, stored_positions
 from torchtune_neuron.modules.linear import local
 from torchtune_neuron.modules.mixer import Attend, AttendingMixer
 from torchtune_neuron.modules.target_logits import soft_cap
 
-
-class _Stored(NamedTuple):
-    """One layer's cache. `tensors`, `heads` and `width` are those of its spec's `cache_entry`."""
-
-    common: Tensor  # [tensors, heads, length, width]
-    prompts: Tensor  # [tensors, groups, heads, length, width]
-    own: Tensor  # [tensors, rows, heads, length, width]
-
-
-class KVCache:
-    def __init__(self, model: Architecture, like: Tensor, shape: CacheShape) -> None:
-        """The cache takes its dtype and device from `like`."""
-        self.shape = shape
-        self.layers: dict[int, _Stored] = {}
-        for index, spec in enumerate(layer.attention for layer in model.layers):
-            if spec and spec.kv_source is None:
-                tensors, heads, width = spec.cache_entry
-                parts = ((), shape.common), ((shape.groups,), shape.prompt), ((shape.rows,), shape.own)
-                zeros = (like.new_zeros(tensors, *count, heads, length, width) for count, length in parts)
-                self.layers[index] = _Stored(*zeros)
-
-    def resize(self, shape: CacheShape) -> None:
-        """Changes the shape, keeping the first groups and rows.
-
-        If the common prefix gets shorter, its end is copied to every prompt.
-        """
-        old, self.shape = self.shape, shape
-        for index, (common, prompts, own) in self.layers.items():
-            if shape.common < old.common:
-                end = common[:, None, :, shape.common :].expand(-1, old.groups, -1, -1, -1)
-                common, prompts = common[:, :, : shape.common].clone(), torch.cat([end, prompts], 3)
-            self.layers[index] = _Stored(
-                common, _resized(prompts, shape.groups, shape.prompt), _resized(own, shape.rows, shape.own)
-            )
-
-    def move(self, part: str, sources: Tensor, targets: Tensor, length: int) -> None:
-        """Copies the first `length` tokens from some groups or rows to others. Sources and targets may overlap."""
-        for stored in self.layers.values():
-            used = getattr(stored, part)[:, :, :, :length]
-            used.index_copy_(1, targets, used.index_select(1, sources))
-
-
-def _resized(part: Tensor, count: int, length: int) -> Tensor:
-    if (count, length) == (part.shape[1], part.shape[3]):
-        return part
-    return torch.nn.functional.pad(part, (0, 0, 0, length - part.shape[3], 0, 0, 0, count - part.shape[1]))
+Part = tuple[Tensor, Tensor] | None  # the keys and values of one part of the cache, or None if it is empty
 
 
 class RecordingAttention:
-    """Attention for prefill.
+    """Runs a forest of prompts, and stores their keys and values as those of the groups from `first` on."""
 
-    It runs a forest of prompts, and caches their keys and values in the groups from `first` on.
-    """
-
-    def __init__(self, attend: Attend, cache: KVCache, first: int, common: Tensor, slots: Tensor) -> None:
-        """`common`, [length], and `slots`, [prompts, length], are the slots of the common prefix and of each prompt."""
-        self._attend, self._cache, self._first, self._common, self._slots = attend, cache, first, common, slots
+    def __init__(self, attend: Attend, cache: KVCache, first: int, slots: Tensor, lengths: Tensor) -> None:
+        """`slots`, [prompts, longest], has the slot of every token of each prompt. `lengths` is [prompts]."""
+        self._attend, self._cache, self._first, self._slots, self._lengths = attend, cache, first, slots, lengths
+        self._sources: dict[tuple[int, int], tuple[Tensor, Tensor]] = {}  # by the lengths of a layer's two parts
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, layer: AttendingMixer) -> Tensor:
         if stored := self._cache.layers.get(layer.index):
-            new, (count, length) = layer.to_cache(k, v), self._slots.shape
-            stored.common.copy_(new[:, :, self._common])
-            stored.prompts[:, self._first : self._first + count, :, :length] = new[:, :, self._slots].transpose(1, 2)
+            new, (count, longest) = layer.to_cache(k, v), self._slots.shape
+            prompts = stored.prompts[:, self._first : self._first + count, :, : longest - self._cache.shape.common]
+            common_slots, prompt_slots = self._stored_slots(stored.common.shape[2], prompts.shape[3])
+            stored.common.copy_(new[:, :, common_slots])
+            prompts.copy_(new[:, :, prompt_slots].transpose(1, 2))
         return self._attend(q, k, v, layer)
+
+    def _stored_slots(self, in_common: int, in_prompt: int) -> tuple[Tensor, Tensor]:
+        """Returns the slot to store at each index of the common part and of the prompts, given their lengths."""
+        if (in_common, in_prompt) not in self._sources:
+            common = self._cache.shape.common
+            self._sources[in_common, in_prompt] = (
+                self._slots[0, stored_positions(self._lengths.new_full((), common), in_common)],
+                self._slots[:, common:].gather(1, stored_positions(self._lengths - common, in_prompt)),
+            )
+        return self._sources[in_common, in_prompt]
 
 
 class RowIndex(NamedTuple):
-    """Maps the cache's first rows to their groups. A cell's number is `group * size + member`."""
+    """Links the cache's first rows to their groups. A cell is a group's number times its size, plus a member's."""
 
     cell_of: Tensor  # [rows]
-    row_at: Tensor  # [groups, size]; an empty cell points to an arbitrary row
-    prompt_lengths: Tensor  # [rows] without the common prefix
+    row_at: Tensor  # [groups, size]; any row, where a cell is empty
+    prompt_lengths: Tensor  # [rows] without the common part
     longest_prompt: int
     longest_own: int
 
 
-class SteppingAttention:
-    """Attention for one new token in each of the cache's first rows.
+class Visible:
+    """Which keys each row's new token attends to, in the layers that have one window size."""
 
-    `counts` is how many tokens each row has cached.
+    def __init__(self, index: RowIndex, spans: Tensor) -> None:
+        self.index = index
+        self.groups = index.cell_of // index.row_at.shape[1]  # [rows]
+        # [rows, 3, 2]: for each part, the first position that is seen and the one after the last. Position `p` is at
+        # index `p % length` of the part. A span may be empty, except in the last part, which has the new token.
+        self.spans = spans
+        self._masks: dict[tuple[int, ...], Tensor] = {}
+
+    def mask(self, lengths: tuple[int, ...]) -> Tensor:
+        """Returns which keys are hidden from each row, [rows, sum of `lengths`], in parts of these lengths."""
+        if lengths not in self._masks:
+            self._masks[lengths] = _mask(self.spans, lengths)
+        return self._masks[lengths]
+
+
+# The attention of a decoding step, which a backend can replace. `plain_step_attention` describes the arguments.
+StepAttention = Callable[[Tensor, Sequence[Part], Visible, AttendingMixer], Tensor]
+
+
+def plain_step_attention(queries: Tensor, parts: Sequence[Part], visible: Visible, layer: AttendingMixer) -> Tensor:
+    """Returns the attention of one new token in each row. It applies the layer's `scale`, `cap` and `sinks`.
+
+    `queries` and the result are [rows, kv heads, query heads of each, head_dim]. `parts` has the keys and values of the
+    common prefix, [kv heads, length, head_dim], of the prompts, [groups, kv heads, length, head_dim], and of the rows'
+    own tokens, [rows, kv heads, length, head_dim]. They are views, in which only head_dim is sure to be contiguous.
     """
+    row_at, cell_of = visible.index.row_at, visible.index.cell_of
 
-    def __init__(self, cache: KVCache, index: RowIndex, counts: Tensor) -> None:
-        self._cache, self._index, self._counts = cache, index, counts
-        self._rows = torch.arange(len(counts), device=counts.device)
-        self._masks: dict[int | None, Tensor] = {}  # by window
-
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor, layer: AttendingMixer) -> Tensor:
-        index, stored = self._index, _with_new_tokens(self._cache, layer, k, v, self._rows, self._counts)
-        if layer.window not in self._masks:
-            lengths = self._cache.shape.common, index.longest_prompt, index.longest_own
-            mask = _mask(layer.window, lengths, index.prompt_lengths[:, None], self._counts[:, None])
-            self._masks[layer.window] = mask[:, None, None]
-        parts = [
-            (stored.common, _matmul_shared),
-            (stored.prompts[:, : len(index.row_at), :, : index.longest_prompt], self._matmul_by_group),
-            (stored.own[:, : len(self._rows), :, : index.longest_own], torch.matmul),
-        ]
-        queries = (q[0].transpose(0, 1) * layer.scale).unflatten(1, (k.shape[1], -1))
-        return _attention(queries, parts, self._masks[layer.window], layer).flatten(1, 2).transpose(0, 1)[None]
-
-    def _matmul_by_group(self, x: Tensor, matrices: Tensor) -> Tensor:
-        row_at = self._index.row_at
+    def matmul_by_group(x: Tensor, matrices: Tensor) -> Tensor:
         by_group = x.index_select(0, row_at.flatten()).unflatten(0, row_at.shape).transpose(1, 2).flatten(2, 3)
         by_cell = (by_group @ matrices).unflatten(2, (row_at.shape[1], x.shape[2])).transpose(1, 2).flatten(0, 1)
-        return by_cell.index_select(0, self._index.cell_of)
+        return by_cell.index_select(0, cell_of)
+
+    mask = visible.mask(_lengths(parts))[:, None, None]
+    return _attention(queries * layer.scale, parts, (_matmul_shared, matmul_by_group, torch.matmul), mask, layer)
+
+
+class SteppingAttention:
+    """Attention for one new token in each of the cache's first rows, which have `counts` tokens of their own."""
+
+    def __init__(self, cache: KVCache, index: RowIndex, counts: Tensor, kernel: StepAttention) -> None:
+        self._cache, self._index, self._counts, self._kernel = cache, index, counts, kernel
+        self._rows = torch.arange(len(counts), device=counts.device)
+        self._lengths = torch.stack([torch.full_like(counts, cache.shape.common), index.prompt_lengths, counts + 1], 1)
+        self._visible: dict[int | None, Visible] = {}  # by window
+
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, layer: AttendingMixer) -> Tensor:
+        index, source = self._index, layer.spec.kv_source
+        common, prompts, own = self._cache.layers[layer.index if source is None else source]
+        if source is None:
+            places = self._counts % own.shape[3] if layer.window else self._counts
+            own[:, self._rows, :, places] = layer.to_cache(k, v).permute(2, 0, 1, 3)
+        if layer.window not in self._visible:
+            self._visible[layer.window] = Visible(index, _spans(self._lengths, layer.window))
+        prompts = prompts[:, : len(index.row_at), :, : index.longest_prompt]
+        parts = _parts(layer, common, prompts, own[:, : len(self._rows), :, : index.longest_own])
+        queries = q[0].transpose(0, 1).unflatten(1, (k.shape[1], -1))
+        return self._kernel(queries, parts, self._visible[layer.window], layer).flatten(1, 2).transpose(0, 1)[None]
 
 
 class Extension(NamedTuple):
-    """Maps the slots of a pass to the cache rows that they extend."""
+    """Says which slots of a pass are new tokens of which rows of the cache."""
 
     rows: Tensor  # [r] in the cache
     groups: Tensor  # [r]
-    prompt_lengths: Tensor  # [r] without the common prefix
-    counts: Tensor  # [r] how many tokens each row has cached after its prompt
-    slot_at: Tensor  # [r, most new tokens]; arbitrary after a row's last new token
+    prompt_lengths: Tensor  # [r] without the common part
+    counts: Tensor  # [r] the tokens of its own that each row has so far
+    added: Tensor  # [r] the number of each row's new tokens
+    slot_at: Tensor  # [r, most new tokens]; any slot, past a row's last
     row_of: Tensor  # [slots] an index into `rows`
-    offset_of: Tensor  # [slots] the index among the row's new tokens
+    offset_of: Tensor  # [slots] among its row's new tokens
     longest_prompt: int
-    longest_own: int  # with the new tokens
+    longest_own: int  # without the new tokens
 
 
 class ExtendingAttention:
-    """Attention for several new tokens in each of some rows, such as a tool's result."""
+    """Attention for several new tokens in each of some rows, such as a tool's result.
+
+    The new keys are a fourth part, because in a sliding window they overwrite keys that the first new tokens still see.
+    """
 
     def __init__(self, cache: KVCache, extension: Extension) -> None:
         self._cache, self._new = cache, extension
-        self._places = extension.rows[extension.row_of], extension.counts[extension.row_of] + extension.offset_of
-        self._masks: dict[int | None, Tensor] = {}  # by window
+        offsets = torch.arange(1, extension.slot_at.shape[1] + 1, device=extension.counts.device)
+        earlier = torch.full_like(extension.counts, cache.shape.common), extension.prompt_lengths, extension.counts
+        self._lengths = torch.stack(torch.broadcast_tensors(*(part[:, None] for part in earlier), offsets), -1)
+        self._masks: dict[tuple[int | None, tuple[int, ...]], Tensor] = {}  # by window and the parts' lengths
+        self._lent: dict[int, list[Part]] = {}  # by layer
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, layer: AttendingMixer) -> Tensor:
-        new, stored = self._new, _with_new_tokens(self._cache, layer, k, v, *self._places)
+        new, source = self._new, layer.spec.kv_source
+        parts = self._read_and_store(k, v, layer) if source is None else self._lent[source]
+        if layer.index in self._cache.lenders:
+            self._lent[layer.index] = parts
         width, kv_heads = new.slot_at.shape[1], k.shape[1]
-        if layer.window not in self._masks:
-            lengths = self._cache.shape.common, new.longest_prompt, new.longest_own
-            counts = new.counts[:, None] + torch.arange(width, device=q.device)
-            mask = _mask(layer.window, lengths, new.prompt_lengths[:, None, None], counts[..., None])
-            self._masks[layer.window] = mask[:, None]
-        parts = [
-            (stored.common, _matmul_shared),
-            (stored.prompts[:, :, :, : new.longest_prompt].index_select(1, new.groups), torch.matmul),
-            (stored.own[:, :, :, : new.longest_own].index_select(1, new.rows), torch.matmul),
-        ]
+        if (key := (layer.window, _lengths(parts))) not in self._masks:
+            self._masks[key] = _mask(_spans(self._lengths, layer.window), key[1])[:, None]
         queries = (q[0] * layer.scale)[:, new.slot_at].transpose(0, 1).unflatten(1, (kv_heads, -1)).flatten(2, 3)
-        mask = self._masks[layer.window].repeat(1, 1, q.shape[1] // kv_heads, 1)
-        mixed = _attention(queries, parts, mask, layer).unflatten(2, (-1, width)).flatten(1, 2)
+        mask = self._masks[key].repeat(1, 1, q.shape[1] // kv_heads, 1)
+        matmuls = _matmul_shared, torch.matmul, torch.matmul, torch.matmul
+        mixed = _attention(queries, parts, matmuls, mask, layer).unflatten(2, (-1, width)).flatten(1, 2)
         return mixed[new.row_of, :, new.offset_of].transpose(0, 1)[None]
 
+    def _read_and_store(self, k: Tensor, v: Tensor, layer: AttendingMixer) -> list[Part]:
+        """Returns a copy of the rows' earlier keys and values with the new ones, and then stores the new ones."""
+        new, (common, prompts, own) = self._new, self._cache.layers[layer.index]
+        by_row = layer.to_cache(k, v)[:, :, new.slot_at].transpose(1, 2)
+        earlier = own[:, :, :, : new.longest_own].index_select(1, new.rows)
+        # New tokens that wrap around to the same index all write the last one's keys, so their order does not matter.
+        length = own.shape[3]
+        offsets = new.offset_of + (new.added[new.row_of] - 1 - new.offset_of) // length * length
+        own[:, new.rows[new.row_of], :, (new.counts[new.row_of] + offsets) % length] = by_row[:, new.row_of, :, offsets]
+        return _parts(
+            layer, common, prompts[:, :, :, : new.longest_prompt].index_select(1, new.groups), earlier, by_row
+        )
 
-def _with_new_tokens(
-    cache: KVCache, layer: AttendingMixer, k: Tensor, v: Tensor, rows: Tensor, places: Tensor
-) -> _Stored:
-    """Returns the cache that a layer reads.
 
-    Unless it shares another layer's, the new tokens are first written to it.
+def _parts(layer: AttendingMixer, *stored: Tensor) -> list[Part]:
+    return [layer.from_cache(part) if part.shape[-2] else None for part in stored]
+
+
+def _lengths(parts: Sequence[Part]) -> tuple[int, ...]:
+    return tuple(part[0].shape[-2] if part else 0 for part in parts)
+
+
+def _attention(
+    queries: Tensor, parts: Sequence[Part], matmuls: Sequence[Any], mask: Tensor, layer: AttendingMixer
+) -> Tensor:
+    """`queries` are scaled, and [rows, kv heads, query heads of each * tokens, head_dim]. So is the result.
+
+    `matmuls` has, for each part, the function that multiplies every row by that row's keys or values.
     """
-    if layer.spec.kv_source is not None:
-        return cache.layers[layer.spec.kv_source]
-    stored = cache.layers[layer.index]
-    stored.own[:, rows, :, places] = layer.to_cache(k, v).permute(2, 0, 1, 3)
-    return stored
-
-
-def _attention(queries: Tensor, parts: list[Any], mask: Tensor, layer: AttendingMixer) -> Tensor:
-    """Computes attention over the parts of the cache, with one softmax.
-
-    `queries` are already scaled, with shape [rows, kv heads, query heads per kv head * tokens, head_dim]. The result
-    has the same shape. Each part is a cached tensor, paired with the function that multiplies each row by its own
-    matrices.
-    """
-    parts = [(layer.from_cache(part), matmul) for part, matmul in parts if part.shape[-2]]
-    scores = [matmul(queries, keys.mT) for (keys, _), matmul in parts]
-    joined = soft_cap(torch.cat(scores, -1), layer.cap).masked_fill_(mask, -torch.inf)
-    lengths = [score.shape[-1] for score in scores]
-    del scores
-    probs = joined.softmax(-1).to(queries.dtype).split(lengths, -1)
-    *others, mixed = (matmul(p, values) for p, ((_, values), matmul) in zip(probs, parts, strict=True))
+    used = [(*part, matmul) for part, matmul in zip(parts, matmuls, strict=True) if part]
+    scores = torch.cat([matmul(queries, keys.mT) for keys, _, matmul in used], -1)
+    scores = soft_cap(scores, layer.cap).masked_fill_(mask, -torch.inf)
+    probs = scores.softmax(-1).to(queries.dtype).split([keys.shape[-2] for keys, _, _ in used], -1)
+    *others, mixed = (matmul(weights, values) for weights, (_, values, matmul) in zip(probs, used, strict=True))
     for other in reversed(others):
         mixed.add_(other)
     if layer.sinks is not None:
         sinks = local(layer.sinks).view(queries.shape[1], -1, 1)
         if sinks.shape[1] < queries.shape[2]:
             sinks = sinks.repeat_interleave(queries.shape[2] // sinks.shape[1], 1)
-        mixed.mul_((joined.float().logsumexp(-1, keepdim=True) - sinks).sigmoid())
+        mixed.mul_((scores.float().logsumexp(-1, keepdim=True) - sinks).sigmoid())
     return mixed
 
 
@@ -206,12 +209,22 @@ def _matmul_shared(x: Tensor, matrices: Tensor) -> Tensor:
     return (x.transpose(0, 1).flatten(1, 2) @ matrices).unflatten(1, (len(x), x.shape[2])).transpose(0, 1)
 
 
-def _mask(window: int | None, lengths: tuple[int, int, int], prompt_lengths: Tensor, counts: Tensor) -> Tensor:
-    """Returns a mask that is true for the keys that a query must not see.
+def _spans(lengths: Tensor, window: int | None) -> Tensor:
+    """Returns the positions that queries see in each part, [..., parts, 2], as in `Visible.spans`.
 
-    `counts` are the queries' positions after their prompts.
+    `lengths`, [..., parts], counts a query's tokens in each part, up to and including the query itself.
     """
-    prompt = torch.arange(-lengths[0], lengths[1], device=counts.device)
-    own = torch.arange(lengths[2], device=counts.device)
-    ages = torch.cat([torch.where(prompt < prompt_lengths, prompt_lengths + counts - prompt, -1), counts - own], -1)
-    return (ages < 0) | (ages >= window) if window else ages < 0
+    if not window:
+        return torch.stack([torch.zeros_like(lengths), lengths], -1)
+    in_later_parts = lengths.sum(-1, keepdim=True) - lengths.cumsum(-1)
+    return torch.stack([(lengths - (window - in_later_parts).clamp(min=0)).clamp(min=0), lengths], -1)
+
+
+def _mask(spans: Tensor, lengths: Sequence[int]) -> Tensor:
+    """Returns which keys lie outside `spans`, along the last dimension, for parts of these lengths side by side."""
+    hidden = []
+    for part, length in enumerate(lengths):
+        if length:
+            first, stop = spans[..., part, :1], spans[..., part, 1:]
+            hidden.append((torch.arange(length, device=spans.device) - first) % length >= stop - first)
+    return torch.cat(hidden, -1)
