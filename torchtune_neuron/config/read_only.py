@@ -62,7 +62,7 @@ def read_only(value: Value) -> Value:
     elif type(value) in (dict, ReadOnlyDict):
         result = ReadOnlyDict({key: read_only(item) for key, item in result.items()})
     elif type(value) is tuple:
-        result = tuple(map(read_only, value))
+        result = tuple(map(read_only, result))
     elif dataclasses.is_dataclass(value) and not isinstance(value, type):
         result = copy.copy(value)
         for field in dataclasses.fields(value):

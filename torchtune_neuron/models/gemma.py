@@ -13,12 +13,13 @@ def read_gemma(config: HFConfig, attention: dict[str, Any] | None = None, **opti
         raise UserError("a model with bidirectional attention is not a decoder")
     # The first Gemmas' configs say `gelu`, but the models were trained with its tanh form.
     activation = config.get("hidden_activation") or config.get("hidden_act") or "gelu"
+    options.setdefault("norm_offset", 1.0)
     return shared_architecture(
         config,
         activation=read_activation("gelu_pytorch_tanh" if activation == "gelu" else activation),
         attention=attention_biases(config) | (attention or {}),
         embedding_scale=config["hidden_size"] ** 0.5,
-        **{"norm_offset": 1.0} | options,
+        **options,
     )
 
 
