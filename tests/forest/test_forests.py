@@ -11,8 +11,9 @@ from tests.support.sequences import gradients, random_samples, summed_loss
 from torchtune_neuron.data import Sample, TokenSequence, build_forest
 from torchtune_neuron.forest.forest import Shape, stack_forests
 from torchtune_neuron.forest.passes import cut_into_passes, slots_needed, trained_tokens
+from torchtune_neuron.forest.slots import visible
 from torchtune_neuron.modules.attention import blocks, flex
-from torchtune_neuron.modules.attention.dense import CausalAttention, DenseAttention, visible
+from torchtune_neuron.modules.attention.dense import CausalAttention, DenseAttention
 from torchtune_neuron.training import token_loss
 
 

@@ -6,8 +6,8 @@ import torch
 
 from tests.support.sequences import random_samples
 from torchtune_neuron.data import build_forest
+from torchtune_neuron.forest.chunks import cut_into_chunks
 from torchtune_neuron.forest.slots import parents_of
-from torchtune_neuron.modules.recurrent.chunks import cut_into_chunks
 from torchtune_neuron.modules.recurrent.delta_rule import DeltaRule
 from torchtune_neuron.modules.recurrent.paths import Paths
 

@@ -1,8 +1,13 @@
-"""Indexing for a forest's slots: finding their parents, and mapping between all slots and the targets' slots."""
+"""Indexing for a forest's slots: finding their ancestors, and mapping between all slots and the targets' slots."""
 
 import numpy as np
 import torch
 from torch import Tensor
+
+
+def visible(queries: Tensor, keys: Tensor, subtree_end: Tensor) -> Tensor:
+    """Whether each key is an ancestor of each query, or the query itself. `subtree_end` has a value for each key."""
+    return (keys <= queries) & (queries < subtree_end)
 
 
 def parents_of(positions: np.ndarray) -> np.ndarray:

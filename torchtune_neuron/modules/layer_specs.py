@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
+from torchtune_neuron.forest.chunks import CHUNK
 from torchtune_neuron.modules.mixer import FP32, AttendingSpec, CacheBytes, MixerSpec, Projection, Training
-from torchtune_neuron.modules.recurrent.chunks import CHUNK
 from torchtune_neuron.modules.rope import NO_ROPE, RoPE
 
 _CHUNK_PADDING = 1.1  # chunk positions per slot, counting padding

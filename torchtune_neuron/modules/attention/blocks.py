@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchtune_neuron.modules.attention.dense import visible
+from torchtune_neuron.forest.slots import visible
 from torchtune_neuron.modules.linear import local
 from torchtune_neuron.modules.mixer import AttendingMixer
 from torchtune_neuron.modules.target_logits import soft_cap

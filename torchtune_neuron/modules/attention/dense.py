@@ -4,14 +4,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
+from torchtune_neuron.forest.slots import visible
 from torchtune_neuron.modules.linear import local
 from torchtune_neuron.modules.mixer import AttendingMixer
 from torchtune_neuron.modules.target_logits import soft_cap
-
-
-def visible(queries: Tensor, keys: Tensor, subtree_end: Tensor) -> Tensor:
-    """Whether each key is an ancestor of each query, or the query itself. `subtree_end` has a value for each key."""
-    return (keys <= queries) & (queries < subtree_end)
 
 
 def masked_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, layer: AttendingMixer) -> Tensor:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 
-from torchtune_neuron.modules.attention.dense import visible
+from torchtune_neuron.forest.slots import visible
 from torchtune_neuron.modules.attention.tiles import kernel_options
 from torchtune_neuron.modules.linear import local
 from torchtune_neuron.modules.mixer import AttendingMixer

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torchtune_neuron.modules.attention.dense import visible
+from torchtune_neuron.forest.slots import visible
 from torchtune_neuron.modules.norm import rms_norm
 from torchtune_neuron.modules.recurrent.paths import Chunks
 

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from torchtune_neuron.forest.chunks import CHUNK, cut_into_chunks
 from torchtune_neuron.forest.slots import parents_of
-from torchtune_neuron.modules.recurrent.chunks import CHUNK, cut_into_chunks
 from torchtune_neuron.utils import transfers
 
 
