@@ -76,8 +76,8 @@ def _set_unless_given(config: Config, key: str, value: Any) -> None:
         name = path.pop(0)
         known = field_types(type(section))
         if name not in known:
-            # One profile serves every recipe and optimizer, so it may set a section that this config lacks.
-            if not known or (section is config and name in config.elsewhere):
+            # One profile serves every recipe and optimizer, so it may set a key that this config lacks.
+            if not known or name in getattr(section, "elsewhere", {}):
                 return
             raise UserError(f"A hardware profile sets the unknown key '{key}'. {suggest(name, known)}")
         current = getattr(section, name)

@@ -3,7 +3,7 @@
 A section's `shorthand` is the key that a bare value sets: `dataset=a.jsonl` means `dataset.source=a.jsonl`.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any, ClassVar, Literal
 
 from torchtune_neuron.config.component import Component
@@ -123,6 +123,7 @@ class HardwareSection(Lockable):
     devices: Count | None = None  # per node. None: all that are present
     nodes: Count = 1  # for `tune plan`; a run counts its processes
     memory_gib: Positive | None = None  # per device
+    host_memory_gib: Positive | None = None  # per device. None: a run queries its host
     peak_tflops: Positive | None = None
     capability: Positive | None = None  # CUDA compute capability, for `tune plan`; a run queries its GPU
     utilisation: Fraction = 0.4
@@ -131,7 +132,35 @@ class HardwareSection(Lockable):
     flash_calls: Count | None = None  # Neuron: flash-attention calls per layer and pass, in place of a dense mask
     link_gb_per_s: Positive | None = None  # one device's send bandwidth within its node
     network_gb_per_s: Positive | None = None  # one device's send bandwidth to other nodes
+    host_gb_per_s: Positive = 20.0  # one device's bandwidth to and from pinned host memory
     spmd: bool = False  # XLA: one process drives all `devices`
+
+
+@dataclass(kw_only=True)
+class ParallelSection(Lockable):
+    replicate: Count | Auto = "auto"
+    shard: Count | Auto = "auto"
+    tensor: Count | Auto = "auto"
+    pipeline: Count | Auto = "auto"
+    context: Count | Auto = "auto"
+    expert: Count | Auto = "auto"  # divides shard x context, so it needs no extra devices
+    preferred_tensor: Count = 1  # `auto` takes the largest degree up to this that fits the model and the devices
+    reshard_after_forward: bool | Auto = "auto"
+    cpu_offload: bool = False
+    fuse: bool | Auto = "auto"
+    sharding: dict[str, Literal["apart", "gathered"]] = field(default_factory=dict)  # by a pattern of module names
+
+
+@dataclass(kw_only=True)
+class OneDeviceSection(Lockable):
+    """The keys of `parallel` in a recipe that runs on one device."""
+
+    elsewhere: ClassVar[dict[str, str]] = {
+        key.name: "This recipe runs on one device. Use full_finetune_distributed, or remove the key."
+        for key in fields(ParallelSection)
+    }
+
+    cpu_offload: bool = False
 
 
 @dataclass(kw_only=True)
@@ -150,7 +179,6 @@ class Config(Lockable):
 
     # Advice for keys that this recipe does not have, but that users are likely to try.
     elsewhere: ClassVar[dict[str, str]] = {
-        "parallel": "This recipe runs on one device. Use full_finetune_distributed, or remove the key.",
         **{
             name: f"This recipe does not use it. Run the {name} recipe, or remove the key."
             for name in ("dpo", "distill", "grpo", "kto", "reward_model")
@@ -201,6 +229,7 @@ class Config(Lockable):
     compile: bool | Auto = "auto"
     activation_checkpointing: bool | Literal["auto", "selective"] = "auto"
     activation_offloading: bool = False
+    parallel: OneDeviceSection = field(default_factory=OneDeviceSection)
     modules: dict[str, str] = field(default_factory=dict)  # a pattern of module names -> a class
     ray: RaySection | None = None
 
@@ -263,25 +292,10 @@ class Config(Lockable):
 
 
 @dataclass(kw_only=True)
-class ParallelSection(Lockable):
-    replicate: Count | Auto = "auto"
-    shard: Count | Auto = "auto"
-    tensor: Count | Auto = "auto"
-    pipeline: Count | Auto = "auto"
-    context: Count | Auto = "auto"
-    expert: Count | Auto = "auto"  # divides shard x context, so it needs no extra devices
-    preferred_tensor: Count = 1  # `auto` takes the largest degree up to this that fits the model and the devices
-    reshard_after_forward: bool | Auto = "auto"
-    cpu_offload: bool = False
-    fuse: bool | Auto = "auto"
-    sharding: dict[str, Literal["apart", "gathered"]] = field(default_factory=dict)  # by a pattern of module names
-
-
-@dataclass(kw_only=True)
 class DistributedConfig(Config):
     """The keys of a recipe that runs on any number of devices."""
 
-    parallel: ParallelSection = field(default_factory=ParallelSection)
+    parallel: ParallelSection = field(default_factory=ParallelSection)  # type: ignore[assignment]
 
 
 @dataclass(kw_only=True)
@@ -297,7 +311,9 @@ def as_list(value: Any) -> list[Any]:
 
 
 def parallel_of(config: Config) -> ParallelSection:
-    return getattr(config, "parallel", None) or ParallelSection()
+    if isinstance(config.parallel, OneDeviceSection):
+        return ParallelSection(cpu_offload=config.parallel.cpu_offload)
+    return config.parallel or ParallelSection()
 
 
 def optimizer_groups(config: Config) -> list[GroupSection]:

@@ -8,7 +8,7 @@ from typing import Any
 
 from torchtune_neuron.config.component import COMPONENT_KEY
 from torchtune_neuron.config.overrides import apply_override
-from torchtune_neuron.config.schema import DatasetSection
+from torchtune_neuron.config.schema import DatasetSection, DistributedConfig
 from torchtune_neuron.config.torchtune import datasets, sections
 from torchtune_neuron.config.torchtune.names import Alias, refuse, refuse_by_word
 from torchtune_neuron.config.typed import field_types
@@ -77,7 +77,7 @@ def translate(
 
     needless = [key for key in theirs if key in _NEEDLESS]
     dotted = dict(_translated(theirs, needless, is_whole=not alias, devices=devices))
-    if "parallel" not in field_types(schema):
+    if not issubclass(schema, DistributedConfig):
         needless += [key for key, ours in _RENAMED.items() if ours in dotted and ours.startswith("parallel")]
         dotted = {key: value for key, value in dotted.items() if not key.startswith("parallel")}
     result = values if alias else {}
