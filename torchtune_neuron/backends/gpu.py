@@ -22,6 +22,8 @@ from torchtune_neuron.modules.tuned.lora import FusedLoRALinear
 from torchtune_neuron.utils.compiling import compiled, vary
 from torchtune_neuron.utils.errors import UserError
 
+_WIDENED_AT_ONCE = 1 << 20  # elements; they fit the host's cache
+
 
 class GPU(Backend):
     ray_resource = "GPU"
@@ -99,8 +101,10 @@ class GPU(Backend):
         return partial(_for_any_rows, self.compile(function))
 
     def norms(self, tensors: list[Tensor]) -> Tensor:
-        if tensors[0].is_cpu:  # offloaded
-            return super().norms(tensors)
+        if tensors[0].is_cpu:  # offloaded, and widened a piece at a time, or each row's norm would be rounded to bf16
+            pieces = (piece for tensor in tensors for piece in tensor.split(_rows_at_once(tensor)))
+            norms = super().norms
+            return torch.stack([norms([piece.float()]).norm() for piece in pieces])
         return torch.stack(torch._foreach_norm(tensors, 2, torch.float32))
 
     def _takes_flex(self, dtype: torch.dtype, *models: Architecture, width: int, is_tree: bool) -> bool:
@@ -114,6 +118,10 @@ class GPU(Backend):
             kernel_options(self.tile_capability, size, dtype.itemsize) is not None
             for size in {spec.head_dim for spec in layers}
         )
+
+
+def _rows_at_once(tensor: Tensor) -> int:
+    return max(1, _WIDENED_AT_ONCE * len(tensor) // tensor.numel())
 
 
 def _for_any_pass(program: Callable[..., Any], trains: bool, block: nn.Module, x: Tensor, *rest: Any) -> Any:

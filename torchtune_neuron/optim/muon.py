@@ -59,11 +59,11 @@ class Muon(AdamW):
         gradient, momentum = grad.values.float() * self._gradient_factor, self._section.momentum
         mean = buffer.values.float().lerp_(gradient, 1 - momentum)
         buffer.values.copy_(mean)
-        whole = gradient.new_zeros(parameter.shape)
+        whole = gradient.new_zeros(parameter.shape, device=self._backend.device)  # too many matmuls for a host
         if shard.is_primary:
-            whole[shard.region] = gradient.lerp_(mean, momentum) if self._nesterov else mean
+            whole[shard.region].copy_(gradient.lerp_(mean, momentum) if self._nesterov else mean)
         lr, weight_decay = self._lr_and_decay(name)
-        change = self._orthogonalised(self._placement.sum_over_shards(whole), lr)[shard.region]
+        change = self._orthogonalised(self._placement.sum_over_shards(whole), lr)[shard.region].to(self._device)
         exact = change.add(shard.values, alpha=1 - lr * weight_decay)
         if parameter.dtype != torch.bfloat16:
             shard.values.copy_(exact)

@@ -8,6 +8,10 @@ from torchtune_neuron.parallel.placement import Placement
 
 def placement_for(strategy: Strategy, backend: Backend, mesh: MeshShape, config: Config) -> Placement:
     ranks = rank_table(mesh, config.hardware.topology)
+    if parallel_of(config).cpu_offload and backend.offloads_well and mesh.devices == 1:
+        from torchtune_neuron.parallel.offload.placement import OffloadPlacement
+
+        return OffloadPlacement(backend, mesh)
     if strategy == "fsdp":
         from torchtune_neuron.parallel.fsdp import FSDPPlacement
         from torchtune_neuron.parallel.pipeline import PipelinePlacement

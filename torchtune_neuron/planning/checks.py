@@ -53,6 +53,8 @@ def check_settings(job: Job, backend: Backend, devices: int, strategy: Strategy,
         _check_flash(job, backend)
     if strategy in ("spmd", "zero1"):
         _check_without_fsdp(job, strategy)
+    if parallel_of(config).cpu_offload and backend.has_own_memory:
+        _check_offload(config, backend, devices)
     if job.fp8:
         _check_fp8(config, job.base.architecture, backend, compiles)
 
@@ -70,6 +72,16 @@ def _check_layer_kinds(job: Job, backend: Backend) -> None:
         raise UserError("Muon would orthogonalise all of a layer's experts as one matrix. Use optimizer=adamw.")
     if job.router_loss_weight and not job.base.architecture.has_experts:
         raise UserError(f"router_loss_weight balances experts, and {job.base.name} has none. Remove it.")
+
+
+def _check_offload(config: Config, backend: Backend, devices: int) -> None:
+    if devices == 1 and not backend.offloads_well:
+        raise UserError(f"parallel.cpu_offload on one device is for GPUs, not for device={backend.name}. Remove it.")
+    if config.steps_in_backward:
+        raise UserError(
+            "optimizer.in_backward frees gradients on the device, where parallel.cpu_offload keeps none. Remove "
+            "optimizer.in_backward."
+        )
 
 
 def _check_flash(job: Job, backend: Backend) -> None:
