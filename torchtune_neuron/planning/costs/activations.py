@@ -26,12 +26,11 @@ def kept_activations(inputs: MemoryInputs) -> tuple[float, float]:
         else:
             kept, again = (mixer + stream, feed_forward) if inputs.checkpointing else (mixer + feed_forward, 0)
         # A per-layer input is kept as its embedding, as its projection, and as the sum of the two.
-        total += rows * kept + inputs.tokens * narrow * layer.input_width * (1 + (not inputs.lora_spec))
+        total += rows * kept + inputs.tokens * narrow * layer.input_width * (1 if inputs.lora_spec else 2)
         total += inputs.tokens * FP32 * (layer.experts.count if layer.experts else 0)
         # The feed-forward part's backward comes first, and frees what it kept.
-        in_mixer = in_mixers[layer] - rows * feed_forward * (inputs.checkpointing != "selective")
-        in_mixer -= rows * again * (inputs.checkpointing == "selective")
-        in_norm = (inputs.kernels != "compiled") * rows * (_norm_backward(inputs) - feed_forward)
+        in_mixer = in_mixers[layer] - rows * feed_forward
+        in_norm = 0 if inputs.kernels == "compiled" else rows * (_norm_backward(inputs) - feed_forward)
         most = max(most, total + rows * again + max(in_mixer, in_norm, _feed_forward_backward(inputs, layer, rows)))
     return total, max(0, most - total)
 
@@ -40,8 +39,8 @@ def _mixer(inputs: MemoryInputs, layer: LayerSpec) -> float:
     """Returns the bytes per token that a block's mixer half keeps."""
     if not layer.mixer:
         return 0
-    model, hidden = inputs.architecture, inputs.architecture.hidden_size
-    numbers = hidden + model.output_norms * hidden / inputs.mesh.tensor + _adapters(inputs, layer, layer.mixer.name)
+    hidden = inputs.architecture.hidden_size
+    numbers = _norms(inputs) + _adapters(inputs, layer, layer.mixer.name)
     return stream_bytes(inputs) + inputs.compute_size * numbers + layer.mixer.kept_bytes(hidden, inputs.training)
 
 
@@ -49,21 +48,34 @@ def _feed_forward(inputs: MemoryInputs, layer: LayerSpec) -> float:
     """Returns the bytes per token that a block's feed-forward half keeps."""
     if not (layer.has_feed_forward or layer.input_width):
         return 0
-    model, degree, narrow = inputs.architecture, inputs.mesh.tensor, inputs.compute_size
-    hidden, wide = model.hidden_size, stream_bytes(inputs)
-    # The gate, the up projection and their elementwise product. Plain autograd also keeps the activation.
-    is_plain = inputs.kernels == "plain"
-    numbers = hidden + model.output_norms * hidden / degree + _adapters(inputs, layer, "mlp", "routed", "layer_input")
-    numbers += (3 + is_plain) * layer.mlp.width / degree if layer.mlp else 0
+    hidden, narrow, wide = inputs.architecture.hidden_size, inputs.compute_size, stream_bytes(inputs)
+    numbers = _norms(inputs) + _adapters(inputs, layer, "mlp", "routed", "layer_input")
+    if layer.mlp:
+        # The gate, the up projection and their elementwise product. Plain autograd also keeps the activation.
+        numbers += (4 if inputs.kernels == "plain" else 3) * layer.mlp.width / inputs.mesh.tensor
     if experts := layer.experts:
-        inner = 3 + (4 if experts.clamp else 2) * is_plain + 3 * bool(experts.clamp and inputs.kernels == "in place")
-        keeps_inputs = not inputs.lora_spec or "experts" in inputs.lora_spec.targets
-        numbers += experts.top_k * (inner * experts.width + keeps_inputs * hidden)
-        numbers += hidden * (2 if experts.has_own_norms else bool(layer.mlp))
-        wide += FP32 * hidden * (not inputs.lora_spec and narrow < FP32) * (1 + bool(layer.mlp))
+        if inputs.kernels == "plain":
+            inner = 7 if experts.clamp else 5
+        else:
+            inner = 6 if experts.clamp and inputs.kernels == "in place" else 3
+        numbers += experts.top_k * inner * experts.width
+        if not inputs.lora_spec or "experts" in inputs.lora_spec.targets:
+            numbers += experts.top_k * hidden  # the experts' inputs
+        if experts.has_own_norms:
+            numbers += 2 * hidden
+        elif layer.mlp:
+            numbers += hidden
+        if not inputs.lora_spec and narrow < FP32:
+            wide += FP32 * hidden * (2 if layer.mlp else 1)
     if layer.input_width:
         numbers += 2 * hidden + 3 * layer.input_width
     return wide + narrow * numbers
+
+
+def _norms(inputs: MemoryInputs) -> float:
+    """Returns how many numbers per token the norms around one half of a block keep."""
+    hidden = inputs.architecture.hidden_size
+    return hidden + hidden / inputs.mesh.tensor if inputs.architecture.output_norms else hidden
 
 
 def _adapters(inputs: MemoryInputs, layer: LayerSpec, *parts: str) -> float:
@@ -76,7 +88,11 @@ def _adapters(inputs: MemoryInputs, layer: LayerSpec, *parts: str) -> float:
                 (linear.outputs, linear.inputs / degree) if is_output else (linear.outputs / degree, linear.inputs)
             )
             uses = layer.experts.top_k if layer.experts and linear.experts > 1 else 1
-            total += uses * lora_spec.rank + lora_spec.dora * rows + bool(lora_spec.dropout) * 2 * columns
+            total += uses * lora_spec.rank
+            if lora_spec.dora:
+                total += rows
+            if lora_spec.dropout:
+                total += 2 * columns
     return total
 
 
@@ -96,8 +112,9 @@ def _feed_forward_backward(inputs: MemoryInputs, layer: LayerSpec, rows: int) ->
     inner = layer.mlp.width / inputs.mesh.tensor if layer.mlp else 0
     numbers, matrix = 2 * inner + 2 * hidden, inner * hidden
     if experts := layer.experts:
-        numbers = max(numbers, experts.top_k * (3 * experts.width + hidden * (1 + bool(inputs.lora_spec))))
-        numbers += 2 * experts.top_k * hidden * (inputs.mesh.expert > 1)  # the tokens sent and received
+        numbers = max(numbers, experts.top_k * (3 * experts.width + hidden * (2 if inputs.lora_spec else 1)))
+        if inputs.mesh.expert > 1:
+            numbers += 2 * experts.top_k * hidden  # the tokens sent and received
         matrix = 2 * experts.count * experts.width * hidden / inputs.mesh.expert
     if not inputs.lora_spec:
         return (rows * numbers + matrix) * narrow

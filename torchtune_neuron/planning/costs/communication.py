@@ -30,7 +30,7 @@ def waiting_seconds(inputs: MemoryInputs, hardware: HardwareSection, trained: in
     sharded += seconds(2 * FP32 * trained / stride / mesh.pipeline / inputs.passes, mesh.replicate, stride)
 
     # Activations are sent in forward and in backward, and a third time if they are recomputed.
-    per_number = inputs.tokens / mesh.context * narrow * (2 + (inputs.checkpointing is True)) / mesh.pipeline
+    per_number = inputs.tokens / mesh.context * narrow * (3 if inputs.checkpointing is True else 2) / mesh.pipeline
     mixed = routed = 0
     for layer in model.layers:
         mixed += layer.mixer.exchanged_numbers(model.hidden_size, mesh.context) if layer.mixer else 0
@@ -38,6 +38,7 @@ def waiting_seconds(inputs: MemoryInputs, hardware: HardwareSection, trained: in
     blocking = seconds(4 * model.num_layers * model.hidden_size * per_number, mesh.tensor, 1)
     blocking += seconds(mixed * per_number / mesh.tensor, mesh.context, mesh.tensor, is_ring=False)
     blocking += seconds(routed * per_number, ranks, 1, is_ring=False)
-    stream = inputs.tokens / mesh.context / mesh.tensor * model.hidden_size * narrow
-    blocking += 2 * stream / (link if mesh.devices <= node else network) * (mesh.pipeline > 1)
+    if mesh.pipeline > 1:
+        stream = inputs.tokens / mesh.context / mesh.tensor * model.hidden_size * narrow
+        blocking += 2 * stream / (link if mesh.devices <= node else network)
     return blocking + max(_NEVER_HIDDEN * sharded, sharded - computing)

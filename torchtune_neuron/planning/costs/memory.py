@@ -50,7 +50,7 @@ def estimate_stage(inputs: MemoryInputs) -> Memory:
     """
     model, mesh, wide, narrow = inputs.architecture, inputs.mesh, inputs.trained_size, inputs.compute_size
     block, embedding = _block_parameters(model, mesh.tensor), model.vocab_size * model.hidden_size / mesh.tensor
-    count = inputs.is_first or inputs.is_last if model.tied else inputs.is_first + inputs.is_last
+    count = _matrices(model, embedding=inputs.is_first, head=inputs.is_last)
     embeddings, shards = count * embedding + model.input_parameters, mesh.weight_shards
     # Under expert parallelism, FSDP gathers only a rank's own experts.
     experts = max(
@@ -58,9 +58,8 @@ def estimate_stage(inputs: MemoryInputs) -> Memory:
         for layer in model.layers
     )
     gathered = 1 - experts * (1 - 1 / mesh.expert) / model.block_parameters
-    layers = (
-        sum(linear.weights for _, linear in model.linear_layers) / model.block_parameters
-    )  # in units of the largest layer
+    # The number of layers, in units of the largest one.
+    layers = sum(linear.weights for _, linear in model.linear_layers) / model.block_parameters
     if inputs.lora_spec:
         trained, trained_size = adapter_parameters(model, inputs.lora_spec) / mesh.tensor, FP32
         per_weight = inputs.lora_spec.base_format.bytes_per_weight(model.hidden_size, narrow)
@@ -72,27 +71,21 @@ def estimate_stage(inputs: MemoryInputs) -> Memory:
     frozen = inputs.frozen.parameters / mesh.tensor
     trained = max(0, trained - frozen)
     gradients, state = trained * trained_size, trained * (inputs.state_size or 2 * trained_size)
-    trained_embeddings = (
-        embedding * ((not inputs.frozen.embedding) + (not (model.tied or inputs.frozen.head))) * (not inputs.lora_spec)
-    )
-    state -= inputs.has_one_moment * (trained - trained_embeddings) * trained_size
+    if inputs.has_one_moment:
+        state -= (trained - _trained_embeddings(inputs, embedding)) * trained_size
     # Generation needs its own copy of the weights, unless they are unsharded and already in the compute dtype.
-    sampled_copy = weights if inputs.lora_spec else weights * narrow / wide
-    sampled_copy *= inputs.is_fsdp or (wide != narrow and not inputs.lora_spec)
-    starting_weights = inputs.holds_starting_weights * gradients / shards
+    sampled_copy = 0.0
+    if inputs.is_fsdp or (wide != narrow and not inputs.lora_spec):
+        sampled_copy = weights if inputs.lora_spec else weights * narrow / wide
+    starting_weights = gradients / shards if inputs.holds_starting_weights else 0
     if inputs.shards_only_state:
         state = (state + 2 * gradients) / mesh.data_ranks
         weights, gradients = (weights, gradients) if inputs.lora_spec else (trained * narrow, trained * narrow)
     else:
         weights, gradients, state = (size / shards for size in (weights, gradients, state))
-    on_host = (
-        inputs.offloads_activations
-        * model.num_layers
-        * inputs.tokens
-        / mesh.context
-        * stream_bytes(inputs)
-        * inputs.open_passes
-    )
+    on_host = 0.0
+    if inputs.offloads_activations:
+        on_host = model.num_layers * inputs.tokens / mesh.context * stream_bytes(inputs) * inputs.open_passes
     if inputs.cpu_offload:
         on_host, weights, gradients, state = on_host + weights + gradients + state, 0, 0, 0
     weights += starting_weights + sum(
@@ -116,20 +109,23 @@ def estimate_stage(inputs: MemoryInputs) -> Memory:
     one_pass, in_backward = kept_activations(replace(inputs, tokens=inputs.tokens // mesh.context))
     kept = one_pass * inputs.open_passes
     earlier = gradients if inputs.passes > 1 else 0
-    in_head = (earlier, kept + held(0) + inputs.is_last * _head(inputs))
+    in_head = (earlier, kept + held(0) + (_head(inputs) if inputs.is_last else 0))
     in_block = (earlier, kept + in_backward + held(2) + reducing * FP32 / (narrow + 2 * FP32))
     in_reduction = (earlier, kept - one_pass * min(1, 2 / model.num_layers) + held(1) + reducing)
     all_gradients = 0 if inputs.steps_in_backward else gradients
     # When backward reaches the first block, the other blocks have freed their activations and gained gradients.
     done = 1 - 1 / model.num_layers
-    of_blocks = max(0, all_gradients - (not inputs.lora_spec) * embeddings * trained_size / shards) * done
+    of_embeddings = 0 if inputs.lora_spec else embeddings * trained_size / shards
+    of_blocks = max(0, all_gradients - of_embeddings) * done
     in_first_block = (of_blocks, in_block[1] - done * one_pass)
     # With replicas, the reduced gradients stay in fp32 until backward ends.
-    summed = layers * block * FP32 / shards * (mesh.replicate > 1 and trained_size < FP32)
+    summed = layers * block * FP32 / shards if mesh.replicate > 1 and trained_size < FP32 else 0
     ending = max(_embedding_backward(inputs, embedding, embeddings), held_embeddings + reducing)
     # Until a step's last backward, the gathered blocks and the activations of later passes remain.
     if inputs.passes > 1 and inputs.is_fsdp:
-        ending += kept - one_pass + (not inputs.reshards) * (layers * held_block + held_embeddings)
+        ending += kept - one_pass
+        if not inputs.reshards:
+            ending += layers * held_block + held_embeddings
     at_the_end = (all_gradients, summed + ending)
     in_update = (gradients if not inputs.steps_in_backward else head_gradient, _update(inputs, embedding))
     in_sampling = (0, sampled_copy + inputs.cache_bytes + in_backward if inputs.cache_bytes else 0)
@@ -144,13 +140,28 @@ def with_sampling(inputs: MemoryInputs) -> Memory:
 
 
 def adapter_parameters(model: Architecture, lora_spec: LoRASpec) -> int:
-    adapted = (linear for name, linear in model.linear_layers if name in lora_spec.targets)
-    in_blocks = sum(
-        linear.experts * (lora_spec.rank * (linear.outputs + linear.inputs) + lora_spec.dora * linear.outputs)
-        for linear in adapted
-    )
-    in_head = (HEAD_TARGET in lora_spec.targets) * lora_spec.rank * (model.vocab_size + model.hidden_size)
-    return in_blocks + in_head + (2 - model.tied) * len(lora_spec.tokens) * model.hidden_size
+    adapted = [linear for name, linear in model.linear_layers if name in lora_spec.targets]
+    total = sum(linear.experts * lora_spec.rank * (linear.outputs + linear.inputs) for linear in adapted)
+    if lora_spec.dora:
+        total += sum(linear.experts * linear.outputs for linear in adapted)
+    if HEAD_TARGET in lora_spec.targets:
+        total += lora_spec.rank * (model.vocab_size + model.hidden_size)
+    return total + _matrices(model, embedding=True, head=True) * len(lora_spec.tokens) * model.hidden_size
+
+
+def _matrices(model: Architecture, *, embedding: bool, head: bool) -> int:
+    """Returns how many matrices the embedding, the output head or both are stored in."""
+    if embedding and head and not model.tied:
+        return 2
+    return 1 if embedding or head else 0
+
+
+def _trained_embeddings(inputs: MemoryInputs, embedding: float) -> float:
+    """Returns the number of trained parameters in the embedding and the output head."""
+    if inputs.lora_spec:
+        return 0
+    model, frozen = inputs.architecture, inputs.frozen
+    return embedding * _matrices(model, embedding=not frozen.embedding, head=not (model.tied or frozen.head))
 
 
 def _block_parameters(model: Architecture, degree: int) -> float:
@@ -174,15 +185,21 @@ def _head(inputs: MemoryInputs) -> float:
     elif inputs.kernels == "compiled" and inputs.mesh.tensor == 1:
         per_logit = 2 * narrow  # the logits and their gradient
     else:
-        wide_copies = (inputs.kernels == "plain") + (narrow < FP32) + 2 * bool(model.logit_cap)
-        per_logit = (
-            narrow * (1 + (inputs.kernels != "plain" and narrow < FP32)) + wide_copies * FP32
-        ) / inputs.mesh.tensor
+        per_logit = narrow
+        if narrow < FP32:
+            per_logit += FP32  # a copy in fp32
+        if inputs.kernels == "plain":
+            per_logit += FP32
+        elif narrow < FP32:
+            per_logit += narrow
+        if model.logit_cap:
+            per_logit += 2 * FP32
+        per_logit /= inputs.mesh.tensor
     embedding = model.vocab_size * model.hidden_size / inputs.mesh.tensor
     if inputs.lora_spec:
-        copies = 2 * narrow * embedding * bool(inputs.lora_spec.tokens)
+        copies = 2 * narrow * embedding if inputs.lora_spec.tokens else 0
     else:
-        copies = inputs.is_fp16 * embedding * (2 * FP32 - narrow)  # the head's gradient is summed in fp32
+        copies = embedding * (2 * FP32 - narrow) if inputs.is_fp16 else 0  # the head's gradient is summed in fp32
     rows = 4 * inputs.targets / inputs.mesh.context
     if inputs.mesh.context > 1:  # all slots are gathered, and then the targets are selected
         rows += inputs.tokens + inputs.targets
@@ -193,15 +210,20 @@ def _embedding_backward(inputs: MemoryInputs, embedding: float, embeddings: floa
     """Returns the bytes that the embedding's backward needs, beyond the finished gradients."""
     if inputs.lora_spec or not embeddings or (inputs.frozen.embedding and inputs.frozen.head):
         return 0
+    model = inputs.architecture
     if inputs.is_fsdp:
-        summing = max(
-            embedding * inputs.compute_size * (inputs.architecture.tied or not inputs.reshards),
-            embeddings * FP32 / inputs.mesh.weight_shards,
-        )
-        return embeddings * (inputs.compute_size + FP32) + summing * (not inputs.architecture.input_parameters)
+        reducing = embeddings * (inputs.compute_size + FP32)
+        if model.input_parameters:
+            return reducing
+        summing = embedding * inputs.compute_size if model.tied or not inputs.reshards else 0
+        return reducing + max(summing, embeddings * FP32 / inputs.mesh.weight_shards)
     # A tied head's gradient is kept until the embedding's is ready. Their sum is added to that of earlier passes.
-    copies = inputs.architecture.tied + (inputs.passes > 1 or inputs.steps_in_backward) * (not inputs.frozen.embedding)
-    return max(copies * embedding, (inputs.passes > 1) * inputs.architecture.input_parameters) * inputs.trained_size
+    numbers = embedding if model.tied else 0
+    if (inputs.passes > 1 or inputs.steps_in_backward) and not inputs.frozen.embedding:
+        numbers += embedding
+    if inputs.passes > 1:
+        numbers = max(numbers, model.input_parameters)
+    return numbers * inputs.trained_size
 
 
 def _update(inputs: MemoryInputs, embedding: float) -> float:

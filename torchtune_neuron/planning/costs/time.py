@@ -47,4 +47,5 @@ class Forward(NamedTuple):
         """
         if not checkpointing:
             return 0
-        return self.mlps * (1 if is_compiled else 2 / 3) + (checkpointing is True) * (self.projections + self.attention)
+        mixers = self.projections + self.attention if checkpointing is True else 0
+        return self.mlps * (1 if is_compiled else 2 / 3) + mixers
