@@ -1,4 +1,4 @@
-"""Prints the smallest GPU on which `tune plan` fits each ready config, with one sample of 2,048 tokens per device.
+"""Prints the smallest GPU on which `tune plan` fits each built-in config, with one 2,048-token sample per device.
 
 PYTHONPATH=. python scripts/benchmarks/smallest_cards.py
 """

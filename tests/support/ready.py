@@ -1,4 +1,4 @@
-"""The architectures of the ready configs, built without any model files."""
+"""The architectures of the built-in configs, built without any model files."""
 
 import re
 from functools import cache
