@@ -46,7 +46,12 @@ def validation_at(run: RunFolder, step: int | None) -> dict[str, float]:
 
 
 def card_counts(folder: Path) -> tuple[int | None, int | None]:
-    """Returns the numbers of steps and of samples from a folder's model card, for runs that recorded no others."""
+    """Returns the numbers of steps and of samples that a folder's model card states.
+
+    Release 24f3eff wrote them nowhere else: its runs have no `.result.json`, and its checkpoints no digest of the data.
+    Without the steps, such a run's `final/` could not be matched to its `val_loss`. Without the samples, resuming it on
+    other data could go unnoticed. The pattern matches that release's wording. Later runs record both facts as data.
+    """
     with suppress(UserError):
         if found := re.search(r" for (\d[\d,]*) steps on (\d[\d,]*)?", read_text(folder / "README.md")):
             steps, samples = (int(text.replace(",", "")) if text else None for text in found.groups())
