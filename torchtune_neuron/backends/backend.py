@@ -134,7 +134,7 @@ class Backend(ABC):
         if any(spec.cap or spec.has_sinks for spec in model.attentions):
             return _COPIES_UNDER_A_CAP * width
         has_mask = is_tree or any(window and window < width for window in model.windows)
-        return has_mask * width / model.num_heads
+        return width / model.num_heads if has_mask else 0
 
     def computed_keys(self, model: Architecture, dtype: torch.dtype, width: int, context: float) -> float:
         """Returns how many keys attention computes per query of a forest, including masked keys."""

@@ -149,7 +149,8 @@ class Step:
             optimizer.begin(self._update_number, self.lr_factor, unscale * clipping)
             optimizer.update(list(optimizer.parameters))
             placement.after_update(self._model)
-        self._updates_done += not self.overflowed
+        if not self.overflowed:
+            self._updates_done += 1
         load = {} if self._expert_load is None else load_summary(placement.sum(self._expert_load))
         self._names = [*self.sums, *load]
         self.results = torch.cat([norm[None], totals[1:], *(value[None] for value in load.values())])

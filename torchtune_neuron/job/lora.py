@@ -46,7 +46,8 @@ def configured_lora_spec(
     if foreign := sorted(set(stored.targets) - {*known, HEAD_TARGET}):
         raise UserError(f"lora.init_from adapts {foreign[0]}, which cannot be a LoRA target here. Merge it first.")
     adapted = sum(".lora_A." in name for name in first_adapter.tensors.shapes)
-    if adapted < sum(name in stored.targets for name, _ in model.linear_layers) + (HEAD_TARGET in stored.targets):
+    names = [*(name for name, _ in model.linear_layers), HEAD_TARGET]
+    if adapted < sum(name in stored.targets for name in names):
         log.warning("lora.init_from adapts only some layers. The others get new adapters, and are trained too.")
     for key in ("rank", "alpha", "targets", "dora"):
         if isinstance(given, dict) and given.get(key) is not None and getattr(asked, key) != getattr(stored, key):

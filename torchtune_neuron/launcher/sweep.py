@@ -214,7 +214,10 @@ def _alternatives(override: str) -> list[str]:
         return [text]
     values, depth = [""], 0
     for piece in re.findall(r""" "[^"]*" | '[^']*' | . """, text, re.VERBOSE | re.DOTALL):
-        depth += (piece in "[{") - (piece in "]}")
+        if piece in "[{":
+            depth += 1
+        elif piece in "]}":
+            depth -= 1
         if piece == "," and not depth:
             values.append("")
         else:

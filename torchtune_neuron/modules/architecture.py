@@ -148,8 +148,8 @@ class Architecture:
 
     @cached_property
     def parameters(self) -> int:
-        halves = sum(bool(layer.mixer) + layer.has_feed_forward for layer in self.layers)
-        norms = halves * (self.input_norms + self.output_norms) * self.hidden_size
+        halves = [half for layer in self.layers for half in (layer.mixer, layer.has_feed_forward) if half]
+        norms = sum(len(halves) * self.hidden_size for exist in (self.input_norms, self.output_norms) if exist)
         blocks = sum(layer.parameters(self.hidden_size) for layer in self.layers) + norms
         rows = self.vocab_size if self.tied else 2 * self.vocab_size
         if self.head.layer:

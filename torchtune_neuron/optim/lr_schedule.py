@@ -18,7 +18,7 @@ def lr_factor(section: ScheduleSection, step: int, total_steps: int) -> float:
     """Returns a step's fraction of the peak learning rate. Steps count from 1. Only `warmup_from_zero` gives 0."""
     warmup = warmup_steps(section, total_steps)
     if step <= warmup:
-        return (step - section.warmup_from_zero) / warmup
+        return (step - 1 if section.warmup_from_zero else step) / warmup
     if section.name == "constant":
         return 1.0
     # The learning rate is constant until this step, and then decays to its minimum.

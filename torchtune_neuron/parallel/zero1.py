@@ -95,6 +95,6 @@ class Zero1Placement(Placement):
     def _tensor_shard(self, name: str, values: Tensor) -> Shard:
         """Returns `values`, with the region of the parameter that this core's tensor-parallel shard covers."""
         shape, sharded_dim = self._shapes.get(name, values.shape), self._sharded_dims.get(name)
-        starts = [self._tensor.rank * size * (dim == sharded_dim) for dim, size in enumerate(shape)]
+        starts = [self._tensor.rank * size if dim == sharded_dim else 0 for dim, size in enumerate(shape)]
         region = tuple(slice(start, start + size) for start, size in zip(starts, shape, strict=True))
         return Shard(values, region, is_primary=sharded_dim is not None or self._tensor.rank == 0)

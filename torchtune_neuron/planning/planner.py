@@ -42,7 +42,8 @@ def measured_workload(prepared: Prepared, backend: Backend, steps: int = 8) -> W
     """Measures some of the run's steps. A fixed shape must suit every step, so it is sized from twice as many."""
     if generation := prepared.job.method.generation:
         return RolloutWorkload(prepared.job.config, prepared.data, prepared.batches, steps, generation)
-    workload = MeasuredWorkload(prepared.job.config, prepared.data, prepared.batches, steps * (1 + backend.is_static))
+    measured = 2 * steps if backend.is_static else steps
+    workload = MeasuredWorkload(prepared.job.config, prepared.data, prepared.batches, measured)
     if is_streamed(prepared.job.config):
         workload.allow_for_unseen(is_static=backend.is_static)
     return workload

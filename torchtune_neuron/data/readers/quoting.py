@@ -77,7 +77,8 @@ def _with_quoting(lines: Iterator[str], separator: str, is_spaced: bool, charact
             if written.strip(f"{separator} \n"):
                 width = width or len(cells)
                 reading.rows += 1
-                reading.misfits += len(cells) != width
+                if len(cells) != width:
+                    reading.misfits += 1
             # A program that writes quoting wraps every cell that contains a quote.
             wrapped = ('"' + cell.replace('"', '""') + '"' for cell in cells if '"' in cell)
             reading.has_odd_quote = reading.has_odd_quote or any(cell not in written for cell in wrapped)
