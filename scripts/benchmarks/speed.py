@@ -79,6 +79,19 @@ def compare(name: str, job: dict, scratch: Path, torchtune: str | None, device: 
     print(f"  {ratios}; {share:.0%} of the matmul limit ({limit / 1e9:,.0f} GFLOP/s)", flush=True)
 
 
+def beside_a_busy_process(job: dict, scratch: Path) -> None:
+    def seconds() -> float:
+        return median(measure("with_ours.py", job | {"output": tempfile.mkdtemp(dir=scratch)})["seconds"][WARM_UP:])
+
+    quiet = seconds()
+    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as other:
+        try:
+            busy = seconds()
+        finally:
+            other.kill()
+    print(f"  a step takes {quiet:.1f} s alone, and {busy:.1f} s beside a busy process ({busy / quiet:.2f}x)")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=Path)
@@ -89,6 +102,7 @@ def main() -> None:
     parser.add_argument("--micro-batch", type=int, help="TRL's micro-batch size; by default, the fastest found")
     parser.add_argument("--steps", type=int, default=4, help="steps to time, after the warm-up")
     parser.add_argument("--only", nargs="*", choices=[*WORKLOADS, "start"], default=[*WORKLOADS, "start"])
+    parser.add_argument("--busy", action="store_true", help="instead of the peers, time ours beside a busy process")
     arguments = parser.parse_args()
     backend = backend_for("auto")
     job = {"model": arguments.model, "dtype": arguments.dtype or backend.auto_dtype(), "batch": BATCH}
@@ -103,7 +117,10 @@ def main() -> None:
             lines = (arguments.data / f"{WORKLOADS[name]}.jsonl").read_text().splitlines(keepends=True)
             (scratch / "rows.jsonl").write_text("".join(lines[: BATCH * (WARM_UP + arguments.steps)]))
             workload = job | {"rows": str(scratch / "rows.jsonl"), "method": name.partition("-")[2]}
-            compare(name, workload, scratch, arguments.torchtune, backend.name)
+            if arguments.busy:
+                beside_a_busy_process(workload, scratch)
+            else:
+                compare(name, workload, scratch, arguments.torchtune, backend.name)
         if "start" in arguments.only:
             start = job | {
                 "micro_batch": 4,

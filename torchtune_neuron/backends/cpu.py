@@ -19,7 +19,7 @@ from torchtune_neuron.modules.attention.layer import Attend
 from torchtune_neuron.modules.target_logits import Vocabulary
 from torchtune_neuron.modules.tuned.in_place import InPlaceAttention, InPlaceMLP, InPlaceNorm, InPlaceVocabulary
 from torchtune_neuron.modules.tuned.lora import FusedLoRALinear
-from torchtune_neuron.utils import allocator
+from torchtune_neuron.utils import allocator, spinning
 
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 _HUGE_PAGES = Path("/sys/kernel/mm/transparent_hugepage")
@@ -63,6 +63,7 @@ class CPU(Backend):
     def start(self, *, with_process_group: bool, **rendezvous: Any) -> None:
         # If two threads make MKL's first vector call together, one of them can get cosines that are wrong by 1.5e-4.
         torch.ones(1).cos()
+        spinning.yield_to_other_programs()
         super().start(with_process_group=with_process_group, **rendezvous)
 
     def attention(self, forest: Forest, dtype: torch.dtype, *models: Architecture) -> Attend:
