@@ -4,15 +4,12 @@ import time
 
 from common import given_job, read_rows, report
 
-from torchtune_neuron.utils.allocator import keep_freed_memory
-
 PEER_BATCH = 64
 job = given_job()
 prompts = [row["messages"][:-1] for row in read_rows(job["rows"])[: job["prompts"]]]
 
 
 def ours():
-    keep_freed_memory()  # as `tune generate` does
     from torchtune_neuron.generation.answering import complete, encode_prompt
     from torchtune_neuron.generation.loading import SavedModel
 

@@ -5,8 +5,6 @@ from unittest import mock
 
 from common import given_job, read_rows, report
 
-from torchtune_neuron.utils.allocator import keep_freed_memory
-
 GROUP, STEPS = 8, 2
 job = given_job()
 rows = [{"prompt": row["messages"][:-1]} for row in read_rows(job["rows"])[: STEPS * job["prompts"]]]
@@ -19,7 +17,6 @@ def by_position(completion_ids, **others):
 
 
 def ours():
-    keep_freed_memory()  # as `tune run` does
     from torchtune_neuron import finetune
 
     section = {"rewards": [by_position], "group_size": GROUP, "max_new_tokens": job["tokens"]}

@@ -6,12 +6,8 @@ from pathlib import Path
 
 from common import given_job, read_rows, report
 
-from torchtune_neuron.utils.allocator import keep_freed_memory
-
-keep_freed_memory()  # as `tune run` does, before torch starts a thread
-
-from torchtune_neuron.training import Run, Step, launch, preference  # noqa: E402
-from torchtune_neuron.training.recipe import find_recipe, load_recipe  # noqa: E402
+from torchtune_neuron.training import Run, Step, launch, preference
+from torchtune_neuron.training.recipe import find_recipe, load_recipe
 
 job = given_job()
 seen: dict[str, float] = {"reference": 0.0}

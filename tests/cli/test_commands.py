@@ -1,11 +1,9 @@
 """The small commands, and an installed wheel."""
 
 import json
-import os
 import subprocess
 import sys
 import zipfile
-from pathlib import Path
 
 import pytest
 
@@ -105,14 +103,3 @@ def test_a_wheel_finds_its_recipes_and_configs(model_of, chats, tmp_path):
         command, cwd=tmp_path, env=environment(PYTHONPATH=str(tmp_path / "site")), capture_output=True, text=True
     )
     assert done.stdout.strip() == str(tmp_path / "site/torchtune_neuron/recipes/dpo.py"), done.stderr
-
-
-@pytest.mark.skipif(not Path("/sys/kernel/mm/transparent_hugepage").is_dir(), reason="needs Linux's huge pages")
-def test_imports_do_not_disable_huge_pages_in_a_cpu_run():
-    """With huge pages on, torch aligns every large tensor to a page."""
-    code = (
-        "import torch, torchtune_neuron.training; from torchtune_neuron.backends import CPU\n"
-        "CPU().configure_environment(1); print({each.data_ptr() % 4096 for each in map(torch.empty, [1 << 21] * 4)})"
-    )
-    variables = {name: value for name, value in os.environ.items() if name != "THP_MEM_ALLOC_ENABLE"}
-    assert subprocess.check_output([sys.executable, "-c", code], text=True, env=variables) == "{0}\n"

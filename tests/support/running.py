@@ -16,7 +16,6 @@ from torchtune_neuron.checkpoint.source import ModelSource
 from torchtune_neuron.checkpoint.weight_map import Shard, WeightMap
 from torchtune_neuron.config import load_config
 from torchtune_neuron.training.recipe import find_recipe, load_recipe, schema_of
-from torchtune_neuron.utils import allocator
 from torchtune_neuron.utils.hub import ModelFiles
 
 ROOT = Path(__file__).parents[2]
@@ -68,7 +67,7 @@ def train_on_ranks(folder, ranks, jobs, worker="worker"):
     (folder / "jobs.json").write_text(json.dumps(listed))
     launcher = [forking.python(), "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     launcher += [f"--nproc-per-node={ranks}", "-m", f"tests.support.{worker}", str(folder / "jobs.json")]
-    done = subprocess.run(launcher, capture_output=True, text=True, timeout=600, env=environment(**allocator.VARIABLES))
+    done = subprocess.run(launcher, capture_output=True, text=True, timeout=600, env=environment())
     told = [line for line in done.stderr.splitlines() if line.startswith(("job", "[rank")) or "Signal" in line]
     assert done.returncode == 0, "\n".join(told)[-4000:]
 

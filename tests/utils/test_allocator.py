@@ -1,35 +1,47 @@
-"""glibc's options are set only while the process has one thread."""
+"""Freed tensors are reused without page faults, also in a process that has threads, as a notebook does."""
 
+import json
 import platform
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 from tests.support.running import environment
 
-pytestmark = pytest.mark.skipif(
-    platform.libc_ver()[0] != "glibc" or any(Path("/dev").glob("nvidia*")), reason="needs glibc, and no accelerator"
-)
-# Prints how many threads exist at each call of `mallopt`.
-WATCHED = """
-import ctypes, os, threading
-from unittest import mock
-libc = mock.Mock()
-libc.mallopt.side_effect = lambda *options: print("threads", len(os.listdir("/proc/self/task")))
-real = ctypes.CDLL
-ctypes.CDLL = type("CDLL", (real,), {"mallopt": libc.mallopt})
-from torchtune_neuron.cli import main
+pytestmark = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc")
+PROGRAM = """
+import json, resource, threading, numpy, psutil
+from torchtune_neuron.utils import allocator
+
+def faults():
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+    arrays = [numpy.ones(size << 20, numpy.uint8) for size in (5, 20, 100, 200)]
+    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
+
+def mib():
+    return psutil.Process().memory_info().rss >> 20
+
+threading.Thread(target=threading.Event().wait, daemon=True).start()
+seen = {"default": [faults(), faults()], "start": mib()}
+allocator.keep_freed_memory(2 << 30)
+seen |= {"reserved": mib(), "kept": [faults(), faults()], "used": mib()}
+allocator.return_freed_memory()
+print(json.dumps(seen | {"returned": mib(), "again": [faults(), faults()]}))
 """
 
 
-@pytest.mark.parametrize(
-    ("before", "calls"), [("", 2), ("threading.Thread(target=threading.Event().wait, daemon=True).start()", 0)]
-)
-def test_a_run_calls_mallopt_before_any_thread_starts_or_not_at_all(model_of, chats, tmp_path, before, calls):
-    job = ["run", "full_finetune_single_device", f"model={model_of()}", f"dataset={chats}", f"output_dir={tmp_path}"]
-    variables = {name: value for name, value in environment().items() if not name.startswith("MALLOC_")}
-    program = f"{WATCHED}\n{before}\nmain({[*job, 'max_steps=1', 'device=cpu']})"
-    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, env=variables, check=True)
-    assert [line for line in done.stdout.splitlines() if line.startswith("threads")] == ["threads 1"] * calls
+def seen(before=""):
+    return json.loads(subprocess.check_output([sys.executable, "-c", before + PROGRAM], env=environment()))
+
+
+def test_freed_memory_is_reused_until_it_is_given_back():
+    found = seen()
+    assert found["default"][1] > 100
+    assert max(found["kept"][1], found["again"][1]) < 20
+    assert found["reserved"] < found["start"] + 20
+    assert found["used"] > found["returned"] + 250
+
+
+def test_nothing_is_reserved_under_a_limit_on_addresses():
+    assert seen("import resource; resource.setrlimit(resource.RLIMIT_AS, (1 << 36, 1 << 36))")["kept"][1] > 100

@@ -1,6 +1,7 @@
 """`finetune`: what `tune run` does, from Python."""
 
 import contextlib
+import gc
 import os
 import signal
 import sys
@@ -25,6 +26,7 @@ from torchtune_neuron.parallel.processes import guest_process_group, is_worker
 from torchtune_neuron.training.recipe import find_recipe, load_recipe, schema_of
 from torchtune_neuron.training.rl.rewards import names_of, require_importable
 from torchtune_neuron.training.storage import output
+from torchtune_neuron.utils.allocator import return_freed_memory
 from torchtune_neuron.utils.child import TUNE, Child
 from torchtune_neuron.utils.console import quiet, showing_log
 from torchtune_neuron.utils.errors import Stopped, TuneError, UserError
@@ -84,6 +86,8 @@ def finetune(
             else:
                 with guest_process_group(backend), torch.random.fork_rng(devices=[]), _interruptible():
                     main(requested)
+                gc.collect()
+                return_freed_memory()
     run = RunFolder(folder)
     final, adapter = (path if path.is_dir() else None for path in (run.final, run.adapter))
     return Result(folder, final, adapter, list(run.metrics.lines()))

@@ -22,7 +22,6 @@ from torchtune_neuron.modules.tuned.lora import FusedLoRALinear
 from torchtune_neuron.utils import allocator, spinning
 
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
-_HUGE_PAGES = Path("/sys/kernel/mm/transparent_hugepage")
 _BF16_MUST_GAIN = 1.5  # the speed-up that justifies its lower precision and slower optimizer step
 
 
@@ -54,15 +53,13 @@ class CPU(Backend):
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
     def configure_environment(self, processes: int) -> None:
-        set_defaults(**allocator.VARIABLES)
-        if _HUGE_PAGES.is_dir():  # torch reads this at its first allocation, so no import may create a tensor
-            set_defaults(THP_MEM_ALLOC_ENABLE="1")
         if processes > 1:
             set_defaults(OMP_NUM_THREADS=str(max(1, torch.get_num_threads() // processes)))
 
     def start(self, *, with_process_group: bool, **rendezvous: Any) -> None:
         # If two threads make MKL's first vector call together, one of them can get cosines that are wrong by 1.5e-4.
         torch.ones(1).cos()
+        allocator.keep_freed_memory(self.memory() * 3 // 4)  # Linux refuses to fork a heap that is larger than its RAM
         spinning.yield_to_other_programs()
         super().start(with_process_group=with_process_group, **rendezvous)
 

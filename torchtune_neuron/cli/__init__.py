@@ -7,7 +7,6 @@ import sys
 from collections.abc import Sequence
 from importlib.util import find_spec
 
-from torchtune_neuron.utils.allocator import keep_freed_memory
 from torchtune_neuron.utils.console import command_line, log
 from torchtune_neuron.utils.version import __version__
 
@@ -15,7 +14,6 @@ _COMMANDS = (
     "run", "sweep", "data", "plan", "generate", "eval", "compare", "export", "download", "upload", "ls", "cp", "cat",
     "validate", "migrate", "doctor",
 )  # fmt: skip
-_COMPUTING = ("run", "generate", "eval")
 _ONLY_READING = ("validate", "cat", "migrate")
 
 
@@ -30,8 +28,6 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if not arguments or arguments[0] not in commands:
         parser.parse_args(arguments or ["--help"])
     name, *rest = arguments
-    if name in _COMPUTING:
-        keep_freed_memory()  # before any import starts a thread
     # A read-only command must not import from the working folder: even one of torch's optional imports could pick up a
     # file that came with someone else's config.
     only_reads = name in _ONLY_READING and not any(word.startswith("--r") for word in rest)  # --recipe runs code

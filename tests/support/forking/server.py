@@ -1,7 +1,6 @@
 """`SOCKET PYTHON MODULE...`: imports the modules, and forks a watcher for each client. That forks the program."""
 
 import contextlib
-import ctypes
 import gc
 import importlib
 import marshal
@@ -18,7 +17,6 @@ import threading
 OWNER = 0  # standard input, which closes when the tests end
 READ_AT_START = ("PYTHON", "OMP_", "MKL_", "OPENBLAS_", "ATEN_", "LD_", "LC_", "LANG", "TZ", "TORCH_CPP_")  # by C code
 READ_AGAIN = {"TMPDIR", "TEMP", "TMP", "TORCHINDUCTOR_CACHE_DIR"}
-MALLOC_OPTIONS = {"MALLOC_TRIM_THRESHOLD_": -1, "MALLOC_MMAP_MAX_": -4}
 LIMITS = (resource.RLIMIT_FSIZE, resource.RLIMIT_AS, resource.RLIMIT_DATA, resource.RLIMIT_NOFILE)
 
 
@@ -93,8 +91,6 @@ def take_over(request, streams):
     os.umask(request["umask"])
     for limit in LIMITS:
         resource.setrlimit(limit, resource.prlimit(request["pid"], limit))
-    for name in MALLOC_OPTIONS.keys() & os.environ.keys():
-        ctypes.CDLL(None).mallopt(MALLOC_OPTIONS[name], min(int(os.environ[name]), 2**31 - 1))
     tempfile.tempdir = None
     sys.modules["torch"].default_generator.seed()
     if "numpy.random" in sys.modules:
