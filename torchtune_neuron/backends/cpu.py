@@ -16,9 +16,13 @@ from torchtune_neuron.forest import Forest
 from torchtune_neuron.modules import Architecture, Attention, GatedMLP, Linear, RMSNorm
 from torchtune_neuron.modules.attention.blocks import MOST_KEYS_KEPT, MOST_QUERIES, BlockAttention
 from torchtune_neuron.modules.attention.layer import Attend
+from torchtune_neuron.modules.attention.native import NativeForestAttention
 from torchtune_neuron.modules.target_logits import Vocabulary
 from torchtune_neuron.modules.tuned.in_place import InPlaceAttention, InPlaceMLP, InPlaceNorm, InPlaceVocabulary
 from torchtune_neuron.modules.tuned.lora import FusedLoRALinear
+from torchtune_neuron.modules.tuned.native import NativeAttention, NativeLinear, NativeMLP, NativeNorm, NativeVocabulary
+from torchtune_neuron.native import library
+from torchtune_neuron.native.attention import TILE
 from torchtune_neuron.utils import allocator, spinning
 
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
@@ -66,27 +70,37 @@ class CPU(Backend):
     def attention(self, forest: Forest, dtype: torch.dtype, *models: Architecture) -> Attend:
         if forest.is_causal and not _needs_a_large_mask(forest.tokens.shape[1], *models):
             return super().attention(forest, dtype, *models)
-        return BlockAttention(forest.positions, forest.subtree_end)
+        kind = NativeForestAttention if _has_native_attention(dtype) else BlockAttention
+        return kind(forest.positions, forest.subtree_end)
 
     def kept_scores(
         self, model: Architecture, dtype: torch.dtype, width: int, context: float, *, is_tree: bool
     ) -> float:
         if not (is_tree or _needs_a_large_mask(width, model)):
             return super().kept_scores(model, dtype, width, context, is_tree=False)
+        if _has_native_attention(dtype):
+            return 0
         return min(self.computed_keys(model, dtype, width, context), MOST_KEYS_KEPT)
 
     def computed_keys(self, model: Architecture, dtype: torch.dtype, width: int, context: float) -> float:
-        return context + MOST_QUERIES / 2
+        return context + (TILE if _has_native_attention(dtype) else MOST_QUERIES) / 2
 
     def kernels(self, *, is_compiled: bool) -> Kernels:
         return "in place"
 
     def tuned_classes(self, *, is_compiled: bool) -> dict[type[nn.Module], type[nn.Module]]:
-        in_place = {GatedMLP: InPlaceMLP, Attention: InPlaceAttention, RMSNorm: InPlaceNorm}
-        return {Linear: FusedLoRALinear, **({} if is_compiled else in_place)}
+        if is_compiled:
+            return {Linear: FusedLoRALinear}
+        if library.is_available():
+            return {Linear: NativeLinear, GatedMLP: NativeMLP, Attention: NativeAttention, RMSNorm: NativeNorm}
+        return {Linear: FusedLoRALinear, GatedMLP: InPlaceMLP, Attention: InPlaceAttention, RMSNorm: InPlaceNorm}
 
     def vocabulary(self, *, is_compiled: bool) -> Vocabulary:
-        return InPlaceVocabulary()
+        return NativeVocabulary() if library.is_available() else InPlaceVocabulary()
+
+
+def _has_native_attention(dtype: torch.dtype) -> bool:
+    return dtype in (torch.float32, torch.bfloat16) and library.is_available()
 
 
 def _needs_a_large_mask(width: int, *models: Architecture) -> bool:

@@ -96,7 +96,11 @@ class Linear(nn.Module):
 
     def _adapted_parts(self, x: Tensor, bias: Tensor | None) -> list[Tensor]:
         """Returns each projection of `x`, [tokens, inputs], with its adapter applied."""
-        parts = self._split(self._matmul(x, bias), 1)
+        return self._with_adapters(x, self._matmul(x, bias), bias)
+
+    def _with_adapters(self, x: Tensor, y: Tensor, bias: Tensor | None) -> list[Tensor]:
+        """Splits the layer's output `y` into its projections, and adds their adapters' outputs."""
+        parts = self._split(y, 1)
         for index, name in enumerate(self.parts):
             if name in self.adapters:
                 parts[index] = self.adapters[name](x, parts[index], self, index, bias)

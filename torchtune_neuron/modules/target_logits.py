@@ -20,6 +20,9 @@ _FP16_GAIN = 2.0**14
 class Vocabulary:
     """The shard of the vocabulary whose logits this process computes: all of it, except under tensor parallelism."""
 
+    def logits(self, hidden: Tensor, weight: Tensor) -> Tensor:
+        return hidden @ weight.T
+
     def cross_entropy(self, logits: Tensor, tokens: Tensor, cap: float | None) -> tuple[Tensor, Tensor]:
         """Returns each token's loss, and its gradient with respect to the uncapped logits.
 
@@ -122,7 +125,8 @@ class TargetLogits:
     @torch.no_grad()
     def at(self, place: slice) -> Tensor:
         """Returns the logits of a chunk without a gradient, such as a teacher's logits in distillation."""
-        return self.vocabulary.gather(soft_cap(self.hidden[:, place].flatten(0, 1) @ self.table.T, self.cap)).float()
+        logits = self.vocabulary.logits(self.hidden[:, place].flatten(0, 1), self.table)
+        return self.vocabulary.gather(soft_cap(logits, self.cap)).float()
 
     # Subclasses override these two, since recipes pass the public ones unbound, as `TargetLogits.token_loss`.
     def _log_probs(self) -> Tensor:
@@ -171,7 +175,8 @@ class TargetLogits:
         for start in range(0, self.hidden.shape[1], self.chunk_size):
             place = slice(start, start + self.chunk_size)
             rows = self.hidden[:, place].flatten(0, 1)
-            value, grad_logits, gain = score(rows @ self.table.T, self.targets.token[:, place].flatten(), place)
+            tokens = self.targets.token[:, place].flatten()
+            value, grad_logits, gain = score(self.vocabulary.logits(rows, self.table), tokens, place)
             values.append(value)
             if grad_logits is not None and by_hidden:
                 grad_hidden.append(_add_matmul(None, grad_logits, self.table, gain))

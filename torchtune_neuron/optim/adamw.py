@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from torchtune_neuron.backends import host_backend
 from torchtune_neuron.config.schema import GroupSection, OptimizerSection
+from torchtune_neuron.native import library
 from torchtune_neuron.optim import rounding
 from torchtune_neuron.parallel.placement import Placement
 from torchtune_neuron.utils import transfers
@@ -100,7 +101,9 @@ class AdamW:
                 self._update(*tensors, self._numbers_for(lr_and_decay), self._section.betas, noise)
             elif rounds:
                 for *slices, noise in self._slices(tensors, seed):
-                    if self._is_compiled or self._section.state_bits or not self._backend.has_fused_adamw:
+                    if _has_native_kernel(slices):
+                        library.run("adamw", *slices, noise, self._numbers_for(lr_and_decay), *self._section.betas)
+                    elif self._is_compiled or self._section.state_bits or not self._backend.has_fused_adamw:
                         self._update(*slices, self._numbers_for(lr_and_decay), self._section.betas, noise)
                     else:
                         self._update_widened(lr_and_decay, slices, noise)
@@ -173,6 +176,11 @@ class AdamW:
             maximize=False,
             grad_scale=gradient_scale,
         )
+
+
+def _has_native_kernel(tensors: list[Tensor]) -> bool:
+    are_bf16 = all(tensor.dtype == torch.bfloat16 for tensor in tensors)
+    return are_bf16 and library.accepts(*tensors) and library.is_available()
 
 
 def _update(

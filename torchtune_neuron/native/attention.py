@@ -1,0 +1,75 @@
+"""Flash attention over a forest. attention.h has the kernels."""
+
+from functools import cached_property
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchtune_neuron.native.library import run, with_contiguous_rows
+
+TILE = 32  # queries in a block, as in matmul.h
+_SEGMENTS, _FEWEST_BLOCKS = 8, 4  # backward cuts the blocks into this many segments, of at least this many blocks
+
+
+class VisibleKeys:
+    """For each block of queries, the keys that any of them sees. Layers with the same window share one."""
+
+    def __init__(self, positions: np.ndarray, subtree_end: np.ndarray, window: int | None) -> None:
+        self.window, slots = window or 0, len(positions)
+        self._lists, open_keys = [], np.empty(0, np.int64)
+        for start in range(0, slots, TILE):
+            own = np.arange(start, min(start + TILE, slots))
+            open_keys = np.concatenate([open_keys[subtree_end[open_keys] > start], own])
+            in_reach = positions[open_keys] > positions[own].min() - window if window else slice(None)
+            self._lists.append(open_keys[in_reach])
+        self._starts = np.cumsum([0, *map(len, self._lists)])
+        padded = (np.pad(values.astype(np.int32), (0, -slots % TILE)) for values in (positions, subtree_end))
+        self.tensors = [torch.from_numpy(array) for array in (*padded, np.concatenate(self._lists), self._starts)]
+
+    @cached_property
+    def segments(self) -> tuple[Tensor, Tensor]:
+        """`segments` and `earlier_keys` of `AttentionBackward`, cut so that all segments have about as much work."""
+        count = max(1, min(_SEGMENTS, len(self._lists) // _FEWEST_BLOCKS))
+        bounds = np.unique(np.searchsorted(self._starts, np.linspace(0, self._starts[-1], count + 1)))
+        segments, earlier_keys, extra_rows = [], [], 0
+        for first, end in pairwise(bounds):
+            is_seen = np.zeros(first * TILE, bool)
+            for keys in self._lists[first:end]:
+                is_seen[keys[keys < len(is_seen)]] = True
+            segments.append((first, end, extra_rows))
+            earlier_keys.append(np.flatnonzero(is_seen))
+            extra_rows += len(earlier_keys[-1])
+        return torch.from_numpy(np.array(segments)), torch.from_numpy(np.concatenate(earlier_keys))
+
+
+class Attend(torch.autograd.Function):
+    """Attention of `q`, `k` and `v`, each [slots, heads, head_dim]. It keeps no score for backward."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, keys: VisibleKeys, scale: float, cap: float
+    ) -> Tensor:
+        q, k, v = map(with_contiguous_rows, (q, k, v))
+        out, log_sums = q.new_empty(q.shape), q.new_empty(q.shape[1], len(q) + -len(q) % TILE, dtype=torch.float32)
+        ctx.keys, ctx.settings = keys, (*keys.tensors, scale, cap, keys.window)
+        run("attention_forward", q, k, v, out, log_sums, sinks, *ctx.settings)
+        ctx.save_for_backward(q, k, v, out, log_sums, sinks)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
+        q, k, v, out, log_sums, sinks = ctx.saved_tensors
+        (segments, earlier_keys), slots = ctx.keys.segments, len(q)
+        grad_q, row_sums = q.new_empty(q.shape), torch.zeros_like(log_sums)
+        grad_kv = log_sums.new_zeros(2, slots + len(earlier_keys), *k.shape[1:])
+        forward = q, k, v, out, log_sums, sinks, *ctx.settings
+        gradients = with_contiguous_rows(grad_out), grad_q, *grad_kv
+        run("attention_backward", *forward, *gradients, segments, earlier_keys, row_sums)
+        grad_k, grad_v = (grad[:slots].index_add_(0, earlier_keys, grad[slots:].clone()) for grad in grad_kv)
+        grad_sinks = None
+        if ctx.needs_input_grad[3]:
+            grad_sinks = -((sinks[:, None] - log_sums[:, :slots]).exp() * row_sums[:, :slots]).sum(1)
+        return grad_q, grad_k.to(k.dtype), grad_v.to(v.dtype), grad_sinks, None, None, None

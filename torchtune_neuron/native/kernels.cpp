@@ -1,0 +1,4 @@
+// The CPU's kernels, which library.py compiles as one shared library.
+#include "adamw.h"
+#include "attention.h"
+#include "layers.h"
