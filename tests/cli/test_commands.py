@@ -42,12 +42,29 @@ def test_ls_cat_cp_and_validate(printed, tmp_path):
     assert (tmp_path / "a/mine.yaml").read_text() == "edited"
 
 
+@pytest.mark.parametrize(("name", "file"), [("dpo", "dpo.py"), ("gemma_2b", "gemma_2b.yaml")])
+def test_cp_overwrites_an_edited_copy_only_when_forced(printed, capsys, tmp_path, name, file):
+    printed("cp", name, tmp_path)
+    printed("cp", name, tmp_path)  # an unedited copy has nothing to lose
+    original = (tmp_path / file).read_text()
+    (tmp_path / file).write_text("edited")
+    with pytest.raises(SystemExit, match="2"):
+        printed("cp", name, tmp_path)
+    assert "--force" in capsys.readouterr().err
+    assert (tmp_path / file).read_text() == "edited"
+    printed("cp", name, tmp_path, "--force")
+    assert (tmp_path / file).read_text() == original
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
         ("run full_finetune_single_devise", f"Did you mean '{SINGLE}'?"),
         (f"run {SINGLE} --config gemma_2b epoch=2", "Did you mean 'epochs'?"),
         (f"run --nproc_per_node 2 {SINGLE} --config gemma_2b", "Use full_finetune_distributed."),
+        (f"run {SINGLE} --model base --dataset a.jsonl", "Write a config key without dashes, as in model=VALUE."),
+        (f"run {SINGLE} --max-steps=3", "as in max_steps=VALUE."),
+        (f"run {SINGLE} --nproc_per_node 2", "torchrun's flags go before the recipe."),
         ("validate gemma_2b optimizer.lr=fast", "optimizer.lr must be"),
         ("cat gemma_3b", "Did you mean"),
         ("generate ./absent Hello", "There is no folder"),

@@ -32,6 +32,6 @@ def test_a_copy_that_fails_leaves_the_earlier_file(tmp_path, monkeypatch, capsys
     (target := tmp_path / "mine.py").write_text("my edits")
     monkeypatch.setattr(os, "fsync", over_quota)
     with pytest.raises(SystemExit):
-        main(["cp", "dpo", str(target)])
+        main(["cp", "--force", "dpo", str(target)])
     assert "Disk quota exceeded" in capsys.readouterr().err
     assert [file.read_text() for file in tmp_path.iterdir()] == ["my edits"]

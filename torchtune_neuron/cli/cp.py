@@ -12,7 +12,9 @@ from torchtune_neuron.utils.files import write_text
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("name", help="a name from `tune ls`")
     parser.add_argument("destination", type=Path, help="a file or a folder")
-    parser.add_argument("-n", "--no-clobber", action="store_true", help="do not overwrite an existing file")
+    existing = parser.add_mutually_exclusive_group()
+    existing.add_argument("-f", "--force", action="store_true", help="overwrite an existing file")
+    existing.add_argument("-n", "--no-clobber", action="store_true", help="keep an existing file, without an error")
     parser.add_argument("--make-parents", action="store_true", help="create missing folders")
 
 
@@ -35,9 +37,12 @@ def run(arguments: argparse.Namespace) -> None:
         return
     if not (target.parent.is_dir() or arguments.make_parents):
         raise UserError(f"There is no folder {target.parent}. Create it, or add --make-parents.")
+    text = config_text(name) if alias else source.read_text(encoding="utf-8")
     try:
+        if target.is_file() and not arguments.force and target.read_bytes() != text.encode():
+            raise UserError(f"{target} exists, and differs from {name}. Choose another name, or add --force.")
         target.parent.mkdir(parents=True, exist_ok=True)
-        write_text(target, config_text(name) if alias else source.read_text(encoding="utf-8"))
+        write_text(target, text)
     except OSError as error:
         raise UserError(f"Cannot write {target}: {error.strerror}.") from None
     show(f"Copied to {target}")

@@ -61,5 +61,12 @@ def config_and_overrides(arguments: Sequence[str] | None) -> tuple[str | None, l
     parser = argparse.ArgumentParser(prog="tune run RECIPE")
     parser.add_argument("--config")
     parser.add_argument("overrides", nargs="*", metavar="key=value")
-    parsed = parser.parse_intermixed_args(arguments)
+    parsed, unknown = parser.parse_known_intermixed_args(arguments)
+    if unknown:
+        flag = unknown[0].partition("=")[0]
+        key = flag.lstrip("-").replace("-", "_")
+        raise UserError(
+            f"Unknown flag {flag}. Write a config key without dashes, as in {key}=VALUE. "
+            "torchrun's flags go before the recipe."
+        )
     return parsed.config, parsed.overrides
