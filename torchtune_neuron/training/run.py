@@ -3,6 +3,7 @@
 import os
 import time
 import uuid
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import cached_property
@@ -65,6 +66,7 @@ class Run:
 
     def __init__(self, config: Config) -> None:
         self.config = config
+        self._loaded = weakref.WeakSet[TransformerDecoder]()
 
     @property
     def output_dir(self) -> Path:
@@ -103,7 +105,16 @@ class Run:
         """Loads the checkpoint's weights when resuming, and otherwise the starting weights."""
         read = self.weights_in(self.checkpoint) if self.checkpoint else self.runtime.starting_weights()
         self.runtime.load(model, read)
+        self._loaded.add(model)
         _ = self.inputs  # computed now, because the files could be replaced before the first save
+
+    def require_weights(self, model: TransformerDecoder) -> None:
+        """Refuses a model that `load_weights` has not filled, whose parameters are uninitialised memory."""
+        if model not in self._loaded:
+            raise RuntimeError(
+                "The model has no weights yet. Call run.place(model) and run.load_weights(model) before you create the "
+                "Trainer. This also applies when you train from scratch, or set some weights yourself afterwards."
+            )
 
     def load_teacher(self) -> TransformerDecoder:
         """Loads the frozen model that `distill.teacher` names, sharded in the same way as the student."""

@@ -39,6 +39,7 @@ class Trainer:
 
         A recipe that builds its own samples passes `validate`, which returns a dict of means that includes "loss".
         """
+        run.require_weights(model)
         self._own_validation = validate
         self._run, self._objective, self._per, self._config = run, objective, per, run.config
         self.engine = engine = Engine(run.runtime, model)
