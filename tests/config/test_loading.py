@@ -1,10 +1,13 @@
+import re
+
 import pytest
 import yaml
 
 from torchtune_neuron import UserError
 from torchtune_neuron.config import Config, DistributedConfig, load_config
 from torchtune_neuron.config.loading import built_in_schema, config_from_python
-from torchtune_neuron.config.typed import unstructure
+from torchtune_neuron.config.trl_keys import TRAINER_ARGUMENTS
+from torchtune_neuron.config.typed import field_types, options, unstructure
 from torchtune_neuron.config.yaml_files import escaped, to_yaml
 from torchtune_neuron.utils.catalog import CONFIGS
 
@@ -32,6 +35,10 @@ def test_every_shipped_config_is_valid_and_short(name):
         ("dataset=[{source: a, wieght: 2}]", "'dataset.0.wieght'. Did you mean 'weight'"),
         ("optimizer={_component_: torch.optim.SGD, momentun: 1}", "Did you mean 'momentum'"),
         ("optimizer=torch.optim.SGDD", "Did you mean 'SGD'"),
+        ("num_train_epochs=2", "Did you mean 'epochs'"),
+        ("per_device_train_batch_size=2", "'global_batch_size', which counts"),
+        ("bf16=true", "dtype=mixed"),
+        ("lora.r=2", "Did you mean 'rank'"),
         ("parallel.shard=2", "This recipe runs on one device"),
         ("dpo.beta=1", "does not use it"),
         ("epochs=1.5", "epochs must be a whole number of at least 1"),
@@ -130,3 +137,11 @@ def test_a_later_override_still_replaces_or_removes_a_section():
     config = load_config(Config, None, [*NEEDED, "dataset.source=a", "dataset=b", "lora.rank=4", "lora=false"])
     assert (config.dataset.source, config.lora) == ("b", None)
     assert load_config(Config, None, [*NEEDED, "lora.rank=4", "~lora", "lora=true"]).lora.rank == 16
+
+
+def test_the_advice_for_trl_arguments_names_only_keys_that_exist():
+    for advice in TRAINER_ARGUMENTS.values():
+        for key in re.findall(r"(?<= ')[\w.]+(?=')|[\w.]+(?==)", advice):
+            section, _, inner = key.partition(".")
+            kinds = options(field_types(Config)[section])
+            assert not inner or any(inner in field_types(kind) for kind in kinds), key

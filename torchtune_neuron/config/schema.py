@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Literal
 from torchtune_neuron.config.component import Component
 from torchtune_neuron.config.method import Method
 from torchtune_neuron.config.read_only import Lockable
+from torchtune_neuron.config.trl_keys import PEFT_ARGUMENTS, TRAINER_ARGUMENTS
 from torchtune_neuron.config.typed import BelowOne, Count, Fraction, Natural, NonNegative, Positive, Share, structure
 from torchtune_neuron.utils.errors import UserError
 
@@ -95,6 +96,8 @@ class ScheduleSection(Lockable):
 
 @dataclass(kw_only=True)
 class LoRASection(Lockable):
+    elsewhere: ClassVar[dict[str, str]] = PEFT_ARGUMENTS
+
     rank: Count = 16
     alpha: Positive | None = None  # None: twice the rank
     dropout: BelowOne = 0.0
@@ -184,8 +187,7 @@ class Config(Lockable):
             for name in ("dpo", "distill", "grpo", "kto", "reward_model")
         },
         "batch_size": "Did you mean 'global_batch_size'?",
-        "learning_rate": "Did you mean 'optimizer.lr'?",
-        "gradient_accumulation_steps": "Accumulation is derived from 'global_batch_size' and 'tokens_per_pass'.",
+        **TRAINER_ARGUMENTS,
     }
     default_lr: ClassVar[dict[str, float]] = {"full": 2e-5, "lora": 2e-4, "scratch": 3e-4}
 
