@@ -1,4 +1,4 @@
-"""A compiled step on the oldest supported torch, which is the one in XLA_PYTHON's environment."""
+"""Training on the oldest supported torch, which is the one in XLA_PYTHON's environment."""
 
 import json
 import os
@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 from tests.support import tiny
-from tests.support.running import ROOT, environment
+from tests.support.running import ROOT, environment, overrides
 
 PYTHON = os.environ.get("XLA_PYTHON")
 STEPS = """
@@ -47,3 +47,15 @@ def test_a_compiled_step_equals_a_plain_one(model_of, family, lora):
     version, graphs, plain, found = json.loads(done.stdout.splitlines()[-1])
     assert f'"torch>={".".join(version.split(".")[:2])}' in (ROOT / "pyproject.toml").read_text()
     assert graphs and found == pytest.approx(plain, rel=1e-4)
+
+
+@pytest.mark.long
+@pytest.mark.skipif(not PYTHON, reason="XLA_PYTHON is not set")
+def test_qlora_under_fsdp_is_refused_with_the_version_that_it_needs(model_of, chats, tmp_path):
+    settings = {"model": model_of(), "dataset": chats, "output_dir": tmp_path, "lora.quantize_base": True}
+    command = [PYTHON, "-m", "torchtune_neuron", "run", "--nproc_per_node", "2", "full_finetune_distributed"]
+    done = subprocess.run(
+        [*command, *overrides(settings)], capture_output=True, text=True, env=environment(), timeout=400
+    )
+    assert done.returncode == 2, done.stderr[-4000:]
+    assert "Upgrade torch to 2.13" in done.stderr

@@ -89,9 +89,12 @@ class FSDPPlacement(Placement):
                 if not self.backend.averages_in_collectives:
                     module.set_force_sum_reduction_for_comms(True)  # type: ignore[operator]
         except RuntimeError as error:
-            if "floating point" not in str(error):
+            if torch.__version__ >= "2.13" or all(weight.is_floating_point() for weight in model.parameters()):
                 raise
-            raise UserError(f"torch {torch.__version__} cannot shard 4-bit weights. Upgrade it to 2.13.") from None
+            raise UserError(
+                f"FSDP in torch {torch.__version__} cannot shard quantized weights. Upgrade torch to 2.13, or remove "
+                "lora.quantize_base."
+            ) from error
         model.to_empty(device="cpu" if section.cpu_offload else self.backend.device)
 
     def shard(self, name: str, tensor: Tensor) -> Shard:
