@@ -3,6 +3,7 @@
 import contextlib
 import json
 import traceback
+from unittest import mock
 
 import pytest
 import torch
@@ -12,16 +13,18 @@ from tests.support import simulated_gpu, tiny
 from tests.support.late_copies import late_copies
 from tests.support.running import DISTRIBUTED, SINGLE, assert_same_run, column, metrics, train
 from torchtune_neuron import Engine, UserError
-from torchtune_neuron.backends import CUDA
+from torchtune_neuron.backends import CPU, CUDA
 from torchtune_neuron.engine.objectives import token_loss
 
 IS_REAL = torch.cuda.is_available()
+TOLERANCE = 1e-2 if IS_REAL else 1e-5  # a real GPU's sums vary in order, which can move a bf16 weight by one step
 pytestmark = pytest.mark.skipif(not (IS_REAL or simulated_gpu.is_possible()), reason=simulated_gpu.NEEDS)
 
 OFFLOADED, RECOMPUTED = {"parallel.cpu_offload": True}, {"activation_checkpointing": True}
 EAGER = {"device": "cuda", "compile": False, "packing": "none"}
 COMPILED = {"compile": True, "packing": "tree", "max_steps": 1, "dataset_val": None, "global_batch_size": 3}
 SAVING = {"max_steps": 3, "save_every_n_steps": 1, "keep_last_n": None}
+UNCLIPPED = {"clip_grad_norm": None}  # the norm differs in its last bit, which rounding to 16 bits can magnify
 ANSWERING = {"val_answers": 1, "max_steps": 2}
 GRPO = {"group_size": 3, "max_new_tokens": 4, "beta": 0.1, "updates_per_rollout": 2}
 # Name -> the family, and the settings of both runs.
@@ -31,18 +34,20 @@ JOBS = {
     "qlora on experts": ("qwen3_5_moe", RECOMPUTED | {"lora.quantize_base": True, "router_loss_weight": 0.1}),
     "distill": ("llama", {"recipe": "distill"}),
     "grpo": ("llama", {"recipe": "grpo", "dataset_val": None}),
-    "muon": ("llama", {"optimizer.name": "muon", "optimizer.lr": 1e-3}),
+    "bf16": ("llama", UNCLIPPED | {"dtype": "bf16"}),
 }
 LONG_JOBS = {
     "compiled": ("llama", COMPILED),
     "compiled qlora": ("llama", COMPILED | RECOMPUTED | {"lora.quantize_base": True}),
-    "borrowed keys": ("gemma4", {"optimizer.lr": 1e-3, "compile": True, "max_steps": 1}),
+    "borrowed keys": ("gemma4", RECOMPUTED | {"max_steps": 1, "dataset_val": None, "global_batch_size": 1}),
     "experts": ("qwen3_5_moe", {"router_loss_weight": 0.1, "activation_checkpointing": "selective"}),
     "convolutions": ("lfm2", {}),
     "dora": ("llama_biased", {"lora": {"dora": True, "dropout": 0.1, "train_tokens": ["red"]}} | RECOMPUTED),
     "frozen start": ("llama", {"freeze": ["*embed_tokens*", "model.layers.0.*"]}),
-    "mixed": ("llama", {"dtype": "mixed"}),
-    "fp16": ("llama", {"dtype": "fp16"}),
+    "muon": ("llama", UNCLIPPED | {"optimizer.name": "muon", "optimizer.lr": 1e-3}),
+    "mixed": ("llama", UNCLIPPED | {"dtype": "mixed"}),
+    "8-bit state": ("llama", UNCLIPPED | {"dtype": "bf16", "optimizer.state_bits": 8}),
+    "fp16": ("llama", UNCLIPPED | {"dtype": "fp16"}),
     "activations too": ("llama", {"activation_offloading": True}),
     "sgd": ("llama", {"optimizer": {"_component_": "torch.optim.SGD", "lr": 0.1, "momentum": 0.9}}),
     "best model": ("llama", {"load_best_model_at_end": True, "run_val_every_n_steps": 1, "optimizer.lr": 0.3}),
@@ -55,7 +60,8 @@ LONG_JOBS = {
 def each_outcome(calls, is_real):
     """Makes several calls in one process. Returns the result of each, or the text of its failure."""
     outcomes = {}
-    with contextlib.nullcontext() if is_real else late_copies():
+    slices = mock.patch.object(CPU, "optimizer_slice", 256), mock.patch.object(CUDA, "optimizer_slice", 1024)
+    with contextlib.nullcontext() if is_real else late_copies(), slices[0], slices[1]:  # a matrix has several of each
         for name, (function, *arguments) in calls.items():
             try:
                 outcomes[name] = function(*arguments), None
@@ -127,7 +133,8 @@ def replace_a_parameter(model):
 
 
 @pytest.fixture(scope="module")
-def outcome_of(tmp_path_factory, model_of, chats, pairs, pytestconfig):
+def outcome_of(tmp_path_factory, model_of, chats, pairs, request):
+    """Runs the selected cases in one process, since starting it takes longer than most of them."""
     folder, deep = tmp_path_factory.mktemp("offload"), model_of("llama", num_hidden_layers=4)
     (folder / "rewards.py").write_text("def length(completions, **row):\n    return [len(c) for c in completions]\n")
     prompts = tiny.write_rows(folder / "prompts.jsonl", [{"prompt": word} for word in tiny.WORDS])
@@ -144,7 +151,9 @@ def outcome_of(tmp_path_factory, model_of, chats, pairs, pytestconfig):
         "replaced": (replace_a_parameter, model_of()),
         **{("unusual", offloads): (steps_of_an_unusual_loss, deep, offloads) for offloads in (False, True)},
     }
-    for name, (family, own) in (JOBS | LONG_JOBS if pytestconfig.getoption("long") else JOBS).items():
+    cases = (item.callspec.params for item in request.session.items if hasattr(item, "callspec"))
+    selected = {params.get("offloaded_job") for params in cases}
+    for name, (family, own) in (JOBS | {name: job for name, job in LONG_JOBS.items() if name in selected}).items():
         model = deep if family == "llama" and "compile" not in own else model_of(family)
         job = common | {"model": model} | own | special.get(own.get("recipe"), {})
         calls[name] = with_and_without, folder / name, job
@@ -158,17 +167,17 @@ def outcome_of(tmp_path_factory, model_of, chats, pairs, pytestconfig):
     return outcome
 
 
-@pytest.mark.parametrize("name", [*JOBS, *(pytest.param(name, marks=pytest.mark.long) for name in LONG_JOBS)])
-def test_losses_validation_and_weights_equal_those_without_offloading(outcome_of, name):
-    folder = outcome_of(name)
+@pytest.mark.parametrize("offloaded_job", [*JOBS, *(pytest.param(name, marks=pytest.mark.long) for name in LONG_JOBS)])
+def test_losses_validation_and_weights_equal_those_without_offloading(outcome_of, offloaded_job):
+    folder = outcome_of(offloaded_job)
     assert min(column(metrics(folder / "offloaded"), "grad_norm")) > 0
-    assert_same_run(folder / "offloaded", folder / "resident", 1e-3 if IS_REAL else 1e-5)
+    assert_same_run(folder / "offloaded", folder / "resident", TOLERANCE)
 
 
 @pytest.mark.parametrize("resumed", ["resumed", "resumed resident"])
 def test_a_checkpoint_resumes_with_or_without_offloading(outcome_of, resumed):
     folder = outcome_of("untied")
-    assert_same_run(folder / resumed, folder / "offloaded", 1e-3 if IS_REAL else 0 if resumed == "resumed" else 1e-5)
+    assert_same_run(folder / resumed, folder / "offloaded", 0 if resumed == "resumed" and not IS_REAL else TOLERANCE)
 
 
 def test_the_norm_of_bf16_gradients_on_the_host_is_as_exact_as_on_the_gpu():

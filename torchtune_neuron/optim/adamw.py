@@ -1,5 +1,6 @@
 """AdamW on this process's shards, with its state (Adam's moments) in fp32, bf16 or 8 bits."""
 
+import math
 from collections.abc import Callable, Iterator
 from functools import cached_property
 
@@ -119,12 +120,14 @@ class AdamW:
 
         Without slicing, fp32 copies of a whole embedding would take more memory than the state that they update.
         """
-        size = len(self._noise) // 2
+        window = size = len(self._noise) // 2
+        if self._device.type != self._backend.device.type:  # offloaded: smaller slices, with the device's noise
+            size = math.gcd(window, host_backend().optimizer_slice)
         # The second tensor is only read, so it may be copied. The others are updated in place, and must be views.
         flat = [tensor.reshape(-1) if index == 1 else tensor.view(-1) for index, tensor in enumerate(tensors)]
         for start in range(0, len(flat[0]), size):
             slices = [tensor[start : start + size] for tensor in flat]
-            offset = derive_seed(seed, start) % size
+            offset = derive_seed(seed, start - start % window) % window + start % window
             yield [*slices, self._noise[offset : offset + len(slices[0])]]
 
     @cached_property
@@ -133,8 +136,7 @@ class AdamW:
 
         Drawing new noise would take longer than the update, so each slice reads a window of this one table.
         """
-        is_offloaded = self._device.type != self._backend.device.type
-        size = (host_backend() if is_offloaded else self._backend).optimizer_slice
+        size = self._backend.optimizer_slice
         if self._is_compiled:  # a compiled update makes no temporary copies that must fit the CPU's cache
             size = max(size, 1 << 22)
         generator = torch.Generator().manual_seed(derive_seed(self._seed, "rounding"))
