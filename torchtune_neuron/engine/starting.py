@@ -5,6 +5,7 @@ import torch.distributed as dist
 from torchtune_neuron.backends import Backend
 from torchtune_neuron.config import Config, DistributedConfig
 from torchtune_neuron.config.hardware import with_profiles
+from torchtune_neuron.engine.host import use_host_cores
 from torchtune_neuron.engine.runtime import Runtime
 from torchtune_neuron.job.job import Job, settle_lr
 from torchtune_neuron.optim.optimizers import check_optimizer
@@ -30,6 +31,8 @@ def start_runtime(job: Job, workload: Workload, backend: Backend, group: HostGro
     devices = backend.devices_in_process() if strategy == "spmd" and is_distributed else group.size
     plan = group.on_main(lambda: Planner(job, workload, backend, devices, strategy).resolve())
     job = settle_lr(job, group)  # after planning, so that a job too large to fit is refused without its weights
+    if plan.memory_inputs.cpu_offload:
+        use_host_cores(group)
     runtime = Runtime(job, plan, backend, group)
     for line in plan.summary(job.config):
         log.info(line)

@@ -12,6 +12,7 @@ from torch import Tensor
 from torchtune_neuron.backends import Backend, host_backend
 from torchtune_neuron.checkpoint.weight_map import Shard
 from torchtune_neuron.utils.console import log
+from torchtune_neuron.utils.pinned import pinned_bytes, try_to_pin
 
 _MARGIN = 1.25
 
@@ -31,7 +32,7 @@ class HostCopies:
         """
         if self._buffers:
             return True
-        self._pins = self._may_pin and self.has_room(sum(1 << (size - 1).bit_length() for size in sizes))
+        self._pins = self._may_pin and self.has_room(sum(map(pinned_bytes, sizes)))
         return self._pins or self.has_room(sum(sizes))
 
     def has_room(self, size: int) -> bool:
@@ -55,10 +56,10 @@ class HostCopies:
 
     def _buffer(self, name: str, like: Tensor) -> Tensor:
         if name not in self._buffers and self._pins:
-            try:
-                self._buffers[name] = torch.empty(like.shape, dtype=like.dtype, device="cpu", pin_memory=True)
-            except RuntimeError:  # the system has a separate limit on pinned memory
+            if (pinned := try_to_pin(like.shape, like.dtype)) is None:
                 self._pins = False
+            else:
+                self._buffers[name] = pinned
         if name not in self._buffers:
             self._buffers[name] = torch.empty(like.shape, dtype=like.dtype, device="cpu")
         return self._buffers[name]
