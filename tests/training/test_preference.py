@@ -61,6 +61,16 @@ def test_loss_rewards_and_gradients_equal_trl(model_of, tmp_path, loss, sft_weig
     )
 
 
+@pytest.mark.parametrize(
+    ("loss", "key"),
+    [(loss, "label_smoothing") for loss in ("ipo", "orpo")]
+    + [(loss, "simpo_margin") for loss in ("sigmoid", "ipo", "orpo")],
+)
+def test_a_key_that_the_loss_does_not_read_is_refused(model_of, pairs, tmp_path, loss, key):
+    with pytest.raises(UserError, match=f"dpo.loss={loss} does not use dpo.{key}"):
+        train(tmp_path, "dpo", model=model_of(), dataset=pairs, dpo={"loss": loss, key: 0.1})
+
+
 def test_simpo_is_its_formula_and_needs_no_reference(model_of, pairs, tmp_path):
     settings = {"model": model_of(), "dataset": pairs, "global_batch_size": 14}
     (line,) = train(tmp_path, "dpo", **settings, dpo={"loss": "simpo", "beta": 2.0, "simpo_margin": 0.7}, **SGD)

@@ -24,6 +24,12 @@ class DPOSection(Lockable):
     def __post_init__(self) -> None:
         if self.reference and not self.has_reference:
             raise UserError(f"dpo.loss={self.loss} uses no reference model. Remove dpo.reference.")
+        # A default value is accepted with any loss, because a run's resolved.yaml lists every key.
+        for key, losses in {"label_smoothing": ("sigmoid", "simpo"), "simpo_margin": ("simpo",)}.items():
+            if self.loss not in losses and getattr(self, key) != getattr(DPOSection, key):
+                raise UserError(
+                    f"dpo.loss={self.loss} does not use dpo.{key}. Remove it, or set dpo.loss to {' or '.join(losses)}."
+                )
 
     @property
     def has_reference(self) -> bool:
