@@ -3,11 +3,12 @@
 import json
 import shutil
 
+import peft
 import pytest
 import yaml
 
 from tests.support.local_hub import OLD_COMMIT, TOKEN, local_hub
-from tests.support.running import SINGLE, overrides, tune
+from tests.support.running import SINGLE, overrides, their_model, tune
 
 
 @pytest.fixture
@@ -31,6 +32,17 @@ def test_a_download_has_one_copy_of_the_weights_and_works_offline(hub, chats, tm
     assert {path for path in hub.fetched if "model" in path or "original" in path} == {"model.safetensors"}
     settings = overrides({"model": "org/tiny", "dataset": chats, "max_steps": 1, "output_dir": tmp_path / "run"})
     done = hub.tune("run", SINGLE, *settings, HF_HUB_OFFLINE="1")
+    assert done.returncode == 0, done.stderr
+
+
+def test_an_adapter_is_downloaded_in_one_format_even_if_it_has_only_the_older_one(hub, model_of, tmp_path):
+    adapted = peft.get_peft_model(their_model(model_of()), peft.LoraConfig(target_modules=["q_proj"]))
+    for name, is_safe in (("older", False), ("both", True)):
+        adapted.save_pretrained(tmp_path / "saved", safe_serialization=is_safe)
+        hub.repositories[f"org/{name}"] = {path.name: path.read_bytes() for path in (tmp_path / "saved").iterdir()}
+    assert hub.tune("download", "org/both").returncode == 0
+    assert {path for path in hub.fetched if "adapter_model" in path} == {"adapter_model.safetensors"}
+    done = hub.tune("generate", "org/older", "red", "--max-new-tokens=1")
     assert done.returncode == 0, done.stderr
 
 

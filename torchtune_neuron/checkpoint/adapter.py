@@ -23,7 +23,7 @@ from torchtune_neuron.modules.lora import HEAD_TARGET, LoRASpec
 from torchtune_neuron.utils.console import log
 from torchtune_neuron.utils.errors import UserError
 from torchtune_neuron.utils.files import read_json, read_json_if_present, require_format, write_json
-from torchtune_neuron.utils.hub import ModelFiles
+from torchtune_neuron.utils.hub import ADAPTER_WEIGHT_FILES, ModelFiles
 from torchtune_neuron.utils.record_names import ADAPTER_RECORD
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -55,7 +55,7 @@ class StoredAdapter:
     @cached_property
     def tensors(self) -> StoredTensors:
         self.files.fetch_weights()
-        tensors = StoredTensors.find(self.files.folder, (ADAPTER_WEIGHTS, "adapter_model.bin"))
+        tensors = StoredTensors.find(self.files.folder, ADAPTER_WEIGHT_FILES)
         require_supported_tensors(tensors.shapes, self._config, self.files.name)
         return tensors
 

@@ -18,6 +18,7 @@ from torchtune_neuron.utils.record_names import MODEL_RECORDS
 
 # In order of preference: a repository often has the same weights in several formats.
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+ADAPTER_WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 TOKENIZER_FILES = (
     "tokenizer*", "vocab.*", "merges.txt", "special_tokens_map.json", "added_tokens.json", "*.tiktoken",
     "chat_template.*", "additional_chat_templates/*", "tekken.json",
@@ -139,7 +140,7 @@ def _commit_in(folder: Path) -> str | None:
 
 
 def _fetch_weights(name: str, folder: Path, *, anew: bool = False, **options: Any) -> None:
-    formats = ("adapter_model.safetensors",) if (folder / "adapter_config.json").is_file() else WEIGHT_FILES
+    formats = ADAPTER_WEIGHT_FILES if (folder / "adapter_config.json").is_file() else WEIGHT_FILES
     for file in formats:
         index = folder / f"{file}.index.json"
         wanted = shard_names(index) if index.is_file() else [file]
