@@ -185,3 +185,14 @@ def test_eval_overwrites_no_input_and_ignores_none(model_of, rows, tmp_path, cap
         main(["eval", str(model_of()), *(each.format(**places, model=model_of()) for each in arguments)])
     assert message in capsys.readouterr().err
     assert rows.read_text() == content
+
+
+@pytest.mark.parametrize("name", ["metrics.jsonl", "val_answers.jsonl", "resolved.yaml"])
+@pytest.mark.parametrize("command", ["eval {model} {rows} --answers", "generate {model} --file {rows} --output"])
+def test_answers_replace_no_record_of_a_run(model_of, rows, tmp_path, capsys, command, name):
+    for each in (name, "resolved.yaml"):
+        (tmp_path / each).write_text('{"step": 1}')
+    with pytest.raises(SystemExit):
+        main([*(word.format(model=model_of(), rows=rows) for word in command.split()), str(tmp_path / name)])
+    assert "that run's own files" in capsys.readouterr().err
+    assert (tmp_path / name).read_text() == '{"step": 1}'

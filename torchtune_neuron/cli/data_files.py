@@ -21,11 +21,16 @@ def as_override(word: str) -> str:
 
 
 def require_free(flag: str, answers: Path, datasets: "Iterable[Dataset]", models: "Iterable[SavedModel]") -> None:
-    """Refuses an answers file that is also an input, or that cannot be written. It does not modify the file."""
+    """Refuses an answers file that is an input or a run's record, or that cannot be written. It modifies nothing."""
+    from torchtune_neuron.checkpoint.run_folder import RunFolder
+
     read = [file for dataset in datasets for part in dataset.parts for file in part.files]
     read += [file for model in models for file in model.files.folder.iterdir() if file.suffix != ".jsonl"]
     if answers.exists() and any(file.exists() and answers.samefile(file) for file in read):
         raise UserError(f"{flag} {answers} is a file that this command reads, and would be overwritten.")
+    run = RunFolder(answers.resolve().parent)
+    if run.has_settings() and answers.resolve() in (*run.records, run.scores_file):
+        raise UserError(f"{flag} {answers} has the name of one of that run's own files. Choose another name.")
     if answers.is_dir():
         raise UserError(f"{flag} {answers} is a folder. Name a file.")
     if answers.exists() and not os.access(answers, os.W_OK):
