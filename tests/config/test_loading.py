@@ -41,6 +41,8 @@ def test_every_shipped_config_is_valid_and_short(name):
         ("lora.r=2", "Did you mean 'rank'"),
         ("parallel.shard=2", "This recipe runs on one device"),
         ("dpo.beta=1", "does not use it"),
+        ("optimizer.momentum=0.5", "optimizer.name=adamw does not use optimizer.momentum"),
+        ("lr_scheduler.decay_ratio=0.5", "does not use lr_scheduler.decay_ratio. Remove it, or set .* to wsd"),
         ("epochs=1.5", "epochs must be a whole number of at least 1"),
         ("epochs=true", "epochs must be"),
         ("optimizer.lr=-1", "at least 0"),

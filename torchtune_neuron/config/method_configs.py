@@ -6,7 +6,7 @@ from typing import ClassVar, Literal
 from torchtune_neuron.config.method import FrozenModel, Generation, Method
 from torchtune_neuron.config.read_only import Lockable
 from torchtune_neuron.config.schema import DistributedConfig, as_list
-from torchtune_neuron.config.typed import BelowOne, Count, NonNegative, Positive, Share
+from torchtune_neuron.config.typed import BelowOne, Count, NonNegative, Positive, Share, require_used
 from torchtune_neuron.utils.errors import UserError
 
 _MOST_COMPLETIONS = 4096
@@ -24,12 +24,7 @@ class DPOSection(Lockable):
     def __post_init__(self) -> None:
         if self.reference and not self.has_reference:
             raise UserError(f"dpo.loss={self.loss} uses no reference model. Remove dpo.reference.")
-        # A default value is accepted with any loss, because a run's resolved.yaml lists every key.
-        for key, losses in {"label_smoothing": ("sigmoid", "simpo"), "simpo_margin": ("simpo",)}.items():
-            if self.loss not in losses and getattr(self, key) != getattr(DPOSection, key):
-                raise UserError(
-                    f"dpo.loss={self.loss} does not use dpo.{key}. Remove it, or set dpo.loss to {' or '.join(losses)}."
-                )
+        require_used(self, "dpo", "loss", {"label_smoothing": ("sigmoid", "simpo"), "simpo_margin": ("simpo",)})
 
     @property
     def has_reference(self) -> bool:

@@ -10,7 +10,17 @@ from torchtune_neuron.config.component import Component
 from torchtune_neuron.config.method import Method
 from torchtune_neuron.config.read_only import Lockable
 from torchtune_neuron.config.trl_keys import PEFT_ARGUMENTS, TRAINER_ARGUMENTS
-from torchtune_neuron.config.typed import BelowOne, Count, Fraction, Natural, NonNegative, Positive, Share, structure
+from torchtune_neuron.config.typed import (
+    BelowOne,
+    Count,
+    Fraction,
+    Natural,
+    NonNegative,
+    Positive,
+    Share,
+    require_used,
+    structure,
+)
 from torchtune_neuron.utils.errors import UserError
 
 Auto = Literal["auto"]
@@ -72,6 +82,7 @@ class OptimizerSection(Lockable):
     groups: list[GroupSection] = field(default_factory=list)
 
     def __post_init__(self) -> None:
+        require_used(self, "optimizer", "name", {"momentum": ("muon",)})
         if self.name == "muon" and (self.state_bits or self.in_backward):
             raise UserError(
                 "optimizer.state_bits and optimizer.in_backward work only with AdamW. Remove them, or use adamw."
@@ -90,6 +101,7 @@ class ScheduleSection(Lockable):
     decay_ratio: Share = 0.2  # only for wsd
 
     def __post_init__(self) -> None:
+        require_used(self, "lr_scheduler", "name", {"decay_ratio": ("wsd",)})
         if self.warmup_steps is not None and self.warmup_ratio is not None:
             raise UserError("Set lr_scheduler.warmup_steps or lr_scheduler.warmup_ratio, not both.")
 

@@ -185,3 +185,17 @@ def with_values(section: Section, values: dict[str, Any]) -> Section:
     for key, value in values.items():
         set_key(section, key, value)
     return section
+
+
+def require_used(section: Any, name: str, choice: str, users: dict[str, tuple[str, ...]]) -> None:
+    """Refuses a key of the section `name` that has no effect with the value of its key `choice`.
+
+    `users` lists the choices that read each key. A default is always accepted, since resolved.yaml has every key.
+    """
+    chosen = getattr(section, choice)
+    for key, choices in users.items():
+        if chosen not in choices and getattr(section, key) != getattr(type(section), key):
+            raise UserError(
+                f"{name}.{choice}={chosen} does not use {name}.{key}. "
+                f"Remove it, or set {name}.{choice} to {' or '.join(choices)}."
+            )

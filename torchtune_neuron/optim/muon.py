@@ -21,7 +21,7 @@ _MOMENTUM = "momentum_buffer"
 def as_section(defaults: dict[str, Any]) -> tuple[OptimizerSection, dict[str, Any]]:
     """Splits the settings of a `torch.optim.Muon` into an `OptimizerSection` and the remaining options."""
     shared = {key: defaults[key] for key in ("lr", "weight_decay", "momentum")}
-    return OptimizerSection(**shared), {key: defaults[key] for key in defaults.keys() - shared.keys()}
+    return OptimizerSection(name="muon", **shared), {key: defaults[key] for key in defaults.keys() - shared.keys()}
 
 
 class Muon(AdamW):
