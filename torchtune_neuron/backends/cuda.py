@@ -4,10 +4,13 @@ import os
 from typing import Any
 
 import torch
+from torch import nn
 
 from torchtune_neuron.backends.backend import set_defaults
 from torchtune_neuron.backends.gpu import GPU
 from torchtune_neuron.config.schema import HardwareSection
+from torchtune_neuron.modules.experts.stacked import StackedLinear
+from torchtune_neuron.modules.tuned.experts import TritonStackedLinear
 
 _AMPERE, _HOPPER = 8.0, 9.0
 
@@ -37,6 +40,12 @@ class CUDA(GPU):
 
     def has_fp8(self) -> bool:
         return (self.tile_capability or 0) >= _HOPPER
+
+    def tuned_classes(self, *, is_compiled: bool) -> dict[type[nn.Module], type[nn.Module]]:
+        classes = super().tuned_classes(is_compiled=is_compiled)
+        if (self.tile_capability or 0) >= _AMPERE:  # Triton does not use an older GPU's tensor cores
+            classes[StackedLinear] = TritonStackedLinear
+        return classes
 
     def plan_for(self, hardware: HardwareSection) -> None:
         self._planned_capability = hardware.capability

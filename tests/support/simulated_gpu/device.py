@@ -143,6 +143,7 @@ def _add_operators(computes, is_hopper):
     def grouped_matmul(a, b, offs=None, *options):
         """Hopper's kernel for bf16, which reads the offsets on the GPU."""
         assert all(max(operand.stride()[-2:]) * operand.itemsize % 16 == 0 for operand in (a, b)), "as CUTLASS demands"
+        log("aten::_grouped_mm", [Operand(True, operand.nbytes, list(operand.shape)) for operand in (a, b)])
         if not computes:
             return a.new_empty(*([len(offs)] if b.dim() == 2 else []), len(a), b.shape[-1])
         return torch._grouped_mm(a.cpu(), b.cpu(), offs.cpu()).to(a.device)

@@ -36,6 +36,12 @@ def run(kernel, arguments, named):
     kernel.fn[grid](*arguments, **named, **config.kwargs)
 
 
+def run_written(launch):
+    """Runs a kernel that Inductor did not generate."""
+    _patched_modules.clear()
+    launch()
+
+
 def _call_helper(helper, *arguments, **named):
     """Patches Triton's language once per launch. The interpreter's own version does so at every call."""
     if helper.fn.__module__ in _patched_modules:
@@ -81,7 +87,7 @@ def _teach_narrow_floats():
         if to.scalar not in _NARROW:
             return cast(builder, widened(x), to)
         dtype, bits = _NARROW[to.scalar]
-        rounded = torch.from_numpy(widened(x).data.astype(np.float32)).to(dtype)
+        rounded = torch.from_numpy(widened(x).data.astype(np.float32, order="C")).to(dtype)
         return TensorHandle(rounded.view(torch.uint8).numpy().view(bits), to.scalar)
 
     InterpreterBuilder.create_dot = lambda builder, a, b, *rest: dot(builder, widened(a), widened(b), *rest)

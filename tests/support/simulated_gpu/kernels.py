@@ -1,7 +1,8 @@
-"""Logs Inductor's Triton kernels on a simulated GPU, and interprets them or compiles them to see what they need."""
+"""Logs Triton's kernels on a simulated GPU, and interprets them or compiles them to see what they need."""
 
 import os
 import re
+from functools import partial
 from types import SimpleNamespace
 
 import torch
@@ -9,6 +10,7 @@ import torch
 from tests.support.simulated_gpu import device
 
 _generated = []  # Inductor's autotuner for each kernel
+_written = {}  # for each launch of one of the package's own kernels that differs from the others, what compiles it
 
 
 def install(gpu, *, computes):
@@ -20,7 +22,11 @@ def install(gpu, *, computes):
     from triton.backends.compiler import GPUTarget
 
     target = GPUTarget("cuda", 10 * gpu.capability[0] + gpu.capability[1], 32)
-    triton.runtime.driver.set_active(SimpleNamespace(get_current_target=lambda: target, get_current_device=lambda: 0))
+    triton.runtime.driver.set_active(
+        SimpleNamespace(
+            get_current_target=lambda: target, get_current_device=lambda: 0, get_current_stream=lambda device: 0
+        )
+    )
     from torch._inductor.runtime import benchmarking, triton_helpers, triton_heuristics
 
     from tests.support.simulated_gpu import interpreter
@@ -42,6 +48,36 @@ def install(gpu, *, computes):
     triton_heuristics.CachingAutotuner.run = launch
     if computes:
         interpreter.install()
+    _intercept_written_kernels(computes)
+
+
+def _intercept_written_kernels(computes):
+    from triton.runtime.interpreter import InterpretedFunction
+    from triton.runtime.jit import JITFunction, MockTensor
+
+    from tests.support.simulated_gpu import interpreter
+
+    kind = InterpretedFunction if computes else JITFunction
+    run = kind.run
+
+    def launch(kernel, *arguments, **named):
+        if not kernel.fn.__module__.startswith("torchtune_neuron."):
+            return run(kernel, *arguments, **named)
+        name, tensors = f"triton{kernel.fn.__name__}", [each for each in arguments if isinstance(each, torch.Tensor)]
+        assert all(tensor.is_cuda for tensor in tensors)
+        device.log(name, [device.Operand(True, tensor.nbytes, list(tensor.shape)) for tensor in tensors])
+        if computes:
+            return interpreter.run_written(partial(run, kernel, *arguments, **named))
+        signature = [MockTensor(each.dtype) if isinstance(each, torch.Tensor) else each for each in arguments]
+        variant = tuple(getattr(each, "dtype", each) for each in signature)
+        _written[name, variant] = partial(run, kernel, *signature, **named | {"warmup": True})
+
+    kind.run = launch
+
+
+def compiled_written_kernels():
+    """Compiles the package's own kernels that have been launched so far, for this GPU. It needs `with_shapes`."""
+    return [compile_it() for compile_it in _written.values()]
 
 
 def shared_memory(pattern=""):

@@ -29,6 +29,7 @@ _PAIRS = torch.from_numpy(np.array(list(itertools.product(LEVELS, repeat=2)), np
 class NF4(WeightFormat):
     name = "nf4"
     decoding_bytes = 2  # an int32 index for each pair of weights
+    levels = LEVELS
 
     def empty(self, weight: Tensor) -> dict[str, Tensor]:
         rows, columns = weight.shape

@@ -25,6 +25,9 @@ class WeightFormat(ABC):
     # Whether autograd may keep the matrix. If not, backward decodes it again, and the stored tensors get no gradient.
     keeps_matrix: ClassVar[bool] = False
     decoding_bytes: ClassVar[float] = 0  # the temporary memory that `matrix` needs for each weight, beside its result
+    # What each 4-bit code stands for, if the stored tensors are two codes a byte (the first in the high bits) and a
+    # scale for each block. A GPU's kernel for experts can read such a format without decoding it first.
+    levels: ClassVar[tuple[float, ...]] = ()
 
     @abstractmethod
     def empty(self, weight: Tensor) -> dict[str, Tensor]:
