@@ -55,17 +55,22 @@ def show(name: str, result: dict) -> float:
     return throughput
 
 
-def compare(name: str, job: dict, scratch: Path, torchtune: str | None, device: str) -> None:
-    print(name, flush=True)
+def time_ours(job: dict, scratch: Path, device: str) -> float:
+    before = matmul_flops(job["dtype"], device)
+    ours = measure("with_ours.py", job | {"output": tempfile.mkdtemp(dir=scratch)})
+    limit = max(before, matmul_flops(job["dtype"], device))  # the maximum, so that a busy moment cannot lower it
+    throughput = show("ours", ours)
+    share = ours["flops"] * throughput / BATCH / limit
+    print(f"  {share:.0%} of the matmul limit ({limit / 1e9:,.0f} GFLOP/s)", flush=True)
+    return throughput
+
+
+def compare(job: dict, scratch: Path, throughput: float, torchtune: str | None) -> None:
     if job["micro_batch"]:
         best = {"attention": "sdpa"}
     else:
         best = measure("with_trl.py", job | {"output": str(scratch / "search"), "search": True})
     peers = {"TRL": show("TRL", measure("with_trl.py", job | best | {"output": str(scratch / "trl")}))}
-    before = matmul_flops(job["dtype"], device)
-    ours = measure("with_ours.py", job | {"output": str(scratch / name)})
-    limit = max(before, matmul_flops(job["dtype"], device))  # the maximum, so that a busy moment cannot lower it
-    throughput = show("ours", ours)
     if torchtune and job["method"] != "dpo":
         tune_data = [sys.executable, "-m", "torchtune_neuron", "data", "--json"]
         tune_data += [f"model={job['model']}", f"dataset={job['rows']}"]
@@ -74,22 +79,16 @@ def compare(name: str, job: dict, scratch: Path, torchtune: str | None, device: 
         peers["torchtune"] = show(
             "torchtune", measure("with_torchtune.py", job | files | {"output": str(scratch / "tt")}, torchtune)
         )
-    ratios = ", ".join(f"{throughput / theirs:.2f}x {peer}" for peer, theirs in peers.items())
-    share = ours["flops"] * throughput / BATCH / limit
-    print(f"  {ratios}; {share:.0%} of the matmul limit ({limit / 1e9:,.0f} GFLOP/s)", flush=True)
+    print("  " + ", ".join(f"{throughput / theirs:.2f}x {peer}" for peer, theirs in peers.items()), flush=True)
 
 
-def beside_a_busy_process(job: dict, scratch: Path) -> None:
-    def seconds() -> float:
-        return median(measure("with_ours.py", job | {"output": tempfile.mkdtemp(dir=scratch)})["seconds"][WARM_UP:])
-
-    quiet = seconds()
+def beside_a_busy_process(job: dict, scratch: Path, alone: float) -> None:
     with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as other:
         try:
-            busy = seconds()
+            busy = show("when busy", measure("with_ours.py", job | {"output": tempfile.mkdtemp(dir=scratch)}))
         finally:
             other.kill()
-    print(f"  a step takes {quiet:.1f} s alone, and {busy:.1f} s beside a busy process ({busy / quiet:.2f}x)")
+    print(f"  a step takes {alone / busy:.2f} times as long beside a busy process", flush=True)
 
 
 def main() -> None:
@@ -102,7 +101,8 @@ def main() -> None:
     parser.add_argument("--micro-batch", type=int, help="TRL's micro-batch size; by default, the fastest found")
     parser.add_argument("--steps", type=int, default=4, help="steps to time, after the warm-up")
     parser.add_argument("--only", nargs="*", choices=[*WORKLOADS, "start"], default=[*WORKLOADS, "start"])
-    parser.add_argument("--busy", action="store_true", help="instead of the peers, time ours beside a busy process")
+    parser.add_argument("--busy", action="store_true", help="also time ours beside a busy process")
+    parser.add_argument("--no-peers", action="store_true", help="time only ours")
     arguments = parser.parse_args()
     backend = backend_for("auto")
     job = {"model": arguments.model, "dtype": arguments.dtype or backend.auto_dtype(), "batch": BATCH}
@@ -117,10 +117,12 @@ def main() -> None:
             lines = (arguments.data / f"{WORKLOADS[name]}.jsonl").read_text().splitlines(keepends=True)
             (scratch / "rows.jsonl").write_text("".join(lines[: BATCH * (WARM_UP + arguments.steps)]))
             workload = job | {"rows": str(scratch / "rows.jsonl"), "method": name.partition("-")[2]}
+            print(name, flush=True)
+            throughput = time_ours(workload, scratch, backend.name)
             if arguments.busy:
-                beside_a_busy_process(workload, scratch)
-            else:
-                compare(name, workload, scratch, arguments.torchtune, backend.name)
+                beside_a_busy_process(workload, scratch, throughput)
+            if not arguments.no_peers:
+                compare(workload, scratch, throughput, arguments.torchtune)
         if "start" in arguments.only:
             start = job | {
                 "micro_batch": 4,
