@@ -121,7 +121,8 @@ def test_copies_to_apples_gpu_are_blocking(monkeypatch):
         transfers.to_device(tensor, device)
     assert [call.kwargs["non_blocking"] for call in tensor.to.call_args_list] == [False, True]
     package = Path(transfers.__file__).parents[1]
-    assert [file.name for file in package.rglob("*.py") if "non_blocking" in file.read_text()] == ["transfers.py"]
+    copying = {file.name for file in package.rglob("*.py") if "non_blocking" in file.read_text()}
+    assert copying == {"transfers.py", "copy_stream.py"} and not backend.offloads_well  # only offloading has a stream
 
 
 def test_rocm_gets_none_of_nvidias_settings(monkeypatch):
