@@ -86,7 +86,7 @@ class CPU(Backend):
         return context + (TILE if _has_native_attention(dtype) else MOST_QUERIES) / 2
 
     def kernels(self, *, is_compiled: bool) -> Kernels:
-        return "in place"
+        return "native" if library.is_available() and not is_compiled else "in place"
 
     def tuned_classes(self, *, is_compiled: bool) -> dict[type[nn.Module], type[nn.Module]]:
         if is_compiled:

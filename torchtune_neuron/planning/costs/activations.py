@@ -30,7 +30,8 @@ def kept_activations(inputs: MemoryInputs) -> tuple[float, float]:
         total += inputs.tokens * FP32 * (layer.experts.count if layer.experts else 0)
         # The feed-forward part's backward comes first, and frees what it kept.
         in_mixer = in_mixers[layer] - rows * feed_forward
-        in_norm = 0 if inputs.kernels == "compiled" else rows * (_norm_backward(inputs) - feed_forward)
+        has_fused_norm = inputs.kernels in ("compiled", "native")
+        in_norm = 0 if has_fused_norm else rows * (_norm_backward(inputs) - feed_forward)
         most = max(most, total + rows * again + max(in_mixer, in_norm, _feed_forward_backward(inputs, layer, rows)))
     return total, max(0, most - total)
 
@@ -57,7 +58,7 @@ def _feed_forward(inputs: MemoryInputs, layer: LayerSpec) -> float:
         if inputs.kernels == "plain":
             inner = 7 if experts.clamp else 5
         else:
-            inner = 6 if experts.clamp and inputs.kernels == "in place" else 3
+            inner = 6 if experts.clamp and inputs.kernels != "compiled" else 3
         numbers += experts.top_k * inner * experts.width
         if not inputs.lora_spec or "experts" in inputs.lora_spec.targets:
             numbers += experts.top_k * hidden  # the experts' inputs
@@ -97,7 +98,7 @@ def _adapters(inputs: MemoryInputs, layer: LayerSpec, *parts: str) -> float:
 
 
 def _norm_backward(inputs: MemoryInputs) -> float:
-    """Returns the bytes per token of an uncompiled norm's backward: four copies in fp32, and three gradients."""
+    """Returns the bytes per token of an unfused norm's backward: four copies in fp32, and three gradients."""
     return inputs.architecture.hidden_size / inputs.mesh.tensor * (4 * FP32 + 3 * inputs.compute_size)
 
 

@@ -184,6 +184,8 @@ def _head(inputs: MemoryInputs) -> float:
         per_logit = 8.0 * FP32
     elif inputs.kernels == "compiled" and inputs.mesh.tensor == 1:
         per_logit = 2 * narrow  # the logits and their gradient
+    elif inputs.kernels == "native" and inputs.mesh.tensor == 1 and not (model.logit_cap or inputs.is_fp16):
+        per_logit = narrow  # the gradient overwrites the logits
     else:
         per_logit = narrow
         if narrow < FP32:
