@@ -84,6 +84,13 @@ def test_other_rows_of_the_same_file_are_refused(here, monkeypatch, change):
     assert_refused(here, monkeypatch, "resume_with_changed=data", **change)
 
 
+def test_another_seed_is_refused_only_if_it_would_validate_on_trained_rows(here, monkeypatch):
+    assert column(resume(seed=1, max_steps=4), "step") == [1, 2, 3, 4]
+    shutil.rmtree(here / "run")
+    resume(dataset_val=0.2)
+    assert_refused(here, monkeypatch, "the data that dataset_val names changed", dataset_val=0.2, seed=1, max_steps=4)
+
+
 def test_a_base_that_was_finetuned_again_is_refused(here, monkeypatch):
     finetune_again(here / "base")
     assert_refused(here, monkeypatch, "the model that model names changed.*resume_with_changed=model")

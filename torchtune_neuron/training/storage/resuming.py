@@ -69,9 +69,7 @@ def changed_inputs(saved: TrainerState, folder: Path, prepared: Prepared, inputs
     is_a_file_in_both = _sections(then, "dataset_val") and _sections(now, "dataset_val")
     if is_a_file_in_both and _has_other_data("dataset_val", then, now, saved, folder, prepared, inputs):
         changed["dataset_val"] = "data"
-    held_out = (then.get("dataset_val"), now.get("dataset_val"))
-    fractions = [value if isinstance(value, float) else None for value in held_out]
-    if fractions[0] != fractions[1]:  # rows would move between training and validation
+    if _held_out(then) != _held_out(now):  # rows would move between training and validation
         changed["dataset_val"] = "data"
     for key, digest in inputs.items():
         if not key.startswith("dataset") and _is_other_model(key, digest, then, now, saved, prepared.job):
@@ -140,6 +138,12 @@ def _has_other_data(
         if older_checkpoints.is_other_source(a.get("source"), b["source"], part):
             return True
     return key == "dataset" and older_checkpoints.has_other_rows(saved, folder, prepared)
+
+
+def _held_out(settings: dict[str, Any]) -> tuple[float, int] | None:
+    """Returns the fraction and the seed that choose the validation rows, or None if no rows are held out."""
+    fraction = settings.get("dataset_val")
+    return (fraction, settings["seed"]) if isinstance(fraction, float) else None
 
 
 def _is_other_model(
