@@ -14,6 +14,7 @@ from torchtune_neuron.checkpoint.source import ModelSource
 from torchtune_neuron.config.schema import as_list
 from torchtune_neuron.tokenizers import ChatFormat
 from torchtune_neuron.utils.console import log
+from torchtune_neuron.utils.errors import UserError
 from torchtune_neuron.utils.files import own_files, read_json_if_present, write_json
 from torchtune_neuron.utils.hub import LICENCE_FILES, PROCESSOR_FILES
 
@@ -29,14 +30,23 @@ class SidecarFiles:
         self.base, self.chat_format, self.end_tokens = base, chat_format, end_tokens
         self._system_prompt = prompting.system_prompt
         self._inherited = card_metadata(base.files.folder) if base.files else {}
-        with tempfile.TemporaryDirectory() as name:
-            chat_format.save(folder := Path(name), keeps_class=bool(base.wrapper))
-            prompting.write(folder)
-            self._write_generation_config(folder)
-            self._files = {file.relative_to(folder): file.read_bytes() for file in folder.rglob("*") if file.is_file()}
+        try:
+            self._files = self._rendered(prompting)
+        except OSError as error:
+            raise UserError(
+                f"Cannot prepare the tokenizer's files in a temporary folder: {error}. If its disk is full, free some "
+                "space or set TMPDIR to another folder."
+            ) from None
         copied = LICENCE_FILES + (PROCESSOR_FILES if base.wrapper else ())
         for pattern in copied:
             self._copy_from_base(pattern)
+
+    def _rendered(self, prompting: Prompting) -> dict[Path, bytes]:
+        with tempfile.TemporaryDirectory() as name:
+            self.chat_format.save(folder := Path(name), keeps_class=bool(self.base.wrapper))
+            prompting.write(folder)
+            self._write_generation_config(folder)
+            return {file.relative_to(folder): file.read_bytes() for file in folder.rglob("*") if file.is_file()}
 
     def _copy_from_base(self, pattern: str) -> None:
         if self.base.files is None:

@@ -1,5 +1,6 @@
 """The checks that the first save fits on the disk and in host memory."""
 
+import errno
 import shutil
 from types import SimpleNamespace
 
@@ -21,6 +22,16 @@ def test_a_disk_without_room_for_the_first_timed_save_is_refused(model_of, chats
     with pytest.raises(UserError, match=r"first checkpoint \(due after 30 minutes.*save_every_n_minutes=null"):
         train(tmp_path / "run", **job)
     assert train(tmp_path / "run", **job, save_every_n_minutes=None)
+
+
+def test_a_full_temporary_folder_is_reported_with_its_remedy(model_of, chats, tmp_path, monkeypatch):
+    def copy_to_a_full_disk(*arguments, **options):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    model = model_of()
+    monkeypatch.setattr(shutil, "copyfile", copy_to_a_full_disk)
+    with pytest.raises(UserError, match=r"No space left on device.*TMPDIR"):
+        train(tmp_path / "run", model=model, dataset=chats, max_steps=1)
 
 
 @pytest.mark.parametrize(
