@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 from torch.distributed.tensor import DTensor
@@ -96,3 +97,26 @@ def test_a_teacher_is_resharded_though_its_student_stays_gathered(model_of, chat
         teacher = run.load_teacher()
         teacher(next(run.runtime.forests(run.training_batch(run.batches.batch(1).samples))))
         assert {type(parameter) for parameter in teacher.layers.parameters()} == {DTensor}
+
+
+@pytest.mark.parametrize("stage", [0, 1, 2])
+def test_a_pipeline_connects_to_each_neighbour_before_any_send_is_pending(model_of, chats, tmp_path, stage):
+    """NCCL blocks the host at the first transfer on a line, which gloo does not. So this checks the order of calls."""
+    lines, pending, late = set(), [], []
+
+    def transfer(tensor, peer, group):
+        if pending and (group, peer) not in lines:
+            late.append(peer)
+        lines.add((group, peer))
+
+    def isend(*arguments):
+        transfer(*arguments)
+        pending.append(arguments)
+        return SimpleNamespace(wait=pending.pop)
+
+    job = {"model": model_of("llama", num_hidden_layers=3), "dataset": chats, "tokens_per_pass": 1}
+    transfers = {"isend": isend, "recv": transfer}
+    with first_rank(tmp_path, 3, rank=stage, fake=False, transfers=transfers, parallel__pipeline=3, **job) as rank:
+        rank.step()
+    assert len(lines) == (4 if stage == 1 else 2)
+    assert not late

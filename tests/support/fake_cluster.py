@@ -27,6 +27,8 @@ from torchtune_neuron.parallel.processes import forget_meshes
 from torchtune_neuron.training import Run, token_loss
 from torchtune_neuron.utils.host_group import HostGroup
 
+_NO_TRANSFERS = {"isend": lambda *arguments: SimpleNamespace(wait=lambda: None), "recv": lambda *arguments: None}
+
 
 def weightless_model(folder, builder, **changes):
     """Writes a model folder with a builder's config.json and a tokenizer, but no weights."""
@@ -97,7 +99,7 @@ def _even_shares(choices, ends, group):
 
 
 @contextmanager
-def first_run(output, ranks=1, *, rank=0, file=None, schema=DistributedConfig, **settings):
+def first_run(output, ranks=1, *, rank=0, file=None, schema=DistributedConfig, transfers=_NO_TRANSFERS, **settings):
     with ExitStack() as stack:
         stack.enter_context(mock.patch.dict(BACKENDS, cuda=CUDAOnCPU, neuron=NeuronOnCPU))
         stack.enter_context(mock.patch("torchtune_neuron.training.run.require_disk_space"))
@@ -107,8 +109,7 @@ def first_run(output, ranks=1, *, rank=0, file=None, schema=DistributedConfig, *
             stack.callback(forget_meshes)
             # No peer sends anything, so every process plans for itself, and tokens are split evenly among experts.
             stack.enter_context(mock.patch.object(HostGroup, "is_main", True))
-            stack.enter_context(mock.patch.object(dist, "isend", lambda *arguments: SimpleNamespace(wait=lambda: None)))
-            stack.enter_context(mock.patch.object(dist, "recv", lambda *arguments: None))
+            stack.enter_context(mock.patch.multiple(dist, **transfers))
             stack.enter_context(mock.patch.object(experts, "_row_counts", _even_shares))
         config = load_config(schema, file, overrides({"output_dir": output, **settings}))
         run = stack.enter_context(Run(config))

@@ -39,6 +39,22 @@ class _Channel:
         )
         self._under_way: deque[list[tuple[Any, Tensor]]] = deque()
         self._most = most_under_way
+        place = chain[::step].index(dist.get_rank())
+        self._has_source, self._has_target = place > 0, place < len(chain) - 1
+
+    def open(self, device: torch.device) -> None:
+        """Passes one number along the chain.
+
+        NCCL connects two ranks at their first transfer, and blocks the host until both have arrived. In a step, that
+        could wait for a stage which is itself waiting for this one.
+        """
+        number = torch.zeros(1, device=device)
+        if self._has_source:
+            self.receive(number)
+        if self._has_target:
+            self.send([number])
+        self.wait()
+        number.item()  # NCCL's wait holds up only the stream
 
     def send(self, tensors: list[Tensor]) -> None:
         self.wait(self._most - 1)
@@ -90,6 +106,8 @@ class PipelinePlacement(FSDPPlacement):
         super().__init__(backend, mesh, ranks, section)
         chains, self.stage = groups_along(ranks, "pipeline"), self._place["pipeline"]
         self.onward, self._back = _Channel(chains, 1, mesh.pipeline), _Channel(chains, -1, 1)
+        self.onward.open(backend.device)
+        self._back.open(backend.device)
         self._ends = _own_group([[chain[0], chain[-1]] for chain in chains])
         self._peers = _own_group(groups_along(ranks, *AXES[1:]))
         self._lag = mesh.pipeline - 1 - self.stage
