@@ -16,6 +16,7 @@ from torchtune_neuron.checkpoint.run_folder import RunFolder
 from torchtune_neuron.config import Config, DistributedConfig, load_config
 from torchtune_neuron.config.schema import RaySection
 from torchtune_neuron.job.job import prepare
+from torchtune_neuron.launcher.ray_reports import PacedReports
 from torchtune_neuron.planning.planner import found_dtype, plan_ahead
 from torchtune_neuron.training import metrics
 from torchtune_neuron.training.recipe import load_recipe, schema_of
@@ -156,6 +157,7 @@ def _environment(backend: Backend) -> dict[str, str]:
 def _work(job: dict[str, Any]) -> None:
     """Runs in each worker, and runs again from the start after a worker is lost."""
     import ray.train
+    from ray.train.collective import broadcast_from_rank_zero
 
     if Path(job["cwd"]).is_dir():
         os.chdir(job["cwd"])
@@ -164,7 +166,8 @@ def _work(job: dict[str, Any]) -> None:
         recipe, file = Path(name, "recipe.py"), Path(name, "job.yaml")
         write_text(recipe, job["recipe"])
         write_text(file, job["text"] or "")
-        metrics.listeners[:] = [ray.train.report]
+        reports = PacedReports(ray.train.report, broadcast_from_rank_zero)
+        metrics.listeners[:] = [reports.add]
         try:
             main = load_recipe(recipe)
             config = load_config(schema_of(main), job["file"] if job["text"] is None else str(file), job["overrides"])
@@ -172,6 +175,7 @@ def _work(job: dict[str, Any]) -> None:
                 config.resume_from_checkpoint = True
             if "failure" not in ray.get(job["board"].post.remote()):
                 main(config)
+                reports.flush()
         except TuneError as error:
             # A retry would fail the same way. Raising frees the other workers, and the retries then return at once.
             ray.get(job["board"].post.remote(failure=(error.exit_status, str(error))))
