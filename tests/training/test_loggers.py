@@ -8,13 +8,13 @@ from tests.support.running import column, train
 
 
 def test_tensorboard_mlflow_and_wandb(model_of, chats, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # MLflow's default store is mlflow.db there
+    monkeypatch.delenv("MLFLOW_TRACKING_URI", raising=False)
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
     import mlflow
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-    monkeypatch.setenv("MLFLOW_TRACKING_URI", (tmp_path / "mlruns").as_uri())
-    monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
-    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
-    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
     run = tmp_path / "run"
     lines = train(
         run, model=model_of(), dataset=chats, dataset_val=0.2, metric_logger=["tensorboard", "mlflow", "wandb"]
