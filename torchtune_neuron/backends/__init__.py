@@ -10,6 +10,7 @@ from torchtune_neuron.backends.cuda import CUDA
 from torchtune_neuron.backends.hpu import HPU
 from torchtune_neuron.backends.mps import MPS
 from torchtune_neuron.backends.neuron import Neuron
+from torchtune_neuron.backends.plain import PLAIN_KERNELS, with_plain_kernels
 from torchtune_neuron.backends.xla import XLA
 from torchtune_neuron.backends.xpu import XPU
 from torchtune_neuron.utils.errors import UserError, suggest
@@ -27,7 +28,8 @@ def backend_for(device: str) -> Backend:
             names.append("mps")
         present = (name for name in names if BACKENDS[name]().local_devices())
         device = "cuda" if torch.cuda.is_available() else next(present, "cpu")
-    return BACKENDS[device]()
+    backend = BACKENDS[device]()
+    return with_plain_kernels(backend) if os.environ.get(PLAIN_KERNELS) == "1" and device != "cpu" else backend
 
 
 def host_backend() -> Backend:

@@ -40,6 +40,8 @@ class Backend(ABC):
     averages_in_collectives = True
     trains_in_fp16 = True
     is_static = False  # every new shape needs a compilation, so a run uses only one shape
+    is_plain = False  # it has been switched to the plain kernels; see plain.py
+    kernel_warning: str | None = None  # if its tuned kernels failed their check or could not be checked, why
     compiles_by_default = False
     fuses_by_default = False  # projections of the same input share one matrix
     slot_multiple = fewest_slots = 1  # constraints on the width of a forest's rows
@@ -69,12 +71,23 @@ class Backend(ABC):
     @abstractmethod
     def peak_memory(self) -> int: ...
 
+    def forget_memory(self) -> None:
+        """Returns cached memory to the device and restarts `peak_memory`, as far as the device can."""
+        for name in ("empty_cache", "reset_peak_memory_stats"):
+            if function := getattr(getattr(torch, self.name, None), name, None):
+                function()
+
     def require(self) -> None:
         if not self.local_devices():
             raise UserError(f"device={self.name}, but {self.if_absent}")
 
     def plan_for(self, hardware: HardwareSection) -> None:  # noqa: B027
         """Takes the device's properties from a hardware profile, for planning without the device."""
+
+    @property
+    def encoding_device(self) -> torch.device:
+        """Where frozen weights are quantized. It must give the host's bits, and need no compilation for a new shape."""
+        return torch.device("cpu")
 
     def has_fp8(self) -> bool:
         return False
@@ -139,6 +152,10 @@ class Backend(ABC):
     def computed_keys(self, model: Architecture, dtype: torch.dtype, width: int, context: float) -> float:
         """Returns how many keys attention computes per query of a forest, including masked keys."""
         return width
+
+    def has_tuned_kernels(self, *, is_compiled: bool) -> bool:
+        """Whether any kernel differs from the plain ones, so that the two must be compared before training."""
+        return is_compiled or bool(self.tuned_classes(is_compiled=is_compiled))
 
     def kernels(self, *, is_compiled: bool) -> Kernels:
         """Returns how elementwise operations run, which decides how much memory they take."""

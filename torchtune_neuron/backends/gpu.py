@@ -76,6 +76,9 @@ class GPU(Backend):
     def computed_keys(self, model: Architecture, dtype: torch.dtype, width: int, context: float) -> float:
         return context + TILE / 2 if self._takes_flex(dtype, model, width=width, is_tree=True) else width
 
+    def has_tuned_kernels(self, *, is_compiled: bool) -> bool:
+        return True  # FlexAttention is compiled even if nothing else is
+
     def kernels(self, *, is_compiled: bool) -> Kernels:
         return "compiled" if is_compiled else "plain"
 
@@ -112,6 +115,8 @@ class GPU(Backend):
 
         Plain causal rows use SDPA's flash kernel instead, and head sizes that fit no tile use a dense mask.
         """
+        if self.is_plain:
+            return False
         layers = [spec for model in models for spec in model.attentions]
         needs_mask = is_tree or any(spec.cap or spec.window or spec.has_sinks for spec in layers)
         return needs_mask and all(

@@ -94,6 +94,9 @@ class XLA(Backend):
 
         return torch_xla.runtime.global_runtime_device_count()
 
+    def has_tuned_kernels(self, *, is_compiled: bool) -> bool:
+        return False
+
     def compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
         return function  # XLA compiles every program anyway
 

@@ -1,5 +1,8 @@
 """The weights of a base model with a LoRA adapter: separate for training, or merged for export."""
 
+from collections.abc import Callable
+from functools import partial
+
 import torch
 from torch import Tensor
 
@@ -12,12 +15,24 @@ from torchtune_neuron.modules.experts.stacked import StackedLinear
 from torchtune_neuron.modules.lora import LoRASpec
 from torchtune_neuron.utils.seeds import derive_seed
 
+_ENCODED_AT_ONCE = 1 << 22
+
 
 class AdaptedWeights:
     """Reads every tensor of a LoRA model: the base weights in their weight format, and a new or stored adapter."""
 
-    def __init__(self, base: ModelSource, lora_spec: LoRASpec, adapter: StoredAdapter | None, seed: int = 0) -> None:
+    def __init__(
+        self,
+        base: ModelSource,
+        lora_spec: LoRASpec,
+        adapter: StoredAdapter | None,
+        seed: int = 0,
+        *,
+        device: torch.device | str = "cpu",
+    ) -> None:
+        """`device` quantizes the base's weights. Every tensor is returned on the host all the same."""
         self._base, self._lora_spec, self._adapter, self._seed = base, lora_spec, adapter, seed
+        self._device = device
 
     @property
     def read(self) -> Reader:
@@ -89,7 +104,9 @@ class AdaptedWeights:
     def _frozen(self, name: str, rows: Region) -> Tensor:
         """Reads rows of a base tensor in fp32, with the quantization error that the adapter is trained against."""
         weight = self._base.read(name, rows)
-        return self._lora_spec.base_format.round_trip(weight) if name in self._base.linear_layers else weight.float()
+        if self._lora_spec.base_format.is_exact or name not in self._base.linear_layers:
+            return weight.float()
+        return self._on_device(self._lora_spec.base_format.round_trip, weight)
 
     def _encoded(self, name: str, kind: str, width: int, region: Region) -> Tensor:
         """Encodes a region of the stored tensor `kind`, which has `width` columns, from the base's weight `name`."""
@@ -97,7 +114,13 @@ class AdaptedWeights:
         bounds = [span.indices(width) for span in region[1:]]
         spans = [slice(start * columns // width, stop * columns // width) for start, stop, _ in bounds]
         weight = self._base.read(name, (*region[:1], *spans))
-        return weight_format.encode(kind, weight, weight_format.block_size(columns))
+        encode = partial(weight_format.encode, kind, block_size=weight_format.block_size(columns))
+        return encode(weight) if weight_format.is_exact else self._on_device(encode, weight)
+
+    def _on_device(self, function: Callable[[Tensor], Tensor], weight: Tensor) -> Tensor:
+        """Applies a function to a weight's rows, so few at a time that the device's memory hardly notices."""
+        parts = weight.split(max(1, _ENCODED_AT_ONCE // max(1, weight.shape[1])))
+        return torch.cat([function(part.to(self._device)).cpu() for part in parts])
 
     def _token_embeddings(self, module: str) -> Tensor:
         """Returns the trainable tokens' vectors: from the stored adapter if it has them, or else from the base."""

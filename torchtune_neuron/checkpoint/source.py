@@ -129,6 +129,12 @@ class ModelSource:
             config["tie_embedding"] = False
         return self._with(dataclasses.replace(self.architecture, tied=False, hf_config=config))
 
+    def resembling(self, architecture: Architecture) -> "ModelSource":
+        """Returns a model of another architecture, with random weights and no files."""
+        other = self._with(architecture)
+        other._original, other.files, other._builder, other._changed_from = architecture, None, None, None
+        return other
+
     def _with(self, architecture: Architecture) -> "ModelSource":
         changed = copy.copy(self)
         for name in list(vars(changed)):

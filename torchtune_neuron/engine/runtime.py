@@ -62,8 +62,14 @@ class Runtime:
     def starting_weights(self) -> Read:
         job = self.job
         if self.lora_spec:
-            return AdaptedWeights(job.base, self.lora_spec, job.first_adapter, job.config.seed).read
+            return self.adapted_weights(job.first_adapter).read
         return job.base.read
+
+    def adapted_weights(self, adapter: StoredAdapter | None) -> AdaptedWeights:
+        """Returns the weights of the base with a stored adapter, or with a new one."""
+        assert self.lora_spec is not None
+        device = self.backend.encoding_device
+        return AdaptedWeights(self.job.base, self.lora_spec, adapter, self.job.config.seed, device=device)
 
     def load_frozen(self, role: str) -> TransformerDecoder:
         """Loads one of the method's frozen models, sharded in the same way as the trained model."""

@@ -6,7 +6,6 @@ from pathlib import Path
 
 import torch
 
-from torchtune_neuron.checkpoint.adapted_weights import AdaptedWeights
 from torchtune_neuron.checkpoint.adapter import ADAPTER_WEIGHTS, StoredAdapter, write_adapter_config
 from torchtune_neuron.checkpoint.merging import write_merged
 from torchtune_neuron.checkpoint.model_files import write_model
@@ -93,8 +92,7 @@ class ModelWriter:
     def write_merged(self, folder: Path, adapter: Path, summary: str) -> float:
         """Writes the base with a stored adapter merged in, and returns the relative error of its rounding."""
         runtime = self._runtime
-        assert runtime.lora_spec is not None
-        weights = AdaptedWeights(runtime.job.base, runtime.lora_spec, StoredAdapter(ModelFiles.find(str(adapter))))
+        weights = runtime.adapted_weights(StoredAdapter(ModelFiles.find(str(adapter))))
         if runtime.group.is_main:
             runtime.sidecars.write(folder, self.final_dtype, summary)
         return write_merged(folder, runtime.job.base, weights, runtime.group)

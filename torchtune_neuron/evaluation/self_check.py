@@ -60,6 +60,8 @@ def compare_with_cpu(backend: Backend, processes: int) -> Iterator[tuple[str, bo
             errors = [((ours - theirs).norm() / theirs.norm()).item() for ours, theirs in pairs]
             is_close = all(error < (2e-3 if "dtype=fp32" in case else 5e-2) for error in errors)
             yield f"{label} ({seen['path']}): losses differ by {errors[0]:.1e}, gradients by {errors[1]:.1e}", is_close
+            if seen["kernel_warning"]:
+                yield f"{label}: {seen['kernel_warning']}", False
             late = seen["compilations"][-1] - seen["compilations"][_WARM_UP - 1]
             yield f"{label}: {seen['compilations'][-1]} compilations, {late} of them after warm-up", not late
         yield f"operators that fell back to the CPU: {', '.join(seen['fallbacks']) or 'none'}", not seen["fallbacks"]
@@ -128,9 +130,12 @@ def _train(output: Path, overrides: list[str]) -> None:
         path = [str(run.plan.mesh)]
         if run.plan.compile:
             path.append("compiled")
+        if run.backend.is_plain:
+            path.append("plain kernels")
         if run.backend.is_static:
             path.append("one shape")
         seen: dict[str, Any] = {"path": ", ".join(path), "compilations": compilations}
+        seen["kernel_warning"] = run.backend.kernel_warning
         if run.group.is_main:
             write_json(output / "seen.json", seen | {"fallbacks": run.backend.fallbacks()})
 

@@ -17,10 +17,13 @@ from torchtune_neuron.checkpoint.sidecars import GENERATION_CONFIG
 from torchtune_neuron.checkpoint.source import ModelSource
 from torchtune_neuron.checkpoint.weight_map import Shard, WeightMap
 from torchtune_neuron.config.schema import as_list
+from torchtune_neuron.generation.kernel_trial import forward_trial
+from torchtune_neuron.kernel_check.comparison import fall_back_if_faulty, is_worth_checking
 from torchtune_neuron.modules import TransformerDecoder
 from torchtune_neuron.tokenizers import ChatFormat, load_tokenizer
 from torchtune_neuron.utils.errors import UserError
 from torchtune_neuron.utils.files import read_json_if_present
+from torchtune_neuron.utils.host_group import HostGroup
 from torchtune_neuron.utils.hub import ModelFiles
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -73,12 +76,12 @@ class SavedModel:
     def stop_tokens(self) -> frozenset[int]:
         return stop_tokens(self._own.folder, self.chat_format)
 
-    def weights(self) -> Read:
+    def weights(self, encoding_device: torch.device | str = "cpu") -> Read:
         """Returns a function that reads the weights, with any adapter merged in."""
         if not self._adapter:
             return self.base.read
         self._adapter.require_base(self.base)
-        return AdaptedWeights(self.base, self._adapter.lora_spec, self._adapter).merged
+        return AdaptedWeights(self.base, self._adapter.lora_spec, self._adapter, device=encoding_device).merged
 
     def origin(self) -> "SavedModel | None":
         """Returns the model that this one was finetuned from, if that is recorded. It uses this model's chat format."""
@@ -105,9 +108,11 @@ class SavedModel:
             backend = host_backend()
         backend.require()
         backend.start(with_process_group=False)
-        read = self.weights()
+        read = self.weights(backend.encoding_device)
         weight_dtype = _DTYPES[backend.auto_dtype() if dtype == "auto" else dtype]
         compute_dtype = weight_dtype if weight_dtype == torch.float16 else None  # the residual stream overflows fp16
+        if is_worth_checking(backend, is_compiled=False):
+            fall_back_if_faulty(backend, [forward_trial(self.base, weight_dtype, compute_dtype)], HostGroup())
         model = build_model(self.base, weight_dtype, compute_dtype, frozen=True).eval()
         backend.allocate(model)
         weight_map = WeightMap(model)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -107,11 +108,12 @@ def _fill(log_probs: Tensor, run: Run, model: TransformerDecoder, batches: Itera
 
 def _weights(run: Run, name: str) -> Read:
     files, lora_spec, base = ModelFiles.find(name), run.runtime.lora_spec, run.job.base
+    with_adapter = partial(AdaptedWeights, device=run.backend.encoding_device)
     if (files.folder / ADAPTER_CONFIG).is_file():
         adapter = StoredAdapter(files)
         adapter.require_base(base)
         if lora_spec is None:
-            return AdaptedWeights(base, adapter.lora_spec, adapter).merged.for_dtype(
+            return with_adapter(base, adapter.lora_spec, adapter).merged.for_dtype(
                 PRECISIONS[run.config.dtype].computed
             )
         if any(
@@ -121,10 +123,10 @@ def _weights(run: Run, name: str) -> Read:
                 f"dpo.reference: the adapter {name} must have this run's rank, alpha and targets. "
                 "Match them, or name a model with that adapter merged in."
             )
-        return AdaptedWeights(base, lora_spec, adapter).read
+        return with_adapter(base, lora_spec, adapter).read
     other = ModelSource(files)
     if other.original_vocab_size == base.original_vocab_size:
         other = other.with_vocabulary(base.architecture.vocab_size)
     if other.architecture != base.architecture:
         raise UserError(f"dpo.reference: {name} must have the architecture and vocabulary of {base.name}.")
-    return AdaptedWeights(other, lora_spec, None).read if lora_spec else other.read
+    return with_adapter(other, lora_spec, None).read if lora_spec else other.read

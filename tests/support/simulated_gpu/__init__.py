@@ -13,6 +13,7 @@ from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 from tests.support import forking
 
@@ -61,9 +62,24 @@ def on_gpu(gpu, function, /, *arguments, **named):
     return with_numbers(gpu, function, *arguments, **named)
 
 
+def checks_kernels(function):
+    """Marks a function in which runs compare their tuned kernels with the plain ones, as they do on a real GPU.
+
+    Other functions skip that. It takes the interpreter as long as a step, and without data it has nothing to compare.
+    """
+    function.checks_kernels = True
+    return function
+
+
+def _in_simulation(function, /, *arguments, **named):
+    if not hasattr(function, "checks_kernels"):
+        mock.patch("torchtune_neuron.backends.gpu.GPU.has_tuned_kernels", return_value=False).start()
+    return function(*arguments, **named)
+
+
 def _call(gpu, mode, function, arguments, named):
     with tempfile.NamedTemporaryFile() as file:
-        Path(file.name).write_bytes(pickle.dumps((function, arguments, named)))
+        Path(file.name).write_bytes(pickle.dumps((_in_simulation, (function, *arguments), named)))
         variables = os.environ | forking.VARIABLES
         command = [
             forking.python(("torch",)),
