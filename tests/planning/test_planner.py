@@ -226,7 +226,7 @@ def test_lora_takes_smaller_passes_before_it_recomputes(job_of, tmp_path):
     [
         ({}, "gradients grow to 2.3 GiB later, as activations are freed"),
         (LEAN_OPTIMIZER, "each gradient is applied and freed as soon as it is computed"),
-        ({"activation_offloading": True}, "0.1 GiB of activations are offloaded to the host"),
+        ({"activation_offloading": True}, "0.2 GiB of activations are offloaded to the host"),
     ],
     ids=str,
 )

@@ -5,7 +5,7 @@ import torch.distributed as dist
 from torchtune_neuron.backends import Backend
 from torchtune_neuron.config import Config, DistributedConfig
 from torchtune_neuron.config.hardware import with_profiles
-from torchtune_neuron.engine.host import use_host_cores
+from torchtune_neuron.engine.host import host_memory, use_host_cores
 from torchtune_neuron.engine.runtime import Runtime
 from torchtune_neuron.job.job import Job, settle_lr
 from torchtune_neuron.optim.optimizers import check_optimizer
@@ -29,7 +29,8 @@ def start_runtime(job: Job, workload: Workload, backend: Backend, group: HostGro
     is_distributed = isinstance(job.config, DistributedConfig)
     strategy = backend.strategy(has_process_group=is_distributed and dist.is_initialized())
     devices = backend.devices_in_process() if strategy == "spmd" and is_distributed else group.size
-    plan = group.on_main(lambda: Planner(job, workload, backend, devices, strategy).resolve())
+    on_host = host_memory(group)
+    plan = group.on_main(lambda: Planner(job, workload, backend, devices, strategy).resolve(on_host))
     job = settle_lr(job, group)  # after planning, so that a job too large to fit is refused without its weights
     if plan.memory_inputs.cpu_offload:
         use_host_cores(group)

@@ -11,6 +11,7 @@ from torchtune_neuron.modules.formats.table import PLAIN, format_of
 from torchtune_neuron.modules.lora import LoRASpec
 from torchtune_neuron.planning.costs.memory import estimate
 from torchtune_neuron.planning.costs.memory_inputs import MemoryInputs
+from torchtune_neuron.planning.costs.offload import host_bytes
 from torchtune_neuron.planning.plan import gib
 
 _MOST_CHANGES, _MOST_OFFERS, _SHORTEST_PASS = 4, 5, 512
@@ -19,16 +20,9 @@ _Change = tuple[str, Callable[[MemoryInputs], MemoryInputs]]
 
 def changes_that_fit(inputs: MemoryInputs, config: Config, backend: Backend, budget: int) -> str:
     """Returns advice for an error message: the smallest sets of overrides that bring the peak within `budget`."""
-    changes = list(_changes(inputs, config, backend))
-    fitting: list[tuple[list[str], int]] = []
-    for count in range(1, _MOST_CHANGES + 1):
-        for chosen in combinations(changes, count):
-            names = [name for name, _ in chosen]
-            if not any(set(earlier) <= set(names) for earlier, _ in fitting):
-                memory = estimate(reduce(lambda changed, change: change[1](changed), chosen, inputs))
-                if memory.fits(budget):
-                    fitting.append((names, memory.peak))
-    offers = [f"{' '.join(names)} ({gib(peak)})" for names, peak in fitting[:_MOST_OFFERS]]
+    changes = [*_scheduling_changes(inputs, config, backend), *_model_changes(inputs, config)]
+    fitting = _smallest_sets(inputs, changes, lambda changed: estimate(changed).fits(budget))
+    offers = [f"{names} ({_needs(changed)})" for names, changed in fitting]
     for shard in (inputs.mesh.shard << doublings for doublings in range(1, 10)):
         spread = replace(
             inputs, mesh=inputs.mesh._replace(shard=shard), is_fsdp=not inputs.shards_only_state, reshards=True
@@ -39,8 +33,39 @@ def changes_that_fit(inputs: MemoryInputs, config: Config, backend: Backend, bud
     return "\n  ".join(["Each of these would fit:", *offers]) if offers else "Choose a smaller model."
 
 
-def _changes(inputs: MemoryInputs, config: Config, backend: Backend) -> Iterator[_Change]:
-    """Yields each override that saves memory, with its effect. Those that leave the result unchanged come first."""
+def changes_that_fit_the_host(inputs: MemoryInputs, config: Config, budget: int) -> str:
+    """Returns advice like `changes_that_fit`, to bring what one device offloads within `budget`."""
+    changes = list(_model_changes(inputs, config)) if inputs.cpu_offload else []
+    fitting = _smallest_sets(inputs, changes, lambda changed: host_bytes(changed) <= budget)
+    offers = [f"{names} ({gib(host_bytes(changed))})" for names, changed in fitting]
+    if offers:
+        return "\n  ".join(["Use a host with more memory. Or each of these would fit:", *offers])
+    smaller = "lower tokens_per_pass" if inputs.offloads_activations else "choose a smaller model"
+    return f"Use a host with more memory, or {smaller}."
+
+
+def _needs(inputs: MemoryInputs) -> str:
+    on_device, on_host = gib(estimate(inputs).peak), host_bytes(inputs)
+    return f"{on_device}, and {gib(on_host)} on the host" if on_host else on_device
+
+
+def _smallest_sets(
+    inputs: MemoryInputs, changes: list[_Change], fits: Callable[[MemoryInputs], bool]
+) -> list[tuple[str, MemoryInputs]]:
+    """Returns the first few sets of changes that fit and have no smaller such set in them, with their effects."""
+    fitting: list[tuple[list[str], MemoryInputs]] = []
+    for count in range(1, _MOST_CHANGES + 1):
+        for chosen in combinations(changes, count):
+            names = [name for name, _ in chosen]
+            if not any(set(earlier) <= set(names) for earlier, _ in fitting):
+                changed = reduce(lambda changed, change: change[1](changed), chosen, inputs)
+                if not (changed.cpu_offload and changed.steps_in_backward) and fits(changed):
+                    fitting.append((names, changed))
+    return [(" ".join(names), changed) for names, changed in fitting[:_MOST_OFFERS]]
+
+
+def _scheduling_changes(inputs: MemoryInputs, config: Config, backend: Backend) -> Iterator[_Change]:
+    """Yields each override that saves memory and leaves the result unchanged, with its effect."""
     if inputs.checkpointing is not True:
         yield "activation_checkpointing=true", lambda old: replace(old, checkpointing=True)
     if inputs.tokens > _SHORTEST_PASS and not inputs.steps_in_backward:
@@ -56,8 +81,12 @@ def _changes(inputs: MemoryInputs, config: Config, backend: Backend) -> Iterator
         yield "parallel.reshard_after_forward=true", lambda old: replace(old, reshards=True)
     if backend.offloads_well and inputs.checkpointing is True and not inputs.offloads_activations:
         yield "activation_offloading=true", lambda old: replace(old, offloads_activations=True)
-    if backend.offloads_well and inputs.is_fsdp and not inputs.cpu_offload:
+    if backend.offloads_well and not inputs.cpu_offload:
         yield "parallel.cpu_offload=true", lambda old: replace(old, cpu_offload=True)
+
+
+def _model_changes(inputs: MemoryInputs, config: Config) -> Iterator[_Change]:
+    """Yields each override that shrinks the weights, gradients or optimizer state, with its effect."""
     if inputs.trained_size > 2:
         yield "dtype=bf16", lambda old: replace(old, trained_size=2, compute_size=2)
     if isinstance(config.optimizer, OptimizerSection) and not uses_muon(config) and not inputs.lora_spec:

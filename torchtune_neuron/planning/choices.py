@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache
 from itertools import product
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from torchtune_neuron.backends import Backend
 from torchtune_neuron.backends.backend import Strategy
@@ -155,6 +155,7 @@ class Choices:
             if packer.merges_prefixes:
                 keys = backend.computed_keys(model, computing, width, workload.mean_context)
         is_8_bit = isinstance(config.optimizer, OptimizerSection) and config.optimizer.state_bits
+        copies_take: Literal["device", "host"] = "host" if backend.has_own_memory else "device"
         inputs = MemoryInputs(
             architecture=model,
             frozen_models=tuple(source.architecture for source in job.frozen_models.values()),
@@ -167,7 +168,7 @@ class Choices:
             mesh=mesh,
             is_fsdp=mesh.devices > 1 and self._strategy != "zero1",
             shards_only_state=self._strategy == "zero1",
-            cpu_offload=parallel_of(config).cpu_offload and backend.has_own_memory and mesh.devices > 1,
+            cpu_offload=parallel_of(config).cpu_offload and backend.has_own_memory,
             offloads_activations=config.activation_offloading and backend.has_own_memory,
             steps_in_backward=config.steps_in_backward,
             tokens=tokens,
@@ -179,7 +180,7 @@ class Choices:
             is_fp16=config.dtype == "fp16",
             logits_per_chunk=backend.logits_per_chunk,
             optimizer_slice=backend.optimizer_slice,
-            holds_starting_weights=job.method.keeps_starting_weights and not backend.has_own_memory,
+            starting_weights=copies_take if job.method.keeps_starting_weights else None,
             cache_bytes=self.cache_bytes(1),
         )
         forward = Forward.of(model, computed + count * backend.pass_overhead, all_targets, keys)

@@ -41,6 +41,8 @@ class Plan:
     memory_inputs: MemoryInputs
     memory: Memory
     budget: int | None  # bytes that tensors may take on a device, if known
+    host_memory: int  # bytes that one device offloads
+    copied: int  # bytes of weights and gradients that a pass copies between the host and one device
     trained_parameters: int
     steps: int
     passes: int  # the most that one device runs in a step
@@ -53,6 +55,7 @@ class Plan:
     seconds: float | None  # if the hardware's peak FLOP/s are known
     idle_share: float = 0.0  # the fraction of a step that a pipeline spends filling and draining
     waiting_share: float | None = None  # the fraction spent waiting for transfers, if the bandwidths are known
+    offload_share: float | None = None  # the fraction spent waiting for the host, if the device's speed is known
     notes: tuple[str, ...] = ()
 
     def render(self, config: AnyConfig) -> AnyConfig:
@@ -92,6 +95,8 @@ class Plan:
             )
         if self.waiting_share:
             lines.append(f"Communication: each device waits for {self.waiting_share:.0%} of a step (modelled)")
+        if self.copied:
+            lines.append(self._offload_details(config))
         if memory.cache:
             lines.append(f"Sampling: a KV cache of {gib(memory.cache)} per device, freed before the update")
         if self.seconds is not None:
@@ -103,18 +108,25 @@ class Plan:
 
     def _memory_details(self, config: Config) -> str:
         """Describes what makes up the peak, and what is allocated later or on the host."""
-        memory, offloads = self.memory, parallel_of(config).cpu_offload and self.memory.on_host
+        memory = self.memory
         text = f"at the peak ({', '.join(f'{name} {gib(size)}' for name, size in memory.parts.items() if size)})"
         if config.steps_in_backward:
             text += "; each gradient is applied and freed as soon as it is computed"
         elif memory.all_gradients > memory.gradients:
             text += f"; gradients grow to {gib(memory.all_gradients)} later, as activations are freed"
-        if memory.on_host:
-            offloaded = ["weights, gradients and optimizer state"] if offloads else []
+        if self.host_memory:
+            offloaded = ["weights, gradients and optimizer state"] if self.memory_inputs.cpu_offload else []
             if config.activation_offloading:
                 offloaded.append("activations")
-            text += f"; {gib(memory.on_host)} of {' and '.join(offloaded)} are offloaded to the host"
+            text += f"; {gib(self.host_memory)} of {' and '.join(offloaded)} are offloaded to the host"
         return text
+
+    def _offload_details(self, config: Config) -> str:
+        speed = config.hardware.host_gb_per_s
+        text = f"Offload: each pass copies {gib(self.copied)}, in {self.copied / speed / 1e9:,.1f} s at {speed:g} GB/s"
+        if self.offload_share:
+            text += f"; the device waits for copies and for the host's update for {self.offload_share:.0%} of a step"
+        return f"{text} (modelled)"
 
     def to_json(self, config: Config) -> dict[str, Any]:
         config = self.render(config)
@@ -123,7 +135,8 @@ class Plan:
             "memory": self.memory.parts,
             "all_gradients": self.memory.all_gradients,
             "cache": self.memory.cache,
-            "host_memory": self.memory.on_host,
+            "host_memory": self.host_memory,
+            "copied_per_pass": self.copied,
             "memory_available": self.budget,
             "layout": self.mesh._asdict() | {"reshard_after_forward": self.reshard},
             **{key: getattr(config, key) for key in _SETTINGS},
@@ -134,5 +147,6 @@ class Plan:
             **{key: getattr(self, key) for key in _COUNTS},
             "idle_share": self.idle_share,
             "waiting_share": self.waiting_share,
+            "offload_share": self.offload_share,
             "utilisation": config.hardware.utilisation,
         }

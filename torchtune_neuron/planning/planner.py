@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from torchtune_neuron.backends import Backend
+from torchtune_neuron.backends import Backend, host_backend
 from torchtune_neuron.backends.backend import Strategy
 from torchtune_neuron.config.component import Component
 from torchtune_neuron.config.schema import Config, parallel_of, uses_muon
@@ -12,12 +12,14 @@ from torchtune_neuron.data.dataset import is_streamed
 from torchtune_neuron.job.job import Job, Prepared
 from torchtune_neuron.parallel.mesh import MeshShape, mesh_shapes
 from torchtune_neuron.planning import static
-from torchtune_neuron.planning.advice import changes_that_fit
+from torchtune_neuron.planning.advice import changes_that_fit, changes_that_fit_the_host
 from torchtune_neuron.planning.checks import check_settings
 from torchtune_neuron.planning.choices import Choice, Choices
 from torchtune_neuron.planning.costs.communication import waiting_seconds
-from torchtune_neuron.planning.costs.memory import adapter_parameters, estimate
+from torchtune_neuron.planning.costs.memory import estimate
+from torchtune_neuron.planning.costs.offload import copied_bytes, host_bytes, offload_seconds
 from torchtune_neuron.planning.costs.time import Forward
+from torchtune_neuron.planning.costs.weights import adapter_parameters
 from torchtune_neuron.planning.plan import Plan, gib
 from torchtune_neuron.planning.workload import MeasuredWorkload, RolloutWorkload, Workload
 from torchtune_neuron.utils.errors import UserError
@@ -25,11 +27,12 @@ from torchtune_neuron.utils.errors import UserError
 _RESHARDING = 1.03  # the rough slowdown from resharding after forward
 _EACH_AXIS = 1.03  # the slowdown from each axis other than FSDP's, for its smaller matmuls and its copies
 _WORTH_A_SEARCH = 1.1  # the smallest speed-up for which another axis is used
+_USUAL_TFLOPS = 150  # with no profile, copies are weighed against the compute of a 24 GB card
 _MOSTLY_PADDING = 0.5  # a fraction of the computed tokens
 
 
 class DoesNotFitError(UserError):
-    """No plan fits in the devices' memory."""
+    """No plan fits in the memory of the devices or of their host."""
 
 
 def found_dtype(config: Config, backend: Backend) -> str:
@@ -55,6 +58,11 @@ def plan_ahead(prepared: Prepared, backend: Backend, devices: int, steps: int = 
     return Planner(prepared.job, measured_workload(prepared, backend, steps), backend, devices, strategy).resolve()
 
 
+def _budget(backend: Backend, memory: float | None) -> int | None:
+    """Returns how many bytes of a device's memory tensors may take."""
+    return round(memory - min(backend.reserved_bytes, memory / 8)) if memory else None
+
+
 class Planner:
     def __init__(self, job: Job, workload: Workload, backend: Backend, devices: int, strategy: Strategy) -> None:
         self._job, self._config, self._workload = job, job.config, workload
@@ -74,12 +82,13 @@ class Planner:
             "reached": 1 - frozen.first_layers / model.num_layers,
         }
 
-    def resolve(self) -> Plan:
+    def resolve(self, host_memory: int | None = None) -> Plan:
+        """`host_memory` is the bytes of its host's memory that each device has, if they are known."""
         config, backend = self._config, self._backend
         backend.plan_for(config.hardware)
         check_settings(self._job, backend, self._devices, self._strategy, compiles=self._compiles)
-        memory = config.hardware.memory_gib * 2**30 if config.hardware.memory_gib else backend.memory()
-        budget = round(memory - min(backend.reserved_bytes, memory / 8)) if memory else None
+        hardware = config.hardware
+        budget = _budget(backend, hardware.memory_gib * 2**30 if hardware.memory_gib else backend.memory())
         best, smallest = self._search(budget)
         if best is None:
             assert budget is not None
@@ -88,7 +97,18 @@ class Planner:
                 f"This job needs {gib(estimate(smallest.inputs).peak)} on each device, but only {gib(budget)} is "
                 f"available. {advice}\nTo try anyway, raise hardware.memory_gib."
             )
+        self._require_host(best, hardware.host_memory_gib * 2**30 if hardware.host_memory_gib else host_memory)
         return self._plan(self._with_largest_cache(best, budget), budget)
+
+    def _require_host(self, choice: Choice, memory: float | None) -> None:
+        """Refuses a host that cannot hold what is offloaded. Pinned memory is never swapped, so the run would die."""
+        needed, budget = host_bytes(choice.inputs), _budget(host_backend(), memory)
+        if budget is not None and needed > budget:
+            raise DoesNotFitError(
+                f"This job offloads {gib(needed)} from each device, but the host has only {gib(budget)} of memory for "
+                f"each. {changes_that_fit_the_host(choice.inputs, self._config, budget)}\n"
+                "To try anyway, raise hardware.host_memory_gib."
+            )
 
     def _with_largest_cache(self, choice: Choice, budget: int | None) -> Choice:
         """Sizes the generation cache for all of a device's prompts at once, or for as many as fit."""
@@ -113,18 +133,34 @@ class Planner:
 
     def _waiting_share(self, choice: Choice) -> float | None:
         """Returns the fraction of its time that a device waits for transfers, if the hardware's speeds are known."""
-        hardware, devices = self._config.hardware, choice.inputs.mesh.devices
-        if not (self._knows_speeds and hardware.peak_tflops):
+        if not self._knows_speeds:
             return None
-        flops = self._cost(choice) * (1 - self._idle_share(choice)) * choice.unevenness
-        computing = flops / choice.rounds / devices / (hardware.peak_tflops * 1e12 * hardware.utilisation)
-        waiting = waiting_seconds(choice.inputs, hardware, self._trained, computing)
+        computing = self._seconds_per_pass(choice)
+        waiting = waiting_seconds(choice.inputs, self._config.hardware, self._trained, computing)
         return waiting / (waiting + computing)
+
+    def _offload_share(self, choice: Choice) -> float:
+        """Returns the fraction of its time that a device waits for the host's copies and its update."""
+        if not choice.inputs.cpu_offload:
+            return 0
+        computing = self._seconds_per_pass(choice)
+        waiting = offload_seconds(choice.inputs, self._config.hardware, computing)
+        return waiting / (waiting + computing)
+
+    def _seconds_per_pass(self, choice: Choice) -> float:
+        hardware = self._config.hardware
+        flops = self._cost(choice) * (1 - self._idle_share(choice)) * choice.unevenness
+        speed = (hardware.peak_tflops or _USUAL_TFLOPS) * 1e12 * hardware.utilisation
+        return flops / choice.rounds / choice.inputs.mesh.devices / speed
+
+    def _cost_with_offload(self, choice: Choice) -> float:
+        return self._cost(choice) / (1 - self._offload_share(choice))
 
     def _price(self, choice: Choice) -> float:
         """Returns `_cost` with uneven passes and communication added, so that it can be compared across meshes."""
         axes = sum(degree > 1 for degree in choice.inputs.mesh[2:])
-        return self._cost(choice) * choice.unevenness * _EACH_AXIS**axes / (1 - (self._waiting_share(choice) or 0))
+        cost = self._cost_with_offload(choice) * choice.unevenness * _EACH_AXIS**axes
+        return cost / (1 - (self._waiting_share(choice) or 0))
 
     def _fuses(self, mesh: MeshShape) -> bool:
         """Whether projections of the same input share one matrix.
@@ -167,7 +203,9 @@ class Planner:
         is_laid_out = asked.replicate != "auto" or asked.shard != "auto" or asked.tensor != "auto"
         if is_laid_out or (waiting := self._waiting_share(choice)) is None:
             return False
-        return waiting > 0.5 if by_a_pipeline else self._price(choice) > _WORTH_A_SEARCH * self._cost(choice)
+        if by_a_pipeline:
+            return waiting > 0.5
+        return self._price(choice) > _WORTH_A_SEARCH * self._cost_with_offload(choice)
 
     def _meshes(self) -> list[MeshShape]:
         job, asked = self._job, parallel_of(self._config)
@@ -190,7 +228,7 @@ class Planner:
 
     def _best_of(self, choices: Iterable[Choice], budget: int | None) -> Choice | None:
         self._rivals = [choice for choice in choices if estimate(choice.inputs).fits(budget)]
-        return min(self._rivals, key=self._price if self._knows_speeds else self._cost, default=None)
+        return min(self._rivals, key=self._price if self._knows_speeds else self._cost_with_offload, default=None)
 
     def _plan(self, best: Choice, budget: int | None) -> Plan:
         job, workload, model = self._job, self._workload, self._job.base.architecture
@@ -201,7 +239,8 @@ class Planner:
         is_live = job.method.generation or job.method.keeps_starting_weights
         flops += job.method.reference_forwards * sum(Forward.of(model, *work)) / (1 if is_live else workload.epochs)
         flops_per_second = (hardware.peak_tflops or 0) * 1e12 * hardware.utilisation * inputs.mesh.devices
-        idle, waiting = self._idle_share(best), self._waiting_share(best)
+        idle, waiting, offload = self._idle_share(best), self._waiting_share(best), self._offload_share(best)
+        busy = (1 - idle) * (1 - (waiting or 0)) * (1 - offload)
         return Plan(
             device=self._backend.name,
             strategy=self._strategy,
@@ -215,6 +254,8 @@ class Planner:
             memory_inputs=inputs,
             memory=estimate(inputs),
             budget=budget,
+            host_memory=host_bytes(inputs),
+            copied=round(copied_bytes(inputs)) if inputs.cpu_offload else 0,
             trained_parameters=self._trained,
             steps=workload.total_steps,
             passes=best.inputs.passes,
@@ -223,9 +264,10 @@ class Planner:
             tokens_padding=best.padding,
             tokens_trained=workload.trained,
             flops=flops,
-            seconds=flops / flops_per_second / (1 - idle) / (1 - (waiting or 0)) if flops_per_second else None,
+            seconds=flops / flops_per_second / busy if flops_per_second else None,
             idle_share=idle,
             waiting_share=waiting,
+            offload_share=offload if hardware.peak_tflops else None,
             notes=tuple(self._static_notes(best)) if best.packer.shape else (),
         )
 

@@ -1,7 +1,7 @@
 """Everything that a device's peak memory depends on."""
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 from torchtune_neuron.backends.backend import Kernels
 from torchtune_neuron.job.selection import Frozen
@@ -38,12 +38,17 @@ class MemoryInputs:
     is_fp16: bool
     logits_per_chunk: int
     optimizer_slice: int
-    holds_starting_weights: bool = False  # a copy of them counts against this device's memory, as on a CPU
+    starting_weights: Literal["device", "host"] | None = None  # whose memory a copy of them takes, if one is kept
     cache_bytes: int = 0  # of the generation cache
     # For one stage of a pipeline. `architecture` then has only that stage's layers.
     is_first: bool = True
     is_last: bool = True
     open_passes: int = 1  # passes whose forward has run and whose backward has not
+
+    @property
+    def fetches_blocks(self) -> bool:
+        """Whether one device runs a model that is on the host. Several devices offload through FSDP instead."""
+        return self.cpu_offload and self.mesh.devices == 1
 
     @property
     def training(self) -> Training:
@@ -58,6 +63,12 @@ class MemoryInputs:
             score_bytes=self.score_bytes,
             scores_at_once=self.scores_at_once,
         )
+
+    def largest_stages(self) -> list["MemoryInputs"]:
+        """Returns the stages that may need the most memory. Later middle stages keep fewer passes than the second."""
+        if self.mesh.pipeline == 1:
+            return [self]
+        return [self.of_stage(stage) for stage in sorted({0, 1, self.mesh.pipeline - 1})]
 
     def of_stage(self, stage: int) -> "MemoryInputs":
         model, stages = self.architecture, self.mesh.pipeline
