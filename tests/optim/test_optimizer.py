@@ -58,6 +58,14 @@ def test_rounding_goes_to_a_neighbour_with_the_right_odds(noise_is_float):
     torch.testing.assert_close(rounded.double().mean(1), values[:, 0].double(), rtol=1e-6, atol=0)
 
 
+def test_noise_in_16_bits_rounds_exactly_as_it_does_in_32():
+    noise = torch.arange(rounding.NOISE_LEVELS, dtype=torch.int32)
+    packed, values = rounding.packed_noise(noise), torch.randn(len(noise), generator=torch.Generator().manual_seed(0))
+    assert packed.itemsize == 2
+    assert torch.equal(*(rounding.to_bf16(values.clone(), each) for each in (noise, packed)))
+    assert torch.equal(*(torch.cat(rounding.to_8_bits(values, values.square() + 1, each)) for each in (noise, packed)))
+
+
 def test_8_bit_state_trains_like_fp32_state(model_of, chats, tmp_path):
     job = {"model": model_of(), "dataset": chats, "epochs": 8}
     narrow, wide = train(tmp_path / "a", **job, optimizer__state_bits=8), train(tmp_path / "b", **job)

@@ -141,8 +141,10 @@ class AdamW:
             size = max(size, 1 << 22)
         generator = torch.Generator().manual_seed(derive_seed(self._seed, "rounding"))
         # Every level occurs equally often. Random draws would misrepresent rare levels, which tiny updates depend on.
-        table = (torch.randperm(size, generator=generator, dtype=torch.int32) % rounding.NOISE_LEVELS).to(self._device)
-        return table.repeat(2)
+        table = torch.randperm(size, generator=generator, dtype=torch.int32) % rounding.NOISE_LEVELS
+        if self._is_compiled and self._backend.has_own_memory:  # the kernel is limited by the bytes that it reads
+            table = rounding.packed_noise(table)
+        return table.to(self._device).repeat(2)
 
     def _update_widened(self, lr_and_decay: _LrAndDecay, slices: list[Tensor], noise: Tensor) -> None:
         """Updates bf16 slices in fp32, and rounds them stochastically.

@@ -1,6 +1,7 @@
 """Stochastic rounding of weights and optimizer state to bf16 or 8 bits, so that small updates still add up.
 
-`noise` is uniform: an int32 below 2**16, or a float below 1 on devices that cannot reinterpret bits.
+`noise` is uniform: an int32 below 2**16, its `packed_noise`, or a float below 1 on devices that cannot reinterpret
+bits.
 """
 
 import math
@@ -15,12 +16,21 @@ _OCTAVE_STEPS, _LOWEST_OCTAVE = 4, -60  # the second moment ranges from 2**-60 t
 _LARGEST_RATIO = 8.0  # of the first moment to the root of the second; AdamW's usual betas keep it below 7.3
 
 
+def packed_noise(noise: Tensor) -> Tensor:
+    """Returns int32 noise in 16 bits. It rounds every value the same way."""
+    return (noise - NOISE_LEVELS // 2).short()
+
+
+def _unpacked(noise: Tensor) -> Tensor:
+    return noise.int() + NOISE_LEVELS // 2 if noise.dtype == torch.int16 else noise
+
+
 def to_bf16(exact: Tensor, noise: Tensor) -> Tensor:
     """Rounds to values that bf16 represents exactly, and returns them in fp32. `exact` is overwritten."""
     if noise.is_floating_point():
         spacing = 2.0 ** (exact.abs().clamp(min=1e-30).log2().floor() - 7)
         return (exact / spacing + noise).floor() * spacing
-    return exact.view(torch.int32).add_(noise).bitwise_and_(-NOISE_LEVELS).view(torch.float32)
+    return exact.view(torch.int32).add_(_unpacked(noise)).bitwise_and_(-NOISE_LEVELS).view(torch.float32)
 
 
 def from_8_bits(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
@@ -32,7 +42,7 @@ def from_8_bits(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
 
 def to_8_bits(mean: Tensor, square: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
     """Encodes Adam's two moments. Each rounds up or down at random, with odds that preserve its expected value."""
-    draw = noise if noise.is_floating_point() else noise / NOISE_LEVELS
+    draw = noise if noise.is_floating_point() else _unpacked(noise) / NOISE_LEVELS
     below = ((square.clamp(min=1e-30).log2() - _LOWEST_OCTAVE) * _OCTAVE_STEPS).floor().clamp(0, 254)
     second = below + (square > torch.lerp(_second_moment(below), _second_moment(below + 1), draw))
     steps = (mean.abs() / _second_moment(second).sqrt() / _LARGEST_RATIO).clamp(max=1) * 127**2
