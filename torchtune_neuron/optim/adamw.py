@@ -44,6 +44,8 @@ class AdamW:
         }
         self._device = next(iter(parameters.values())).device
         self._is_compiled = compile and self._device.type == self._backend.device.type
+        runs_on = self._backend if self._device.type == self._backend.device.type else host_backend()
+        self._has_native_kernel = runs_on.kernels(is_compiled=False) == "native"
         self._update: Callable[..., None] = _update
         if self._is_compiled:  # slices have many lengths, and only a static device needs a program for each length
             self._update = (
@@ -102,7 +104,7 @@ class AdamW:
                 self._update(*tensors, self._numbers_for(lr_and_decay), self._section.betas, noise)
             elif rounds:
                 for *slices, noise in self._slices(tensors, seed):
-                    if _has_native_kernel(slices):
+                    if self._has_native_kernel and _are_plain_bf16(slices):
                         library.run("adamw", *slices, noise, self._numbers_for(lr_and_decay), *self._section.betas)
                     elif self._is_compiled or self._section.state_bits or not self._backend.has_fused_adamw:
                         self._update(*slices, self._numbers_for(lr_and_decay), self._section.betas, noise)
@@ -182,9 +184,8 @@ class AdamW:
         )
 
 
-def _has_native_kernel(tensors: list[Tensor]) -> bool:
-    are_bf16 = all(tensor.dtype == torch.bfloat16 for tensor in tensors)
-    return are_bf16 and library.accepts(*tensors) and library.is_available()
+def _are_plain_bf16(tensors: list[Tensor]) -> bool:
+    return all(tensor.dtype == torch.bfloat16 for tensor in tensors) and library.accepts(*tensors)
 
 
 def _update(
