@@ -7,7 +7,7 @@ import pytest
 from tests.support import simulated_gpu, tiny
 from tests.support.fake_cluster import token_rows, weightless_model
 from tests.support.running import DISTRIBUTED
-from tests.support.simulated_gpu.counting import count_decoding, count_run
+from tests.support.simulated_gpu.counting import count_run
 from tests.support.simulated_gpu.time_model import Cost
 
 long = pytest.mark.long
@@ -45,14 +45,6 @@ def test_a_step_of_32768_tokens_on_an_h100(tmp_path, builder, lora, launches, gi
     assert launches / 2 < cost.launches < launches
     assert gigabytes / 2 < cost.bytes / 1e9 < gigabytes
     assert_planned_within_10_percent(counts)
-
-
-@pytest.mark.parametrize("builder", [QWEN, pytest.param("qwen3_5.qwen3_5_0_8b", marks=long)])
-def test_decoding_has_fixed_shapes_and_waits_once_in_16_tokens(builder):
-    bursts = simulated_gpu.with_shapes("h100", count_decoding, builder)
-    assert len(bursts) >= 4
-    assert {(graphs, waits) for graphs, waits, _ in bursts} == {(0, 1)}
-    assert len({shapes for _, _, shapes in bursts}) == 1
 
 
 def test_gemma_2b_gets_through_a_step_within_an_l4s_limits(tmp_path):

@@ -119,7 +119,7 @@ def check_schedule(model, seed, burst, most, alone=False):
 def assert_as_without_a_cache(model, request, seed, tokens):
     ids, count = [token.id for token in tokens], len(tokens)
     with torch.no_grad():
-        logits = model.model(torch.tensor([[*request.prompt, *ids[:-1]]]))[0, -count:]
+        logits = model.model(torch.tensor([[*request.prompt, *ids[:-1]]]).to(model.backend.device))[0, -count:].cpu()
     pick = TokenPicker([request.sampling] * count, 331, logits.device)
     expected, log_probs = pick(logits, torch.full((count,), seed), torch.arange(count))
     assert ids == expected.tolist()

@@ -10,6 +10,10 @@ from tests.support.sequences import random_samples
 from torchtune_neuron.data import build_forest
 from torchtune_neuron.modules.attention.dense import DenseAttention
 from torchtune_neuron.modules.attention.native import NativeForestAttention
+from torchtune_neuron.modules.attention.native_step import native_step_attention
+from torchtune_neuron.modules.attention.step_check import relative_error
+from torchtune_neuron.modules.layer_specs import AttentionSpec
+from torchtune_neuron.modules.mixer import AttendingMixer
 from torchtune_neuron.modules.rope import RoPE, Rotation
 from torchtune_neuron.native import layers, library
 from torchtune_neuron.optim import adamw
@@ -148,3 +152,21 @@ def test_attention_gives_the_same_bits_on_any_number_of_threads():
     finally:
         torch.set_num_threads(threads)
     torch.testing.assert_close(*results, atol=0, rtol=0)
+
+
+@each_dtype
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"num_heads": 6, "head_dim": 64},
+        {"num_heads": 2, "head_dim": 22, "window": 8, "cap": 1.5},
+        {"num_heads": 10, "head_dim": 128, "window": 77, "has_sinks": True},
+        {"num_heads": 8, "head_dim": 70, "kv_source": 0},
+    ],
+    ids=str,
+)
+def test_a_decoding_steps_attention(options, dtype):
+    layer = AttendingMixer(AttentionSpec(num_kv_heads=2, rope=RoPE(dim=0), **options), 1)
+    layer.sinks = torch.linspace(-2, 6, options["num_heads"]) if layer.spec.has_sinks else None
+    error = relative_error(native_step_attention, layer, torch.empty(0, dtype=dtype))
+    assert 0 < error < (1e-5 if dtype == torch.float32 else 4e-3)  # 0 would mean that the kernel did not run

@@ -13,7 +13,8 @@ from torch.utils.checkpoint import checkpoint
 
 from torchtune_neuron.config.schema import HardwareSection
 from torchtune_neuron.forest import Forest
-from torchtune_neuron.modules import Architecture
+from torchtune_neuron.modules import Architecture, TransformerDecoder
+from torchtune_neuron.modules.attention.cached import StepAttention, plain_step_attention
 from torchtune_neuron.modules.attention.dense import CausalAttention, DenseAttention
 from torchtune_neuron.modules.attention.layer import Attend
 from torchtune_neuron.modules.target_logits import Vocabulary
@@ -134,6 +135,14 @@ class Backend(ABC):
     def flash_attention(self, forest: Forest, calls: int, *models: Architecture) -> Attend:
         """Returns attention that calls a flash kernel `calls` times, if `has_static_flash`. `forest` is on the host."""
         raise NotImplementedError
+
+    def step_attention(self, model: TransformerDecoder) -> StepAttention:
+        """Returns what attends to the KV cache in a decoding step. It raises if its kernel fails for this model."""
+        return plain_step_attention
+
+    def graph_recorder(self) -> Callable[[Callable[[], Tensor]], Callable[[], Tensor]] | None:
+        """Returns what records a function's kernels as a graph that one call replays, if the device has graphs."""
+        return None
 
     def kept_scores(
         self, model: Architecture, dtype: torch.dtype, width: int, context: float, *, is_tree: bool

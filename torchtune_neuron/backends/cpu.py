@@ -13,14 +13,18 @@ from torch import nn
 
 from torchtune_neuron.backends.backend import Backend, Kernels, set_defaults
 from torchtune_neuron.forest import Forest
-from torchtune_neuron.modules import Architecture, Attention, GatedMLP, Linear, RMSNorm
+from torchtune_neuron.modules import Architecture, Attention, GatedMLP, Linear, RMSNorm, TransformerDecoder
 from torchtune_neuron.modules.attention.blocks import MOST_KEYS_KEPT, MOST_QUERIES, BlockAttention
+from torchtune_neuron.modules.attention.cached import StepAttention
 from torchtune_neuron.modules.attention.layer import Attend
 from torchtune_neuron.modules.attention.native import NativeForestAttention
+from torchtune_neuron.modules.attention.native_step import native_step_attention
+from torchtune_neuron.modules.block import Block
 from torchtune_neuron.modules.target_logits import Vocabulary
 from torchtune_neuron.modules.tuned.in_place import InPlaceAttention, InPlaceMLP, InPlaceNorm, InPlaceVocabulary
 from torchtune_neuron.modules.tuned.lora import FusedLoRALinear
 from torchtune_neuron.modules.tuned.native import NativeAttention, NativeLinear, NativeMLP, NativeNorm, NativeVocabulary
+from torchtune_neuron.modules.tuned.native_block import NativeBlock
 from torchtune_neuron.native import library
 from torchtune_neuron.native.attention import TILE
 from torchtune_neuron.utils import allocator, spinning
@@ -73,6 +77,9 @@ class CPU(Backend):
         kind = NativeForestAttention if _has_native_attention(dtype) else BlockAttention
         return kind(forest.positions, forest.subtree_end)
 
+    def step_attention(self, model: TransformerDecoder) -> StepAttention:
+        return native_step_attention if _has_native_attention(model.layer_dtype) else super().step_attention(model)
+
     def kept_scores(
         self, model: Architecture, dtype: torch.dtype, width: int, context: float, *, is_tree: bool
     ) -> float:
@@ -92,7 +99,8 @@ class CPU(Backend):
         if is_compiled:
             return {Linear: FusedLoRALinear}
         if library.is_available():
-            return {Linear: NativeLinear, GatedMLP: NativeMLP, Attention: NativeAttention, RMSNorm: NativeNorm}
+            layers = {Linear: NativeLinear, GatedMLP: NativeMLP, Attention: NativeAttention, RMSNorm: NativeNorm}
+            return {Block: NativeBlock, **layers}
         return {Linear: FusedLoRALinear, GatedMLP: InPlaceMLP, Attention: InPlaceAttention, RMSNorm: InPlaceNorm}
 
     def vocabulary(self, *, is_compiled: bool) -> Vocabulary:

@@ -19,13 +19,14 @@ _SPARE_BYTES = 1 << 27  # for the KV cache when the plan reserves none; less tha
 
 
 class TrainedSampler:
-    """Runs an unsharded, uncompiled twin of the model, which borrows the model's weights while it samples."""
+    """Runs an unsharded twin of the model, which borrows the model's weights while it samples."""
 
     def __init__(self, runtime: Runtime, model: TransformerDecoder) -> None:
         job, backend = runtime.job, runtime.backend
         self._runtime, self._model = runtime, model
         self._twin = assemble(job.base, runtime.config, runtime.plan, runtime.lora_spec, job.selection).eval()
         backend.tune(self._twin, backend.tuned_classes(is_compiled=False))
+        self._twin.vocabulary = backend.vocabulary(is_compiled=False)
         self.stop_tokens = stop_tokens(job.base.files.folder if job.base.files else None, job.chat_format)
 
     @property
@@ -46,7 +47,9 @@ class TrainedSampler:
     def open(self) -> Iterator[Sampler]:
         """Yields this process's sampler, with the current weights. Every process must enter, to gather the weights."""
         runtime, tokenizer = self._runtime, self._runtime.job.chat_format.tokenizer
-        model = SamplingModel(self._twin, runtime.backend, self.stop_tokens, tokenizer.vocab_size, tokenizer.decode)
+        model = SamplingModel(
+            self._twin, runtime.backend, self.stop_tokens, tokenizer.vocab_size, tokenizer.decode, runtime.plan.compile
+        )
         with self._borrowed_weights():
             yield Sampler(model, runtime.plan.memory.cache or _SPARE_BYTES, runtime.plan.packer.tokens_per_pass)
 

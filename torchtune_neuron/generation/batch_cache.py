@@ -5,7 +5,7 @@ Running sequences fill the first rows. After them come finished sequences whose 
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -19,6 +19,7 @@ from torchtune_neuron.modules.recurrent.cached import States
 from torchtune_neuron.utils import transfers
 
 LENGTH_MULTIPLE = 16  # lengths are rounded up, since a matmul library generates code for every new shape
+_FEWEST_FIXED_ROWS = 64  # a GPU runs fewer no faster
 
 
 @dataclass(eq=False)
@@ -56,6 +57,19 @@ class CachedSequence:
         return len(prompt) > len(known) and np.array_equal(prompt[: len(known)], known)
 
 
+class Rows(NamedTuple):
+    """What a decoding step needs to know about each row. On the device, these are the lines of one table."""
+
+    cell: Any  # as in `RowIndex.cell_of`
+    common: Any  # the length of the common prefix
+    prompt: Any  # the length of the rest of the prompt
+    cached: Any  # for a sequence that has ended, steps write after these tokens, where they do no harm
+    token: Any  # the latest, which is not in the cache yet
+    drawn: Any
+    limit: Any  # 0 once the sequence has stopped
+    seed: Any
+
+
 def rounded_up(length: int) -> int:
     return int(length + -length % LENGTH_MULTIPLE)
 
@@ -66,7 +80,7 @@ class BatchCache:
     def __init__(self, model: SamplingModel, shape: CacheShape) -> None:
         self.shape, self._device = shape, model.backend.device
         self.burst = min(model.backend.tokens_between_waits, MOST_STEPS_AHEAD)  # steps between two waits for the device
-        self.has_fixed_shapes = self.burst > 1  # every step then runs all rows at their full lengths
+        self.has_fixed_shapes = self.burst > 1  # the shapes of a step then do not depend on the rows' lengths
         like = torch.empty(0, dtype=model.model.layer_dtype, device=self._device)
         self.kv = KVCache(model.model.architecture, like, self._allocated(LENGTH_MULTIPLE))
         self.states: States = {}
@@ -140,40 +154,36 @@ class BatchCache:
             longest = max(len(self.groups[target].prompt) for _, target in moves)
             self.kv.move("prompts", sources, targets, longest - self.shape.common)
 
-    def step_inputs(self, running: list[CachedSequence]) -> tuple[RowIndex, list[Tensor]]:
-        """Returns the index of the rows that a decoding step computes, and five tensors with a value for each row.
-
-        The values are the sequence's latest token, its `cached` and `drawn` counts, its limit and its seed.
-        """
+    def step_inputs(self, running: list[CachedSequence]) -> tuple[RowIndex, Tensor]:
+        """Returns the index of the rows that a decoding step computes, and their table of `Rows`, [fields, rows]."""
         shape, place_of = self.shape, {group: place for place, group in enumerate(self.groups)}
-        if self.has_fixed_shapes:
-            sequences, rows, groups = self.sequences, shape.rows, shape.groups
+        if self.has_fixed_shapes:  # only a few numbers of rows occur, since each needs its own CUDA graph
+            rows, groups = min(shape.rows, max(_FEWEST_FIXED_ROWS, 1 << (len(running) - 1).bit_length())), shape.groups
         else:
-            sequences, rows = running, len(running)
-            groups = 1 + max(place_of[sequence.group] for sequence in running)
-        table = np.zeros((7, rows), np.int64)
-        table[:, : len(sequences)] = np.array(
-            [
-                (
-                    place_of[sequence.group] * shape.size + sequence.cell,
-                    len(sequence.group.prompt) - shape.common,
-                    sequence.tokens[-1],
-                    sequence.cached,  # for a kept sequence, steps write after its tokens, where they do no harm
-                    sequence.drawn,
-                    sequence.request.limit if sequence.state == "running" else 0,
-                    sequence.seed,
-                )
-                for sequence in sequences
-            ]
-        ).T
-        row_at = np.zeros(groups * shape.size, np.int64)
-        row_at[table[0, : len(sequences)]] = range(len(sequences))
+            rows, groups = len(running), 1 + max(place_of[sequence.group] for sequence in running)
+        known = [
+            Rows(
+                cell=place_of[sequence.group] * shape.size + sequence.cell,
+                common=shape.common,
+                prompt=len(sequence.group.prompt) - shape.common,
+                cached=sequence.cached,
+                token=sequence.tokens[-1],
+                drawn=sequence.drawn,
+                limit=sequence.request.limit if sequence.state == "running" else 0,
+                seed=sequence.seed,
+            )
+            for sequence in self.sequences[:rows]
+        ]
+        table = np.zeros((len(Rows._fields), rows), np.int64)
+        table[:, : len(known)] = np.array(known).T
+        columns, row_at = Rows(*table), np.zeros(groups * shape.size, np.int64)
+        row_at[columns.cell[: len(known)]] = range(len(known))
         lengths = shape.prompt, self.kv.shape.own
         if not self.has_fixed_shapes:
-            lengths = min(shape.prompt, rounded_up(table[1].max())), rounded_up(table[3].max() + 1)
+            lengths = min(shape.prompt, rounded_up(columns.prompt.max())), rounded_up(columns.cached.max() + 1)
             self.reserve(lengths[1])
-        cell_of, prompt_lengths, *others = self.on_device(table)
-        return RowIndex(cell_of, self.on_device(row_at).view(groups, -1), prompt_lengths, *lengths), others
+        moved = self.on_device(table)
+        return RowIndex(Rows(*moved).cell, self.on_device(row_at).view(groups, -1), *lengths), moved
 
     def on_device(self, array: np.ndarray) -> Tensor:
         return transfers.to_device(torch.from_numpy(np.ascontiguousarray(array)), self._device)
@@ -191,7 +201,8 @@ class BatchCache:
 def _rearrange(items: list[Any], sections: list[list[Any]]) -> list[tuple[int, int]]:
     """Reorders `items` into consecutive sections with the fewest moves, and returns each move's source and target."""
     place_of = {item: place for place, item in enumerate(items)}
-    before, moves, start = list(items), [], 0
+    moves: list[tuple[int, int]] = []
+    before, start = list(items), 0
     for section in sections:
         sources, targets = {place_of[item] for item in section}, set(range(start, start + len(section)))
         moves += zip(sorted(sources - targets), sorted(targets - sources), strict=True)

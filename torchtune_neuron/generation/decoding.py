@@ -8,22 +8,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchtune_neuron.forest import Forest, Sample, Targets
+from torchtune_neuron.forest import Sample
 from torchtune_neuron.forest.passes import cut_into_passes
 from torchtune_neuron.generation.batch_cache import LENGTH_MULTIPLE, BatchCache, CachedSequence
-from torchtune_neuron.generation.forests import host_forest, prompt_sample, to_device
+from torchtune_neuron.generation.forests import all_logits, bare_forest, host_forest, prompt_sample, to_device
+from torchtune_neuron.generation.replaying import Steps
 from torchtune_neuron.generation.request import Ending, Request, SamplingModel, Token
 from torchtune_neuron.generation.sampling import Sampling, TokenPicker
+from torchtune_neuron.generation.step import as_picks
 from torchtune_neuron.generation.stop_strings import reached_stop_string
-from torchtune_neuron.modules import TargetLogits
-from torchtune_neuron.modules.attention.cached import (
-    ExtendingAttention,
-    Extension,
-    RecordingAttention,
-    SteppingAttention,
-    plain_step_attention,
-)
-from torchtune_neuron.modules.recurrent.cached import ExtendingPaths, RecordingPaths, SteppingPaths
+from torchtune_neuron.modules.attention.cached import ExtendingAttention, Extension, RecordingAttention
+from torchtune_neuron.modules.recurrent.cached import ExtendingPaths, RecordingPaths
 
 _MOST_SCORES = 1 << 24  # attention scores of one layer, in a pass that adds prompt tokens to kept caches
 
@@ -31,6 +26,7 @@ _MOST_SCORES = 1 << 24  # attention scores of one layer, in a pass that adds pro
 class Decoding:
     def __init__(self, model: SamplingModel, cache: BatchCache, tokens_per_pass: int) -> None:
         self._model, self._cache, self._tokens_per_pass = model, cache, tokens_per_pass
+        self._steps = Steps(model, cache)
         self._last_picker: tuple[list[Sampling], TokenPicker] | None = None
 
     def start(self, requests: Mapping[int, Request]) -> list[Token]:
@@ -46,33 +42,13 @@ class Decoding:
         running = [sequence for sequence in cache.sequences if sequence.state == "running"]
         while unread := [sequence for sequence in running if sequence.unread]:
             self._extend(unread)
-        index, (tokens, counts, drawn, limits, seeds) = cache.step_inputs(running)
-        picker = self._picker(running, len(tokens))
-        forest = _forest_of(torch.arange(len(tokens), device=tokens.device)[None])
         steps = min(cache.burst, max(sequence.request.limit - sequence.drawn for sequence in running))
-
-        # A recurrent state cannot be rewound, so a state that will be kept must stop changing when its sequence ends.
-        keeping = [sequence for sequence in cache.sequences if sequence.request.keep_cache]
-        is_frozen = stops = None
-        if keeping and cache.states and cache.has_fixed_shapes:
-            is_frozen, stops = drawn >= limits, cache.on_device(np.array(list(self._model.stop_tokens), np.int64))
-            if any(sequence.request.stop_strings and sequence.state == "running" for sequence in keeping):
-                steps = 1  # only the host can detect a stop string
-
-        picks = []
-        for _ in range(steps):
-            positions = cache.shape.common + index.prompt_lengths + counts
-            attend = SteppingAttention(cache.kv, index, counts, plain_step_attention)
-            paths = SteppingPaths(cache.states, is_frozen)
-            logits = self._model.model(
-                replace(forest, tokens=tokens[None], positions=positions[None], attention=attend, paths=paths), _logits
-            )
-            picks.append(picker(logits, seeds, drawn))
-            if len(picks) < steps:
-                tokens, counts, drawn = picks[-1][0], counts + 1, drawn + 1
-                if is_frozen is not None:
-                    is_frozen = is_frozen | (drawn >= limits) | (tokens[:, None] == stops).any(1)
-        return self._take(running, picks)
+        # A recurrent state cannot be rewound, and only the host can see that it must stop changing at a stop string.
+        if cache.states and any(sequence.request.keep_cache and sequence.request.stop_strings for sequence in running):
+            steps = 1
+        index, table = cache.step_inputs(running)
+        step = self._steps.prepared(index, table, self._picker(running, table.shape[1]))
+        return self._take(running, [step() for _ in range(steps)])
 
     def _prefill(self, samples: list[Sample], requests: Mapping[int, Request]) -> list[Token]:
         model, backend, cache = self._model.model, self._model.backend, self._cache
@@ -86,14 +62,14 @@ class Decoding:
         lengths = cache.on_device(np.array([len(path) for path in paths]))
         attend = RecordingAttention(forest.attention, cache.kv, len(cache.groups), slots, lengths)
         recorded = RecordingPaths(forest.paths, forest.targets.slot[0])
-        logits = model(replace(forest, attention=attend, paths=recorded), _logits)
+        logits = model(replace(forest, attention=attend, paths=recorded), all_logits)
 
         added = [sequence for id in ids for sequence in cache.add(id, requests[id])]
         prompt_of = cache.on_device(np.repeat(range(len(ids)), [len(requests[id].seeds) for id in ids]))
         for layer, states in recorded.states.items():
             cache.set_last_states(layer, states[prompt_of])
         seeds = cache.on_device(np.array([sequence.seed for sequence in added]))
-        return self._take(added, [self._picker(added, len(added))(logits[prompt_of], seeds, seeds * 0)])
+        return self._take(added, [as_picks(*self._picker(added, len(added))(logits[prompt_of], seeds, seeds * 0))])
 
     def _extend(self, unread: list[CachedSequence]) -> None:
         """Adds unread prompt tokens to the caches of these sequences, as many as fit in one pass."""
@@ -118,10 +94,10 @@ class Decoding:
             sequence.cached += min(width, sequence.unread)
         cache.reserve(max(sequence.cached for sequence in sequences))
         arrays = rows, groups, prompt_lengths, counts, is_new.sum(0), slot_at, row_of, offset_of
-        tensors: Any = map(cache.on_device, arrays)
-        new = Extension(*tensors, int(prompt_lengths.max()), int(counts.max()))
+        fields: Any = *map(cache.on_device, arrays), int(prompt_lengths.max()), int(counts.max())
+        new = Extension(*fields)
         forest = replace(
-            _forest_of(new.offset_of[None, :1]),  # one target, at slot 0, since no logits are needed
+            bare_forest(new.offset_of[None, :1]),  # one target, at slot 0, since no logits are needed
             tokens=cache.on_device(np.array([tokens])),
             positions=cache.on_device(positions[None]),
             attention=ExtendingAttention(cache.kv, new),
@@ -137,9 +113,9 @@ class Decoding:
             self._last_picker = samplings, TokenPicker(samplings, self._model.usable_tokens, self._model.backend.device)
         return self._last_picker[1]
 
-    def _take(self, sequences: list[CachedSequence], picks: list[tuple[Tensor, Tensor]]) -> list[Token]:
+    def _take(self, sequences: list[CachedSequence], picks: list[Tensor]) -> list[Token]:
         """Copies the picked tokens from the device, appends them to their sequences, and frees those that ended."""
-        columns: Any = torch.stack([torch.stack([ids.float(), log_probs]) for ids, log_probs in picks]).permute(2, 0, 1)
+        columns: Any = torch.stack(picks).permute(2, 0, 1)
         found = []
         for sequence, picked in zip(sequences, columns.tolist(), strict=False):
             for token, log_prob in picked:
@@ -161,12 +137,3 @@ class Decoding:
         if stops and reached_stop_string(tokens, len(tokens) - sequence.drawn, stops, self._model.decode):
             return "stop_string"
         return "length" if sequence.drawn == sequence.request.limit else None
-
-
-def _forest_of(targets: Tensor) -> Forest:
-    """Returns a forest with targets at these slots, [1, m]. The caller sets tokens, positions, attention and paths."""
-    return Forest(targets, targets, targets, Targets(*[targets] * 4), targets[0], targets[0])
-
-
-def _logits(logits: TargetLogits) -> Tensor:
-    return logits.at(slice(None))

@@ -120,6 +120,7 @@ class SavedModel:
             weight_map.load(name, Shard.whole(parameter), read)
         model.tie_weights()
         backend.tune(model, backend.tuned_classes(is_compiled=False))
+        model.vocabulary = backend.vocabulary(is_compiled=False)
         return LoadedModel(model, backend, self.chat_format, self.stop_tokens)
 
 

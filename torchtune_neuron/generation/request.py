@@ -19,6 +19,7 @@ class SamplingModel(NamedTuple):
     stop_tokens: frozenset[int]
     usable_tokens: int  # the tokenizer's size, which may be smaller than the model's vocabulary
     decode: Decode
+    compiles: bool = True  # compile the decoding step, on the devices that compile by default
 
 
 class Request(NamedTuple):

@@ -1,6 +1,7 @@
 """Picks tokens from logits, on the device. The random noise depends only on the sequence's seed and the position."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -34,7 +35,7 @@ class TokenPicker:
         top_ks = [_candidate_count(sampling, usable) for sampling in samplings]
         least = torch.finfo(torch.float32).tiny
         self._usable, self._largest_k, self._all_greedy = usable, max(top_ks), all(is_greedy)
-        self._temperatures = self._is_greedy = self._top_ks = None
+        self._temperatures = self._is_greedy = self._top_ks = self._top_ps = None
         if any(sampling.temperature not in (0, 1) for sampling in samplings):
             self._temperatures = column(
                 [max(sampling.temperature or 1, least) for sampling in samplings], torch.float32
@@ -45,6 +46,19 @@ class TokenPicker:
             self._top_ks = column(top_ks, torch.int64)
         if self._largest_k:
             self._top_ps = column([min(sampling.top_p, 1) for sampling in samplings], torch.float32)
+        # Computed here, because a compiler would treat it as an index, and so assume that it does not overflow.
+        self._increments = torch.arange(1, math.ceil(usable / _BLOCK) + _BLOCK + 1, device=device) * _GAMMA
+
+    @property
+    def columns(self) -> dict[str, Tensor]:
+        """The settings that have a value for each row."""
+        columns = {name: getattr(self, f"_{name}") for name in ("temperatures", "is_greedy", "top_ks", "top_ps")}
+        return {name: column for name, column in columns.items() if column is not None}
+
+    @property
+    def kind(self) -> Hashable:
+        """Pickers of one kind run the same operators, and differ only in the values of their `columns`."""
+        return self._largest_k, self._all_greedy, *self.columns
 
     def __call__(self, logits: Tensor, seeds: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
         """Returns each row's token and its log-probability.
@@ -56,22 +70,41 @@ class TokenPicker:
         if self._all_greedy:
             tokens = candidates.argmax(1)
         else:
-            weights = candidates - candidates.amax(1, True)
-            if self._temperatures is not None:
-                weights.div_(self._temperatures)
-            tokens = _race(self._truncated(weights.exp_()), seeds, positions)
+            tokens = self._race(candidates, _exponentials(seeds, positions, self._increments))
             if self._is_greedy is not None:
                 tokens = torch.where(self._is_greedy, candidates.argmax(1), tokens)
         return tokens, log_probs.gather(1, tokens[:, None])[:, 0]
 
-    def _truncated(self, weights: Tensor) -> Tensor:
-        if not self._largest_k:
-            return weights
+    def _race(self, logits: Tensor, exponentials: Tensor) -> Tensor:
+        """Samples a token in proportion to its weight, by taking the largest weight / Exp(1).
+
+        The first round picks a block of tokens, and the second a token within that block. This needs only a few hundred
+        random numbers and, unlike an inverse CDF, the result seldom changes with rounding in the logits.
+        """
+        largest, count = logits.amax(1, True), logits.shape[1]
+        weights = self._weights(logits, largest)
+        if self._top_ps is not None:
+            weights = self._truncated(weights, self._top_ps)
+        sums = torch.nn.functional.pad(weights, (0, -count % _BLOCK)).unflatten(1, (-1, _BLOCK)).sum(2)
+        outer, inner = exponentials.split([sums.shape[1], _BLOCK], 1)
+        tokens = (sums / outer).argmax(1, True) * _BLOCK + torch.arange(_BLOCK, device=logits.device)
+        places = tokens.clamp(max=count - 1)
+        # Without top-k and top-p, the block's weights are computed again, so that a compiler need not store them all.
+        in_block = (
+            self._weights(logits.gather(1, places), largest) if self._top_ps is None else weights.gather(1, places)
+        )
+        return tokens[:, 0] + (torch.where(tokens < count, in_block, 0) / inner).argmax(1)
+
+    def _weights(self, logits: Tensor, largest: Tensor) -> Tensor:
+        shifted = logits - largest
+        return (shifted if self._temperatures is None else shifted.div_(self._temperatures)).exp_()
+
+    def _truncated(self, weights: Tensor, top_ps: Tensor) -> Tensor:
         best = weights.topk(self._largest_k).values
         if self._top_ks is not None:  # a row with a top-k of 0 gets a threshold of 0, and keeps every token
             best.masked_fill_(torch.arange(self._largest_k, device=best.device) >= self._top_ks, 0)
         sums = best.cumsum(1)
-        last = (sums[:, :-1] < self._top_ps * sums[:, -1:]).sum(1, True)
+        last = (sums[:, :-1] < top_ps * sums[:, -1:]).sum(1, True)
         return weights.mul_(weights >= best.gather(1, last))
 
 
@@ -82,21 +115,9 @@ def _candidate_count(sampling: Sampling, usable: int) -> int:
     return min(sampling.top_k or usable, usable)
 
 
-def _race(weights: Tensor, seeds: Tensor, positions: Tensor) -> Tensor:
-    """Samples a token in proportion to its weight, by taking the largest weight / Exp(1).
-
-    The first round picks a block of tokens, and the second a token within that block. This needs only a few hundred
-    random numbers and, unlike an inverse CDF, the result seldom changes with rounding in the logits.
-    """
-    blocks = torch.nn.functional.pad(weights, (0, -weights.shape[1] % _BLOCK)).unflatten(1, (-1, _BLOCK))
-    outer, inner = _exponentials(seeds, positions, blocks.shape[1] + _BLOCK).split([blocks.shape[1], _BLOCK], 1)
-    block = (blocks.sum(2) / outer).argmax(1)
-    return block * _BLOCK + (blocks[torch.arange(len(block), device=block.device), block] / inner).argmax(1)
-
-
-def _exponentials(seeds: Tensor, positions: Tensor, count: int) -> Tensor:
+def _exponentials(seeds: Tensor, positions: Tensor, increments: Tensor) -> Tensor:
     state = _mixed(_mixed(seeds) + positions * _GAMMA)
-    bits = _mixed(state[:, None] + torch.arange(1, count + 1, device=seeds.device) * _GAMMA)
+    bits = _mixed(state[:, None] + increments)
     return -(((bits & (2**23 - 1)).float() + 0.5) / 2**23).log()
 
 

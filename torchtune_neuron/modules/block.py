@@ -61,6 +61,14 @@ class Block(nn.Module):
         """Runs the layer. If `slots` is given, only those slots are kept after the mixer."""
         return self.run(self, x, rotation, attend, slots)
 
+    def run_deferred(self, x: Tensor, change: Tensor, rotation: Rotation, attend: Attend) -> tuple[Tensor, Tensor]:
+        """Runs a layer that has both halves, on a residual stream whose latest `change` is still to be added.
+
+        It returns the stream in the same form, so that a compiler can fuse the addition with the next layer's norm.
+        """
+        x = self._attend(self._add(x, change), rotation, attend)
+        return x, self._mlp_change(x, rotation.cos.dtype)
+
     def _run(self, x: Tensor, rotation: Rotation, attend: Attend, slots: Tensor | None) -> Tensor:
         if self.mixer_name:
             x = self.attend(self, x, rotation, attend)
@@ -74,7 +82,10 @@ class Block(nn.Module):
         return self._add(x, self.attention_out_norm(mixed))
 
     def _transform(self, x: Tensor, dtype: torch.dtype) -> Tensor:
-        return self._add(x, self.mlp_out_norm(self.mlp(self.mlp_norm(x, dtype))))
+        return self._add(x, self._mlp_change(x, dtype))
+
+    def _mlp_change(self, x: Tensor, dtype: torch.dtype) -> Tensor:
+        return self.mlp_out_norm(self.mlp(self.mlp_norm(x, dtype)))
 
     def _add(self, x: Tensor, change: Tensor) -> Tensor:
         return x + change if self.residual_scale == 1 else torch.add(x, change, alpha=self.residual_scale)

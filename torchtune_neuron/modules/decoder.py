@@ -19,8 +19,10 @@ from torchtune_neuron.modules.linked import LinkedBlock, Links, build_block
 from torchtune_neuron.modules.mixer import Attend
 from torchtune_neuron.modules.norm import RMSNorm, UnitNorm
 from torchtune_neuron.modules.recurrent.paths import Paths
+from torchtune_neuron.modules.rope import RoPE
 from torchtune_neuron.modules.shares import AllSlots, Stage, StandInLogits
 from torchtune_neuron.modules.target_logits import TargetLogits, Vocabulary, soft_cap
+from torchtune_neuron.utils import transfers
 from torchtune_neuron.utils.errors import UserError
 
 _TILE = 128
@@ -48,6 +50,7 @@ class TransformerDecoder(nn.Module):
         self.selects_early = True  # the last MLP runs on target slots only
         self.stage, self.slot_share = Stage(), AllSlots()  # what this process computes of each pass
         self.routings: list[Routing] | None = None  # if this is a list, each forward pass appends its routing
+        self._frequencies: dict[torch.device, dict[RoPE, Tensor]] = {}
         self.tie_weights()
 
     def forward(self, batch: Tensor | Forest, read: Callable[[TargetLogits], Any] = TargetLogits.log_probs) -> Any:
@@ -98,6 +101,13 @@ class TransformerDecoder(nn.Module):
         """The dtype that layers compute in."""
         return self.compute_dtype or self.embedding.weight.dtype
 
+    def frequencies(self, device: torch.device) -> dict[RoPE, Tensor]:
+        """Returns the frequencies of each RoPE. They stay on the device, as a CUDA graph cannot copy from the host."""
+        if device not in self._frequencies:
+            ropes = dict.fromkeys(layer.rope for layer in self.architecture.layers)
+            self._frequencies[device] = {rope: transfers.to_device(rope.frequencies(), device) for rope in ropes}
+        return self._frequencies[device]
+
     def _all_logits(self, tokens: Tensor) -> Tensor:
         if not (self.stage.is_first and self.stage.is_last and self.slot_share.count == 1):
             raise UserError(
@@ -139,8 +149,8 @@ class TransformerDecoder(nn.Module):
         self, x: Tensor, tokens: Tensor, positions: Tensor, attend: Attend, paths: Paths | None, slots: Tensor | None
     ) -> tuple[Tensor, Links]:
         architecture, dtype = self.architecture, self.layer_dtype
-        ropes = dict.fromkeys(layer.rope for layer in architecture.layers)
-        rotations = {rope: rope.rotation(positions, dtype) for rope in ropes}
+        frequencies = self.frequencies(positions.device)
+        rotations = {rope: rope.rotation(positions, dtype, own) for rope, own in frequencies.items()}
         links = Links(self.layer_inputs(tokens, x.to(dtype)) if self.layer_inputs else (), tokens.shape[1])
         for index, (block, spec) in enumerate(zip(self.layers, architecture.layers, strict=True)):
             if index in self.stage.layers:

@@ -18,6 +18,7 @@ class Embedding(nn.Module):
         self.padding = 0  # extra rows after the last token, so that all shards have the same size
         self.trained_tokens: Sequence[int] = ()
         self.trained_rows: nn.Parameter | None = None
+        self._held: dict[tuple[range, torch.device], Tensor] = {}  # kept, as a CUDA graph cannot copy from the host
         self.adapters = nn.ModuleDict()  # only an output head has an adapter
 
     def forward(self, ids: Tensor) -> Tensor:
@@ -49,7 +50,7 @@ class Embedding(nn.Module):
 
     def train_rows(self, tokens: Sequence[int]) -> None:
         """Adds trainable rows that override these tokens' rows in the frozen matrix. They must then be loaded."""
-        self.trained_tokens = tokens
+        self.trained_tokens, self._held = tokens, {}
         self.trained_rows = nn.Parameter(torch.empty(len(tokens), self.weight.shape[1]))
 
     def weight_specs(self) -> dict[str, WeightSpec]:
@@ -58,6 +59,8 @@ class Embedding(nn.Module):
     def _held_trained_rows(self) -> tuple[Tensor, Tensor]:
         assert self.trained_rows is not None
         rows = local(self.trained_rows)
-        held = [(token, index) for index, token in enumerate(self.trained_tokens) if token in self.tokens]
-        tokens, indices = torch.tensor(held, dtype=torch.long).view(-1, 2).to(rows.device).unbind(1)
+        if (self.tokens, rows.device) not in self._held:
+            held = [(token, index) for index, token in enumerate(self.trained_tokens) if token in self.tokens]
+            self._held[self.tokens, rows.device] = torch.tensor(held, dtype=torch.long).view(-1, 2).to(rows.device)
+        tokens, indices = self._held[self.tokens, rows.device].unbind(1)
         return tokens, rows.index_select(0, indices)

@@ -161,6 +161,11 @@ class AttendingMixer(Mixer):
         self.scale = spec.scale or spec.head_dim**-0.5
         self.sinks: nn.Parameter | None = None
 
+    @property
+    def caches_keys_and_values(self) -> bool:
+        """Whether the cache has the keys and values as they are, so that a kernel can read and write it directly."""
+        return (type(self).to_cache, type(self).from_cache) == (AttendingMixer.to_cache, AttendingMixer.from_cache)
+
     def to_cache(self, k: Tensor, v: Tensor) -> Tensor:
         """Returns what to cache, [tensors, heads, n, width], for keys and values of [1, kv heads, n, head_dim]."""
         return torch.cat([k, v])

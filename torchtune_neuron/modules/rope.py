@@ -42,9 +42,12 @@ class RoPE:
         plain = 1.0 / self.base ** (torch.arange(0, self.dim, 2, dtype=torch.float32, device="cpu") / self.dim)
         return torch.lerp(plain / self.factor, plain, self._unstretched_share(plain))
 
-    def rotation(self, positions: Tensor, dtype: torch.dtype) -> Rotation:
+    def rotation(self, positions: Tensor, dtype: torch.dtype, frequencies: Tensor | None = None) -> Rotation:
+        """`frequencies` are this RoPE's, if the caller already has them on the device."""
+        if frequencies is None:
+            frequencies = transfers.to_device(self.frequencies(), positions.device)
         # Angles are computed on each call, because Neuron cannot index a precomputed table by position.
-        angles = positions[..., None, None].float() * transfers.to_device(self.frequencies(), positions.device)
+        angles = positions[..., None, None].float() * frequencies
         cos, sin = ((wave * self.amplitude).to(dtype) for wave in (angles.cos(), angles.sin()))
         rotation = Rotation(torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1))
         if self.query_growth is None:

@@ -2,3 +2,4 @@
 #include "adamw.h"
 #include "attention.h"
 #include "layers.h"
+#include "step_attention.h"

@@ -9,7 +9,7 @@ from torch import Tensor
 from torchtune_neuron.native.library import accepts, run, with_contiguous_rows
 
 _NORM_ROWS_PER_BLOCK = 32
-_FEW_ROWS = range(2, 129)  # for one row and for many, the matmul library is as fast
+FEW_ROWS = range(2, 129)  # for one row and for many, the matmul library is as fast
 
 
 class Activation(NamedTuple):
@@ -93,7 +93,7 @@ def cross_entropy(logits: Tensor, tokens: Tensor) -> Tensor:
 def has_few_rows(x: Tensor, weight: Tensor) -> bool:
     """Whether `few_rows_matmul` serves `x @ weight.T`. It has no backward."""
     is_fp32 = x.dtype == weight.dtype == torch.float32
-    return len(x) in _FEW_ROWS and is_fp32 and not torch.is_grad_enabled() and accepts(x, weight)
+    return len(x) in FEW_ROWS and is_fp32 and not torch.is_grad_enabled() and accepts(x, weight)
 
 
 def few_rows_matmul(x: Tensor, weight: Tensor) -> Tensor:

@@ -1,8 +1,11 @@
 """Runs a recipe on a simulated GPU without data, and counts the work of each step."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from contextlib import ExitStack
 from dataclasses import dataclass
+from operator import sub
+from statistics import fmean
+from types import SimpleNamespace
 from unittest import mock
 
 import torch
@@ -11,8 +14,10 @@ from torch._dynamo.utils import counters
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from tests.support.simulated_gpu import device, kernels
-from tests.support.simulated_gpu.time_model import Cost, cost_of, is_wait
+from tests.support.simulated_gpu.graphs import Graph
+from tests.support.simulated_gpu.time_model import MEMORY_RATE, Cost, cost_of, is_wait
 from torchtune_neuron.backends import backend_for
+from torchtune_neuron.checkpoint.building import build_model
 from torchtune_neuron.checkpoint.source import ModelSource
 from torchtune_neuron.cli import main
 from torchtune_neuron.config.component import Component
@@ -23,6 +28,7 @@ from torchtune_neuron.generation.sampler import Sampler
 from torchtune_neuron.generation.sampling import Sampling
 from torchtune_neuron.modules import TransformerDecoder
 from torchtune_neuron.modules.attention.flex import TILE
+from torchtune_neuron.modules.lora import apply_lora
 from torchtune_neuron.training import Run, Step, Trainer
 
 
@@ -107,29 +113,89 @@ def count_run(arguments, ranks=1, compiles=None):
     return RunCounts(plans[0], steps, list(counters["graph_break"]), needs)
 
 
-def count_decoding(builder):
-    """Returns the new graphs, waits and matmul shapes of each burst of tokens between two reads by the host."""
+@dataclass
+class BurstCounts:
+    """Counts for the decoding steps between two reads by the host."""
+
+    steps: int
+    keys: float  # that a row attends to, on average
+    graphs: int  # newly compiled
+    recordings: int
+    replays: int
+    calls: list[device.Call]
+
+    @property
+    def waits(self):
+        return sum(map(is_wait, self.calls))
+
+    def costs(self):
+        """Returns the costs of all the steps, by kind of work."""
+        costs = defaultdict(Cost)
+        for kind, cost in (cost_of(call, self.keys) for call in self.calls):
+            if kind:
+                costs[kind] += cost
+        return dict(costs)
+
+
+@dataclass
+class DecodingCounts:
+    weight_bytes: int
+    bytes_per_key: int  # in all layers
+    bursts: list[BurstCounts]
+    graph_breaks: list[str]
+
+    def least_seconds(self, burst, rows):
+        """Returns the time to read the weights and the live cache once for each step."""
+        return burst.steps * (self.weight_bytes + rows * burst.keys * self.bytes_per_key) / MEMORY_RATE
+
+
+def count_decoding(builder, requests, layers=None, lora=None):
+    """Counts the decoding of these requests in bf16. Their prompts are not computed."""
     backend, bursts, advance = backend_for("cuda"), [], Decoding.advance
     backend.start(with_process_group=False)
+    source = SimpleNamespace(
+        build=Component(f"torchtune_neuron.models.{builder}", {"num_hidden_layers": layers} if layers else {})
+    )
     with torch.device("meta"):
-        model = Component(f"torchtune_neuron.models.{builder}", {"num_hidden_layers": 4})().bfloat16()
-    model.to_empty(device=backend.device).requires_grad_(False)
+        model = build_model(source, torch.bfloat16, None, frozen=True)
+    if lora:
+        apply_lora(model, lora)
+    backend.allocate(model.eval().requires_grad_(False))
+    backend.tune(model, backend.tuned_classes(is_compiled=False))
+
+    def totals():
+        return counters["stats"]["unique_graphs"], Graph.recorded, Graph.replayed
 
     def counted(decoding):
-        before = counters["stats"]["unique_graphs"]
+        before, running = totals(), decoding._cache.sequences
+        keys = fmean(len(sequence.group.prompt) + len(sequence.tokens) for sequence in running)
         with device.recording() as calls:
             tokens = advance(decoding)
-        matmuls = frozenset(str(call.inputs) for call in calls if call.name.startswith(("aten::mm", "aten::bmm")))
-        assert matmuls
-        bursts.append((counters["stats"]["unique_graphs"] - before, sum(map(is_wait, calls)), matmuls))
+        steps = max(Counter(token[:2] for token in tokens).values())
+        bursts.append(BurstCounts(steps, keys + (steps - 1) / 2, *map(sub, totals(), before), calls))
         return tokens
 
-    sampling = Sampling(temperature=1.0, top_p=0.9)
-    requests = [Request([7] * (50 + 9 * n) + [n], 20 + 10 * n, range(4), sampling) for n in range(6)]
-    # A GPU without data samples no real tokens.
-    with mock.patch.object(Decoding, "advance", counted), mock.patch.object(torch.Tensor, "tolist", _zeros_if_on_gpu):
-        Sampler(SamplingModel(model, backend, frozenset(), 1000, str), 1 << 30).complete(requests)
-    return bursts
+    with (
+        mock.patch.object(Decoding, "advance", counted),
+        # A GPU without data samples no real tokens, and can compare no results.
+        mock.patch.object(torch.Tensor, "tolist", _zeros_if_on_gpu),
+        mock.patch("torchtune_neuron.backends.cuda.require_agreement"),
+        mock.patch("torchtune_neuron.generation.replaying._matches", return_value=True),
+        mock.patch.object(backend, "attention", return_value=lambda q, k, v, layer: q),
+    ):
+        Sampler(SamplingModel(model, backend, frozenset([1]), model.architecture.vocab_size, str), 1 << 35).complete(
+            requests
+        )
+    architecture = model.architecture
+    per_key = sum(spec.cache_bytes(architecture.hidden_size, 2).per_token for spec in architecture.attentions)
+    return DecodingCounts(
+        sum(weight.nbytes for weight in model.parameters()), per_key, bursts, list(counters["graph_break"])
+    )
+
+
+def distinct_requests(rows, keys):
+    """Returns requests that share nothing, and whose second burst of steps attends to about `keys` keys a row."""
+    return [Request([row] * (keys - 24), 33, [row], Sampling(temperature=1.0)) for row in range(rows)]
 
 
 def _zeros_if_on_gpu(tensor, tolist=torch.Tensor.tolist):

@@ -51,6 +51,8 @@ def cost_of(call, keys):
         is_backward = "backward" in operator
         kind, flops = "attention", (10 if is_backward else 4) * math.prod(call.inputs[0].shape) * keys
         seconds = flops / (ATTENTION_BACKWARD_RATE if is_backward else ATTENTION_RATE)
+    elif operator == "triton_attend_to_cache":
+        kind, size, flops, seconds = _step_attention(call, keys)
     else:
         size = _indexed_bytes(call, operator) or size
         kind, flops, seconds = "compiled" if operator.startswith("triton") else "eager", 0, size / MEMORY_RATE
@@ -65,6 +67,14 @@ def _matmul(call, operator, size):
     copied = 2 * call.inputs[0].bytes * (operator == "addmm" and len(call.inputs[0].shape) == 2)  # the addend, first
     seconds = max(in_whole_tiles / MATMUL_RATE, size / MEMORY_RATE) + copied / MEMORY_RATE
     return "thin matmuls" if min(*left[-2:], right[-1]) <= _THIN else "matmuls", size + copied, flops, seconds
+
+
+def _step_attention(call, keys):
+    """Each row reads `keys` keys and values, even those that it shares with other rows, and stores its new ones."""
+    q, k, v, out = call.inputs[:4]
+    size = q.bytes + out.bytes + (keys + 1) * (k.bytes + v.bytes)
+    flops = 4 * math.prod(k.shape) * max(16, q.shape[1] // k.shape[1]) * keys  # the query heads are padded to a tile
+    return "attention", size, flops, max(flops / ATTENTION_RATE, size / MEMORY_RATE)
 
 
 def _indexed_bytes(call, operator):

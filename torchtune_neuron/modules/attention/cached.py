@@ -3,13 +3,13 @@
 All queries that read the same part do so in one matmul.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from torchtune_neuron.modules.attention.kv_cache import KVCache, stored_positions
+from torchtune_neuron.modules.attention.kv_cache import KVCache, LayerCache, stored_positions
 from torchtune_neuron.modules.linear import local
 from torchtune_neuron.modules.mixer import Attend, AttendingMixer
 from torchtune_neuron.modules.target_logits import soft_cap
@@ -50,7 +50,6 @@ class RowIndex(NamedTuple):
 
     cell_of: Tensor  # [rows]
     row_at: Tensor  # [groups, size]; any row, where a cell is empty
-    prompt_lengths: Tensor  # [rows] without the common part
     longest_prompt: int
     longest_own: int
 
@@ -60,7 +59,6 @@ class Visible:
 
     def __init__(self, index: RowIndex, spans: Tensor) -> None:
         self.index = index
-        self.groups = index.cell_of // index.row_at.shape[1]  # [rows]
         # [rows, 3, 2]: for each part, the first position that is seen and the one after the last. Position `p` is at
         # index `p % length` of the part. A span may be empty, except in the last part, which has the new token.
         self.spans = spans
@@ -74,48 +72,58 @@ class Visible:
 
 
 # The attention of a decoding step, which a backend can replace. `plain_step_attention` describes the arguments.
-StepAttention = Callable[[Tensor, Sequence[Part], Visible, AttendingMixer], Tensor]
+StepAttention = Callable[[Tensor, Tensor, Tensor, LayerCache, Visible, AttendingMixer], Tensor]
 
 
-def plain_step_attention(queries: Tensor, parts: Sequence[Part], visible: Visible, layer: AttendingMixer) -> Tensor:
-    """Returns the attention of one new token in each row. It applies the layer's `scale`, `cap` and `sinks`.
+def plain_step_attention(
+    q: Tensor, k: Tensor, v: Tensor, stored: LayerCache, visible: Visible, layer: AttendingMixer
+) -> Tensor:
+    """Stores one new token in each row, unless the layer reads another layer's cache, and returns its attention.
 
-    `queries` and the result are [rows, kv heads, query heads of each, head_dim]. `parts` has the keys and values of the
-    common prefix, [kv heads, length, head_dim], of the prompts, [groups, kv heads, length, head_dim], and of the rows'
-    own tokens, [rows, kv heads, length, head_dim]. They are views, in which only head_dim is sure to be contiguous.
+    `q` and the result are [rows, heads, head_dim], and `k` and `v` are [rows, kv heads, head_dim].
     """
-    row_at, cell_of = visible.index.row_at, visible.index.cell_of
+    (cell_of, row_at, longest_prompt, longest_own), (common, prompts, own) = visible.index, stored
+    if layer.spec.kv_source is None:
+        new = layer.to_cache(k.transpose(0, 1)[None], v.transpose(0, 1)[None]).permute(2, 0, 1, 3)
+        own[:, torch.arange(len(q), device=q.device), :, (visible.spans[:, 2, 1] - 1) % own.shape[3]] = new
 
     def matmul_by_group(x: Tensor, matrices: Tensor) -> Tensor:
         by_group = x.index_select(0, row_at.flatten()).unflatten(0, row_at.shape).transpose(1, 2).flatten(2, 3)
         by_cell = (by_group @ matrices).unflatten(2, (row_at.shape[1], x.shape[2])).transpose(1, 2).flatten(0, 1)
         return by_cell.index_select(0, cell_of)
 
-    mask = visible.mask(_lengths(parts))[:, None, None]
-    return _attention(queries * layer.scale, parts, (_matmul_shared, matmul_by_group, torch.matmul), mask, layer)
+    parts = _parts(layer, common, prompts[:, : len(row_at), :, :longest_prompt], own[:, : len(q), :, :longest_own])
+    queries, mask = (q * layer.scale).unflatten(1, (k.shape[1], -1)), visible.mask(_lengths(parts))[:, None, None]
+    return _attention(queries, parts, (_matmul_shared, matmul_by_group, torch.matmul), mask, layer).flatten(1, 2)
+
+
+def step_spans(lengths: Tensor, has_ended: Tensor, windows: Iterable[int | None]) -> dict[int | None, Tensor]:
+    """Returns `Visible.spans` for each window. `lengths`, [rows, 3], counts the tokens in each part, with the new one.
+
+    A row that has ended sees only its new token, so that a kernel reads none of its cache.
+    """
+    return {
+        window: torch.where(has_ended[:, None, None], _spans(lengths, 1), _spans(lengths, window)) for window in windows
+    }
 
 
 class SteppingAttention:
-    """Attention for one new token in each of the cache's first rows, which have `counts` tokens of their own."""
+    """Attention for one new token in each of the cache's first rows. `spans` are from `step_spans`."""
 
-    def __init__(self, cache: KVCache, index: RowIndex, counts: Tensor, kernel: StepAttention) -> None:
-        self._cache, self._index, self._counts, self._kernel = cache, index, counts, kernel
-        self._rows = torch.arange(len(counts), device=counts.device)
-        self._lengths = torch.stack([torch.full_like(counts, cache.shape.common), index.prompt_lengths, counts + 1], 1)
-        self._visible: dict[int | None, Visible] = {}  # by window
+    def __init__(
+        self, cache: KVCache, index: RowIndex, spans: Mapping[int | None, Tensor], kernel: StepAttention
+    ) -> None:
+        self._cache, self._kernel = cache, kernel
+        self._visible = {window: Visible(index, own) for window, own in spans.items()}
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, layer: AttendingMixer) -> Tensor:
-        index, source = self._index, layer.spec.kv_source
-        common, prompts, own = self._cache.layers[layer.index if source is None else source]
-        if source is None:
-            places = self._counts % own.shape[3] if layer.window else self._counts
-            own[:, self._rows, :, places] = layer.to_cache(k, v).permute(2, 0, 1, 3)
-        if layer.window not in self._visible:
-            self._visible[layer.window] = Visible(index, _spans(self._lengths, layer.window))
-        prompts = prompts[:, : len(index.row_at), :, : index.longest_prompt]
-        parts = _parts(layer, common, prompts, own[:, : len(self._rows), :, : index.longest_own])
-        queries = q[0].transpose(0, 1).unflatten(1, (k.shape[1], -1))
-        return self._kernel(queries, parts, self._visible[layer.window], layer).flatten(1, 2).transpose(0, 1)[None]
+        q, k, v = (x[0].transpose(0, 1) for x in (q, k, v))
+        return self.by_rows(q, k, v, layer).transpose(0, 1)[None]
+
+    def by_rows(self, q: Tensor, k: Tensor, v: Tensor, layer: AttendingMixer) -> Tensor:
+        """Attends with tensors of [rows, heads, head_dim]."""
+        stored = self._cache.layers[layer.index if layer.spec.kv_source is None else layer.spec.kv_source]
+        return self._kernel(q, k, v, stored, self._visible[layer.window], layer)
 
 
 class Extension(NamedTuple):
@@ -216,7 +224,8 @@ def _spans(lengths: Tensor, window: int | None) -> Tensor:
     """
     if not window:
         return torch.stack([torch.zeros_like(lengths), lengths], -1)
-    in_later_parts = lengths.sum(-1, keepdim=True) - lengths.cumsum(-1)
+    parts = torch.arange(lengths.shape[-1], device=lengths.device)
+    in_later_parts = torch.where(parts > parts[:, None], lengths[..., None, :], 0).sum(-1)
     return torch.stack([(lengths - (window - in_later_parts).clamp(min=0)).clamp(min=0), lengths], -1)
 
 

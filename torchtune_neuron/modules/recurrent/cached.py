@@ -37,7 +37,7 @@ class SteppingPaths:
     """Advances the first rows of `states` in place, by one token each. Rows that `is_frozen` marks stay as they are."""
 
     def __init__(self, states: States, is_frozen: Tensor | None = None) -> None:
-        self.states, self._is_frozen = states, is_frozen
+        self.states, self.is_frozen = states, is_frozen
 
     def convolve(self, x: Tensor, weight: Tensor, layer: nn.Module) -> Tensor:
         with self._advancing(layer, x.shape[1]) as recent:
@@ -50,13 +50,30 @@ class SteppingPaths:
 
     @contextmanager
     def _advancing(self, layer: nn.Module, rows: int) -> Iterator[Tensor]:
-        state = self.states[layer][:rows]
-        if self._is_frozen is None:
+        state = self._state_of(layer)[:rows]
+        if self.is_frozen is None:
             yield state
         else:
             advanced = state.clone()
             yield advanced
-            torch.where(self._is_frozen.view(-1, *[1] * (state.dim() - 1)), state, advanced, out=state)
+            state.copy_(torch.where(self.is_frozen.view(-1, *[1] * (state.dim() - 1)), state, advanced))
+
+    def _state_of(self, layer: nn.Module) -> Tensor:
+        return self.states[layer]
+
+
+class BlockPaths(SteppingPaths):
+    """Advances one block's states, which it hands out in the order in which prefill recorded them.
+
+    To look them up by module would tie a compiled program to one block.
+    """
+
+    def __init__(self, states: list[Tensor], is_frozen: Tensor | None) -> None:
+        super().__init__({}, is_frozen)
+        self._remaining = list(states)
+
+    def _state_of(self, layer: nn.Module) -> Tensor:
+        return self._remaining.pop(0)
 
 
 class ExtendingPaths:

@@ -26,7 +26,8 @@ class GatedDelta(Mixer):
 
     def __init__(self, architecture: Architecture, spec: DeltaSpec, index: int) -> None:
         super().__init__()
-        self.spec, self.rule = spec, DeltaRule()
+        self.spec = spec
+        self.rule: Any = DeltaRule()
         self.inputs: Callable[..., Any] = type(self)._inputs
         self.output: Callable[..., Tensor] = type(self)._output
         add_projections(self, spec.projections(architecture.hidden_size), architecture.init_std)
@@ -37,8 +38,11 @@ class GatedDelta(Mixer):
 
     def forward(self, x: Tensor, rotation: Rotation, paths: Paths) -> Tensor:
         *inputs, z = self.inputs(self, x.flatten(0, 1), paths)
-        # The rule's intermediate values are fifteen times the size of its output, and are cheap to recompute.
-        mixed = checkpoint(paths.scan, self.rule, self, *inputs, use_reentrant=False, preserve_rng_state=False)
+        if torch.is_grad_enabled():
+            # The rule's intermediate values are fifteen times the size of its output, and are cheap to recompute.
+            mixed = checkpoint(paths.scan, self.rule, self, *inputs, use_reentrant=False, preserve_rng_state=False)
+        else:
+            mixed = paths.scan(self.rule, self, *inputs)
         return self.output(self, mixed, z).view(x.shape)
 
     def compile_parts(self, compile: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
