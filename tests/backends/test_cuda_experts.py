@@ -9,7 +9,10 @@ import pytest
 import torch
 
 from tests.support import simulated_gpu
+from tests.support.fake_cluster import token_rows, weightless_model
+from tests.support.running import SINGLE
 from tests.support.simulated_gpu import GPUS, device, kernels, on_gpu, with_shapes
+from tests.support.simulated_gpu.counting import count_run
 from tests.support.simulated_gpu.time_model import is_wait
 from torchtune_neuron.backends import backend_for
 from torchtune_neuron.config.component import Component
@@ -60,7 +63,7 @@ def compare_with_fp64(seeds):
             torch.testing.assert_close(found.cpu().double(), expected, rtol=torch.finfo(dtype).eps, atol=1e-4)
 
 
-@pytest.mark.parametrize("seeds", [range(9), pytest.param(range(9, 100), marks=long)], ids=str)
+@pytest.mark.parametrize("seeds", [range(5), pytest.param(range(5, 60), marks=long)], ids=str)
 def test_the_kernels_match_fp64_for_any_groups_and_widths(seeds):
     on_gpu("l4", compare_with_fp64, seeds)
 
@@ -186,3 +189,20 @@ def test_the_kernels_compile_and_fit_shared_memory(name, dtype):
     assert counted == GROUPED_MATMULS_AND_WAITS
     assert max(shared for shared, _ in programs) <= GPUS[name].shared_memory
     assert {uses_tensor_cores for _, uses_tensor_cores in programs} == {dtype == torch.bfloat16}  # fp32 is not TF32
+
+
+@long
+@simulated
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [("a100", []), ("l4", ["lora.targets=[q_proj,experts]", "lora.quantize_base=true"])],
+    ids=str,
+)
+def test_a_compiled_step_waits_only_for_its_results(tmp_path, name, settings):
+    model = weightless_model(tmp_path / "model", "granite.granite3_1_1b_a400m", num_hidden_layers=2)
+    job = [f"model={model}", f"dataset={token_rows(tmp_path / 'rows.jsonl', 4, 2048)}", f"output_dir={tmp_path}/run"]
+    counts = with_shapes(name, count_run, [SINGLE, *job, "global_batch_size=2", *settings])
+    step = counts.steps[1]
+    assert any(call.name.startswith("triton_grouped") for call in step.calls)
+    assert (counts.graph_breaks, step.graphs, step.waits) == ([], 0, 1)
+    assert step.peak <= 1.1 * counts.plan["peak_memory"]

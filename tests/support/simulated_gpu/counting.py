@@ -101,6 +101,7 @@ def count_run(arguments, ranks=1, compiles=None):
             (TransformerDecoder, "_target_logits", _in_phase("head", TransformerDecoder._target_logits)),
             # There are no weights to read or to write.
             (Run, "load_weights", mock.Mock()),
+            (Run, "require_weights", mock.Mock()),
             (ModelSource, "stored", mock.Mock()),
             (ModelSource, "weight_size", lambda source: 0.02),
             (trained_tokens, "untrained_tokens", lambda *arguments: []),
