@@ -22,7 +22,7 @@ from torchtune_neuron.utils.compiling import compiled
 from torchtune_neuron.utils.errors import UserError
 
 _COPIES_UNDER_A_CAP = 5  # per bf16 score: its tanh and its probability in fp32, and the probability in bf16
-Kernels = Literal["plain", "in place", "compiled"]
+Kernels = Literal["plain", "in place", "native", "compiled"]
 Strategy = Literal["single", "fsdp", "spmd", "zero1"]
 
 
