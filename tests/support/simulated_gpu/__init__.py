@@ -9,6 +9,7 @@ import re
 import shutil
 import subprocess
 import tempfile
+from contextlib import nullcontext
 from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
@@ -58,28 +59,28 @@ def on_gpu(gpu, function, /, *arguments, **named):
     import torch
 
     if torch.cuda.is_available():
-        return function(*arguments, **named)
+        return _call_here(function, *arguments, **named)
     return with_numbers(gpu, function, *arguments, **named)
 
 
 def checks_kernels(function):
     """Marks a function in which runs compare their tuned kernels with the plain ones, as they do on a real GPU.
 
-    Other functions skip that. It takes the interpreter as long as a step, and without data it has nothing to compare.
+    Other functions skip that, so that a fallback cannot hide a wrong kernel from their tests.
     """
     function.checks_kernels = True
     return function
 
 
-def _in_simulation(function, /, *arguments, **named):
-    if not hasattr(function, "checks_kernels"):
-        mock.patch("torchtune_neuron.backends.gpu.GPU.has_tuned_kernels", return_value=False).start()
-    return function(*arguments, **named)
+def _call_here(function, /, *arguments, **named):
+    unchecked = mock.patch("torchtune_neuron.backends.gpu.GPU.has_tuned_kernels", return_value=False)
+    with nullcontext() if hasattr(function, "checks_kernels") else unchecked:
+        return function(*arguments, **named)
 
 
 def _call(gpu, mode, function, arguments, named):
     with tempfile.NamedTemporaryFile() as file:
-        Path(file.name).write_bytes(pickle.dumps((_in_simulation, (function, *arguments), named)))
+        Path(file.name).write_bytes(pickle.dumps((_call_here, (function, *arguments), named)))
         variables = os.environ | forking.VARIABLES
         command = [
             forking.python(("torch",)),
