@@ -208,6 +208,15 @@ def test_an_adapter_for_another_base_is_refused(model_of, chats, tmp_path):
         train(tmp_path / "third", model=tmp_path / "first/adapter", dataset=chats)
 
 
+def test_nf4s_codes_on_the_host_equal_a_search_of_the_levels_even_at_their_edges():
+    levels = torch.tensor(nf4.LEVELS)
+    edges = (levels[1:] + levels[:-1]) / 2
+    weight = torch.rand(5000, 64, generator=torch.Generator().manual_seed(0)) * 2 - 1
+    weight[:, :46] = torch.cat([torch.ones(1), edges, edges.nextafter(levels[1:]), edges.nextafter(levels[:-1])])
+    nearest = torch.bucketize(weight, edges)  # as on a GPU
+    assert nf4.codes_of(weight, 64).equal((nearest[:, 0::2] * 16 + nearest[:, 1::2]).to(torch.uint8))
+
+
 def test_nf4_has_the_published_levels_and_under_30_percent_of_the_size():
     assert [nf4.LEVELS[index] for index in (0, 1, 6, 7, 8, 14, 15)] == pytest.approx(
         [-1, -0.6961928, -0.0910500, 0, 0.0795803, 0.7229568, 1], abs=1e-6

@@ -14,7 +14,6 @@ import numpy as np
 import torch
 
 from torchtune_neuron.backends import Backend, backend_for
-from torchtune_neuron.checkpoint.adapted_weights import AdaptedWeights
 from torchtune_neuron.checkpoint.adapter import StoredAdapter
 from torchtune_neuron.checkpoint.folders import remove_leftovers
 from torchtune_neuron.checkpoint.reading import Read
@@ -132,7 +131,7 @@ class Run:
         if self.runtime.lora_spec:
             adapter = _adapter_in(checkpoint)
             adapter.require_base(base, any_weights="model" in as_list(self.config.resume_with_changed))
-            return AdaptedWeights(base, self.runtime.lora_spec, adapter).read
+            return self.runtime.adapted_weights(adapter).read
         saved = ModelSource(ModelFiles.find(str(checkpoint)))
         if saved.architecture != base.architecture:
             raise UserError(f"{checkpoint} has a different architecture from {base.name}.")

@@ -13,6 +13,7 @@ from torchtune_neuron.modules.formats.weight_format import WeightFormat
 from torchtune_neuron.utils import transfers
 
 BLOCK = 64
+_FITS_THE_CACHE = 1 << 18  # weights
 
 
 def _quantiles(count: int) -> list[float]:
@@ -57,10 +58,22 @@ def scales_of(weight: Tensor, block: int) -> Tensor:
 
 
 def codes_of(weight: Tensor, block: int) -> Tensor:
-    levels = torch.tensor(LEVELS, device=weight.device)
-    unit = weight.float().unflatten(1, (-1, block)) / scales_of(weight, block).float().clamp(min=1e-30)[..., None]
-    nearest = torch.bucketize(unit, (levels[1:] + levels[:-1]) / 2, out_int32=True).flatten(1).to(torch.uint8)
+    rows = max(1, _FITS_THE_CACHE // max(1, weight.shape[1]) if weight.is_cpu else len(weight))
+    nearest = torch.cat([_nearest_levels(part, block) for part in weight.split(rows)])
     return nearest[:, 0::2] * 16 + nearest[:, 1::2]
+
+
+def _nearest_levels(weight: Tensor, block: int) -> Tensor:
+    levels = torch.tensor(LEVELS, device=weight.device)
+    edges = (levels[1:] + levels[:-1]) / 2
+    unit = weight.float().unflatten(1, (-1, block)) / scales_of(weight, block).float().clamp(min=1e-30)[..., None]
+    if not weight.is_cpu:
+        return torch.bucketize(unit, edges, out_int32=True).flatten(1).to(torch.uint8)
+    # A CPU counts the edges below a value in vectors, several times faster than it searches them one value at a time.
+    below, is_below = torch.zeros_like(unit), torch.empty_like(unit)
+    for edge in edges:
+        below += torch.gt(unit, edge, out=is_below)
+    return below.flatten(1).to(torch.uint8)
 
 
 def dequantize(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
