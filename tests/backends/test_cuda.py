@@ -11,6 +11,7 @@ import torch
 from tests.support import simulated_gpu, tiny
 from tests.support.running import DISTRIBUTED, assert_same_run, column, tensors, train, train_on_ranks
 from tests.support.simulated_gpu import on_gpu
+from torchtune_neuron.backends import CUDA
 from torchtune_neuron.cli import main
 from torchtune_neuron.modules.attention import dense
 
@@ -83,6 +84,10 @@ def test_a_run_in_fp32_equals_the_cpus(model_of, chats, tmp_path, family, settin
     ids=str,
 )
 def test_low_precision_and_memory_saving_options_track_the_cpu(model_of, chats, tmp_path, name, settings):
+    if "fp8" in settings:
+        pytest.importorskip("torchao")
+        if torch.cuda.is_available() and not CUDA().has_fp8():
+            pytest.skip("fp8 needs an H100 or later")
     model = model_of("llama", **WIDE)
     job = {"recipe": DISTRIBUTED, "model": model, "dataset": chats, "lr_scheduler": "constant"} | SHORT | settings
     expected = train(tmp_path / "cpu", **job | {"dtype": "fp32", "fp8": False})

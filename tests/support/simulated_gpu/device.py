@@ -76,6 +76,7 @@ def _answer_queries(name, gpu):
     properties = SimpleNamespace(
         name=name, gcnArchName=name, major=major, minor=minor, total_memory=memory, L2_cache_size=50 << 20,
         multi_processor_count=gpu.processors, max_threads_per_multi_processor=gpu.threads, warp_size=32,
+        memory_clock_rate=2_619_000, memory_bus_width=5120,  # an H100's; only transformers reads them
         max_threads_per_block=1024, regs_per_multiprocessor=65536, shared_memory_per_block=49152,
         shared_memory_per_block_optin=gpu.shared_memory, shared_memory_per_multiprocessor=gpu.shared_memory + 1024,
     )  # fmt: skip
@@ -151,6 +152,7 @@ def _add_operators(computes, is_hopper):
     aten = torch.library.Library("aten", "IMPL")
     with warnings.catch_warnings(action="ignore"):
         aten.impl("_softmax", softmax, "CUDA")
+        aten.impl("histc", lambda x, *limits: x.cpu().double().histc(*limits).to(x), "CUDA")  # takes integers too
         aten.impl("_scaled_mm.out", scaled_matmul, "CUDA")
         aten.impl("mm.dtype", lambda a, b, out_dtype: a.to(out_dtype) @ b.to(out_dtype), "CUDA")
         if is_hopper:
