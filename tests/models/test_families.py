@@ -55,9 +55,9 @@ def test_a_run_equals_transformers_taking_one_sample_at_a_time(model_of, chats, 
         "model": model_of(family),
         "dataset": chats,
         "optimizer.weight_decay": 0.1,
-        # Gemma 4's sharp attention amplifies rounding errors: at 1e-2, transformers in fp32 differs from its own fp64
-        # result by 3e-4.
-        "optimizer.lr": 1e-3 if family == "gemma4" else 1e-2,
+        # These two amplify rounding errors from step to step. At 1e-2, transformers in fp32 differs from its own fp64
+        # result by 3e-4 on Gemma 4, and by 3e-5 on Qwen3-Next.
+        "optimizer.lr": 1e-3 if family in ("gemma4", "qwen3_next") else 1e-2,
         "lr_scheduler.warmup_steps": 0,
     }
     lines = train(tmp_path, **settings, tokens_per_pass=90)
