@@ -62,8 +62,8 @@ def fill_probe(model: TransformerDecoder) -> None:
                 parameter.copy_(values.mul_(scale).add_(initial.get(name, 0.0)))
         if isinstance(module, Linear) and not module.format.is_exact:
             _fill_encoded(module, noise)
-    for table in model.tables():
-        table.weight.mul_(architecture.hidden_size**0.5 / architecture.embedding_scale)
+    for embedding in model.embeddings():
+        embedding.weight.mul_(architecture.hidden_size**0.5 / architecture.embedding_scale)
     # Gains of both signs keep a tied head from predicting each token's own id with certainty.
     gains = noise.like(model.norm.weight, torch.float32) * architecture.hidden_size**-0.5
     gains *= architecture.embedding_scale / architecture.logit_scale

@@ -76,12 +76,12 @@ class TransformerDecoder(nn.Module):
         stage.send([x] if routed is None else [x, routed])
         return read(self._stand_in_logits(targets))
 
-    def tables(self) -> list[Embedding]:
+    def embeddings(self) -> list[Embedding]:
         return [self.embedding] if self.head is None else [self.embedding, self.head]
 
     def tie_weights(self) -> None:
         """Points a tied head at the current embedding, and checks that the model has only one embedding matrix."""
-        self.__dict__["_output"] = self.tables()[-1]  # not registered, or its weight would have two names
+        self.__dict__["_output"] = self.embeddings()[-1]  # not registered, or its weight would have two names
         tables = [name for name, module in self.named_modules() if isinstance(module, Embedding)]
         if self.architecture.tied and len(tables) != 1:
             raise RuntimeError(f"The model is tied, but has several embedding matrices: {', '.join(tables)}.")
@@ -171,16 +171,16 @@ class TransformerDecoder(nn.Module):
 
     def _target_logits(self, hidden: Tensor, targets: Targets) -> TargetLogits:
         chunk_size = chunk_of(self.architecture, self.logits_per_chunk, len(hidden))
-        table = self._output_weight().to(hidden.dtype)
-        return TargetLogits(hidden, table, targets, self.architecture.logit_cap, self.vocabulary, chunk_size)
+        head = self._output_weight().to(hidden.dtype)
+        return TargetLogits(hidden, head, targets, self.architecture.logit_cap, self.vocabulary, chunk_size)
 
     def _stand_in_logits(self, targets: Targets) -> TargetLogits:
-        hidden, table = targets.weight[..., None] * 0, targets.weight.new_zeros(self.architecture.vocab_size, 1)
+        hidden, head = targets.weight[..., None] * 0, targets.weight.new_zeros(self.architecture.vocab_size, 1)
         chunk_size = chunk_of(self.architecture, self.logits_per_chunk, len(hidden))
-        return StandInLogits(hidden, table, targets, None, Vocabulary(), chunk_size)
+        return StandInLogits(hidden, head, targets, None, Vocabulary(), chunk_size)
 
     def _output_weight(self) -> Tensor:
-        return local(self.score.weight) if self.score else self.__dict__["_output"].table()
+        return local(self.score.weight) if self.score else self.__dict__["_output"].matrix()
 
 
 def _head_layer(architecture: Architecture) -> Linear | None:

@@ -23,30 +23,30 @@ class Embedding(nn.Module):
 
     def forward(self, ids: Tensor) -> Tensor:
         """Looks up the tokens' embeddings. Tokens in another process's shard get zeros."""
-        table = local(self.weight)
+        weight = local(self.weight)
         if len(self.tokens) == self.vocab_size:
-            rows = nn.functional.embedding(ids, table)
+            rows = nn.functional.embedding(ids, weight)
         else:
             index = ids - self.tokens.start
             is_held = (index >= 0) & (index < len(self.tokens))
-            rows = nn.functional.embedding(index * is_held, table) * is_held[..., None]
+            rows = nn.functional.embedding(index * is_held, weight) * is_held[..., None]
         if self.trained_rows is None:
             return rows
         tokens, trained = self._held_trained_rows()
         chosen = (ids[..., None] == tokens).to(rows.dtype)  # [b, n, trained tokens]
         return rows * (1 - chosen.sum(-1, keepdim=True)) + chosen @ trained.to(rows.dtype)
 
-    def table(self) -> Tensor:
+    def matrix(self) -> Tensor:
         """Returns this process's shard of the matrix, with any adapter and any trained rows merged in."""
-        table = local(self.weight)
-        if len(table) > len(self.tokens):
-            table = table[: len(self.tokens)]
+        weight = local(self.weight)
+        if len(weight) > len(self.tokens):
+            weight = weight[: len(self.tokens)]
         for adapter in self.adapters.values():
-            table = adapter.added_to(table, slice(self.tokens.start, self.tokens.stop))  # type: ignore[operator]
+            weight = adapter.added_to(weight, slice(self.tokens.start, self.tokens.stop))  # type: ignore[operator]
         if self.trained_rows is None:
-            return table
+            return weight
         tokens, trained = self._held_trained_rows()
-        return table.index_put((tokens - self.tokens.start,), trained.to(table.dtype))
+        return weight.index_put((tokens - self.tokens.start,), trained.to(weight.dtype))
 
     def train_rows(self, tokens: Sequence[int]) -> None:
         """Adds trainable rows that override these tokens' rows in the frozen matrix. They must then be loaded."""

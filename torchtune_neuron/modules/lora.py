@@ -89,5 +89,5 @@ def apply_lora(model: TransformerDecoder, lora_spec: LoRASpec) -> None:
         if model.score:
             model.score.float().requires_grad_()
         if lora_spec.tokens:
-            for embedding in model.tables():
+            for embedding in model.embeddings():
                 embedding.train_rows(lora_spec.tokens)

@@ -66,7 +66,7 @@ _Score = Callable[[Tensor, Tensor, slice], tuple[Any, Tensor | None, Tensor | fl
 @dataclass(frozen=True, eq=False)
 class TargetLogits:
     hidden: Tensor  # [b, m, hidden]
-    table: Tensor  # [vocab, hidden]
+    head: Tensor  # the output head's weight, [vocab, hidden]
     targets: Targets
     cap: float | None
     vocabulary: Vocabulary
@@ -84,7 +84,7 @@ class TargetLogits:
 
     def scores(self) -> Tensor:
         """Returns a reward model's score at each target, [b, m]."""
-        return (self.hidden.float() * self.table[0].float()).sum(-1)
+        return (self.hidden.float() * self.head[0].float()).sum(-1)
 
     def token_loss(self) -> Tensor:
         """Returns the weighted sum of the targets' negative log-probabilities.
@@ -125,13 +125,13 @@ class TargetLogits:
     @torch.no_grad()
     def at(self, place: slice) -> Tensor:
         """Returns the logits of a chunk without a gradient, such as a teacher's logits in distillation."""
-        logits = self.vocabulary.logits(self.hidden[:, place].flatten(0, 1), self.table)
+        logits = self.vocabulary.logits(self.hidden[:, place].flatten(0, 1), self.head)
         return self.vocabulary.gather(soft_cap(logits, self.cap)).float()
 
     # Subclasses override these two, since recipes pass the public ones unbound, as `TargetLogits.token_loss`.
     def _log_probs(self) -> Tensor:
         losses, grad_hidden, _ = self._sweep(self._cross_entropy, self._needs(self.hidden), None)
-        return -_EachTarget.apply(self._joined(losses), self.hidden, self.table, grad_hidden, self)
+        return -_EachTarget.apply(self._joined(losses), self.hidden, self.head, grad_hidden, self)
 
     def _token_loss(self) -> Tensor:
         return self._sum(self._cross_entropy)  # type: ignore[return-value]
@@ -145,7 +145,7 @@ class TargetLogits:
             )
 
         def values_at(place: slice) -> Any:
-            logits = soft_cap(self.hidden[:, place].flatten(0, 1) @ self.table.T, self.cap).float()
+            logits = soft_cap(self.hidden[:, place].flatten(0, 1) @ self.head.T, self.cap).float()
             return per_target(Chunk(logits, self.targets.token[:, place].flatten(), place))
 
         places = (slice(start, start + self.chunk_size) for start in range(0, self.hidden.shape[1], self.chunk_size))
@@ -156,10 +156,10 @@ class TargetLogits:
 
     def _sum(self, score: _Score) -> Sums:
         weights = self.targets.weight
-        values, *gradients = self._sweep(score, self._needs(self.hidden), weights if self._needs(self.table) else None)
+        values, *gradients = self._sweep(score, self._needs(self.hidden), weights if self._needs(self.head) else None)
         named = [value if isinstance(value, dict) else {"loss": value} for value in values]
         sums = {name: (self._joined([chunk[name].detach() for chunk in named]) * weights).sum() for name in named[0]}
-        sums["loss"] = _Summed.apply(sums["loss"], self.hidden, self.table, weights, gradients)
+        sums["loss"] = _Summed.apply(sums["loss"], self.hidden, self.head, weights, gradients)
         return sums if isinstance(values[0], dict) else sums["loss"]
 
     @torch.no_grad()
@@ -171,20 +171,20 @@ class TargetLogits:
         Returns the chunks' values, their gradients with respect to the hidden states (if `by_hidden`), and the gradient
         of their weighted sum with respect to the head's weight (if `weights` is given).
         """
-        values, grad_hidden, grad_table = [], [], None
+        values, grad_hidden, grad_head = [], [], None
         for start in range(0, self.hidden.shape[1], self.chunk_size):
             place = slice(start, start + self.chunk_size)
             rows = self.hidden[:, place].flatten(0, 1)
             tokens = self.targets.token[:, place].flatten()
-            value, grad_logits, gain = score(self.vocabulary.logits(rows, self.table), tokens, place)
+            value, grad_logits, gain = score(self.vocabulary.logits(rows, self.head), tokens, place)
             values.append(value)
             if grad_logits is not None and by_hidden:
-                grad_hidden.append(_add_matmul(None, grad_logits, self.table, gain))
+                grad_hidden.append(_add_matmul(None, grad_logits, self.head, gain))
             if grad_logits is not None and weights is not None:
                 weighted = rows * weights[:, place].reshape(-1, 1).to(rows.dtype)
-                grad_table = _add_matmul(grad_table, grad_logits.T, weighted, gain)
+                grad_head = _add_matmul(grad_head, grad_logits.T, weighted, gain)
             del grad_logits  # before the next chunk's logits exist
-        return values, self._joined(grad_hidden) if by_hidden else None, grad_table
+        return values, self._joined(grad_hidden) if by_hidden else None, grad_head
 
     def _cross_entropy(self, logits: Tensor, tokens: Tensor, place: slice) -> tuple[Tensor, Tensor, float]:
         return *self.vocabulary.cross_entropy(logits, tokens, self.cap), _FP16_GAIN
@@ -233,20 +233,20 @@ class _Summed(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, total: Tensor, hidden: Tensor, table: Tensor, weights: Tensor, gradients: list[Tensor | None]
+        ctx: Any, total: Tensor, hidden: Tensor, head: Tensor, weights: Tensor, gradients: list[Tensor | None]
     ) -> Tensor:
         ctx.known = weights, *gradients
         return total.clone()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        weights, grad_hidden, grad_table = ctx.known
+        weights, grad_hidden, grad_head = ctx.known
         del ctx.known  # autograd would copy a gradient that is still referenced elsewhere
         if grad_hidden is not None:
             grad_hidden.mul_((weights * grad)[..., None])
-        if grad_table is not None:
-            grad_table.mul_(grad if grad.is_cpu else grad[None])  # a GPU would round a 0-d factor to bf16
-        return None, grad_hidden, grad_table, None, None
+        if grad_head is not None:
+            grad_head.mul_(grad if grad.is_cpu else grad[None])  # a GPU would round a 0-d factor to bf16
+        return None, grad_hidden, grad_head, None, None
 
 
 class _EachTarget(torch.autograd.Function):
@@ -258,7 +258,7 @@ class _EachTarget(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, losses: Tensor, hidden: Tensor, table: Tensor, grad_hidden: Tensor | None, logits: TargetLogits
+        ctx: Any, losses: Tensor, hidden: Tensor, head: Tensor, grad_hidden: Tensor | None, logits: TargetLogits
     ) -> Tensor:
         ctx.known = grad_hidden, logits
         return losses.clone()
@@ -267,11 +267,11 @@ class _EachTarget(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         grad_hidden, logits = ctx.known
         del ctx.known
-        grad_table = None
+        grad_head = None
         if ctx.needs_input_grad[2] and logits.hidden.dtype == torch.float16:
             # `grad` includes the loss scale, and multiplying the hidden states by it would overflow fp16.
             size = grad.abs().amax().clamp(min=1)
-            grad_table = logits._sweep(logits._cross_entropy, False, grad / size)[2].mul_(size)
+            grad_head = logits._sweep(logits._cross_entropy, False, grad / size)[2].mul_(size)
         elif ctx.needs_input_grad[2]:
-            grad_table = logits._sweep(logits._cross_entropy, False, grad)[2]
-        return None, grad_hidden if grad_hidden is None else grad_hidden.mul_(grad[..., None]), grad_table, None, None
+            grad_head = logits._sweep(logits._cross_entropy, False, grad)[2]
+        return None, grad_hidden if grad_hidden is None else grad_hidden.mul_(grad[..., None]), grad_head, None, None

@@ -107,4 +107,4 @@ class _SharedLogits(TargetLogits):
             return nn.functional.pad(part, (0, 0) * (x.dim() - 2) + (0, size - part.shape[1]))
 
         targets = Targets(*map(own, self.targets))
-        return TargetLogits(own(self.hidden), self.table, targets, self.cap, self.vocabulary, self.chunk_size)
+        return TargetLogits(own(self.hidden), self.head, targets, self.cap, self.vocabulary, self.chunk_size)

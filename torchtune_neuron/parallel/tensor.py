@@ -19,7 +19,7 @@ _ROW_PARALLEL = ("o_proj", "down_proj")
 
 def arrange_for_shards(model: TransformerDecoder, degree: int) -> None:
     """Pads the embeddings to a multiple of `degree`, and orders fused layers so that each shard has every part."""
-    for embedding in model.tables():
+    for embedding in model.embeddings():
         padded = embedding.weight.new_empty(-(-embedding.vocab_size // degree) * degree, embedding.weight.shape[1])
         embedding.weight, embedding.padding = (
             nn.Parameter(padded, embedding.weight.requires_grad),
@@ -32,7 +32,7 @@ def arrange_for_shards(model: TransformerDecoder, degree: int) -> None:
 
 def sharded_dims(model: TransformerDecoder, degree: int) -> dict[nn.Parameter, int]:
     """Returns the dimension along which each parameter is sharded. Parameters that are not listed are replicated."""
-    dims = {embedding.weight: 0 for embedding in model.tables()}
+    dims = {embedding.weight: 0 for embedding in model.embeddings()}
     for name, layer in _linear_layers(model):
         if is_replicated(name, model, degree):
             continue
@@ -54,7 +54,7 @@ def apply_tensor_parallel(
     """
     degree, rank, architecture = group.size, group.rank, model.architecture
     dims = sharded_dims(model, degree)
-    for embedding in model.tables():
+    for embedding in model.embeddings():
         rows = len(embedding.weight) // degree
         embedding.tokens = range(min(rank * rows, embedding.vocab_size), min((rank + 1) * rows, embedding.vocab_size))
     model.vocabulary = _VocabularyShard(group, model.embedding.tokens, architecture.vocab_size)
