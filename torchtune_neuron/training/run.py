@@ -194,6 +194,11 @@ class Run:
 
     def _compare_with(self, saved: TrainerState, checkpoint: Path, prepared: Prepared) -> None:
         """Refuses a checkpoint from different data or a different model, before the output folder is written to."""
+        if self.config.max_steps and self.config.max_steps < saved.step:
+            raise UserError(
+                f"max_steps={self.config.max_steps}, but {checkpoint} has already trained for {saved.step} steps. "
+                f"Set max_steps={saved.step} to export it as it is, or resume from an earlier checkpoint."
+            )
         if not self.config.lora:
             self.weights_in(checkpoint)  # raises if the architecture differs
         inputs = self.inputs

@@ -235,3 +235,11 @@ def test_free_space_is_checked_before_step_1(job, tmp_path, monkeypatch):
         train(tmp_path / "run", **job, save_every_n_steps=2)
     assert not (tmp_path / "run").exists()
     assert train(tmp_path / "run", **job, save_every_n_steps=2, save_only_model=True)
+
+
+def test_max_steps_below_the_checkpoints_step_is_refused(job, tmp_path):
+    job = job | {"save_every_n_steps": 3}
+    train(tmp_path, **job, max_steps=3)
+    with pytest.raises(UserError, match=r"already trained for 3 steps\. Set max_steps=3"):
+        train(tmp_path, **job, max_steps=2, resume_from_checkpoint=True)
+    assert len(train(tmp_path, **job, max_steps=3, resume_from_checkpoint=True)) == 3
