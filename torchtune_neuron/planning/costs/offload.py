@@ -22,8 +22,9 @@ def copied_bytes(inputs: MemoryInputs) -> float:
     frozen = sum(frozen_shard_bytes(inputs, model) for model in inputs.frozen_models)
     if not inputs.fetches_blocks:
         return frozen + sizes.weights * (2 if inputs.reshards else 1 / inputs.passes) + sizes.gradients
-    # Blocks are fetched for forward and for backward. After a step's first pass, so are the gradients.
-    return frozen + 2 * sizes.weights - _embedding_bytes(inputs) + sizes.gradients * (2 - 1 / inputs.passes)
+    # Backward fetches the blocks again, except the last two. After a step's first pass, it fetches the gradients too.
+    again = (sizes.weights - _embedding_bytes(inputs)) * max(0, 1 - 2 / inputs.architecture.num_layers)
+    return frozen + sizes.weights + again + sizes.gradients * (2 - 1 / inputs.passes)
 
 
 def offload_seconds(inputs: MemoryInputs, hardware: HardwareSection, computing: float) -> float:
