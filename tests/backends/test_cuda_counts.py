@@ -31,7 +31,7 @@ def assert_planned_within_10_percent(counts):
 
 @pytest.mark.parametrize(
     ("builder", "lora", "launches", "gigabytes"),
-    [(LLAMA, True, 11_500, 1700), pytest.param(QWEN, False, 3050, 660, marks=long)],
+    [(LLAMA, True, 11_500, 1700), pytest.param(QWEN, False, 3000, 620, marks=long)],
     ids=str,
 )
 def test_a_step_of_32768_tokens_on_an_h100(tmp_path, builder, lora, launches, gigabytes):

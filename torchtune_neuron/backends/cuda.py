@@ -10,7 +10,9 @@ from torchtune_neuron.backends.backend import set_defaults
 from torchtune_neuron.backends.gpu import GPU
 from torchtune_neuron.config.schema import HardwareSection
 from torchtune_neuron.modules.experts.stacked import StackedLinear
+from torchtune_neuron.modules.mlp import GatedMLP
 from torchtune_neuron.modules.tuned.experts import TritonStackedLinear
+from torchtune_neuron.modules.tuned.mlp import TritonGatedMLP
 
 _AMPERE, _HOPPER = 8.0, 9.0
 
@@ -45,6 +47,8 @@ class CUDA(GPU):
         classes = super().tuned_classes(is_compiled=is_compiled)
         if (self.tile_capability or 0) >= _AMPERE:  # Triton does not use an older GPU's tensor cores
             classes[StackedLinear] = TritonStackedLinear
+            if is_compiled:
+                classes[GatedMLP] = TritonGatedMLP
         return classes
 
     def plan_for(self, hardware: HardwareSection) -> None:

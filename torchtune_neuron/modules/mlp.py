@@ -26,7 +26,7 @@ class GatedMLP(nn.Module):
         self.gate_up_proj: Linear | None = None
         add_projections(self, spec.projections(architecture.hidden_size), architecture.init_std)
         self.fusable = () if spec.is_packed else ("gate_proj", "up_proj")
-        self.activation = ACTIVATIONS[architecture.activation]()
+        self.activation_name, self.activation = architecture.activation, ACTIVATIONS[architecture.activation]()
 
     def forward(self, x: Tensor) -> Tensor:
         gate, up = self.gate_up_proj(x) if self.gate_up_proj else (self.gate_proj(x), self.up_proj(x))

@@ -45,7 +45,7 @@ def cost_of(call, keys):
     size = sum(operand.bytes for operand in call.inputs + call.outputs)
     if operator.endswith("_") and operator not in _ONLY_WRITES:
         size += call.inputs[0].bytes  # read, and written again
-    if operator in ("mm", "bmm", "addmm", "addmm_"):
+    if operator in ("mm", "bmm", "addmm", "addmm_", "triton_matmul_then_gate"):
         kind, size, flops, seconds = _matmul(call, operator, size)
     elif operator.startswith("triton_tem"):
         is_backward = "backward" in operator
