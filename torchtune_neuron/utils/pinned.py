@@ -54,8 +54,10 @@ def pinned_like(tensors: Sequence[Tensor]) -> tuple[list[Tensor], int]:
         if (slab := try_to_pin((size,), torch.uint8)) is None:
             slab, unpinned = torch.empty(size, dtype=torch.uint8, device="cpu"), unpinned + size
         slabs.append(slab.untyped_storage())
-    # Unlike views, tensors made by `set_` have their own version counters.
-    return [
-        torch.empty(0, dtype=like.dtype, device="cpu").set_(slabs[slab], offset // like.itemsize, like.shape)
-        for like, (slab, offset) in zip(tensors, places, strict=True)
-    ], unpinned
+    return [_part_of(slabs[slab], offset, like) for like, (slab, offset) in zip(tensors, places, strict=True)], unpinned
+
+
+def _part_of(slab: torch.UntypedStorage, offset: int, like: Tensor) -> Tensor:
+    """Returns a tensor in a slab. Unlike a view, it has its own version counter."""
+    strides = torch.empty(like.shape, device="meta").stride()
+    return torch.empty(0, dtype=like.dtype, device="cpu").set_(slab, offset // like.itemsize, like.shape, strides)
