@@ -23,6 +23,7 @@ pytestmark = pytest.mark.skipif(not (IS_REAL or simulated_gpu.is_possible()), re
 OFFLOADED, RECOMPUTED = {"parallel.cpu_offload": True}, {"activation_checkpointing": True}
 EAGER = {"device": "cuda", "compile": False, "packing": "none"}
 COMPILED = {"compile": True, "packing": "tree", "max_steps": 1, "dataset_val": None, "global_batch_size": 3}
+ONE_ROW = {"max_steps": 1, "dataset_val": None, "global_batch_size": 1}  # for kernels that are slow to interpret
 SAVING = {"max_steps": 3, "save_every_n_steps": 1, "keep_last_n": None}
 UNCLIPPED = {"clip_grad_norm": None}  # the norm differs in its last bit, which rounding to 16 bits can magnify
 ANSWERING = {"val_answers": 1, "max_steps": 2}
@@ -31,7 +32,7 @@ GRPO = {"group_size": 3, "max_new_tokens": 4, "beta": 0.1, "updates_per_rollout"
 JOBS = {
     "untied": ("llama", SAVING | {"recipe": SINGLE}),
     "tied": ("qwen3", RECOMPUTED | ANSWERING),
-    "qlora on experts": ("qwen3_5_moe", RECOMPUTED | {"lora.quantize_base": True, "router_loss_weight": 0.1}),
+    "qlora": ("llama", RECOMPUTED | {"lora.quantize_base": True}),
     "distill": ("llama", {"recipe": "distill"}),
     "grpo": ("llama", {"recipe": "grpo", "dataset_val": None}),
     "bf16": ("llama", UNCLIPPED | {"dtype": "bf16"}),
@@ -39,8 +40,9 @@ JOBS = {
 LONG_JOBS = {
     "compiled": ("llama", COMPILED),
     "compiled qlora": ("llama", COMPILED | RECOMPUTED | {"lora.quantize_base": True}),
-    "borrowed keys": ("gemma4", RECOMPUTED | {"max_steps": 1, "dataset_val": None, "global_batch_size": 1}),
-    "experts": ("qwen3_5_moe", {"router_loss_weight": 0.1, "activation_checkpointing": "selective"}),
+    "borrowed keys": ("gemma4", RECOMPUTED | ONE_ROW),
+    "experts": ("qwen3_5_moe", ONE_ROW | {"router_loss_weight": 0.1, "activation_checkpointing": "selective"}),
+    "qlora on experts": ("qwen3_5_moe", RECOMPUTED | ONE_ROW | {"lora.quantize_base": True}),
     "convolutions": ("lfm2", {}),
     "dora": ("llama_biased", {"lora": {"dora": True, "dropout": 0.1, "train_tokens": ["red"]}} | RECOMPUTED),
     "frozen start": ("llama", {"freeze": ["*embed_tokens*", "model.layers.0.*"]}),
