@@ -13,7 +13,7 @@ struct Attention {
     Array log_sums;                // [heads, slots, padded to whole tiles]
     Array sinks;                   // [heads] or None
     Array positions, subtree_end;  // [slots, padded] in int32
-    Array keys, key_starts;        // block b sees the slots keys[key_starts[b] : key_starts[b + 1]], in int64
+    Array spans, span_starts;      // block b sees the ranges of slots spans[span_starts[b] : span_starts[b + 1]], in int64
     double scale, cap, window;     // a cap or a window of 0 is none
 };
 
@@ -32,13 +32,14 @@ struct Tile {
     Scratch query_rows{group * size}, queries{group * size}, results{group * size}, result_rows{size};
     Scratch keys{KEYS_PER_CHUNK * padded_dim}, values{KEYS_PER_CHUNK * padded_dim}, scores{KEYS_PER_CHUNK * TILE};
     Index first = 0, count = 0, kv_head = 0;  // the block's queries
-    const Index *slots = nullptr, *last_slot = nullptr;
+    const Index *span = nullptr, *last_span = nullptr;  // those that are left, as pairs of a first slot and an end
+    Index next_key = 0, slots[KEYS_PER_CHUNK];
     Index key_count = 0;
 
     void start(Index block, Index head) {
         first = block * TILE, count = smaller(TILE, a.q.size[0] - first), kv_head = head, key_count = 0;
-        slots = a.keys.as<Index>(*a.key_starts.as<Index>(block));
-        last_slot = a.keys.as<Index>(*a.key_starts.as<Index>(block + 1));
+        span = a.spans.as<Index>(*a.span_starts.as<Index>(block)), next_key = span[0];
+        last_span = a.spans.as<Index>(*a.span_starts.as<Index>(block + 1));
         read_block(a.q, query_rows, queries, a.scale);
         memset(results, 0, 4 * group * size);
     }
@@ -63,8 +64,10 @@ struct Tile {
     }
 
     bool next_chunk() {
-        slots += key_count;
-        key_count = smaller(KEYS_PER_CHUNK, last_slot - slots);
+        for (key_count = 0; key_count < KEYS_PER_CHUNK && span < last_span;) {
+            slots[key_count++] = next_key++;
+            if (next_key == span[1] && (span += 2) < last_span) next_key = span[0];
+        }
         for (Index j = 0; j < key_count; j++) {
             copy_row(a.k.row(slots[j], kv_head), keys + j * padded_dim, dim);
             copy_row(a.v.row(slots[j], kv_head), values + j * padded_dim, dim);

@@ -15,30 +15,34 @@ _SEGMENTS, _FEWEST_BLOCKS = 8, 4  # backward cuts the blocks into this many segm
 
 
 class VisibleKeys:
-    """For each block of queries, the keys that any of them sees. Layers with the same window share one."""
+    """For each block of queries, the ranges of keys that any of them sees. Layers with the same window share one."""
 
     def __init__(self, positions: np.ndarray, subtree_end: np.ndarray, window: int | None) -> None:
         self.window, slots = window or 0, len(positions)
-        self._lists, open_keys = [], np.empty(0, np.int64)
+        spans, key_counts, open_keys = [], [0], np.empty(0, np.int64)
         for start in range(0, slots, TILE):
             own = np.arange(start, min(start + TILE, slots))
             open_keys = np.concatenate([open_keys[subtree_end[open_keys] > start], own])
             in_reach = positions[open_keys] > positions[own].min() - window if window else slice(None)
-            self._lists.append(open_keys[in_reach])
-        self._starts = np.cumsum([0, *map(len, self._lists)])
+            keys = open_keys[in_reach]
+            lasts = np.append(np.flatnonzero(np.diff(keys) > 1), -1)
+            spans.append(np.stack([keys[np.append(0, lasts[:-1] + 1)], keys[lasts] + 1], 1))
+            key_counts.append(len(keys))
+        self._spans, self._starts = np.concatenate(spans), np.cumsum([0, *map(len, spans)])
+        self._work = np.cumsum(key_counts)  # before each block
         padded = (np.pad(values.astype(np.int32), (0, -slots % TILE)) for values in (positions, subtree_end))
-        self.tensors = [torch.from_numpy(array) for array in (*padded, np.concatenate(self._lists), self._starts)]
+        self.tensors = [torch.from_numpy(array) for array in (*padded, self._spans, self._starts)]
 
     @cached_property
     def segments(self) -> tuple[Tensor, Tensor]:
         """`segments` and `earlier_keys` of `AttentionBackward`, cut so that all segments have about as much work."""
-        count = max(1, min(_SEGMENTS, len(self._lists) // _FEWEST_BLOCKS))
-        bounds = np.unique(np.searchsorted(self._starts, np.linspace(0, self._starts[-1], count + 1)))
+        count = max(1, min(_SEGMENTS, (len(self._work) - 1) // _FEWEST_BLOCKS))
+        bounds = np.unique(np.searchsorted(self._work, np.linspace(0, self._work[-1], count + 1)))
         segments, earlier_keys, extra_rows = [], [], 0
         for first, end in pairwise(bounds):
             is_seen = np.zeros(first * TILE, bool)
-            for keys in self._lists[first:end]:
-                is_seen[keys[keys < len(is_seen)]] = True
+            for start, stop in self._spans[self._starts[first] : self._starts[end]].tolist():
+                is_seen[start:stop] = True
             segments.append((first, end, extra_rows))
             earlier_keys.append(np.flatnonzero(is_seen))
             extra_rows += len(earlier_keys[-1])
