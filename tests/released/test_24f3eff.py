@@ -35,7 +35,9 @@ def arguments(recipe, run=None):
 def assert_same_metrics(run):
     ours, theirs = metrics("again"), metrics(f"outputs/{run}")
     for name in theirs[-1].keys() - {"seconds", "peak_memory", "tokens_computed"}:
-        assert column(ours, name) == pytest.approx(column(theirs, name), rel=1e-3, abs=1e-5), name
+        # At step 1 the model equals its reference, so the accuracy counts the signs of rounding errors.
+        first = 1 if name == "accuracy" and abs(theirs[0]["margin"]) < 1e-5 else 0
+        assert column(ours, name)[first:] == pytest.approx(column(theirs, name)[first:], rel=1e-3, abs=1e-5), name
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
