@@ -54,6 +54,7 @@ def printed(*commands):
 )
 def test_a_run_in_fp32_equals_the_cpus(model_of, chats, tmp_path, family, settings):
     job = {"recipe": DISTRIBUTED, "model": wide(model_of, family), "dataset": chats, "dataset_val": 0.1} | SHORT
+    job["val_answers"] = 0  # decoding takes minutes in the interpreter, and test_cuda_decoding.py checks it
     train(tmp_path / "cpu", **job | settings | {"packing": "none", "compile": False})
     on_gpu("l4", train, tmp_path / "cuda", **job | settings, device="cuda")
     assert_same_run(tmp_path / "cuda", tmp_path / "cpu", 2e-3)

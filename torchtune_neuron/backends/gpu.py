@@ -10,10 +10,13 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from torchtune_neuron.backends.backend import Backend, Kernels
+from torchtune_neuron.backends.cuda_graphs import GraphRecorder
 from torchtune_neuron.forest import Forest
-from torchtune_neuron.modules import Architecture, Linear
+from torchtune_neuron.modules import Architecture, Linear, TransformerDecoder
+from torchtune_neuron.modules.attention.cached import StepAttention
 from torchtune_neuron.modules.attention.flex import FEWEST_SLOTS, TILE, FlexAttention
 from torchtune_neuron.modules.attention.layer import Attend
+from torchtune_neuron.modules.attention.step_check import require_agreement
 from torchtune_neuron.modules.attention.tiles import kernel_options
 from torchtune_neuron.modules.recurrent.paths import Paths
 from torchtune_neuron.modules.target_logits import Vocabulary
@@ -60,6 +63,17 @@ class GPU(Backend):
             windows = [window for model in models for window in model.windows]
             return FlexAttention(forest.positions, forest.subtree_end, windows, self.tile_capability)
         return super().attention(forest, dtype, *models)
+
+    def step_attention(self, model: TransformerDecoder) -> StepAttention:
+        from torchtune_neuron.modules.attention.triton_step import triton_step_attention  # only a GPU has Triton
+
+        like = torch.empty(0, dtype=model.layer_dtype, device=self.device)
+        for splits in (1, 2):  # the kernel is compiled apart for one split and for several
+            require_agreement(partial(triton_step_attention, splits=splits), model, like)
+        return triton_step_attention
+
+    def graph_recorder(self) -> GraphRecorder | None:
+        return GraphRecorder() if self.name == "cuda" else None
 
     def kept_scores(
         self, model: Architecture, dtype: torch.dtype, width: int, context: float, *, is_tree: bool

@@ -180,7 +180,7 @@ def count_decoding(builder, requests, layers=None, lora=None):
         mock.patch.object(Decoding, "advance", counted),
         # A GPU without data samples no real tokens, and can compare no results.
         mock.patch.object(torch.Tensor, "tolist", _zeros_if_on_gpu),
-        mock.patch("torchtune_neuron.backends.cuda.require_agreement"),
+        mock.patch("torchtune_neuron.backends.gpu.require_agreement"),
         mock.patch("torchtune_neuron.generation.replaying._matches", return_value=True),
         mock.patch.object(backend, "attention", return_value=lambda q, k, v, layer: q),
     ):
