@@ -17,7 +17,8 @@ from torchtune_neuron.backends import backend_for
 WORKLOADS = {
     "generate-gsm8k": ("generating.py", "gsm8k_test", 64, 256),
     "generate-banking77": ("generating.py", "banking77_test", 256, 16),
-    "grpo-gsm8k": ("grpo_step.py", "gsm8k_test", 2, 64),
+    "grpo-gsm8k": ("grpo_step.py", "gsm8k_test", 4, 128),
+    "grpo-gsm8k-short": ("grpo_step.py", "gsm8k_test", 2, 64),
     "grpo-banking77": ("grpo_step.py", "banking77_test", 4, 16),
 }
 
