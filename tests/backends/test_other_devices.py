@@ -133,6 +133,14 @@ def test_rocm_gets_none_of_nvidias_settings(monkeypatch):
     assert (os.environ, CUDA().tile_capability, CUDA().has_fp8()) == ({}, None, False)
 
 
+@pytest.mark.parametrize(("release", "expands"), [("6.8.0-aws", True), ("6.6.87.2-microsoft-standard-WSL2", False)])
+def test_expandable_segments_are_left_off_under_wsl(monkeypatch, release, expands):
+    monkeypatch.setattr(os, "environ", {})
+    monkeypatch.setattr("platform.release", lambda: release)
+    CUDA().configure_environment(1)
+    assert ("expandable_segments:True" in os.environ.values()) == expands
+
+
 def test_gaudis_bridge_is_imported_in_eager_mode_before_its_group_is_made(monkeypatch):
     monkeypatch.setattr(os, "environ", {})
     events = []

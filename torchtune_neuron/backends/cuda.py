@@ -1,6 +1,7 @@
 """NVIDIA's GPUs, and AMD's, which torch's ROCm build also calls `cuda`."""
 
 import os
+import platform
 from typing import Any
 
 import torch
@@ -40,6 +41,10 @@ class CUDA(GPU):
             None if torch.version.hip else self.capability
         )  # under ROCm, `capability` is the gfx generation, 9 or more
 
+    @property
+    def encoding_device(self) -> torch.device:
+        return self.device
+
     def has_fp8(self) -> bool:
         return (self.tile_capability or 0) >= _HOPPER
 
@@ -67,7 +72,9 @@ class CUDA(GPU):
         return torch.cuda.max_memory_allocated()
 
     def configure_environment(self, processes: int) -> None:
-        if "PYTORCH_ALLOC_CONF" not in os.environ and not torch.version.hip:  # ROCm has crashed with this setting
+        # This setting has crashed under ROCm, and under WSL with drivers before R615 (pytorch#192330).
+        is_wsl = "microsoft" in platform.release().lower()
+        if not ("PYTORCH_ALLOC_CONF" in os.environ or torch.version.hip or is_wsl):
             set_defaults(PYTORCH_CUDA_ALLOC_CONF="expandable_segments:True")  # passes differ in size
 
     def start(self, *, with_process_group: bool, **rendezvous: Any) -> None:
