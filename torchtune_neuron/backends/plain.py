@@ -20,6 +20,7 @@ class _PlainKernels(Backend):
     attention, kernels = Backend.attention, Backend.kernels
     tuned_classes, vocabulary = Backend.tuned_classes, Backend.vocabulary
     step_attention, graph_recorder = Backend.step_attention, Backend.graph_recorder
+    step_attention, graph_recorder = Backend.step_attention, Backend.graph_recorder
 
     def has_tuned_kernels(self, *, is_compiled: bool) -> bool:
         return False

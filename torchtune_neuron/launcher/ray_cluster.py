@@ -12,6 +12,7 @@ from typing import Any
 
 from torchtune_neuron.backends import Backend, backend_of_ray
 from torchtune_neuron.backends.backend import set_defaults
+from torchtune_neuron.backends.plain import PLAIN_KERNELS
 from torchtune_neuron.checkpoint.run_folder import RunFolder
 from torchtune_neuron.config import Config, DistributedConfig, load_config
 from torchtune_neuron.config.schema import RaySection
@@ -151,7 +152,8 @@ def _require_resources(section: RaySection, per_worker: dict[str, float]) -> Non
 
 def _environment(backend: Backend) -> dict[str, str]:
     """Returns the workers' environment variables. They must be set before Ray creates the process group."""
-    return {name: os.environ.get(name, value) for name, value in backend.early_environment().items()}
+    defaults = backend.early_environment() | ({PLAIN_KERNELS: ""} if PLAIN_KERNELS in os.environ else {})
+    return {name: os.environ.get(name, value) for name, value in defaults.items()}
 
 
 def _work(job: dict[str, Any]) -> None:

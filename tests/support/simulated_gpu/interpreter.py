@@ -90,5 +90,18 @@ def _teach_narrow_floats():
         rounded = torch.from_numpy(widened(x).data.astype(np.float32, order="C")).to(dtype)
         return TensorHandle(rounded.view(torch.uint8).numpy().view(bits), to.scalar)
 
+    def atomic(builder, operation, pointers, values, mask, *order):
+        if values.dtype not in _NARROW:
+            return atomic_on_others(builder, operation, pointers, values, mask, *order)
+        assert operation.name == "FADD"
+        before = builder.create_masked_load(pointers, mask, None, None, None, False)
+        addresses, places = np.unique(pointers.data[mask.data], return_inverse=True)
+        own, every = TensorHandle(addresses, pointers.dtype), TensorHandle(np.ones(len(addresses), bool), tl.int1)
+        sums = widened(builder.create_masked_load(own, every, None, None, None, False))
+        np.add.at(sums.data, places, widened(values).data[mask.data])
+        builder.create_masked_store(own, cast_to_nearest(builder, sums, values.dtype), every, None, None)
+        return before
+
+    atomic_on_others, InterpreterBuilder.create_atomic_rmw = InterpreterBuilder.create_atomic_rmw, atomic
     InterpreterBuilder.create_dot = lambda builder, a, b, *rest: dot(builder, widened(a), widened(b), *rest)
     InterpreterBuilder.cast_impl = InterpreterBuilder.create_fp_to_fp = cast_to_nearest
