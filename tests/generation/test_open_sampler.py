@@ -252,3 +252,12 @@ def test_a_stop_string_is_found_across_tokens_and_never_in_an_earlier_turn():
         found = [end for end in ends if reached_stop_string(tokens[:end], len(stop.encode()), ["", stop], decode)]
         assert found == [len(tokens)]
     assert before_stop_string("a.b,c", [",", "", "."]) == "a"
+
+
+@pytest.mark.parametrize("token", [-1, 331])
+def test_a_prompt_with_an_unknown_token_is_refused_and_the_others_go_on(model_of, token):
+    sampler = Sampler(load(model_of()), PLENTY)
+    first = sampler.add(Request([5, 6], 3))
+    with pytest.raises(UserError, match=f"has the token {token}, but"):
+        sampler.add(Request([5, token], 3))
+    assert len(drain(sampler)[first, 0]) == 3

@@ -86,7 +86,7 @@ class Sampler:
         instead if the cache was evicted, if the prompt does not start with the cached tokens, or if the request has
         several seeds.
         """
-        _require_prompt(request)
+        self._require_prompt(request)
         if request.limit < 1 or not len(request.seeds):
             raise UserError("A request must ask for at least one completion, of at least one token.")
         id = next(self._ids)
@@ -142,7 +142,7 @@ class Sampler:
         if self.is_busy:
             raise RuntimeError("The sampler is running other requests, whose tokens would be lost. Use add and step.")
         for request in requests:
-            _require_prompt(request)
+            self._require_prompt(request)
         # Running one batch at a time needs the least memory. Sorting makes prompts with long common prefixes start
         # together.
         for indices in _by_length({index: request for index, request in enumerate(requests) if request.limit > 0}):
@@ -155,6 +155,14 @@ class Sampler:
                 for id in index_of:
                     self.cancel(id)
                 raise
+
+    def _require_prompt(self, request: Request) -> None:
+        """Refuses a prompt before it joins a batch, where its failure would end the other requests too."""
+        if not len(request.prompt):
+            raise UserError("A prompt is empty, so there is nothing to continue.")
+        ids, size = np.asarray(request.prompt), self._model.model.architecture.vocab_size
+        if len(unknown := ids[(ids < 0) | (ids >= size)]):
+            raise UserError(f"A prompt has the token {unknown[0]}, but the model's tokens are 0 to {size - 1}.")
 
     def _kept(self) -> list[tuple[_Batch, CachedSequence]]:
         return [
@@ -263,11 +271,6 @@ class Sampler:
             self._batches = in_use
             for batch in in_use:  # each may now have memory for more of its queue
                 self._resize(batch, batch.cache.shape)
-
-
-def _require_prompt(request: Request) -> None:
-    if not len(request.prompt):
-        raise UserError("A prompt is empty, so there is nothing to continue.")
 
 
 def _widened(shape: CacheShape, first_prompt: np.ndarray, requests: Sequence[Request]) -> CacheShape:

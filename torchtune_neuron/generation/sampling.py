@@ -19,7 +19,7 @@ class Sampling:
     temperature: float = 0.0  # 0 is greedy
     top_k: int | None = None
     top_p: float = 1.0
-    seed: int | None = None
+    seed: int | None = None  # what `Request.seeds` are derived from; the sampler itself reads only those
 
 
 class TokenPicker:
