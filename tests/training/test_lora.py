@@ -197,7 +197,7 @@ def test_an_adapter_for_another_base_is_refused(model_of, chats, tmp_path):
     train(tmp_path / "first", model=model_of(), dataset=chats, lora=True, max_steps=1)
     job = {"dataset": chats, "lora.init_from": tmp_path / "first/adapter"}
     mistakes = {
-        "does not fit .* is \\[": {"model": model_of(intermediate_size=64)},
+        "does not fit .* has the wrong shape": {"model": model_of(intermediate_size=64)},
         "weights are not those": {"model": model_of(seed=1)},
         "lora.rank is 4": {"model": model_of(), "lora.rank": 4},
     }
