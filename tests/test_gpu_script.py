@@ -10,7 +10,7 @@ import pytest
 from scripts.gpu_checks.parts import PARTS
 from tests.support import simulated_gpu
 from tests.support.running import ROOT
-from torchtune_neuron.backends.plain import PLAIN_KERNELS
+from torchtune_neuron.utils.compiling import PLAIN_KERNELS
 
 simulated = pytest.mark.skipif(not simulated_gpu.is_possible(), reason=simulated_gpu.NEEDS)
 

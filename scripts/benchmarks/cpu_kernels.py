@@ -16,10 +16,10 @@ from torchtune_neuron.backends import CPU
 from torchtune_neuron.config.schema import OptimizerSection
 from torchtune_neuron.data import Sample, TokenSequence, build_forest
 from torchtune_neuron.models.llama3 import llama3_8b
-from torchtune_neuron.native.library import SWITCH
 from torchtune_neuron.optim.adamw import AdamW
 from torchtune_neuron.parallel.mesh import MeshShape
 from torchtune_neuron.parallel.placement import Placement
+from torchtune_neuron.utils.compiling import PLAIN_KERNELS
 
 HIDDEN, WIDTH, HEADS, KV_HEADS, HEAD_DIM, VOCABULARY = 576, 1536, 9, 3, 64, 49_152
 
@@ -67,8 +67,8 @@ def main() -> None:
     backend.start(with_process_group=False)
     for dtype in (torch.float32, torch.bfloat16):
         times: dict[str, list[float]] = {}
-        for switch in ("0", "1"):
-            os.environ[SWITCH] = switch
+        for is_plain in ("1", "0"):
+            os.environ[PLAIN_KERNELS] = is_plain
             for name, work in workloads(backend, dtype).items():
                 times.setdefault(name, []).append(1000 * min(timeit.repeat(work, number=1, repeat=10)))
         for name, (eager, fused) in times.items():

@@ -11,7 +11,6 @@ from tests.support.ready import ready_architectures
 from tests.support.running import assert_same_run, train
 from torchtune_neuron import UserError
 from torchtune_neuron.backends import CPU, backend_for
-from torchtune_neuron.backends.plain import PLAIN_KERNELS
 from torchtune_neuron.checkpoint.source import ModelSource
 from torchtune_neuron.cli import main
 from torchtune_neuron.engine import kernel_trials, starting
@@ -23,6 +22,7 @@ from torchtune_neuron.modules.attention.dense import DenseAttention
 from torchtune_neuron.modules.experts.stacked import StackedLinear
 from torchtune_neuron.modules.target_logits import Vocabulary
 from torchtune_neuron.optim.adamw import AdamW
+from torchtune_neuron.utils.compiling import PLAIN_KERNELS
 from torchtune_neuron.utils.errors import TuneError
 from torchtune_neuron.utils.host_group import HostGroup
 from torchtune_neuron.utils.hub import ModelFiles

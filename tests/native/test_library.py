@@ -18,7 +18,7 @@ def test_a_run_has_the_same_losses_without_the_kernels(
     fused = train(tmp_path / "fused", **job)
     assert calls
     calls.clear()
-    monkeypatch.setenv(library.SWITCH, "0") if without == "switch" else compiler(without)
+    monkeypatch.setenv("TORCHTUNE_NEURON_PLAIN_KERNELS", "1") if without == "switch" else compiler(without)
     eager = train(tmp_path / "eager", **job)
     assert not calls
     assert caplog.text.count("need a C++ compiler") == (without != "switch")

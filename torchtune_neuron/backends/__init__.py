@@ -10,9 +10,10 @@ from torchtune_neuron.backends.cuda import CUDA
 from torchtune_neuron.backends.hpu import HPU
 from torchtune_neuron.backends.mps import MPS
 from torchtune_neuron.backends.neuron import Neuron
-from torchtune_neuron.backends.plain import PLAIN_KERNELS, with_plain_kernels
+from torchtune_neuron.backends.plain import with_plain_kernels
 from torchtune_neuron.backends.xla import XLA
 from torchtune_neuron.backends.xpu import XPU
+from torchtune_neuron.utils.compiling import PLAIN_KERNELS
 from torchtune_neuron.utils.errors import UserError, suggest
 
 BACKENDS: dict[str, type[Backend]] = {kind.name: kind for kind in (CPU, CUDA, Neuron, XLA, MPS, XPU, HPU)}

@@ -9,8 +9,6 @@ from torch import Tensor
 
 from torchtune_neuron.backends.backend import Backend
 
-PLAIN_KERNELS = "TORCHTUNE_NEURON_PLAIN_KERNELS"  # if this variable is 1, no tuned kernel is tried
-
 
 class _PlainKernels(Backend):
     """Undoes every choice of a kernel that a backend makes. A new kind of choice must be listed here."""
@@ -19,7 +17,6 @@ class _PlainKernels(Backend):
     compiles_by_default = has_static_flash = False
     attention, kernels = Backend.attention, Backend.kernels
     tuned_classes, vocabulary = Backend.tuned_classes, Backend.vocabulary
-    step_attention, graph_recorder = Backend.step_attention, Backend.graph_recorder
     step_attention, graph_recorder = Backend.step_attention, Backend.graph_recorder
 
     def has_tuned_kernels(self, *, is_compiled: bool) -> bool:

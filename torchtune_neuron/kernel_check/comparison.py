@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 
 from torchtune_neuron.backends import Backend
-from torchtune_neuron.backends.plain import PLAIN_KERNELS, use_plain_kernels, with_plain_kernels
+from torchtune_neuron.backends.plain import use_plain_kernels, with_plain_kernels
+from torchtune_neuron.utils.compiling import PLAIN_KERNELS
 from torchtune_neuron.utils.console import log
 from torchtune_neuron.utils.errors import TuneError
 from torchtune_neuron.utils.host_group import HostGroup

@@ -12,7 +12,6 @@ from typing import Any
 
 from torchtune_neuron.backends import Backend, backend_of_ray
 from torchtune_neuron.backends.backend import set_defaults
-from torchtune_neuron.backends.plain import PLAIN_KERNELS
 from torchtune_neuron.checkpoint.run_folder import RunFolder
 from torchtune_neuron.config import Config, DistributedConfig, load_config
 from torchtune_neuron.config.schema import RaySection
@@ -24,6 +23,7 @@ from torchtune_neuron.training.recipe import load_recipe, schema_of
 from torchtune_neuron.training.storage import output
 from torchtune_neuron.training.storage.checkpoints import find_start
 from torchtune_neuron.training.storage.mirror import Mirror
+from torchtune_neuron.utils.compiling import PLAIN_KERNELS
 from torchtune_neuron.utils.console import log, quiet, showing_log
 from torchtune_neuron.utils.errors import TuneError, UserError
 from torchtune_neuron.utils.files import read_text, write_text

@@ -14,10 +14,10 @@ import torch
 from torch import Tensor, nn
 from torch._subclasses import FakeTensor
 
+from torchtune_neuron.utils.compiling import PLAIN_KERNELS
 from torchtune_neuron.utils.console import log
 from torchtune_neuron.utils.files import atomic_file, cache_dir, make_private
 
-SWITCH = "TORCHTUNE_NEURON_KERNELS"  # 0 turns them off
 _SOURCES = Path(__file__).parent
 _FLAGS = ["-std=c++17", "-O2", "-shared", "-fPIC", "-fno-exceptions", "-fno-math-errno", "-ffp-contract=fast"]
 # Not -march=native: machines with different CPUs may share a home folder, and so the cache.
@@ -30,7 +30,7 @@ _NO_ARRAY = bytes(_ARRAY.size)
 
 
 def is_available() -> bool:
-    return os.environ.get(SWITCH) != "0" and _library() is not None
+    return os.environ.get(PLAIN_KERNELS) != "1" and _library() is not None
 
 
 def accepts(*tensors: Tensor) -> bool:

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+PLAIN_KERNELS = "TORCHTUNE_NEURON_PLAIN_KERNELS"  # if this variable is 1, no tuned kernel is compiled or tried
+
 _MOST_PROGRAMS = 128  # per function. After its default limit of 8 recompilations, torch falls back to eager mode.
 
 
