@@ -97,7 +97,9 @@ def test_sharded_offloading_counts_each_pinned_shard_as_a_power_of_two(job_of, t
 def test_a_run_refuses_a_small_host_with_changes_that_fit(job_of, tmp_path):
     job = job_of(DENSE) | OFFLOADED | {"hardware": "l4"}
     with mock.patch.object(CPU, "memory", lambda backend: 60 * GIB):
-        refused = pytest.raises(UserError, match=r"offloads 6\d\.\d GiB .* the host has only 57\.0 GiB")
+        refused = pytest.raises(
+            UserError, match=r"offloads 6\d\.\d GiB .* the host has only 57\.0 GiB .* after 3\.0 GiB"
+        )
         with refused as refusal, first_run(tmp_path / "refused", **job):
             pass
         assert not (tmp_path / "refused").exists()

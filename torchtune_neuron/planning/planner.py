@@ -103,10 +103,11 @@ class Planner:
     def _require_host(self, choice: Choice, memory: float | None) -> None:
         """Refuses a host that cannot hold what is offloaded. Pinned memory is never swapped, so the run would die."""
         needed, budget = host_bytes(choice.inputs), _budget(host_backend(), memory)
-        if budget is not None and needed > budget:
+        if memory and budget is not None and needed > budget:
             raise DoesNotFitError(
                 f"This job offloads {gib(needed)} from each device, but the host has only {gib(budget)} of memory for "
-                f"each. {changes_that_fit_the_host(choice.inputs, self._config, budget)}\n"
+                f"each, after {gib(round(memory) - budget)} is reserved for the system. "
+                f"{changes_that_fit_the_host(choice.inputs, self._config, budget)}\n"
                 "To try anyway, raise hardware.host_memory_gib."
             )
 
