@@ -20,6 +20,7 @@ from tests.support import simulated_gpu, tiny
 from tests.support.running import column, train
 from tests.support.simulated_gpu import kernels, on_gpu
 from torchtune_neuron.backends import CUDA
+from torchtune_neuron.generation import step
 from torchtune_neuron.generation.loading import SavedModel
 from torchtune_neuron.generation.request import Request, SamplingModel
 from torchtune_neuron.generation.sampler import Sampler
@@ -175,22 +176,26 @@ def warnings_after_faults(folder):
     def wrong(*arguments, splits=None):
         return 1.1 * plain_step_attention(*arguments)
 
-    models = [load(folder, compiles=False) for _ in range(3)]
+    def miscompiled(function):
+        return lambda *arguments: function(*arguments) - 1 if function is step._finish else function(*arguments)
+
+    models = [load(folder, compiles=False) for _ in range(4)]
     failing = mock.patch.object(models[2].backend, "compile", return_value=mock.Mock(side_effect=OSError("no cc")))
     return [
         after(models[0], mock.patch.object(torch.cuda.CUDAGraph, "replay")),
         after(models[1], models[1].model.norm.register_forward_pre_hook(waiting)),
         after(models[2]._replace(compiles=True), failing),
+        after(models[3]._replace(compiles=True), mock.patch.object(models[3].backend, "compile", miscompiled)),
         after(load(folder, compiles=True)._replace(compiles=False), mock.patch(KERNEL, wrong)),
     ]
 
 
 def test_whatever_fails_is_reported_once_and_left_out_without_changing_a_token(model_of):
     found = on_gpu("h100", warnings_after_faults, model_of("lfm2"))
-    reasons = "did not match", "waits for the GPU", "uncompiled.*no cc", "plain attention.*by 10%"
+    reasons = "did not match", "waits for the GPU", "uncompiled.*no cc", "other log-prob", "plain attention.*by 10%"
     for ((warning,), _), reason in zip(found, reasons, strict=True):
         assert re.search(reason, warning)
-    assert [replays > 0 for _, replays in found] == [False, False, True, True]
+    assert [replays > 0 for _, replays in found] == [False, False, True, True, True]
 
 
 def by_last_token(completion_ids, **others):

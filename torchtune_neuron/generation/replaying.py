@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
-from torchtune_neuron.generation.batch_cache import BatchCache
+from torchtune_neuron.generation.batch_cache import BatchCache, Rows
 from torchtune_neuron.generation.request import SamplingModel
 from torchtune_neuron.generation.sampling import TokenPicker
 from torchtune_neuron.generation.step import CompiledStep, Step
@@ -20,6 +20,8 @@ from torchtune_neuron.utils.console import log
 _FEWEST_ROWS_TO_COMPILE = 8  # for a chat or a few validation answers, compiling takes longer than it saves
 _TRIAL_STEPS = 2  # the second shows that a replay reads what the first one wrote
 _TOLERANCE = 1e-3  # of a log-probability; a replay runs the same kernels on the same numbers
+# Compiled code rounds differently, which in 16 bits moves a log-probability by a few hundredths.
+_COMPILED_TOLERANCE = {torch.float32: 0.01, torch.bfloat16: 0.25, torch.float16: 0.25}
 
 
 @dataclass
@@ -29,6 +31,7 @@ class _Support:
     attention: StepAttention
     compiles: bool = True
     replays: bool = True
+    compared: set[Hashable] = field(default_factory=set)  # the kinds of picker whose compiled step was found right
 
 
 _supports: WeakKeyDictionary[TransformerDecoder, _Support] = WeakKeyDictionary()
@@ -72,13 +75,18 @@ class Steps:
         may_compile = self._model.compiles and self._model.backend.compiles_by_default and self._support.compiles
         if may_compile and self._cache.shape.rows >= _FEWEST_ROWS_TO_COMPILE:
             try:
-                _outcome(step := CompiledStep(*arguments), step, steps=1)
-                return step
+                found = _outcome(step := CompiledStep(*arguments), step, steps=1)
+                is_known = step.picker.kind in self._support.compared
+                if is_known or _agrees(found, Step(*arguments), _COMPILED_TOLERANCE[self._model.model.layer_dtype]):
+                    self._support.compared.add(step.picker.kind)
+                    return step
+                reason = "the compiled step gave other log-probabilities"
             except torch.OutOfMemoryError:
                 raise
             except Exception as error:
-                self._support.compiles = False
-                log.warning(f"Decoding runs uncompiled, which is slower, because compiling it failed: {_gist(error)}")
+                reason = f"compiling it failed: {_gist(error)}"
+            self._support.compiles = False
+            log.warning(f"Decoding runs uncompiled, which is slower, because {reason}")
         return Step(*arguments)
 
     def _replay_of(self, step: Step) -> Callable[[], Tensor] | None:
@@ -129,6 +137,16 @@ def _outcome(step: Step, run: Callable[[], Tensor], steps: int = _TRIAL_STEPS) -
 
 def _matches(found: Tensor, expected: Tensor) -> bool:
     return torch.allclose(found, expected, rtol=0, atol=_TOLERANCE, equal_nan=True)
+
+
+def _agrees(found: Tensor, reference: Step, tolerance: float) -> bool:
+    """Whether a trial of one step has the reference's log-probabilities in at least half of the running rows.
+
+    In the others, rounding may have picked another token.
+    """
+    rows = Rows(*reference.table)
+    errors = (found[1] - _outcome(reference, reference, steps=1)[1]).abs()
+    return bool((errors[rows.drawn < rows.limit] <= tolerance).float().mean() >= 0.5)
 
 
 def _gist(error: Exception) -> str:

@@ -182,6 +182,7 @@ def count_decoding(builder, requests, layers=None, lora=None):
         mock.patch.object(torch.Tensor, "tolist", _zeros_if_on_gpu),
         mock.patch("torchtune_neuron.backends.gpu.require_agreement"),
         mock.patch("torchtune_neuron.generation.replaying._matches", return_value=True),
+        mock.patch("torchtune_neuron.generation.replaying._agrees", return_value=True),
         mock.patch.object(backend, "attention", return_value=lambda q, k, v, layer: q),
     ):
         Sampler(SamplingModel(model, backend, frozenset([1]), model.architecture.vocab_size, str), 1 << 35).complete(
