@@ -262,7 +262,7 @@ def test_the_plan_counts_the_kv_cache(job, capsys):
     keys_and_values = 4 * 8 * 300 * 2 * 2 * 16 * 4  # prompts, group, tokens, k and v, heads, size, bytes
     # One of the two layers has a sliding window, so its cache does not grow. The rest is for attention's scores.
     assert keys_and_values < long["cache"] - short["cache"] < 1.25 * keys_and_values
-    tight = plan("grpo.max_new_tokens=400", "hardware.memory_gib=0.008")
+    tight = plan("grpo.max_new_tokens=400", "hardware.memory_gib=0.005")
     assert tight["cache"] < tight["peak_memory"] <= tight["memory_available"] < long["cache"] * 1.1
 
 
