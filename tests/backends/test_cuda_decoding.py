@@ -206,7 +206,8 @@ def grpo_with_replays(*arguments, **settings):
     plain = mock.patch.object(CUDA, "step_attention", return_value=plain_step_attention)
     with watching() as seen, plain:
         metrics = train(*arguments, **settings)
-    assert not [call for call in seen.warning.call_args_list if call.args[0].startswith("Decoding")]
+    fallbacks = [call.args[0] for call in seen.warning.call_args_list if call.args[0].startswith("Decoding")]
+    assert not fallbacks, fallbacks
     assert seen.replay.call_count > 10
     return metrics
 
