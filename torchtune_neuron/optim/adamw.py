@@ -43,8 +43,9 @@ class AdamW:
             for kind, dtype in zip(MOMENTS, dtypes, strict=True)
         }
         self._device = next(iter(parameters.values())).device
-        self._is_compiled = compile and self._device.type == self._backend.device.type
-        runs_on = self._backend if self._device.type == self._backend.device.type else host_backend()
+        self._is_offloaded = self._device.type != self._backend.device.type
+        self._is_compiled = compile and not self._is_offloaded
+        runs_on = host_backend() if self._is_offloaded else self._backend
         self._has_native_kernel = runs_on.kernels(is_compiled=False) == "native"
         self._update: Callable[..., None] = _update
         if self._is_compiled:  # slices have many lengths, and only a static device needs a program for each length
@@ -123,7 +124,7 @@ class AdamW:
         Without slicing, fp32 copies of a whole embedding would take more memory than the state that they update.
         """
         window = size = len(self._noise) // 2
-        if self._device.type != self._backend.device.type:  # offloaded: smaller slices, with the device's noise
+        if self._is_offloaded:  # smaller slices, with the device's noise
             size = math.gcd(window, host_backend().optimizer_slice)
         # The second tensor is only read, so it may be copied. The others are updated in place, and must be views.
         flat = [tensor.reshape(-1) if index == 1 else tensor.view(-1) for index, tensor in enumerate(tensors)]
