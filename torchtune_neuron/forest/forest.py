@@ -1,7 +1,8 @@
 """The batch format: a forest is a batch's sequences merged into prefix trees, laid out depth first.
 
 A slot is one token position in a forest. Key `k` is visible to query `q` when `k <= q < subtree_end[k]`, so every token
-sees exactly the earlier tokens of its own sequence.
+sees exactly the earlier tokens of its own sequence. In a layer that sees ahead, `span_start[k]` replaces the first `k`,
+so the slots of an image also see each other.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -12,7 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchtune_neuron.forest.sample import Sample, TokenSequence, shared_lengths
+from torchtune_neuron.forest.media import Media, media_of, rope_positions_of, span_start_of
+from torchtune_neuron.forest.sample import PlacedImage, Sample, TokenSequence, images_before, shared_lengths
 
 
 class Targets(NamedTuple):
@@ -36,6 +38,10 @@ class Forest:
     attention: Any = None  # how attention runs over this forest; a backend sets it
     paths: Any = None  # how recurrent layers run over this forest
     values: Mapping[str, Tensor] = field(default_factory=dict)  # extra values: [b, m] from sequences, [s] from samples
+    # These three are None in a forest without images.
+    media: Media | None = None
+    rope_positions: Tensor | None = None  # [3, b, n] for a model with M-RoPE, in place of `positions`
+    span_start: Tensor | None = None  # [b, n] the first slot of the slot's image; for text, the slot itself
 
     def sum_by_answer(self, values: Tensor) -> Tensor:
         """Sums the weighted per-target `values`, `[b, m]`, into `[s, 2]`: each sample's chosen and rejected side."""
@@ -46,7 +52,20 @@ class Forest:
     def map(self, move: Callable[[Tensor], Tensor]) -> "Forest":
         moved = {name: move(value) for name, value in vars(self).items() if isinstance(value, Tensor)}
         values = {name: move(value) for name, value in self.values.items()}
-        return replace(self, targets=Targets(*map(move, self.targets)), values=values, **moved)  # type: ignore[arg-type]
+        targets, media = Targets(*map(move, self.targets)), self.media and self.media.map(move)
+        return replace(self, targets=targets, values=values, media=media, **moved)  # type: ignore[arg-type]
+
+    def with_images(self, placed: Sequence[PlacedImage]) -> "Forest":
+        """Returns this forest, which is on the host, with images at the given indices into its flattened slots."""
+        if not placed:
+            return self
+        media = media_of(placed)
+        return replace(
+            self,
+            media=media,
+            rope_positions=rope_positions_of(media, self.positions, self.subtree_end),
+            span_start=span_start_of(media, self.tokens.shape),
+        )
 
 
 class Shape(NamedTuple):
@@ -73,9 +92,10 @@ def build_forest(
     """
     sequences = [sequence for sample in samples for sequence in sample.sequences]
     answers = [2 * place + seq.rejected for place, sample in enumerate(samples) for seq in sample.sequences]
-    order = sorted(range(len(sequences)), key=lambda index: sequences[index].inputs.tobytes())
+    order = sorted(range(len(sequences)), key=lambda index: sequences[index].keys.tobytes())
     groups = [order] if share else [[index] for index in order]
-    rows = [_lay_out(sequences, group, most_runs) for group in groups]
+    laid_out = [_lay_out(sequences, group, most_runs) for group in groups]
+    rows = [columns for columns, _ in laid_out]
     widest = [max((len(row[column]) for row in rows), default=0) for column in (0, -1)]
     shape = pad(Shape(*(max(1, size) for size in (len(rows), *widest, len(samples), len(sequences)))))
 
@@ -88,6 +108,7 @@ def build_forest(
     tokens, positions, ends = (stacked(column, shape.slots, np.int64) for column in range(3))
     ends = np.maximum(ends, np.arange(1, shape.slots + 1))  # padding sees only itself
     targets = (stacked(column, shape.targets, np.float32 if column == 5 else np.int64) for column in range(3, 7))
+    images = [each.shifted(row * shape.slots) for row, (_, placed) in enumerate(laid_out) for each in placed]
     return Forest(
         tokens=torch.from_numpy(tokens),
         positions=torch.from_numpy(positions),
@@ -97,7 +118,7 @@ def build_forest(
         answer_of=torch.tensor(answers + [0] * (shape.sequences - len(answers))),
         is_causal=not share,
         values=_values(samples, [[sequences[index] for index in group] for group in groups], shape, like),
-    )
+    ).with_images(images)
 
 
 def stack_forests(forests: Sequence[Forest]) -> Forest:
@@ -134,21 +155,28 @@ def _values(
     return {name: torch.from_numpy(table) for name, table in tables.items()}
 
 
-def _lay_out(sequences: Sequence[TokenSequence], order: list[int], most_runs: int | None) -> list[np.ndarray]:
-    """Returns one row's tokens, positions and subtree ends, followed by the four fields of its targets.
+def _lay_out(
+    sequences: Sequence[TokenSequence], order: list[int], most_runs: int | None
+) -> tuple[list[np.ndarray], list[PlacedImage]]:
+    """Returns one row's columns, and its images at their slots.
 
-    `order` lists the row's sequences, sorted by their tokens.
+    The columns are the tokens, positions and subtree ends, followed by the four fields of the targets. `order` lists
+    the row's sequences, sorted by their keys.
     """
     room = sum(len(sequences[index].inputs) for index in order)
     tokens, positions, ends, path = (np.zeros(room, np.int64) for _ in range(4))  # path: the slot at each depth
     targets: list[tuple[np.ndarray, ...]] = [(np.zeros(0),) * 4]
+    images: dict[int, PlacedImage] = {}  # by first slot
     used = 0
-    for index, shared in zip(order, shared_lengths([sequences[x].inputs for x in order], most_runs), strict=True):
+    for index, shared in zip(order, shared_lengths([sequences[x].keys for x in order], most_runs), strict=True):
         sequence, length = sequences[index], len(sequences[index].inputs)
         new = np.arange(used, used + length - shared)
         tokens[new], positions[new], path[shared:length] = sequence.inputs[shared:], np.arange(shared, length), new
         used += len(new)
         ends[path[:length]] = used
+        for each in images_before(sequence.images, length):
+            images[path[each.at[0]]] = PlacedImage(each.image, path[each.at])
         at = sequence.targets
         targets.append((path[at - 1], sequence.tokens[at], sequence.weights[at], np.full(len(at), index)))
-    return [tokens[:used], positions[:used], ends[:used], *map(np.concatenate, zip(*targets, strict=True))]
+    columns = [tokens[:used], positions[:used], ends[:used], *map(np.concatenate, zip(*targets, strict=True))]
+    return columns, list(images.values())

@@ -14,8 +14,8 @@ from torchtune_neuron.forest.sample import Sample, TokenSequence, shared_length,
 
 def tree_size(sequences: Sequence[TokenSequence], most_runs: int | None = None) -> int:
     """Returns the number of slots that sequences need once their prefixes are merged."""
-    inputs = sorted((sequence.inputs for sequence in sequences), key=np.ndarray.tobytes)
-    return sum(map(len, inputs)) - sum(shared_lengths(inputs, most_runs))
+    keys = sorted((sequence.keys for sequence in sequences), key=np.ndarray.tobytes)
+    return sum(map(len, keys)) - sum(shared_lengths(keys, most_runs))
 
 
 def widest(samples: Sequence[Sample]) -> int:
@@ -57,7 +57,7 @@ def cut_within_runs(samples: Sequence[Sample], ranks: int, room: Shape, most_run
 
     Under that limit, the slots that a sample needs depend on all the samples before it in its pass.
     """
-    waiting, passes = sorted(samples, key=lambda sample: sample.sequences[0].inputs.tobytes()), []
+    waiting, passes = sorted(samples, key=lambda sample: sample.sequences[0].keys.tobytes()), []
 
     def overflows(count: int) -> bool:
         taken = waiting[:count]
@@ -109,7 +109,7 @@ def _first_fit(cut: _Cutter, limit: int) -> list[list[Sample]]:
 
     This assumes only that they share the prefix common to all samples, but it leaves smaller gaps.
     """
-    common = shared_length(cut.ordered[0].sequences[0].inputs, cut.ordered[-1].sequences[0].inputs)
+    common = shared_length(cut.ordered[0].sequences[0].keys, cut.ordered[-1].sequences[0].keys)
     passes: list[list[Sample]] = [[] for _ in cut.ordered]
     free = np.tile([limit - common, cut.most_targets], (len(passes), 1))  # slots and targets
     for size, sample in sorted(zip(cut.alone, cut.ordered, strict=True), key=lambda pair: -pair[0]):
@@ -122,9 +122,9 @@ def _first_fit(cut: _Cutter, limit: int) -> list[list[Sample]]:
 
 def _tree_cutter(samples: Sequence[Sample], room: Shape | None) -> _Cutter:
     # Sorting makes samples with a common prefix neighbours, so few splits fall inside a tree.
-    ordered = sorted(samples, key=lambda sample: sample.sequences[0].inputs.tobytes())
+    ordered = sorted(samples, key=lambda sample: sample.sequences[0].keys.tobytes())
     alone = [tree_size(sample.sequences) for sample in ordered]
-    shared = [0] + [shared_length(a.sequences[0].inputs, b.sequences[0].inputs) for a, b in pairwise(ordered)]
+    shared = [0] + [shared_length(a.sequences[0].keys, b.sequences[0].keys) for a, b in pairwise(ordered)]
     return _Cutter(
         ordered, alone, lambda index, start: alone[index] - shared[index], room.targets if room else math.inf
     )
@@ -149,5 +149,11 @@ def concatenate(samples: Sequence[Sample], row_length: int) -> list[Sample]:
         if row == len(rows):
             rows.append([])
         rows[row].append(sequence)
-    joined = [(np.concatenate([s.tokens for s in row]), np.concatenate([s.weights for s in row])) for row in rows]
-    return [Sample([TokenSequence(tokens, weights)], index) for index, (tokens, weights) in enumerate(joined)]
+    return [Sample([_joined(row)], index) for index, row in enumerate(rows)]
+
+
+def _joined(sequences: Sequence[TokenSequence]) -> TokenSequence:
+    starts = accumulate((len(sequence.tokens) for sequence in sequences), initial=0)
+    images = [each.shifted(start) for seq, start in zip(sequences, starts, strict=False) for each in seq.images]
+    tokens, weights = np.concatenate([s.tokens for s in sequences]), np.concatenate([s.weights for s in sequences])
+    return TokenSequence(tokens, weights, images=tuple(images))

@@ -1,13 +1,47 @@
 """Token sequences, and the samples that group them."""
 
+import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import pairwise
+from typing import TYPE_CHECKING
 
 import numpy as np
 
+if TYPE_CHECKING:
+    from torchtune_neuron.images.image import Image
+
 _SHORTEST_RUN = 16
+
+
+@dataclass(frozen=True, eq=False)
+class PlacedImage:
+    """An image in a sequence."""
+
+    image: "Image"
+    at: np.ndarray  # the indices of the tokens that take its features, in order
+
+    def shifted(self, by: int) -> "PlacedImage":
+        return PlacedImage(self.image, self.at + by)
+
+
+def images_before(images: Sequence[PlacedImage], end: int) -> tuple[PlacedImage, ...]:
+    """Returns the images, or the parts of them, that lie in the first `end` tokens of their sequence."""
+    return tuple(PlacedImage(each.image, each.at[each.at < end]) for each in images if each.at[0] < end)
+
+
+def keys_of(tokens: np.ndarray | Sequence[int], images: Sequence[PlacedImage]) -> np.ndarray:
+    """Returns the token ids, with a negative number that identifies an image in place of each of its feature tokens.
+
+    Two images of one size have the same token ids. Their keys differ from the first feature on, so two sequences share
+    either all of an image's features or none.
+    """
+    keys = np.array(tokens, np.int64)
+    for each in images_before(images, len(keys)):
+        digest = hashlib.sha256(each.image.key.encode()).digest()
+        keys[each.at] = -1 - (int.from_bytes(digest[:8], "little") >> 1)
+    return keys
 
 
 @dataclass(frozen=True)
@@ -16,6 +50,7 @@ class TokenSequence:
     weights: np.ndarray  # [length] each token's loss weight; 0 if it is not trained on, and always for the first
     rejected: bool = False  # the worse side of a preference pair, or an answer that is labelled bad
     values: Mapping[str, np.ndarray | float] = field(default_factory=dict)  # each a scalar, or one value per target
+    images: tuple[PlacedImage, ...] = ()
 
     @cached_property
     def targets(self) -> np.ndarray:
@@ -28,6 +63,11 @@ class TokenSequence:
         The last trained token and any after it predict nothing, so they are left out.
         """
         return np.asarray(self.tokens[: self.targets[-1] if len(self.targets) else 0], dtype=np.int32)
+
+    @cached_property
+    def keys(self) -> np.ndarray:
+        """What `inputs` are compared by: two sequences share the slots of their common prefix of keys."""
+        return keys_of(self.inputs, self.images)
 
 
 @dataclass(frozen=True)

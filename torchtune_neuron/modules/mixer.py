@@ -120,6 +120,7 @@ class AttendingSpec(MixerSpec):
     cap: float | None = None
     has_sinks: bool = False  # each head's softmax has one more, learned logit
     kv_source: int | None = None  # the earlier layer whose keys and values this one reads
+    sees_ahead: bool = False  # the slots of an image also see the later slots of that image
 
     @property
     def attention(self) -> "AttendingSpec":
@@ -158,6 +159,7 @@ class AttendingMixer(Mixer):
         super().__init__()
         self.spec, self.index = spec, index
         self.head_dim, self.window, self.cap = spec.head_dim, spec.window, spec.cap
+        self.sees_ahead = spec.sees_ahead
         self.scale = spec.scale or spec.head_dim**-0.5
         self.sinks: nn.Parameter | None = None
 
