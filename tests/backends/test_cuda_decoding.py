@@ -13,6 +13,7 @@ from tests.generation.test_open_sampler import (
     SAMPLINGS,
     STOP_TOKENS,
     assert_as_without_a_cache,
+    check_masks_and_top_tokens,
     check_schedule,
     last_digits,
 )
@@ -151,6 +152,18 @@ def compiled_replays(folder):
     seen.warning.assert_not_called()
     assert counters["stats"]["unique_graphs"] >= 3 and not counters["graph_break"]
     return seen.replay.call_count
+
+
+def replays_with_masks(folder, compiles):
+    with watching() as seen:
+        check_masks_and_top_tokens(load(folder, compiles=compiles))
+    seen.warning.assert_not_called()
+    return seen.replay.call_count
+
+
+@pytest.mark.parametrize("compiles", [False, pytest.param(True, marks=long)])
+def test_a_replay_obeys_each_new_mask_and_lists_the_top_tokens(model_of, compiles):
+    assert on_gpu("h100", replays_with_masks, model_of("qwen2"), compiles) >= 5
 
 
 OTHER_FAMILIES = ["gemma2", "gemma4", "gpt_oss", "granite", "lfm2", "ministral3", "qwen3_5_moe"]

@@ -261,3 +261,64 @@ def test_a_prompt_with_an_unknown_token_is_refused_and_the_others_go_on(model_of
     with pytest.raises(UserError, match=f"has the token {token}, but"):
         sampler.add(Request([5, token], 3))
     assert len(drain(sampler)[first, 0]) == 3
+
+
+class Residues:
+    """Allows only tokens whose remainder by 7 is one more than that of the token before."""
+
+    def __init__(self, last):
+        self.last = last
+
+    def permits(self, token):
+        return token % 7 == (self.last + 1) % 7 and token not in STOP_TOKENS
+
+    def allowed(self):
+        return sum(1 << token for token in range(331) if self.permits(token)).to_bytes(42, "little")
+
+    def advance(self, token):
+        self.last = token
+
+
+def check_masks_and_top_tokens(model):
+    """Runs a constrained request, one that lists top tokens and a plain one together."""
+    requests = [
+        Request([30, 31, 40], 4, [1, 2], SAMPLINGS[2], top_tokens=0, constraints=[Residues(0), Residues(3)]),
+        Request([30, 31, 77], 6, [3], SAMPLINGS[2], top_tokens=3),
+        Request([30, 31, 78], 8, [4], SAMPLINGS[2]),
+    ]
+    found = defaultdict(list)
+    for token in Sampler(model, PLENTY).stream(requests):
+        found[token[:2]].append(token)
+    assert [token.id % 7 for token in found[0, 0]] == [1, 2, 3, 4]
+    assert [token.id % 7 for token in found[0, 1]] == [4, 5, 6, 0]
+    assert {token.likelihoods for token in found[2, 0]} == {None}
+    for (index, _), tokens in found.items():
+        request, ids = requests[index], [token.id for token in tokens]
+        if not request.constraints:
+            assert_as_without_a_cache(model, request, request.seeds[0], tokens)
+        if request.top_tokens is not None:
+            with torch.no_grad():
+                logits = model.model(torch.tensor([[*request.prompt, *ids[:-1]]]).to(model.backend.device))
+            for token, row in zip(tokens, logits[0, -len(ids) :].cpu().log_softmax(1), strict=True):
+                values, top = row[:331].topk(request.top_tokens)
+                assert token.likelihoods.picked == pytest.approx(row[token.id].item(), abs=2e-4)
+                assert [id for id, _ in token.likelihoods.top] == top.tolist()
+                assert [value for _, value in token.likelihoods.top] == pytest.approx(values.tolist(), abs=2e-4)
+
+
+@pytest.mark.parametrize("burst", [1, 4])
+def test_masks_and_top_tokens_apply_only_to_the_requests_that_ask_for_them(model_of, burst):
+    model = load(model_of("gemma2"), STOP_TOKENS)
+    with mock.patch.object(model.backend, "tokens_between_waits", burst):
+        check_masks_and_top_tokens(model)
+
+
+def test_a_completion_ends_at_the_context_length_and_a_longer_prompt_is_refused(model_of):
+    model = load(model_of("gemma2"))
+    sampler, context = Sampler(model, PLENTY), model.model.architecture.max_seq_len
+    with pytest.raises(UserError, match=f"no room in the model's context of {context}"):
+        sampler.add(Request([1] * context, 1))
+    id = sampler.add(Request([1] * (context - 3), 50))
+    assert len(drain(sampler)[id, 0]) == 3
+    ((completion,),) = Sampler(model._replace(context=context + 2), PLENTY).complete([Request([1] * context, 50)])
+    assert (len(completion.tokens), completion.ending) == (2, "length")

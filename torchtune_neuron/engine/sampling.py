@@ -50,6 +50,7 @@ class TrainedSampler:
         model = SamplingModel(
             self._twin, runtime.backend, self.stop_tokens, tokenizer.vocab_size, tokenizer.decode, runtime.plan.compile
         )
+        model = model._replace(context=max(self._twin.architecture.max_seq_len, runtime.plan.packer.max_seq_len))
         with self._borrowed_weights():
             yield Sampler(model, runtime.plan.memory.cache or _SPARE_BYTES, runtime.plan.packer.tokens_per_pass)
 

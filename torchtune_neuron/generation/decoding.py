@@ -11,11 +11,11 @@ from torch import Tensor
 from torchtune_neuron.forest import Sample
 from torchtune_neuron.forest.passes import cut_into_passes
 from torchtune_neuron.generation.batch_cache import LENGTH_MULTIPLE, BatchCache, CachedSequence
+from torchtune_neuron.generation.constraint import Constraint
 from torchtune_neuron.generation.forests import all_logits, bare_forest, host_forest, prompt_sample, to_device
 from torchtune_neuron.generation.replaying import Steps
-from torchtune_neuron.generation.request import Ending, Request, SamplingModel, Token
+from torchtune_neuron.generation.request import Ending, Likelihoods, Request, SamplingModel, Token
 from torchtune_neuron.generation.sampling import Sampling, TokenPicker
-from torchtune_neuron.generation.step import as_picks
 from torchtune_neuron.generation.stop_strings import reached_stop_string
 from torchtune_neuron.modules.attention.cached import ExtendingAttention, Extension, RecordingAttention
 from torchtune_neuron.modules.recurrent.cached import ExtendingPaths, RecordingPaths
@@ -27,7 +27,7 @@ class Decoding:
     def __init__(self, model: SamplingModel, cache: BatchCache, tokens_per_pass: int) -> None:
         self._model, self._cache, self._tokens_per_pass = model, cache, tokens_per_pass
         self._steps = Steps(model, cache)
-        self._last_picker: tuple[list[Sampling], TokenPicker] | None = None
+        self._last_picker: tuple[tuple[list[Sampling], bool], TokenPicker] | None = None
 
     def start(self, requests: Mapping[int, Request]) -> list[Token]:
         """Prefills the prompts of some requests, given by id, and returns the first token of each completion."""
@@ -45,6 +45,8 @@ class Decoding:
         steps = min(cache.burst, max(sequence.request.limit - sequence.drawn for sequence in running))
         # A recurrent state cannot be rewound, and only the host can see that it must stop changing at a stop string.
         if cache.states and any(sequence.request.keep_cache and sequence.request.stop_strings for sequence in running):
+            steps = 1
+        if any(sequence.request.constraints for sequence in running):  # each mask depends on the token before it
             steps = 1
         index, table = cache.step_inputs(running)
         step = self._steps.prepared(index, table, self._picker(running, table.shape[1]))
@@ -69,7 +71,8 @@ class Decoding:
         for layer, states in recorded.states.items():
             cache.set_last_states(layer, states[prompt_of])
         seeds = cache.on_device(np.array([sequence.seed for sequence in added]))
-        return self._take(added, [as_picks(*self._picker(added, len(added))(logits[prompt_of], seeds, seeds * 0))])
+        _, picks = self._picker(added, len(added)).picks(logits[prompt_of], seeds, torch.zeros_like(seeds))
+        return self._take(added, [picks])
 
     def _extend(self, unread: list[CachedSequence]) -> None:
         """Adds unread prompt tokens to the caches of these sequences, as many as fit in one pass."""
@@ -109,8 +112,15 @@ class Decoding:
         """Returns a picker for `rows` rows of logits. The first belong to `sequences`, and the rest are padding."""
         samplings = [sequence.request.sampling for sequence in sequences]
         samplings += [samplings[0]] * (rows - len(sequences))
-        if self._last_picker is None or self._last_picker[0] != samplings:
-            self._last_picker = samplings, TokenPicker(samplings, self._model.usable_tokens, self._model.backend.device)
+        usable, device = self._model.usable_tokens, self._model.backend.device
+        lists_top = any(sequence.request.top_tokens is not None for sequence in sequences)
+        if any(sequence.request.constraints for sequence in sequences):
+            constraints = map(_constraint_of, sequences)
+            masks = [constraint.allowed() if constraint else None for constraint in constraints]
+            self._last_picker = None
+            return TokenPicker(samplings, usable, device, masks, lists_top)
+        if self._last_picker is None or self._last_picker[0] != (samplings, lists_top):
+            self._last_picker = (samplings, lists_top), TokenPicker(samplings, usable, device, (), lists_top)
         return self._last_picker[1]
 
     def _take(self, sequences: list[CachedSequence], picks: list[Tensor]) -> list[Token]:
@@ -118,11 +128,15 @@ class Decoding:
         columns: Any = torch.stack(picks).permute(2, 0, 1)
         found = []
         for sequence, picked in zip(sequences, columns.tolist(), strict=False):
-            for token, log_prob in picked:
+            constraint, top_tokens = _constraint_of(sequence), sequence.request.top_tokens
+            for token, log_prob, *more in picked:
                 sequence.cached, sequence.drawn = len(sequence.tokens), sequence.drawn + 1
                 sequence.tokens.append(int(token))
+                if constraint:
+                    constraint.advance(int(token))
                 ending = self._ending(sequence)
-                found.append(Token(*sequence.name, int(token), log_prob, ending))
+                likelihoods = None if top_tokens is None else _likelihoods(more, top_tokens)
+                found.append(Token(*sequence.name, int(token), log_prob, ending, likelihoods))
                 if ending:
                     sequence.state = "kept" if sequence.request.keep_cache else "gone"
                     break
@@ -137,3 +151,13 @@ class Decoding:
         if stops and reached_stop_string(tokens, len(tokens) - sequence.drawn, stops, self._model.decode):
             return "stop_string"
         return "length" if sequence.drawn == sequence.request.limit else None
+
+
+def _constraint_of(sequence: CachedSequence) -> Constraint | None:
+    return sequence.request.constraints[sequence.name[1]] if sequence.request.constraints else None
+
+
+def _likelihoods(fields: list[float], count: int) -> Likelihoods:
+    picked, *top = fields
+    ids, log_probs = top[: len(top) // 2], top[len(top) // 2 :]
+    return Likelihoods(picked, list(zip(map(int, ids), log_probs, strict=True))[:count])

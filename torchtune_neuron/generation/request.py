@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from torchtune_neuron.backends import Backend
+from torchtune_neuron.generation.constraint import Constraint
 from torchtune_neuron.generation.sampling import Sampling
 from torchtune_neuron.generation.stop_strings import Decode
 from torchtune_neuron.modules import TransformerDecoder
@@ -20,6 +21,7 @@ class SamplingModel(NamedTuple):
     usable_tokens: int  # the tokenizer's size, which may be smaller than the model's vocabulary
     decode: Decode
     compiles: bool = True  # compile the decoding step, on the devices that compile by default
+    context: int | None = None  # the most tokens in a sequence, if training has extended the model's own limit
 
 
 class Request(NamedTuple):
@@ -37,6 +39,15 @@ class Request(NamedTuple):
     keep_cache: bool = False  # keep a finished completion's cache until it is continued or cancelled
     # The request id and member of an earlier completion. This prompt starts with that one's prompt and tokens.
     continues: tuple[int, int] | None = None
+    top_tokens: int | None = None  # gives each token `likelihoods`, with this many of the likeliest tokens
+    constraints: Sequence[Constraint] = ()  # none, or one for each completion
+
+
+class Likelihoods(NamedTuple):
+    """The model's own log-probabilities at one position, before the temperature and any constraint."""
+
+    picked: float
+    top: list[tuple[int, float]]  # the likeliest tokens' ids and log-probabilities, best first
 
 
 class Token(NamedTuple):
@@ -45,3 +56,4 @@ class Token(NamedTuple):
     id: int
     log_prob: float
     ending: Ending | None
+    likelihoods: Likelihoods | None = None

@@ -14,6 +14,7 @@ from torchtune_neuron.forest.sample import shared_length
 from torchtune_neuron.generation.batch_cache import BatchCache, CachedSequence, rounded_up
 from torchtune_neuron.generation.decoding import Decoding
 from torchtune_neuron.generation.request import Ending, Request, SamplingModel, Token
+from torchtune_neuron.generation.sampling import MOST_TOP_TOKENS
 from torchtune_neuron.modules.cache_size import CacheShape
 from torchtune_neuron.utils.errors import UserError
 
@@ -65,6 +66,7 @@ class Sampler:
         A request that runs alone is served even if it needs more.
         """
         self._model, self._budget, self._tokens_per_pass = model, budget, tokens_per_pass
+        self._context = model.context or model.model.architecture.max_seq_len
         self._ids = count()
         self._waiting: dict[int, Request] = {}  # by id: requests that are not in a batch yet
         self._batches: list[_Batch] = []
@@ -84,15 +86,9 @@ class Sampler:
 
         A request that continues a completion takes over that completion's kept cache. The whole prompt is computed
         instead if the cache was evicted, if the prompt does not start with the cached tokens, or if the request has
-        several seeds.
+        several seeds. A completion that fills the model's context ends there, as at its limit.
         """
-        self._require_prompt(request)
-        if request.limit < 1 or not len(request.seeds):
-            raise UserError("A request must ask for at least one completion, of at least one token.")
-        id = next(self._ids)
-        if not self._resume(id, request):
-            self._waiting[id] = request
-        return id
+        return self._queue(self._checked(request))
 
     @torch.no_grad()
     def step(self) -> list[Token]:
@@ -141,13 +137,12 @@ class Sampler:
         """Runs a list of requests to completion, and keeps no cache. A token's `request` is an index into the list."""
         if self.is_busy:
             raise RuntimeError("The sampler is running other requests, whose tokens would be lost. Use add and step.")
-        for request in requests:
-            self._require_prompt(request)
+        checked = {index: self._checked(request) for index, request in enumerate(requests) if request.limit > 0}
         # Running one batch at a time needs the least memory. Sorting makes prompts with long common prefixes start
         # together.
-        for indices in _by_length({index: request for index, request in enumerate(requests) if request.limit > 0}):
+        for indices in _by_length(checked):
             indices.sort(key=lambda index: np.asarray(requests[index].prompt).tobytes())
-            index_of = {self.add(requests[index]._replace(keep_cache=False)): index for index in indices}
+            index_of = {self._queue(checked[index]._replace(keep_cache=False)): index for index in indices}
             try:
                 while tokens := self.step():
                     yield from (Token(index_of[token.request], *token[1:]) for token in tokens)
@@ -156,13 +151,33 @@ class Sampler:
                     self.cancel(id)
                 raise
 
-    def _require_prompt(self, request: Request) -> None:
-        """Refuses a prompt before it joins a batch, where its failure would end the other requests too."""
+    def _checked(self, request: Request) -> Request:
+        """Returns a request with a limit that fits the context.
+
+        A bad request is refused before it joins a batch, where its failure would end the other requests too.
+        """
         if not len(request.prompt):
             raise UserError("A prompt is empty, so there is nothing to continue.")
         ids, size = np.asarray(request.prompt), self._model.model.architecture.vocab_size
         if len(unknown := ids[(ids < 0) | (ids >= size)]):
             raise UserError(f"A prompt has the token {unknown[0]}, but the model's tokens are 0 to {size - 1}.")
+        if (room := self._context - len(ids)) < 1:
+            raise UserError(
+                f"A prompt has {len(ids):,} tokens, which leaves no room in the model's context of {self._context:,}."
+            )
+        if request.limit < 1 or not len(request.seeds):
+            raise UserError("A request must ask for at least one completion, of at least one token.")
+        if not 0 <= (request.top_tokens or 0) <= MOST_TOP_TOKENS:
+            raise UserError(f"A request can list 0 to {MOST_TOP_TOKENS} top tokens, not {request.top_tokens}.")
+        if len(request.constraints) not in (0, len(request.seeds)):
+            raise UserError("A request with constraints needs one for each of its completions.")
+        return request._replace(limit=min(request.limit, room))
+
+    def _queue(self, request: Request) -> int:
+        id = next(self._ids)
+        if not self._resume(id, request):
+            self._waiting[id] = request
+        return id
 
     def _kept(self) -> list[tuple[_Batch, CachedSequence]]:
         return [

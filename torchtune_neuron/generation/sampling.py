@@ -4,11 +4,13 @@ import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from torchtune_neuron.utils import transfers
 
+MOST_TOP_TOKENS = 20
 _BLOCK = 256
 # SplitMix64 (Steele, Lea and Flood 2014), with its constants as signed numbers.
 _GAMMA, _FIRST, _SECOND = (value - 2**64 for value in (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB))
@@ -25,8 +27,15 @@ class Sampling:
 class TokenPicker:
     """Picks a token for each row of logits, by that row's own `Sampling`. Work that no row needs is skipped."""
 
-    def __init__(self, samplings: Sequence[Sampling], usable: int, device: torch.device) -> None:
-        """Only the first `usable` tokens can be picked."""
+    def __init__(
+        self,
+        samplings: Sequence[Sampling],
+        usable: int,
+        device: torch.device,
+        masks: Sequence[bytes | None] = (),
+        lists_top: bool = False,
+    ) -> None:
+        """Only the first `usable` tokens can be picked. `masks` are the first rows' results of `Constraint.allowed`."""
 
         def column(values: Sequence[float], dtype: torch.dtype) -> Tensor:
             return transfers.to_device(torch.tensor(values, dtype=dtype, device="cpu"), device)[:, None]
@@ -46,27 +55,47 @@ class TokenPicker:
             self._top_ks = column(top_ks, torch.int64)
         if self._largest_k:
             self._top_ps = column([min(sampling.top_p, 1) for sampling in samplings], torch.float32)
+        self._masks = transfers.to_device(_mask_table(masks, len(samplings), usable), device) if masks else None
+        self._top_count = min(MOST_TOP_TOKENS, usable) if lists_top else 0
         # Computed here, because a compiler would treat it as an index, and so assume that it does not overflow.
         self._increments = torch.arange(1, math.ceil(usable / _BLOCK) + _BLOCK + 1, device=device) * _GAMMA
 
     @property
     def columns(self) -> dict[str, Tensor]:
         """The settings that have a value for each row."""
-        columns = {name: getattr(self, f"_{name}") for name in ("temperatures", "is_greedy", "top_ks", "top_ps")}
+        names = "temperatures", "is_greedy", "top_ks", "top_ps", "masks"
+        columns = {name: getattr(self, f"_{name}") for name in names}
         return {name: column for name, column in columns.items() if column is not None}
 
     @property
     def kind(self) -> Hashable:
         """Pickers of one kind run the same operators, and differ only in the values of their `columns`."""
-        return self._largest_k, self._all_greedy, *self.columns
+        return self._largest_k, self._all_greedy, self._top_count, *self.columns
+
+    def picks(self, logits: Tensor, seeds: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns each row's token, and all that the host reads as one tensor, [fields, rows], to be copied at once.
+
+        The fields are the token and its log-probability. With `lists_top`, they go on with the model's own
+        log-probability of the token, the likeliest tokens, and those tokens' log-probabilities.
+        """
+        tokens, log_probs = self(logits, seeds, positions)
+        picks = torch.stack([tokens.float(), log_probs])
+        if not self._top_count:
+            return tokens, picks
+        own = logits.log_softmax(1)
+        values, top = own[:, : self._usable].topk(self._top_count)
+        return tokens, torch.cat([picks, own.gather(1, tokens[:, None]).T, top.float().T, values.T])
 
     def __call__(self, logits: Tensor, seeds: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
         """Returns each row's token and its log-probability.
 
-        As in training, the log-probability applies the temperature but not top-k or top-p.
+        As in training, the log-probability applies the temperature but not top-k, top-p or a mask.
         """
         scaled = logits if self._temperatures is None else (logits - logits.amax(1, True)).div_(self._temperatures)
         log_probs, candidates = scaled.log_softmax(1), logits[:, : self._usable]
+        if self._masks is not None:
+            bits = (self._masks[:, :, None] >> torch.arange(32, dtype=torch.int32, device=logits.device)) & 1
+            candidates = candidates.masked_fill(bits.flatten(1)[:, : candidates.shape[1]] == 0, -math.inf)
         if self._all_greedy:
             tokens = candidates.argmax(1)
         else:
@@ -113,6 +142,15 @@ def _candidate_count(sampling: Sampling, usable: int) -> int:
     if not sampling.temperature or (not sampling.top_k and sampling.top_p >= 1):
         return 0
     return min(sampling.top_k or usable, usable)
+
+
+def _mask_table(masks: Sequence[bytes | None], rows: int, usable: int) -> Tensor:
+    """Returns each row's bits in words of 32. A row without a mask allows every token."""
+    table = np.full((rows, 4 * math.ceil(usable / 32)), 255, np.uint8)
+    for row, mask in zip(table, masks, strict=False):
+        if mask is not None:
+            row[:] = np.frombuffer(mask[: len(row)].ljust(len(row), b"\0"), np.uint8)
+    return torch.from_numpy(table.view("<i4"))
 
 
 def _exponentials(seeds: Tensor, positions: Tensor, increments: Tensor) -> Tensor:

@@ -39,7 +39,7 @@ class Step:
         self.is_trial = table.new_zeros((), dtype=torch.bool)  # a trial leaves the recurrent states as they are
 
     def __call__(self) -> Tensor:
-        """Returns the picks, [2, rows]."""
+        """Returns the picks, as `TokenPicker.picks` does."""
         rows = Rows(*self.table)
         positions, spans, is_frozen = _places(rows, self._windows, self.is_trial)
         attend, paths = self._past(spans, is_frozen)
@@ -76,11 +76,6 @@ class CompiledStep(Step):
         return self._finish(model, stream, self.picker, table, self._stop_tokens)
 
 
-def as_picks(tokens: Tensor, log_probs: Tensor) -> Tensor:
-    """Returns tokens and their log-probabilities as one tensor, which the host reads in one copy."""
-    return torch.stack([tokens.float(), log_probs])
-
-
 def _places(
     rows: Rows, windows: tuple[int | None, ...], is_trial: Tensor
 ) -> tuple[Tensor, dict[int | None, Tensor], Tensor]:
@@ -92,7 +87,7 @@ def _places(
 
 def _pick_and_advance(logits: Tensor, picker: TokenPicker, table: Tensor, stop_tokens: Tensor) -> Tensor:
     rows = Rows(*table)
-    tokens, log_probs = picker(logits, rows.seed, rows.drawn)
+    tokens, picks = picker.picks(logits, rows.seed, rows.drawn)
     is_running = rows.drawn < rows.limit
     advanced = rows._replace(
         cached=torch.where(is_running, rows.cached + 1, rows.cached),
@@ -101,7 +96,7 @@ def _pick_and_advance(logits: Tensor, picker: TokenPicker, table: Tensor, stop_t
         limit=torch.where((tokens[:, None] == stop_tokens).any(1), 0, rows.limit),
     )
     table.copy_(torch.stack(advanced))
-    return as_picks(tokens, log_probs)
+    return picks
 
 
 def _begin(
