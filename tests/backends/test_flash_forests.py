@@ -47,7 +47,7 @@ def test_outputs_and_gradients_equal_the_dense_masks(seed):
         path = [*path_of(forest, slot), token]
         assert path == samples[sequence].sequences[0].tokens[: len(path)].tolist()
 
-    layer = SimpleNamespace(window=window, scale=0.4, cap=None, sinks=None, repeats_kv_heads=False)
+    layer = SimpleNamespace(window=window, scale=0.4, cap=None, sinks=None, repeats_kv_heads=False, sees_ahead=False)
     generator, width = torch.Generator().manual_seed(seed), forest.tokens.shape[1]
     q, k, v, weights = (2 * torch.randn(1, heads, width, 8, generator=generator) for heads in (4, 2, 2, 4))
     inputs, results = [tensor.requires_grad_() for tensor in (q, k, v)], []

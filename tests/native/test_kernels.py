@@ -127,7 +127,7 @@ def attention_inputs(seed, dtype, heads, kv_heads, head_dim, rows=1):
 def attending(kind, forest, **settings):
     def attend(q, k, v, sinks=None):
         layer = {"window": None, "cap": None, "scale": 0.3, "repeats_kv_heads": False, "sinks": sinks} | settings
-        return kind(*forest)(q, k, v, SimpleNamespace(**layer))
+        return kind(*forest)(q, k, v, SimpleNamespace(sees_ahead=False, **layer))
 
     return attend
 

@@ -129,8 +129,8 @@ class Backend(ABC):
     def attention(self, forest: Forest, dtype: torch.dtype, *models: Architecture) -> Attend:
         """Returns the attention function for a forest, on which `models` will run in `dtype`."""
         if forest.is_causal:
-            return CausalAttention(forest.positions)
-        return DenseAttention(forest.positions, forest.subtree_end)
+            return CausalAttention(forest.positions, forest.span_start)
+        return DenseAttention(forest.positions, forest.subtree_end, forest.span_start)
 
     def flash_attention(self, forest: Forest, calls: int, *models: Architecture) -> Attend:
         """Returns attention that calls a flash kernel `calls` times, if `has_static_flash`. `forest` is on the host."""

@@ -75,7 +75,7 @@ class CPU(Backend):
         if forest.is_causal and not _needs_a_large_mask(forest.tokens.shape[1], *models):
             return super().attention(forest, dtype, *models)
         kind = NativeForestAttention if _has_native_attention(dtype) else BlockAttention
-        return kind(forest.positions, forest.subtree_end)
+        return kind(forest.positions, forest.subtree_end, forest.span_start)
 
     def step_attention(self, model: TransformerDecoder) -> StepAttention:
         return native_step_attention if _has_native_attention(model.layer_dtype) else super().step_attention(model)

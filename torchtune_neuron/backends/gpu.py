@@ -61,7 +61,7 @@ class GPU(Backend):
         width = forest.tokens.shape[1]
         if self._takes_flex(dtype, *models, width=width, is_tree=not forest.is_causal):
             windows = [window for model in models for window in model.windows]
-            return FlexAttention(forest.positions, forest.subtree_end, windows, self.tile_capability)
+            return FlexAttention(forest.positions, forest.subtree_end, windows, self.tile_capability, forest.span_start)
         return super().attention(forest, dtype, *models)
 
     def step_attention(self, model: TransformerDecoder) -> StepAttention:

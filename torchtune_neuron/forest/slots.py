@@ -6,8 +6,22 @@ from torch import Tensor
 
 
 def visible(queries: Tensor, keys: Tensor, subtree_end: Tensor) -> Tensor:
-    """Whether each key is an ancestor of each query, or the query itself. `subtree_end` has a value for each key."""
+    """Whether each key is an ancestor of each query, or the query itself. `subtree_end` has a value for each key.
+
+    In a layer that sees ahead, pass each key's `span_start` as `keys`.
+    """
     return (keys <= queries) & (queries < subtree_end)
+
+
+def end_to_end(slots: Tensor) -> Tensor:
+    """Flattens slot numbers, [b, n], into the numbers that they have once the rows are laid end to end."""
+    return (slots + torch.arange(len(slots))[:, None] * slots.shape[1]).flatten()
+
+
+def reach_of(span_start: np.ndarray) -> np.ndarray:
+    """Returns, for each query of a layer that sees ahead, one past the last key that it or an earlier query sees."""
+    earliest_from_here = np.minimum.accumulate(span_start[::-1])[::-1]
+    return np.searchsorted(earliest_from_here, np.arange(len(span_start)), "right")
 
 
 def parents_of(positions: np.ndarray) -> np.ndarray:

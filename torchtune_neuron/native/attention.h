@@ -12,7 +12,8 @@ struct Attention {
     Array q, k, v, out;            // [slots, heads, head_dim]; keys and values may have fewer heads
     Array log_sums;                // [heads, slots, padded to whole tiles]
     Array sinks;                   // [heads] or None
-    Array positions, subtree_end;  // [slots, padded] in int32
+    Array positions;               // [slots, padded] in int32, like the next two
+    Array span_start, subtree_end; // the first query that sees each key, and one past the last
     Array spans, span_starts;      // block b sees the ranges of slots spans[span_starts[b] : span_starts[b + 1]], in int64
     double scale, cap, window;     // a cap or a window of 0 is none
 };
@@ -79,13 +80,14 @@ struct Tile {
     void score(Index g) {
         matmul({keys, padded_dim, 1}, queries + g * size, scores, key_count, TILE, dim, false);
         const int32_t *positions = a.positions.as<int32_t>(), *ends = a.subtree_end.as<int32_t>();
+        const int32_t* starts = a.span_start.as<int32_t>();
         float cap = a.cap;
         int32_t window = a.window;
         for (Index j = 0; j < key_count; j++) {
-            int32_t key = slots[j], end = ends[key];
-            if (!cap && !window && key <= first && end >= first + TILE) continue;
+            int32_t key = slots[j], start = starts[key], end = ends[key];
+            if (!cap && !window && start <= first && end >= first + TILE) continue;
             for (int lane = 0; lane < TILE; lane += LANES) {
-                Ints query = lane_numbers() + int32_t(first + lane), is_visible = (query >= key) & (query < end);
+                Ints query = lane_numbers() + int32_t(first + lane), is_visible = (query >= start) & (query < end);
                 if (window) is_visible &= load<Ints>(positions + first + lane) - positions[key] < window;
                 Vec score = load(scores + j * TILE + lane);
                 store(scores + j * TILE + lane, is_visible ? (cap ? soft_cap(score, cap) : score) : splat(-INF));
@@ -143,14 +145,14 @@ extern "C" void attention_forward(const Attention& a) {
 }
 
 // A task is one key-value head over a segment: a range of blocks. It alone adds to the gradients of the segment's own
-// keys. The gradients of earlier keys go to extra rows, which Python adds up. So no two threads write to one place,
+// keys. The gradients of other keys go to extra rows, which Python adds up. So no two threads write to one place,
 // and the sums have one order on any number of threads.
 struct AttentionBackward {
     Attention forward;
     Array grad_out, grad_q;
     Array grad_k, grad_v;  // [slots + extra rows, key-value heads, head_dim] in fp32, zeroed
     Array segments;        // [segments, 3] in int64: the first block, the end, and the first of its extra rows
-    Array earlier_keys;    // [extra rows] in int64: the slot of each, rising within a segment
+    Array outer_keys;      // [extra rows] in int64: the slot of each, rising within a segment
     Array row_sums;        // like log_sums: the dot product of each output and its gradient
 };
 
@@ -166,7 +168,7 @@ extern "C" void attention_backward(const AttentionBackward& b) {
         for (float& scale : scales) scale = a.scale;
         for (Index task; tasks.next(task);) {
             const Index* segment = b.segments.as<Index>(task / kv_heads);
-            const Index* earlier = b.earlier_keys.as<Index>();
+            const Index* outer = b.outer_keys.as<Index>();
             for (Index block = segment[0]; block < segment[1]; block++) {
                 t.start(block, task % kv_heads);
                 t.read_block(b.grad_out, grad_rows, grads, 1);
@@ -197,8 +199,8 @@ extern "C" void attention_backward(const AttentionBackward& b) {
                     }
                     for (Index j = 0; j < t.key_count; j++) {
                         Index row = t.slots[j];
-                        if (row < segment[0] * TILE) {
-                            while (earlier[extra_row] < row) extra_row++;
+                        if (row < segment[0] * TILE || row >= segment[1] * TILE) {
+                            while (outer[extra_row] < row) extra_row++;
                             row = a.q.size[0] + extra_row;
                         }
                         float *to_key = b.grad_k.as<float>(row, t.kv_head), *to_value = b.grad_v.as<float>(row, t.kv_head);

@@ -17,36 +17,45 @@ _SEGMENTS, _FEWEST_BLOCKS = 8, 4  # backward cuts the blocks into this many segm
 class VisibleKeys:
     """For each block of queries, the ranges of keys that any of them sees. Layers with the same window share one."""
 
-    def __init__(self, positions: np.ndarray, subtree_end: np.ndarray, window: int | None) -> None:
+    def __init__(
+        self, positions: np.ndarray, subtree_end: np.ndarray, window: int | None, span_start: np.ndarray | None = None
+    ) -> None:
+        """`span_start` is the first query that sees each key, if that is not always the key itself."""
         self.window, slots = window or 0, len(positions)
+        first_query = np.arange(slots) if span_start is None else span_start
+        earliest_from_here = np.minimum.accumulate(first_query[::-1])[::-1]
         spans, key_counts, open_keys = [], [0], np.empty(0, np.int64)
         for start in range(0, slots, TILE):
             own = np.arange(start, min(start + TILE, slots))
             open_keys = np.concatenate([open_keys[subtree_end[open_keys] > start], own])
             in_reach = positions[open_keys] > positions[own].min() - window if window else slice(None)
             keys = open_keys[in_reach]
+            if span_start is not None:
+                keys = np.r_[keys, own[-1] + 1 : np.searchsorted(earliest_from_here, own[-1], "right")]
             lasts = np.append(np.flatnonzero(np.diff(keys) > 1), -1)
             spans.append(np.stack([keys[np.append(0, lasts[:-1] + 1)], keys[lasts] + 1], 1))
             key_counts.append(len(keys))
         self._spans, self._starts = np.concatenate(spans), np.cumsum([0, *map(len, spans)])
         self._work = np.cumsum(key_counts)  # before each block
-        padded = (np.pad(values.astype(np.int32), (0, -slots % TILE)) for values in (positions, subtree_end))
+        by_slot = positions, first_query, subtree_end
+        padded = (np.pad(values.astype(np.int32), (0, -slots % TILE)) for values in by_slot)
         self.tensors = [torch.from_numpy(array) for array in (*padded, self._spans, self._starts)]
 
     @cached_property
     def segments(self) -> tuple[Tensor, Tensor]:
-        """`segments` and `earlier_keys` of `AttentionBackward`, cut so that all segments have about as much work."""
+        """`segments` and `outer_keys` of `AttentionBackward`, cut so that all segments have about as much work."""
         count = max(1, min(_SEGMENTS, (len(self._work) - 1) // _FEWEST_BLOCKS))
         bounds = np.unique(np.searchsorted(self._work, np.linspace(0, self._work[-1], count + 1)))
-        segments, earlier_keys, extra_rows = [], [], 0
+        segments, outer_keys, extra_rows = [], [], 0
         for first, end in pairwise(bounds):
-            is_seen = np.zeros(first * TILE, bool)
+            is_seen = np.zeros((len(self._work) - 1) * TILE, bool)
             for start, stop in self._spans[self._starts[first] : self._starts[end]].tolist():
                 is_seen[start:stop] = True
+            is_seen[first * TILE : end * TILE] = False
             segments.append((first, end, extra_rows))
-            earlier_keys.append(np.flatnonzero(is_seen))
-            extra_rows += len(earlier_keys[-1])
-        return torch.from_numpy(np.array(segments)), torch.from_numpy(np.concatenate(earlier_keys))
+            outer_keys.append(np.flatnonzero(is_seen))
+            extra_rows += len(outer_keys[-1])
+        return torch.from_numpy(np.array(segments)), torch.from_numpy(np.concatenate(outer_keys))
 
 
 class Attend(torch.autograd.Function):
@@ -66,13 +75,13 @@ class Attend(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
         q, k, v, out, log_sums, sinks = ctx.saved_tensors
-        (segments, earlier_keys), slots = ctx.keys.segments, len(q)
+        (segments, outer_keys), slots = ctx.keys.segments, len(q)
         grad_q, row_sums = q.new_empty(q.shape), torch.zeros_like(log_sums)
-        grad_kv = log_sums.new_zeros(2, slots + len(earlier_keys), *k.shape[1:])
+        grad_kv = log_sums.new_zeros(2, slots + len(outer_keys), *k.shape[1:])
         forward = q, k, v, out, log_sums, sinks, *ctx.settings
         gradients = with_contiguous_rows(grad_out), grad_q, *grad_kv
-        run("attention_backward", *forward, *gradients, segments, earlier_keys, row_sums)
-        grad_k, grad_v = (grad[:slots].index_add_(0, earlier_keys, grad[slots:].clone()) for grad in grad_kv)
+        run("attention_backward", *forward, *gradients, segments, outer_keys, row_sums)
+        grad_k, grad_v = (grad[:slots].index_add_(0, outer_keys, grad[slots:].clone()) for grad in grad_kv)
         grad_sinks = None
         if ctx.needs_input_grad[3]:
             grad_sinks = -((sinks[:, None] - log_sums[:, :slots]).exp() * row_sums[:, :slots]).sum(1)

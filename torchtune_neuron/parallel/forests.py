@@ -25,6 +25,8 @@ def forest_on_device(
     """
     backend, forest = placement.backend, placement.to_device(on_host)
     paths = Paths(on_host[0].positions, backend.device) if any(model.is_recurrent for model in models) else None
+    if not any(attention.sees_ahead for model in models for attention in model.attentions):
+        forest = replace(forest, span_start=None)  # so that no kernel prepares masks for it
     if flash_calls:
         attention = backend.flash_attention(on_host[0], flash_calls, *models)
     else:

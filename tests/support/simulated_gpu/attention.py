@@ -29,7 +29,9 @@ def _forward_and_backward(attend, layer, inputs, grad_out):
 
 def _on_gpu(head_dim, dtype, window=None, cap=None):
     forest = _forest()
-    layer = SimpleNamespace(sinks=None, cap=cap, window=window, scale=head_dim**-0.5, repeats_kv_heads=False)
+    layer = SimpleNamespace(
+        sinks=None, cap=cap, window=window, scale=head_dim**-0.5, repeats_kv_heads=False, sees_ahead=False
+    )
     generator = torch.Generator().manual_seed(0)
     drawn = [
         torch.randn(1, 512, heads, head_dim, generator=generator).to(dtype).transpose(1, 2) for heads in (2, 1, 1, 2)

@@ -7,13 +7,13 @@ fifth faster.
 
 from collections.abc import Iterator
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from torchtune_neuron.forest.slots import visible
+from torchtune_neuron.forest.slots import end_to_end, reach_of, visible
 from torchtune_neuron.modules.linear import local
 from torchtune_neuron.modules.mixer import AttendingMixer
 from torchtune_neuron.modules.target_logits import soft_cap
@@ -25,13 +25,23 @@ MOST_KEYS_KEPT = 1024
 _KEY_MULTIPLE = 16  # the matmul library generates and caches code for every new shape
 
 
+class _Ahead(NamedTuple):
+    """What a layer that sees ahead needs to know about each slot."""
+
+    span_start: Tensor
+    reach: np.ndarray
+
+
 class _QueryBlock:
-    def __init__(self, start: int, end: int, positions: Tensor, subtree_end: Tensor, window: int | None) -> None:
-        self.slots = slice(start, end)
+    def __init__(
+        self, start: int, end: int, positions: Tensor, subtree_end: Tensor, window: int | None, ahead: _Ahead | None
+    ) -> None:
+        self.slots, self._ahead = slice(start, end), ahead
+        end = int(ahead.reach[end - 1]) if ahead else end
         # If any query of the block sees an earlier key, that key is an ancestor of the block's first query.
         reaches = subtree_end[:end] > start
         if window:
-            reaches &= positions[:end] > positions[start:end].min() - window
+            reaches &= positions[:end] > positions[self.slots].min() - window
         keys = reaches.nonzero()[:, 0]
         keys = torch.cat([keys, torch.arange(end, end + -len(keys) % _KEY_MULTIPLE)])  # no query sees these
         runs = np.split(keys.numpy(), np.flatnonzero(np.diff(keys.numpy()) > 1) + 1)
@@ -82,7 +92,8 @@ class _QueryBlock:
         queries = torch.arange(self.slots.start, self.slots.stop)[:, None]
         keys = torch.cat([torch.arange(span.start, span.stop) for span in self.spans])
         stored = keys.clamp(max=len(self._positions) - 1)
-        mask = visible(queries, keys, self._subtree_end[stored])
+        firsts = torch.where(keys == stored, self._ahead.span_start[stored], keys) if self._ahead else keys
+        mask = visible(queries, firsts, self._subtree_end[stored])
         if self._window:
             mask &= self._positions[queries] - self._window < self._positions[stored]
         first_hidden = int(mask.all(0).int().argmin())
@@ -148,24 +159,26 @@ class _Attend(torch.autograd.Function):
 class BlockAttention:
     """Attention by blocks of queries. The rows of a batch are concatenated into one."""
 
-    def __init__(self, positions: Tensor, subtree_end: Tensor) -> None:
-        firsts = torch.arange(len(positions))[:, None] * positions.shape[1]
-        self._positions, self._subtree_end = positions.flatten(), (subtree_end + firsts).flatten()
+    def __init__(self, positions: Tensor, subtree_end: Tensor, span_start: Tensor | None = None) -> None:
+        self._positions, self._subtree_end = positions.flatten(), end_to_end(subtree_end)
+        starts = None if span_start is None else end_to_end(span_start)
+        self._ahead = None if starts is None else _Ahead(starts, reach_of(starts.numpy()))
         self._bounds = [*_block_starts(self._positions.numpy()), positions.numel()]
-        self._blocks: dict[int | None, list[_QueryBlock]] = {}  # by window
+        self._blocks: dict[tuple[int | None, bool], list[_QueryBlock]] = {}  # by window and seeing ahead
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, layer: AttendingMixer) -> Tensor:
         # As a decorator, `disable` would import the compiler into every run.
         return (torch.compiler.disable(self._attend) if torch.compiler.is_compiling() else self._attend)(q, k, v, layer)
 
     def _attend(self, q: Tensor, k: Tensor, v: Tensor, layer: AttendingMixer) -> Tensor:
-        if layer.window not in self._blocks:
-            self._blocks[layer.window] = [
-                _QueryBlock(start, end, self._positions, self._subtree_end, layer.window)
+        kind, ahead = (layer.window, layer.sees_ahead), self._ahead if layer.sees_ahead else None
+        if kind not in self._blocks:
+            self._blocks[kind] = [
+                _QueryBlock(start, end, self._positions, self._subtree_end, layer.window, ahead)
                 for start, end in pairwise(self._bounds)
             ]
         rows, (q, k, v) = len(q), (x.transpose(1, 2).flatten(0, 1) for x in (q, k, v))
-        mixed = _Attend.apply(q, k, v, local(layer.sinks), self._blocks[layer.window], layer)
+        mixed = _Attend.apply(q, k, v, local(layer.sinks), self._blocks[kind], layer)
         return mixed.unflatten(0, (rows, -1)).transpose(1, 2)
 
 

@@ -34,13 +34,15 @@ def _fused(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, layer: Attendin
 
 
 class DenseAttention:
-    def __init__(self, positions: Tensor, subtree_end: Tensor) -> None:
+    def __init__(self, positions: Tensor, subtree_end: Tensor, span_start: Tensor | None = None) -> None:
         slots = torch.arange(positions.shape[1], device=positions.device)
         self._positions = positions
-        self._mask = visible(slots[:, None], slots, subtree_end[:, None, None])
+        self._mask = self._mask_ahead = visible(slots[:, None], slots, subtree_end[:, None, None])
+        if span_start is not None:
+            self._mask_ahead = visible(slots[:, None], span_start[:, None, None], subtree_end[:, None, None])
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, layer: AttendingMixer) -> Tensor:
-        mask, positions = self._mask, self._positions
+        mask, positions = self._mask_ahead if layer.sees_ahead else self._mask, self._positions
         if layer.window and layer.window < q.shape[2]:
             mask = mask & (positions[:, None, :, None] - layer.window < positions[:, None, None])
         return masked_attention(q, k, v, mask, layer)
@@ -49,13 +51,14 @@ class DenseAttention:
 class CausalAttention:
     """Attention for a batch with one sequence in each row. Only this form reaches Neuron's flash kernel."""
 
-    def __init__(self, positions: Tensor) -> None:
-        self._device = positions.device
+    def __init__(self, positions: Tensor, span_start: Tensor | None = None) -> None:
+        self._device, self._span_start = positions.device, span_start
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, layer: AttendingMixer) -> Tensor:
-        length = q.shape[2]
-        if not layer.cap and layer.sinks is None and (layer.window or length) >= length:
+        length, span_start = q.shape[2], self._span_start if layer.sees_ahead else None
+        if span_start is None and not layer.cap and layer.sinks is None and (layer.window or length) >= length:
             return _fused(q, k, v, None, layer)
         slots = torch.arange(length, device=self._device)
-        mask = visible(slots[:, None], slots, slots + (layer.window or length))
-        return masked_attention(q, k, v, mask[None, None], layer)
+        firsts = slots[None] if span_start is None else span_start
+        mask = visible(slots[:, None], firsts[:, None, None], slots + (layer.window or length))
+        return masked_attention(q, k, v, mask, layer)

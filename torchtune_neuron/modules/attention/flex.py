@@ -24,30 +24,46 @@ _Sees = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]  # takes a row, a hea
 
 class FlexAttention:
     def __init__(
-        self, positions: Tensor, subtree_end: Tensor, windows: Iterable[int | None], capability: float | None = 8.0
+        self,
+        positions: Tensor,
+        subtree_end: Tensor,
+        windows: Iterable[int | None],
+        capability: float | None = 8.0,
+        span_start: Tensor | None = None,
     ) -> None:
-        self.masks = {window: block_mask(positions, subtree_end, window) for window in set(windows)}
+        self.masks = self._masks_ahead = {window: block_mask(positions, subtree_end, window) for window in set(windows)}
+        if span_start is not None:
+            self._masks_ahead = {
+                window: block_mask(positions, subtree_end, window, span_start) for window in self.masks
+            }
         self._capability = capability
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, layer: AttendingMixer) -> Tensor:
-        return _run(q, k, v, self.masks[layer.window], layer, self._capability)
+        masks = self._masks_ahead if layer.sees_ahead else self.masks
+        return _run(q, k, v, masks[layer.window], layer, self._capability)
 
 
-def block_mask(positions: Tensor, subtree_end: Tensor, window: int | None) -> BlockMask:
+def block_mask(
+    positions: Tensor, subtree_end: Tensor, window: int | None, span_start: Tensor | None = None
+) -> BlockMask:
     """Builds FlexAttention's mask for a forest.
 
     Each tile is classified from its minimum and maximum values, so the full query-by-key mask is never built.
     """
     positions, subtree_end = (vary(x.int(), 0, 1) for x in (positions, subtree_end))
+    starts = None if span_start is None else vary(span_start.int(), 0, 1)
 
     def sees(row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        seen = visible(query, key, subtree_end[row, key])
+        seen = visible(query, key if starts is None else starts[row, key], subtree_end[row, key])
         return seen & (positions[row, query] - positions[row, key] < window) if window else seen
 
     first = torch.arange(0, positions.shape[1], TILE, device=positions.device)
     earliest_end, latest_end = subtree_end.unflatten(1, (1, -1, TILE)).aminmax(dim=-1)  # [b, 1, tiles]
-    some = visible(first[:, None], first, latest_end)  # [b, query tiles, key tiles]
-    every = (first < first[:, None]) & (first[:, None] + TILE <= earliest_end)
+    earliest_start, latest_start = first, first + TILE - 1
+    if starts is not None:
+        earliest_start, latest_start = starts.unflatten(1, (1, -1, TILE)).aminmax(dim=-1)
+    some = (earliest_start < first[:, None] + TILE) & (first[:, None] < latest_end)  # [b, query tiles, key tiles]
+    every = (latest_start <= first[:, None]) & (first[:, None] + TILE <= earliest_end)
     if window:
         lowest, highest = positions.unflatten(1, (1, -1, TILE)).aminmax(dim=-1)
         some &= lowest.mT - highest < window
