@@ -26,7 +26,9 @@ def mismatched(prompt_from: Sample, answer_from: Sample, max_length: int) -> Sam
     prompt_end, answer_start = first.targets[0], second.targets[0]
     tokens = np.concatenate([first.tokens[:prompt_end], second.tokens[answer_start:]])
     weights = np.concatenate([np.zeros(prompt_end), second.weights[answer_start:]])
-    return Sample([TokenSequence(tokens[:max_length], weights[:max_length])])
+    images = [image for image in first.images if image.at[0] < prompt_end]
+    images += [image.shifted(prompt_end - answer_start) for image in second.images if image.at[0] > answer_start]
+    return Sample([TokenSequence(tokens[:max_length], weights[:max_length], images=tuple(images))])
 
 
 def summed_log_probs(engine: Engine, samples: Sequence[Sample], *, reference: bool = False) -> Tensor:

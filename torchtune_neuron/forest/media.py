@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -21,7 +21,6 @@ class Media:
     slots: Tensor  # [features] the slots that take a feature in place of an embedding, as indices into b x n
     rows: Tensor  # [features] the feature that each takes, among the concatenated features of `images`
     placed: tuple[PlacedImage, ...]  # each occurrence of an image, with indices into b x n. It stays on the host
-    tower_outputs: Sequence[Any] | None = None  # for each of `images`; None if the model has to run its tower
 
     def map(self, move: Callable[[Tensor], Tensor]) -> "Media":
         return replace(self, slots=move(self.slots), rows=move(self.rows))
