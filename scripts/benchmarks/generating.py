@@ -15,7 +15,7 @@ def ours():
 
     loaded = SavedModel(job["model"]).load("auto", job["dtype"])
     start = time.perf_counter()
-    answers = complete(loaded, [encode_prompt(loaded, item) for item in prompts], [job["tokens"]] * len(prompts))
+    answers = complete(loaded, [encode_prompt(loaded, item).ids for item in prompts], [job["tokens"]] * len(prompts))
     report(seconds=time.perf_counter() - start, tokens=sum(len(item.tokens) for item in answers))
 
 

@@ -45,7 +45,7 @@ def says(monkeypatch):
     def use(script):
         begun = {}
 
-        def complete(loaded, prompts, limits):
+        def complete(loaded, prompts, limits, images):
             tokenizer, completions = loaded.chat_format.tokenizer, []
             for prompt, limit in zip((each.tolist() for each in prompts), limits, strict=True):
                 ids = begun.get(tuple(prompt)) or tokenizer.encode(script(tokenizer.decode(prompt)) + "<eos>")

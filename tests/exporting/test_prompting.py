@@ -139,7 +139,7 @@ def trained(request, model_of, tmp_path_factory):
 def test_our_own_commands(trained):
     saved, file = SavedModel(str(trained.final)), str(trained.rows_file)
     loaded = saved.load("cpu", "fp32")
-    assert [encode_prompt(loaded, *each) for each in trained.requests] == trained.ids
+    assert [encode_prompt(loaded, *each).ids for each in trained.requests] == trained.ids
     assert prompts_of(read_dataset("eval", saved, saved, [file])) == trained.ids
     assert prompts_of(read_dataset("generate", saved, saved, [file])) == trained.ids
     assert prompts_of(prepared(model=trained.final, dataset=file).data.train) == trained.ids

@@ -53,10 +53,9 @@ class TextModel:
                 encoded.append(encode_prompt(loaded, given, read_tools(tools), system))
             except (BadRow, UserError) as problem:
                 raise UserError(f"Prompt {number}: {str(problem).rstrip('.')}.") from None
-        return [
-            text_of(loaded, completion.tokens)
-            for completion in complete(loaded, encoded, [limit] * len(encoded), sampling)
-        ]
+        ids, placed = [prompt.ids for prompt in encoded], [prompt.images for prompt in encoded]
+        completions = complete(loaded, ids, [limit] * len(ids), sampling, images=placed)
+        return [text_of(loaded, completion.tokens) for completion in completions]
 
 
 def _listed(prompts: Any) -> list[Any]:

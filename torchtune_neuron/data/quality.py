@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from torchtune_neuron.data.dataset import Dataset, Part
+from torchtune_neuron.forest.sample import keys_of
 from torchtune_neuron.tokenizers import Tokenizer
 
 _FEWEST_ANSWERS, _MOST_LABELS = 10, 1000
@@ -21,7 +22,7 @@ def quality_warnings(dataset: Dataset, tokenizer: Tokenizer) -> Iterator[str]:
     def answer(index: int) -> str:
         exchange = whole[index].last_exchange()
         assert exchange is not None
-        return tokenizer.decode([token for token in exchange[1].tolist() if token not in ends])
+        return tokenizer.decode([token for token in exchange.answer.tolist() if token not in ends])
 
     ends = {token for part in whole.parts for token in part.store.report.end_tokens}
     _, firsts, groups = np.unique(whole.digests, return_index=True, return_inverse=True)
@@ -38,7 +39,8 @@ def quality_warnings(dataset: Dataset, tokenizer: Tokenizer) -> Iterator[str]:
     counts = Counter[int]()
     for index in range(len(whole)):
         if exchange := whole[index].last_exchange():
-            prompt, answer_hash = (hash(tokens.tobytes()) for tokens in exchange)
+            prompt = hash(keys_of(exchange.prompt, exchange.images).tobytes())
+            answer_hash = hash(exchange.answer.tobytes())
             counts[answer_hash] += 1
             examples.setdefault(answer_hash, index)
             first, earlier = prompts.setdefault(prompt, (index, answer_hash))

@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass, field
-from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -99,7 +98,11 @@ def evaluate(
     """
     count = min(limit or len(dataset), len(dataset))
     scores = Scores(np.zeros(count), dataset.trained[:count], unscored_rows(dataset))
-    answerer = Answerer(loaded.chat_format, loaded.stop_tokens, partial(complete, loaded))
+    answerer = Answerer(
+        loaded.chat_format,
+        loaded.stop_tokens,
+        lambda prompts, limits, images: complete(loaded, prompts, limits, images=images),
+    )
     with progress(total=count, desc="Evaluating", unit=" samples", leave=False) as bar:
         for start in range(0, count, _SAMPLES_AT_ONCE):
             samples = [dataset[index] for index in range(start, min(start + _SAMPLES_AT_ONCE, count))]
@@ -116,8 +119,7 @@ def evaluate(
     scores.turns.sort(key=lambda turn: turn.row)
     if scores.turns:
         exchanges = (exchange for index in range(len(dataset)) for exchange in dataset[index].exchanges())
-        expected = (
-            answerer.read(prompt, answer.tolist()) for prompt, answer in islice(exchanges, _TURNS_CHECKED_FOR_LABELS)
-        )
+        checked = islice(exchanges, _TURNS_CHECKED_FOR_LABELS)
+        expected = (answerer.read(exchange.prompt, exchange.answer.tolist()) for exchange in checked)
         scores.has_labels = are_labels([reply.text for reply in expected if not reply.calls])
     return scores

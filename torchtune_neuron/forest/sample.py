@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import pairwise
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -70,6 +70,14 @@ class TokenSequence:
         return keys_of(self.inputs, self.images)
 
 
+class Exchange(NamedTuple):
+    """A trained answer, and everything before it."""
+
+    prompt: np.ndarray
+    answer: np.ndarray
+    images: tuple[PlacedImage, ...] = ()  # those of the prompt
+
+
 @dataclass(frozen=True)
 class Sample:
     """The unit that is never split between passes: a text, all sequences of a chat, or both sides of a pair."""
@@ -78,19 +86,17 @@ class Sample:
     index: int = 0  # in its dataset
     values: Mapping[str, float] = field(default_factory=dict)
 
-    def exchanges(self) -> list[tuple[np.ndarray, np.ndarray]]:
-        """Returns the prompt tokens and the answer tokens of each trained answer that is not rejected.
-
-        Plain text has no such answers.
-        """
+    def exchanges(self) -> list[Exchange]:
+        """Returns an exchange for each trained answer that is not rejected. Plain text has no such answers."""
         found = []
         for sequence in (seq for seq in self.sequences if not seq.rejected and len(seq.targets)):
             for answer in np.split(sequence.targets, np.flatnonzero(np.diff(sequence.targets) > 1) + 1):
-                if answer[0] > 1:
-                    found.append((sequence.tokens[: answer[0]], sequence.tokens[answer[0] : answer[-1] + 1]))
+                if (start := answer[0]) > 1:
+                    images = images_before(sequence.images, start)
+                    found.append(Exchange(sequence.tokens[:start], sequence.tokens[start : answer[-1] + 1], images))
         return found
 
-    def last_exchange(self) -> tuple[np.ndarray, np.ndarray] | None:
+    def last_exchange(self) -> Exchange | None:
         return next(reversed(self.exchanges()), None)
 
 

@@ -3,11 +3,12 @@
 import secrets
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from torchtune_neuron.forest import Forest, Sample
+from torchtune_neuron.forest.sample import PlacedImage
 from torchtune_neuron.generation.forests import host_forest, to_device
 from torchtune_neuron.generation.loading import LoadedModel
 from torchtune_neuron.generation.request import Request, SamplingModel
@@ -18,6 +19,11 @@ from torchtune_neuron.utils.errors import UserError
 from torchtune_neuron.utils.seeds import derive_seed
 
 
+class Prompt(NamedTuple):
+    ids: list[int]
+    images: tuple[PlacedImage, ...] = ()
+
+
 def on_device(loaded: LoadedModel, samples: Sequence[Sample]) -> Forest:
     _require_known_tokens(loaded, [sequence.tokens for sample in samples for sequence in sample.sequences])
     return to_device(host_forest(samples, loaded.backend), loaded.model, loaded.backend)
@@ -25,7 +31,7 @@ def on_device(loaded: LoadedModel, samples: Sequence[Sample]) -> Forest:
 
 def encode_prompt(
     loaded: LoadedModel, prompt: str | list[Message], tools: list[Any] | None = None, system: str | None = None
-) -> list[int]:
+) -> Prompt:
     """Tokenizes a chat up to the start of the answer, or a plain text to be continued.
 
     `system` replaces the model's default system prompt, and "" removes it.
@@ -36,7 +42,7 @@ def encode_prompt(
     text = opening + prompt if isinstance(prompt, str) else chat_format.render(prompt, tools, prompt=True)
     if not 0 < len(ids := tokenizer.encode(text)) < context:
         raise UserError(f"The prompt has {len(ids):,} tokens, but this model needs between 1 and {context - 1:,}.")
-    return ids
+    return Prompt(ids)
 
 
 def complete(
@@ -46,9 +52,10 @@ def complete(
     sampling: Sampling = Sampling(),  # noqa: B008
     on_end: Callable[[], object] = lambda: None,
     stop_strings: Sequence[Sequence[str]] | None = None,
+    images: Sequence[tuple[PlacedImage, ...]] | None = None,
 ) -> list[Completion]:
     """Completes each prompt until a stop token, one of its stop strings, its limit or the model's context length."""
-    requests = _requests(loaded, prompts, limits, sampling)
+    requests = _requests(loaded, prompts, limits, sampling, images)
     if stop_strings is not None:
         requests = [request._replace(stop_strings=own) for request, own in zip(requests, stop_strings, strict=True)]
     results = sampler_for(loaded).complete(requests, on_end)
@@ -59,10 +66,10 @@ def text_of(loaded: LoadedModel, tokens: Sequence[int]) -> str:
     return loaded.chat_format.tokenizer.decode([token for token in tokens if token not in loaded.stop_tokens])
 
 
-def stream_answer(loaded: LoadedModel, prompt: list[int], limit: int, sampling: Sampling) -> Iterator[str]:
+def stream_answer(loaded: LoadedModel, prompt: Prompt, limit: int, sampling: Sampling) -> Iterator[str]:
     """Yields the answer's text in pieces, as it is generated."""
     tokens, shown = [], 0
-    for token in sampler_for(loaded).stream(_requests(loaded, [prompt], [limit], sampling)):
+    for token in sampler_for(loaded).stream(_requests(loaded, [prompt.ids], [limit], sampling, [prompt.images])):
         tokens.append(token.id)
         if not (text := text_of(loaded, tokens)).endswith("\ufffd"):  # otherwise the last character is incomplete
             yield text[shown:]
@@ -78,12 +85,16 @@ def sampler_for(loaded: LoadedModel) -> Sampler:
 
 
 def _requests(
-    loaded: LoadedModel, prompts: Sequence[Sequence[int]], limits: Sequence[int], sampling: Sampling
+    loaded: LoadedModel,
+    prompts: Sequence[Sequence[int]],
+    limits: Sequence[int],
+    sampling: Sampling,
+    images: Sequence[tuple[PlacedImage, ...]] | None = None,
 ) -> list[Request]:
     """Builds a request for each prompt.
 
-    A prompt's seed is derived from its own tokens, so other prompts do not affect its answer. Each repeat of a prompt
-    gets a different seed.
+    A prompt's seed is derived from its own tokens and images, so other prompts do not affect its answer. Each repeat of
+    a prompt gets a different seed.
     """
     _require_known_tokens(loaded, prompts)
     seed, context = (
@@ -91,9 +102,11 @@ def _requests(
         loaded.model.architecture.max_seq_len,
     )
     requests, seen = [], Counter[int]()
-    for prompt, limit in zip(prompts, limits, strict=True):
-        seen[own := derive_seed(seed, np.asarray(prompt, np.int32).tobytes())] += 1
-        requests.append(Request(prompt, min(limit, context - len(prompt)), [derive_seed(own, seen[own])], sampling))
+    for prompt, limit, placed in zip(prompts, limits, images or [()] * len(prompts), strict=True):
+        own = derive_seed(seed, np.asarray(prompt, np.int32).tobytes(), *(each.image.key for each in placed))
+        seen[own] += 1
+        seeds = [derive_seed(own, seen[own])]
+        requests.append(Request(prompt, min(limit, context - len(prompt)), seeds, sampling, images=placed))
     return requests
 
 

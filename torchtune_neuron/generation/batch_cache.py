@@ -3,7 +3,7 @@
 Running sequences fill the first rows. After them come finished sequences whose cache is kept to be continued.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchtune_neuron.forest.media import rope_shift
 from torchtune_neuron.generation.request import Request, SamplingModel
 from torchtune_neuron.modules.attention.cached import RowIndex
 from torchtune_neuron.modules.attention.kv_cache import KVCache
@@ -26,7 +27,8 @@ _FEWEST_FIXED_ROWS = 64  # a GPU runs fewer no faster
 class Group:
     """A prompt, which is cached once for all of its completions."""
 
-    prompt: np.ndarray
+    prompt: np.ndarray  # its keys
+    rope_shift: int  # what the prompt's images add to the RoPE position of every later token
 
 
 @dataclass(eq=False)
@@ -51,10 +53,14 @@ class CachedSequence:
         """How many prompt tokens must still be added to the cache before this sequence can generate."""
         return len(self.tokens) - 1 - self.cached
 
-    def is_start_of(self, prompt: Sequence[int]) -> bool:
-        """Whether `prompt` starts with the cached tokens, and has at least one more."""
-        known = np.r_[self.group.prompt, self.tokens][:-1]
-        return len(prompt) > len(known) and np.array_equal(prompt[: len(known)], known)
+    def can_continue_as(self, request: Request) -> bool:
+        """Whether the request's prompt starts with what is cached, and goes on with text alone.
+
+        Only a prefill can take an image, whose tokens may have to see each other.
+        """
+        known, keys = np.concatenate([self.group.prompt, np.array(self.tokens[:-1], np.int64)]), request.prompt_keys
+        has_new_image = any(each.at[-1] >= len(self.group.prompt) for each in request.images)
+        return len(keys) > len(known) and not has_new_image and np.array_equal(keys[: len(known)], known)
 
 
 class Rows(NamedTuple):
@@ -68,6 +74,7 @@ class Rows(NamedTuple):
     drawn: Any
     limit: Any  # 0 once the sequence has stopped
     seed: Any
+    rope_shift: Any  # as in `Group`
 
 
 def rounded_up(length: int) -> int:
@@ -116,7 +123,7 @@ class BatchCache:
 
     def add(self, id: int, request: Request) -> list[CachedSequence]:
         """Appends a group for a request, and returns its sequences."""
-        self.groups.append(group := Group(np.asarray(request.prompt, np.int32)))
+        self.groups.append(group := Group(request.prompt_keys, rope_shift(request.images)))
         added = [CachedSequence(group, member, (id, member), request) for member in range(len(request.seeds))]
         self.sequences += added
         return added
@@ -171,6 +178,7 @@ class BatchCache:
                 drawn=sequence.drawn,
                 limit=sequence.request.limit if sequence.state == "running" else 0,
                 seed=sequence.seed,
+                rope_shift=sequence.group.rope_shift,
             )
             for sequence in self.sequences[:rows]
         ]

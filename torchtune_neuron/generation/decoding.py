@@ -31,7 +31,7 @@ class Decoding:
 
     def start(self, requests: Mapping[int, Request]) -> list[Token]:
         """Prefills the prompts of some requests, given by id, and returns the first token of each completion."""
-        samples = [prompt_sample(id, request.prompt) for id, request in requests.items()]
+        samples = [prompt_sample(id, request.prompt, request.images) for id, request in requests.items()]
         passes = cut_into_passes(samples, self._tokens_per_pass)
         return [token for in_pass in passes for token in self._prefill(in_pass, requests)]
 
@@ -92,7 +92,8 @@ class Decoding:
         prompt_lengths = np.array([len(sequence.group.prompt) - shape.common for sequence in sequences])
         counts = np.array([sequence.cached for sequence in sequences])
         tokens = [sequences[row].tokens[counts[row] + offset] for row, offset in zip(row_of, offset_of, strict=True)]
-        positions = shape.common + (prompt_lengths + counts)[row_of] + offset_of
+        shifts = np.array([sequence.group.rope_shift for sequence in sequences])
+        positions = shape.common + (prompt_lengths + counts + shifts)[row_of] + offset_of  # only RoPE reads them
         for sequence in sequences:
             sequence.cached += min(width, sequence.unread)
         cache.reserve(max(sequence.cached for sequence in sequences))

@@ -8,15 +8,16 @@ from torch import Tensor
 from torchtune_neuron.backends import Backend
 from torchtune_neuron.forest import Forest, Sample, Targets, TokenSequence, build_forest
 from torchtune_neuron.forest.forest import Shape
+from torchtune_neuron.forest.sample import PlacedImage
 from torchtune_neuron.modules import TargetLogits, TransformerDecoder
 from torchtune_neuron.parallel.forests import forest_on_device
 from torchtune_neuron.parallel.mesh import MeshShape
 from torchtune_neuron.parallel.placement import Placement
 
 
-def prompt_sample(index: int, prompt: Sequence[int]) -> Sample:
+def prompt_sample(index: int, prompt: Sequence[int], images: tuple[PlacedImage, ...] = ()) -> Sample:
     """Returns a prompt as a sample. Its one target is a placeholder, which marks where to predict from."""
-    return Sample([TokenSequence(np.r_[prompt, 0], np.r_[np.zeros(len(prompt)), 1])], index)
+    return Sample([TokenSequence(np.r_[prompt, 0], np.r_[np.zeros(len(prompt)), 1], images=images)], index)
 
 
 def host_forest(samples: Sequence[Sample], backend: Backend) -> Forest:

@@ -3,7 +3,10 @@
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
+import numpy as np
+
 from torchtune_neuron.backends import Backend
+from torchtune_neuron.forest.sample import PlacedImage, keys_of
 from torchtune_neuron.generation.constraint import Constraint
 from torchtune_neuron.generation.sampling import Sampling
 from torchtune_neuron.generation.stop_strings import Decode
@@ -41,6 +44,12 @@ class Request(NamedTuple):
     continues: tuple[int, int] | None = None
     top_tokens: int | None = None  # gives each token `likelihoods`, with this many of the likeliest tokens
     constraints: Sequence[Constraint] = ()  # none, or one for each completion
+    images: tuple[PlacedImage, ...] = ()  # all those of the prompt, including earlier turns
+
+    @property
+    def prompt_keys(self) -> np.ndarray:
+        """What prompts are compared by. Token ids cannot tell two images of one size apart."""
+        return keys_of(self.prompt, self.images)
 
 
 class Likelihoods(NamedTuple):

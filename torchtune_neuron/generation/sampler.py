@@ -36,7 +36,7 @@ class Completion:
 class _Batch:
     cache: BatchCache
     decoding: Decoding
-    first_prompt: np.ndarray  # the batch's common prefix is the start of this prompt
+    first_prompt: np.ndarray  # a prompt's keys, which start with the batch's common prefix
     shortest: int  # the length of the shortest prompt that the batch was opened for
     queue: dict[int, Request]  # by id: requests that fit the cache's shape, and wait for a free group
 
@@ -85,8 +85,9 @@ class Sampler:
         """Queues a request, and returns the id that its tokens will carry.
 
         A request that continues a completion takes over that completion's kept cache. The whole prompt is computed
-        instead if the cache was evicted, if the prompt does not start with the cached tokens, or if the request has
-        several seeds. A completion that fills the model's context ends there, as at its limit.
+        instead if the cache was evicted, if the prompt does not start with the cached tokens and images, if it adds an
+        image, or if the request has several seeds. A completion that fills the model's context ends there, as at its
+        limit.
         """
         return self._queue(self._checked(request))
 
@@ -141,7 +142,7 @@ class Sampler:
         # Running one batch at a time needs the least memory. Sorting makes prompts with long common prefixes start
         # together.
         for indices in _by_length(checked):
-            indices.sort(key=lambda index: np.asarray(requests[index].prompt).tobytes())
+            indices.sort(key=lambda index: requests[index].prompt_keys.tobytes())
             index_of = {self._queue(checked[index]._replace(keep_cache=False)): index for index in indices}
             try:
                 while tokens := self.step():
@@ -161,6 +162,8 @@ class Sampler:
         ids, size = np.asarray(request.prompt), self._model.model.architecture.vocab_size
         if len(unknown := ids[(ids < 0) | (ids >= size)]):
             raise UserError(f"A prompt has the token {unknown[0]}, but the model's tokens are 0 to {size - 1}.")
+        if any(len(each.at) != each.image.tokens or each.at[-1] >= len(ids) for each in request.images):
+            raise UserError("A prompt ends inside an image. It must have all of the image's tokens.")
         if (room := self._context - len(ids)) < 1:
             raise UserError(
                 f"A prompt has {len(ids):,} tokens, which leaves no room in the model's context of {self._context:,}."
@@ -199,7 +202,7 @@ class Sampler:
                 shape, own = batch.cache.shape, len(request.prompt) - len(sequence.group.prompt) + request.limit
                 if own > shape.own:
                     shape = shape._replace(own=rounded_up(own))
-                if len(request.seeds) == 1 and sequence.is_start_of(request.prompt) and self._resize(batch, shape):
+                if len(request.seeds) == 1 and sequence.can_continue_as(request) and self._resize(batch, shape):
                     batch.cache.resume(sequence, id, request)
                     return True
                 self.cancel(*sequence.name)
@@ -231,7 +234,7 @@ class Sampler:
         return False
 
     def _open_batch(self, oldest: int) -> bool:
-        first = np.asarray(self._waiting[oldest].prompt)
+        first = self._waiting[oldest].prompt_keys
         similar = next(ids for ids in _by_length(self._waiting) if oldest in ids)
         for ids in (sorted(similar), [oldest]):
             requests = [self._waiting[id] for id in ids]
@@ -290,7 +293,7 @@ class Sampler:
 
 def _widened(shape: CacheShape, first_prompt: np.ndarray, requests: Sequence[Request]) -> CacheShape:
     """Returns `shape` with its lengths changed so that these requests fit too."""
-    common = min(shape.common, *(shared_length(first_prompt, np.asarray(request.prompt)) for request in requests))
+    common = min(shape.common, *(shared_length(first_prompt, request.prompt_keys) for request in requests))
     longest = max(shape.common + shape.prompt, *(len(request.prompt) for request in requests))
     own = max(shape.own, *(request.limit for request in requests))
     return shape._replace(common=common, prompt=longest - common, own=own)

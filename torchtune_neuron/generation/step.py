@@ -79,10 +79,10 @@ class CompiledStep(Step):
 def _places(
     rows: Rows, windows: tuple[int | None, ...], is_trial: Tensor
 ) -> tuple[Tensor, dict[int | None, Tensor], Tensor]:
-    """Returns the new tokens' positions, the keys that they see, and whose recurrent states must not change."""
+    """Returns the new tokens' RoPE positions, the keys that they see, and whose recurrent states must not change."""
     has_ended = rows.drawn >= rows.limit
     spans = step_spans(torch.stack([rows.common, rows.prompt, rows.cached + 1], 1), has_ended, windows)
-    return rows.common + rows.prompt + rows.cached, spans, has_ended | is_trial
+    return rows.common + rows.prompt + rows.cached + rows.rope_shift, spans, has_ended | is_trial
 
 
 def _pick_and_advance(logits: Tensor, picker: TokenPicker, table: Tensor, stop_tokens: Tensor) -> Tensor:

@@ -8,13 +8,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from torchtune_neuron.forest.sample import Exchange, PlacedImage
 from torchtune_neuron.generation.sampler import Completion
 from torchtune_neuron.tokenizers import ChatFormat
 from torchtune_neuron.tokenizers.replies import Reply, ReplyReader
 
 _PROMPT_END = 256  # how many of a prompt's last tokens are decoded, to see whether it opens a reasoning block
 
-Complete = Callable[[list[Any], list[int]], list[Completion]]  # completes prompts, each up to its limit
+# Takes prompts, the limit of each, and the images of each.
+Complete = Callable[[list[Any], list[int], list[tuple[PlacedImage, ...]]], list[Completion]]
 
 
 class Answered(NamedTuple):
@@ -48,17 +50,14 @@ class Answerer:
         return self._reader.read(*self._texts(prompt, tokens))
 
     def answer(
-        self, exchanges: Sequence[tuple[np.ndarray, np.ndarray]], thought_tokens: int, answer_tokens: int | None = None
+        self, exchanges: Sequence[Exchange], thought_tokens: int, answer_tokens: int | None = None
     ) -> list[Answered]:
-        """Answers the prompt of each (prompt, expected answer) pair.
-
-        Only responses that start reasoning get `thought_tokens` more tokens.
-        """
-        prompts = [prompt for prompt, _ in exchanges]
+        """Answers each exchange's prompt. Only responses that start reasoning get `thought_tokens` more tokens."""
+        prompts, images = [exchange.prompt for exchange in exchanges], [exchange.images for exchange in exchanges]
         # An answer far longer than the expected one cannot equal it, however its JSON is spaced.
-        limits = [2 * len(expected) + 8 for _, expected in exchanges]
+        limits = [2 * len(exchange.answer) + 8 for exchange in exchanges]
         limits = [min(limit, answer_tokens or limit) for limit in limits]
-        completions = self._complete(prompts, limits)
+        completions = self._complete(prompts, limits, images)
         more = {
             index: room
             for index, completion in enumerate(completions)
@@ -66,7 +65,8 @@ class Answerer:
         }
         if more:
             begun = [np.r_[prompts[index], completions[index].tokens] for index in more]
-            for index, rest in zip(more, self._complete(begun, list(more.values())), strict=True):
+            rests = self._complete(begun, list(more.values()), [images[index] for index in more])
+            for index, rest in zip(more, rests, strict=True):
                 completions[index] = Completion(completions[index].tokens + rest.tokens, ending=rest.ending)
         return [
             Answered(
@@ -74,7 +74,7 @@ class Answerer:
                 self.read(prompt, completion.tokens),
                 completion.ending == "length",
             )
-            for (prompt, expected), completion in zip(exchanges, completions, strict=True)
+            for (prompt, expected, _), completion in zip(exchanges, completions, strict=True)
         ]
 
     def _more_room(self, prompt: np.ndarray, completion: Completion, thought_tokens: int) -> int:

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from torchtune_neuron.engine import Engine
+from torchtune_neuron.forest.sample import Exchange, PlacedImage
 from torchtune_neuron.generation.request import Request
 from torchtune_neuron.generation.sampler import Completion
 from torchtune_neuron.generation.sampling import Sampling
@@ -19,7 +20,7 @@ class ValidationAnswers:
     def __init__(self, run: Run, engine: Engine) -> None:
         self._run, self._engine, self._log = run, engine, run.folder.val_answers
         self._rows: list[int] = []
-        self._exchanges: list[tuple[np.ndarray, np.ndarray]] = []  # (prompt, expected answer) pairs
+        self._exchanges: list[Exchange] = []
         held_out, count = run.data.validation, run.config.val_answers
         if not (held_out and count) or held_out.has_placeholders:
             return
@@ -43,17 +44,19 @@ class ValidationAnswers:
         if self._run.saved and step == self._run.saved.step:  # a resumed run may validate this step again
             self._log.restart_after(step - 1)
         lines = []
-        for row, (prompt, _), answered in zip(self._rows, self._exchanges, answers, strict=True):
-            prompt_text = chat_format.tokenizer.decode(prompt.tolist())
+        for row, exchange, answered in zip(self._rows, self._exchanges, answers, strict=True):
+            prompt_text = chat_format.tokenizer.decode(exchange.prompt.tolist())
             lines.append({"step": step, "row": row, "prompt": prompt_text, **answered.record()})
             log.info(f"  row {row}: {_shown(answered)} (expected {answered.expected.text[:_SHOWN_CHARACTERS]!r})")
         self._log.append(lines)
 
-    def _complete(self, prompts: list[Any], limits: list[int]) -> list[Completion]:
+    def _complete(
+        self, prompts: list[Any], limits: list[int], images: list[tuple[PlacedImage, ...]]
+    ) -> list[Completion]:
         context = self._run.job.base.architecture.max_seq_len
         requests = [
-            Request(prompt.tolist(), min(limit, context - len(prompt)))
-            for prompt, limit in zip(prompts, limits, strict=True)
+            Request(prompt.tolist(), min(limit, context - len(prompt)), images=own)
+            for prompt, limit, own in zip(prompts, limits, images, strict=True)
         ]
         return [completion for (completion,) in self._engine.sampler.complete(requests, Sampling())]
 
