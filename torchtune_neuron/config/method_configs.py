@@ -55,15 +55,34 @@ class DistillSection(Lockable):
     teacher_revision: str | None = None
     ratio: Share = 0.5
     temperature: Positive = 1.0
+    on_policy: bool = False
+    max_new_tokens: Count = 512
+
+    def __post_init__(self) -> None:
+        if self.on_policy and self.ratio != DistillSection.ratio:
+            raise UserError("With distill.on_policy=true the loss is the KL term alone. Remove distill.ratio.")
+        if not self.on_policy and self.max_new_tokens != DistillSection.max_new_tokens:
+            raise UserError(
+                "distill.max_new_tokens limits what the student samples. Add distill.on_policy=true, or remove it."
+            )
 
 
 @dataclass(kw_only=True)
 class DistillConfig(DistributedConfig):
     distill: DistillSection
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.distill.on_policy:
+            _refuse_incompatible_keys(self, "on-policy distill")
+
     def training_method(self) -> Method:
         teacher = FrozenModel("distill.teacher", "distill.teacher_revision")
-        return replace(super().training_method(), frozen_models={"teacher": teacher})
+        method = replace(super().training_method(), frozen_models={"teacher": teacher})
+        if not self.distill.on_policy:
+            return method
+        generation = Generation(1, self.distill.max_new_tokens)
+        return replace(method, rows="questions", generation=generation, reference_forwards=1)  # for sampling
 
 
 @dataclass(kw_only=True)
@@ -159,7 +178,7 @@ def _refuse_incompatible_keys(config: DistributedConfig, recipe: str) -> None:
     incompatible = {
         "packing=concat": config.packing == "concat",
         "optimizer.in_backward": config.steps_in_backward,
-        "global_batch_tokens": recipe == "grpo" and config.global_batch_tokens,
+        "global_batch_tokens": config.training_method().generation and config.global_batch_tokens,
     }
     for key, is_set in incompatible.items():
         if is_set:

@@ -37,6 +37,7 @@ _KINDS = (
         has_more_than_tokens=True,
         can_stream=False,
     ),
-    RowKind("questions", only_prompts=True, has_placeholders=True),  # prompts, formatted as in supervised training
+    # Prompts, formatted as in supervised training.
+    RowKind("questions", only_prompts=True, has_placeholders=True, can_stream=False),
 )
 ROW_KINDS: dict[str, RowKind] = {kind.name: kind for kind in _KINDS}

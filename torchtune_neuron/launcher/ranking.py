@@ -33,7 +33,9 @@ def measure_for(axes: Iterable[str], configs: list[Config], *, has_one_validatio
     method = configs[0].training_method()
     if len({config.packing == "concat" for config in configs}) > 1:
         return Measure(None, "only some runs use packing=concat, where a sample attends to the samples before it")
-    usual = "val_reward" if method.generation else "val_loss"
+    if len({config.training_method().rows for config in configs} & {"chats", "questions"}) > 1:
+        return Measure(None, "only some runs are validated on their own samples")
+    usual = "val_reward" if method.row_kind.for_rewards else "val_loss"
     needs = {key: name for key in axes if (name := _measure_despite(key, method, usual)) != usual}
     if not needs:
         return Measure(usual)
@@ -49,7 +51,9 @@ def _measure_despite(key: str, method: Method, usual: str) -> str | None:
         return None if has_own_reference and _is_under(key, _CHANGE_THE_REFERENCE) else usual
     if section == "grpo":
         return None if key == "grpo" or _is_under(key, _CHANGE_THE_REWARD) else usual
-    return "val_token_loss" if section == "distill" else _OTHER_MEASURE.get(key)
+    if section == "distill":
+        return None if method.generation else "val_token_loss"
+    return _OTHER_MEASURE.get(key)
 
 
 def _is_under(key: str, names: Iterable[str]) -> bool:

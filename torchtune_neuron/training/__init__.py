@@ -8,6 +8,7 @@ from torchtune_neuron.training.preference import reference_log_probs
 from torchtune_neuron.training.recipe import launch
 from torchtune_neuron.training.rl.rollouts import Rollout, Rollouts
 from torchtune_neuron.training.run import Run
+from torchtune_neuron.training.student_rollouts import StudentRollouts
 from torchtune_neuron.training.trainer import Trainer
 
 __all__ = [
@@ -18,6 +19,7 @@ __all__ = [
     "Rollouts",
     "Run",
     "Step",
+    "StudentRollouts",
     "Trainer",
     "launch",
     "reference_log_probs",

@@ -40,6 +40,11 @@ class Trainer:
         A recipe that builds its own samples passes `validate`, which returns a dict of means that includes "loss".
         """
         run.require_weights(model)
+        if run.job.method.rows == "questions" and not validate:  # it would train on the prompts' dummy targets
+            raise UserError(
+                "This recipe trains on the dataset's answers, and does not sample its own. Remove distill.on_policy, "
+                "or start from a new copy of the recipe: tune cp distill FILE."
+            )
         self._own_validation = validate
         self._run, self._objective, self._per, self._config = run, objective, per, run.config
         self.engine = engine = Engine(run.runtime, model)
