@@ -50,6 +50,7 @@ class DatasetSection(Lockable):
     streaming: bool = False
     quoting: bool | None = None  # whether CSV or TSV cells may be quoted. None: detected from the file
     hidden_rows: bool = False  # whether a workbook's hidden rows are read
+    image_folder: str | None = None  # what the paths of images are relative to. None: the data file's folder
 
 
 @dataclass(kw_only=True)
@@ -119,6 +120,14 @@ class LoRASection(Lockable):
     init_from: str | None = None
     train_tokens: list[str] | Auto = "auto"
     merge: bool = True
+
+
+@dataclass(kw_only=True)
+class VisionSection(Lockable):
+    train_tower: bool = False
+    max_tokens: Count | None = None  # for one image. None: the limit of the model's own processor
+    fetch_urls: bool = False  # whether an image that a row gives as a web address is downloaded
+    cache_gib: NonNegative = 20.0  # disk space for a frozen tower's outputs
 
 
 @dataclass(kw_only=True)
@@ -234,6 +243,7 @@ class Config(Lockable):
     lora: LoRASection | None = None
     freeze: str | list[str] = field(default_factory=list)
     router_loss_weight: NonNegative = 0.0
+    vision: VisionSection = field(default_factory=VisionSection)
 
     device: Device = "auto"
     hardware: HardwareSection = field(default_factory=HardwareSection)
@@ -328,6 +338,10 @@ def parallel_of(config: Config) -> ParallelSection:
     if isinstance(config.parallel, OneDeviceSection):
         return ParallelSection(cpu_offload=config.parallel.cpu_offload)
     return config.parallel or ParallelSection()
+
+
+def vision_of(config: Config) -> VisionSection:
+    return built_in_value(config, "vision") or VisionSection()
 
 
 def optimizer_groups(config: Config) -> list[GroupSection]:

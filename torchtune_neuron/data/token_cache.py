@@ -25,8 +25,8 @@ from torchtune_neuron.utils.files import cache_dir, make_private
 
 _START_ROWS, _START_CHARACTERS = 1024, 1 << 21
 _PACKAGE = Path(__file__).parents[1]
-_FOLDERS = ("data", "forest", "tokenizers", "config", "utils")  # every package that data/ may import
-_LIBRARIES = ("tokenizers", "sentencepiece", "tiktoken", "jinja2")
+_FOLDERS = ("data", "forest", "tokenizers", "images", "config", "utils")  # every package that data/ may import
+_LIBRARIES = ("tokenizers", "sentencepiece", "tiktoken", "jinja2", "pillow")
 
 
 def tokenized_part(

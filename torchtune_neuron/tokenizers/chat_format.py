@@ -10,8 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from torchtune_neuron.config.read_only import Lockable, read_only
+from torchtune_neuron.images import Image, ImageProcessor, load_image_processor
 from torchtune_neuron.tokenizers import exported_template
 from torchtune_neuron.tokenizers.base import Tokenizer, any_of
+from torchtune_neuron.tokenizers.image_parts import ImageForm, expanded, find_image_form, sources_of
 from torchtune_neuron.tokenizers.loading import tokenizer_folder
 from torchtune_neuron.tokenizers.template import Message, Template
 from torchtune_neuron.tokenizers.tokenizer_files import save_tokenizer
@@ -32,6 +34,10 @@ BUILT_IN_TEMPLATES = {
     "tekken_v3": ("[INST]", "[/INST]"),
 }
 _MARK = "Zq7markZq7"
+_TEXT_ONLY = (
+    "This model takes no images. Use SmolVLM, Qwen 3.5, Qwen3-VL, Qwen2.5-VL, Gemma 3, Gemma 4 or Mistral 3, from a "
+    "folder that has the model's vision tower and its preprocessor_config.json or processor_config.json."
+)
 
 
 class ChatFormat(Lockable):
@@ -56,6 +62,8 @@ class ChatFormat(Lockable):
         self.tokenizer, self.system_prompt = tokenizer, system_prompt
         self.padding: int | None = None  # the token that a reward model skips at the end of a chat
         self.folder = tokenizer_folder(tokenizer.file)
+        self._image_folders = [self.folder]
+        self._max_image_tokens: int | None = None
         self.variables = read_only(variables or {})
         try:
             self.date = datetime.fromisoformat(date) if date else datetime.now()
@@ -91,6 +99,51 @@ class ChatFormat(Lockable):
         other.lock()
         return other
 
+    def with_images_of(self, folders: Sequence[Path], max_tokens: int | None = None) -> "ChatFormat":
+        """Returns a copy with the image processor of the first of `folders` that has one, capped at `max_tokens`."""
+        other = copy.copy(self)
+        other._image_folders, other._max_image_tokens = list(folders), max_tokens
+        for name in ("_found_processor", "_image_form"):
+            vars(other).pop(name, None)
+        if max_tokens:
+            other.require_image_processor()
+        other.lock()
+        return other
+
+    @property
+    def image_processor(self) -> ImageProcessor | None:
+        """None if the model takes no images, or if its settings for them are faulty, which stops no work on text."""
+        return self._found_processor if isinstance(self._found_processor, ImageProcessor) else None
+
+    def require_image_processor(self) -> ImageProcessor:
+        if isinstance(self._found_processor, str):
+            raise UserError(self._found_processor)
+        return self._found_processor
+
+    @cached_property
+    def _found_processor(self) -> ImageProcessor | str:
+        """The image processor, or the reason why there is none."""
+        try:
+            found = (load_image_processor(folder, self.tokenizer.named_tokens) for folder in self._image_folders)
+            if not (processor := next(filter(None, found), None)):
+                return _TEXT_ONLY
+            if processor.feature_token not in self.tokenizer.whole_tokens:
+                return f"The tokenizer in {self.folder} lacks {processor.feature_token}, which images need."
+            return processor.with_max_tokens(self._max_image_tokens)
+        except UserError as error:
+            return str(error)
+
+    @cached_property
+    def _image_form(self) -> ImageForm:
+        def render(messages: list[Message]) -> str:
+            return self._templates["default"].render(messages, variables=self.variables)
+
+        return find_image_form(render, self.require_image_processor())
+
+    def images_of(self, messages: Sequence[Message]) -> list[Image]:
+        """Returns a chat's images, in order, as the model will see them."""
+        return [self.require_image_processor().prepare(source) for source in sources_of(messages)]
+
     def render(
         self,
         messages: Sequence[Message],
@@ -102,9 +155,12 @@ class ChatFormat(Lockable):
         name = "tool_use" if tools and "tool_use" in self._templates else "default"
         if self.system_prompt and not (messages and messages[0]["role"] == "system"):
             messages = [{"role": "system", "content": self.system_prompt}, *messages]
-        return self._templates[name].render(
-            messages, tools, prompt=prompt, variables=self.variables | (variables or {})
-        )
+        images, processor = self.images_of(messages), self.image_processor
+        if processor and (images or self._image_form.needs_parts):
+            messages = [self._image_form.apply(message, processor) for message in messages]
+        variables = self.variables | (variables or {})
+        text = self._templates[name].render(messages, tools, prompt=prompt, variables=variables)
+        return expanded(text, images, processor) if processor and images else text
 
     @cached_property
     def turn_ending(self) -> tuple[str | None, str]:
@@ -136,6 +192,7 @@ class ChatFormat(Lockable):
             tokenizer.settings,
             tokenizer.named_tokens,
             tokenizer.new_tokens,
+            *([self.image_processor.fingerprint] if self.image_processor else []),
         ]
         return hashlib.sha256(tokenizer.file.read_bytes() + json.dumps(parts, default=str).encode()).hexdigest()
 
