@@ -53,6 +53,10 @@ class Dataset:
     def has_placeholders(self) -> bool:
         return self.kind.has_placeholders
 
+    @property
+    def has_images(self) -> bool:
+        return any(part.store.report.images for part in self.parts)
+
     def __len__(self) -> int:
         return int(self.starts[-1])
 
@@ -111,6 +115,11 @@ class Data:
     def tokens_in_reports(self, field: str) -> list[int]:
         """Returns the union of one list of token ids, such as `end_tokens`, over the training sources' reports."""
         return sorted({token for part in self.train.parts for token in getattr(part.store.report, field)})
+
+    @property
+    def has_images(self) -> bool:
+        """Whether a training or validation sample has an image. For a stream, its first rows decide."""
+        return self.train.has_images or bool(self.validation and self.validation.has_images)
 
     @property
     def has_chats(self) -> bool:

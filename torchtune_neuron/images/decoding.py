@@ -23,6 +23,12 @@ class BadImage(UserError):
     """An image that is missing, broken or past a limit."""
 
 
+def has_image_signature(content: bytes) -> bool:
+    PIL.Image.init()
+    tests = (PIL.Image.OPEN[kind][1] for kind in _FORMATS if kind in PIL.Image.OPEN)
+    return any(accepts and accepts(content[:16]) for accepts in tests)
+
+
 def checked_size(content: bytes, name: str) -> tuple[int, int]:
     """Returns the upright width and height. It decodes the whole file, since a truncated one has a good header."""
     with _opened(content, name) as image:

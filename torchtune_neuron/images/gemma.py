@@ -5,7 +5,8 @@ from typing import Any, ClassVar
 
 import PIL.Image
 
-from torchtune_neuron.images.processor import ImageProcessor, Layout, Size, one_tile, whole_number
+from torchtune_neuron.images.image import Layout, Size
+from torchtune_neuron.images.processor import ImageProcessor, one_tile, whole_number
 
 _BUDGETS = (70, 140, 280, 560, 1120)  # the only values of `max_soft_tokens` that transformers takes
 

@@ -5,7 +5,8 @@ from typing import Any, ClassVar
 
 import PIL.Image
 
-from torchtune_neuron.images.processor import ImageProcessor, Layout, Size, round_up, whole_number
+from torchtune_neuron.images.image import Layout, Size
+from torchtune_neuron.images.processor import ImageProcessor, round_up, whole_number
 
 _FENCE = "<fake_token_around_image>"
 _LONGEST_SIDE = 4096  # transformers' own bound, whatever the settings say

@@ -5,15 +5,8 @@ from typing import Any, ClassVar
 
 import PIL.Image
 
-from torchtune_neuron.images.processor import (
-    CLIP_COLOURS,
-    ImageProcessor,
-    Layout,
-    Size,
-    one_tile,
-    round_up,
-    whole_number,
-)
+from torchtune_neuron.images.image import Layout, Size
+from torchtune_neuron.images.processor import CLIP_COLOURS, ImageProcessor, one_tile, round_up, whole_number
 
 
 class PixtralProcessor(ImageProcessor):

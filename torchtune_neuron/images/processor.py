@@ -3,71 +3,20 @@
 import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import PIL.Image
 
 from torchtune_neuron.images.decoding import BadImage
+from torchtune_neuron.images.image import Image, Layout, Size
 from torchtune_neuron.images.settings import Settings
 from torchtune_neuron.images.source import ImageSource
 from torchtune_neuron.utils.errors import UserError
 
-if TYPE_CHECKING:
-    from torch import Tensor
-
 CLIP_COLOURS = {"image_mean": [0.48145466, 0.4578275, 0.40821073], "image_std": [0.26862954, 0.26130258, 0.27577711]}
 _LONGEST_SIDE = 1 << 16  # far above any model's, so that damaged settings cannot fill the memory
-
-
-class Size(NamedTuple):
-    height: int
-    width: int
-
-
-class Layout(NamedTuple):
-    """What a processor does with an image of some size."""
-
-    resizes: tuple[Size, ...]  # in order
-    tile_sizes: tuple[Size, ...]
-    grid: tuple[int, int]  # the rows and columns of one tile's features
-
-
-@dataclass(frozen=True)
-class Image:
-    """An image as one model will see it. It holds no pixels."""
-
-    key: str  # a hash of the content and of every setting that affects the pixels
-    source: ImageSource = field(compare=False)
-    layout: Layout = field(compare=False)
-    processor: "ImageProcessor" = field(compare=False, repr=False)
-
-    @property
-    def tile_sizes(self) -> tuple[Size, ...]:
-        return self.layout.tile_sizes
-
-    @property
-    def grid(self) -> tuple[int, int]:
-        """The rows and columns of one tile's features. Only SmolVLM has more than one tile."""
-        return self.layout.grid
-
-    @property
-    def tokens(self) -> int:
-        """The number of features, each of which takes the place of one token."""
-        return len(self.tile_sizes) * self.grid[0] * self.grid[1]
-
-    @property
-    def text(self) -> str:
-        """What the chat template's placeholder expands to."""
-        return self.processor.expansion(self.layout)
-
-    def pixels(self) -> list["Tensor"]:
-        """Decodes the image, and returns its resized and normalised tiles, each [3, height, width] in fp32."""
-        import torch  # reading and checking rows does without it
-
-        return [torch.from_numpy(tile) for tile in self.processor.pixels(self.source.open(), self.layout)]
 
 
 class ImageProcessor(ABC):

@@ -6,7 +6,8 @@ from typing import Any, ClassVar
 import PIL.Image
 
 from torchtune_neuron.images.decoding import BadImage
-from torchtune_neuron.images.processor import CLIP_COLOURS, ImageProcessor, Layout, Size, one_tile, whole_number
+from torchtune_neuron.images.image import Layout, Size
+from torchtune_neuron.images.processor import CLIP_COLOURS, ImageProcessor, one_tile, whole_number
 
 _MAX_ASPECT = 200
 _LARGEST_AREA = 1 << 32

@@ -32,6 +32,7 @@ class Report:
     end_tokens: list[int] = field(default_factory=list)  # the special tokens that end a trained answer or text
     largest_token: int = 0
     has_chats: bool = False
+    images: int = 0  # how many rows have images
     # How the chats are prompted: the first two different system prompts, and the first two different values of each
     # template variable that any chat sets. None means that a chat has no such prompt or variable.
     system_prompts: list[str | None] = field(default_factory=list)
