@@ -101,7 +101,8 @@ class _Watcher(TorchDispatchMode):
         result = operator(*arguments, **named)
         if any(tensor.is_cuda for tensor in inputs + _tensors(result)):
             self._check_for_a_wait(operator, given, inputs + _tensors(result))
-        is_view = operator.is_view or operator.name().startswith(("aten::_unsafe_view", "inductor::"))
+        # The operator's schema does not tell: `reshape` and `contiguous` count as views, even when they copy.
+        is_view = any(torch._C._is_alias_of(output, source) for output in _tensors(result) for source in inputs)
         if self.graph and not (written or is_view or "empty" in operator.name()):
             self.graph.add(partial(_again, operator, arguments, named, _tensors(result)), ())
         return result
