@@ -18,13 +18,13 @@ from torchtune_neuron.checkpoint.run_folder import RunFolder
 from torchtune_neuron.config import Config
 from torchtune_neuron.config.hardware import with_profiles
 from torchtune_neuron.config.loading import SCHEMAS, config_from_python, python_values, read_config
+from torchtune_neuron.config.named_code import names_of, require_importable
 from torchtune_neuron.config.schema import DistributedConfig, as_list
 from torchtune_neuron.config.yaml_files import to_yaml
 from torchtune_neuron.data.in_memory import with_rows_in_files
 from torchtune_neuron.launcher.start import implies_lora, processes_to_start
 from torchtune_neuron.parallel.processes import guest_process_group, is_worker
 from torchtune_neuron.training.recipe import find_recipe, load_recipe, schema_of
-from torchtune_neuron.training.rl.rewards import names_of, require_importable
 from torchtune_neuron.training.storage import output
 from torchtune_neuron.utils.allocator import return_freed_memory
 from torchtune_neuron.utils.child import TUNE, Child
@@ -62,10 +62,9 @@ def finetune(
     settings = {key: value for key, value in (("model", model), ("dataset", dataset)) if value is not None} | settings
     file = None if config is None else os.fspath(config)
     settings |= {key: with_rows_in_files(settings[key], key) for key in ("dataset", "dataset_val") if key in settings}
-    rewards = []
-    if isinstance(settings.get("grpo"), dict) and "rewards" in settings["grpo"]:
-        rewards = names_of(as_list(settings["grpo"]["rewards"]))
-        settings["grpo"] = settings["grpo"] | {"rewards": rewards}
+    named = _names_of_code(settings["grpo"]) if isinstance(settings.get("grpo"), dict) else {}
+    if named:
+        settings["grpo"] = settings["grpo"] | named
     with quiet():
         keys = read_config(DistributedConfig, file, [], values=python_values(settings))[0]
     by_sections = next((name for name in SCHEMAS if name in keys), "full_finetune_distributed")
@@ -79,7 +78,8 @@ def finetune(
         backend = backend_for(profiled.device)
         needs_child = profiled.ray or (not is_worker() and processes_to_start(name, profiled, backend) > 1)
         if needs_child:
-            require_importable(rewards)
+            for key, names in named.items():
+                require_importable(list(names.values()) if isinstance(names, dict) else as_list(names), f"grpo.{key}")
         with _output_dir(requested) as folder:
             if needs_child:
                 _run_in_child(name, requested)
@@ -91,6 +91,18 @@ def finetune(
     run = RunFolder(folder)
     final, adapter = (path if path.is_dir() else None for path in (run.final, run.adapter))
     return Result(folder, final, adapter, list(run.metrics.lines()))
+
+
+def _names_of_code(grpo: dict[str, Any]) -> dict[str, Any]:
+    """Returns the keys that may hold functions or classes, with names in place of those."""
+    named: dict[str, Any] = {}
+    for key in grpo.keys() & {"rewards", "tools"}:
+        named[key] = names_of(list(grpo[key]) if isinstance(grpo[key], tuple) else as_list(grpo[key]), f"grpo.{key}")
+    if isinstance(given := grpo.get("environment"), dict):
+        named["environment"] = dict(zip(given, names_of(list(given.values()), "grpo.environment"), strict=True))
+    elif given is not None:
+        (named["environment"],) = names_of([given], "grpo.environment")
+    return named
 
 
 @contextlib.contextmanager

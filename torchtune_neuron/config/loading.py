@@ -2,12 +2,12 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any, TypeVar
 
 from torchtune_neuron.config import torchtune
-from torchtune_neuron.config.component import check_file, check_later_import
+from torchtune_neuron.config.component import check_later_import
 from torchtune_neuron.config.method_configs import DistillConfig, DPOConfig, GRPOConfig, KTOConfig, RewardModelConfig
+from torchtune_neuron.config.named_code import check_code_name
 from torchtune_neuron.config.overrides import apply_overrides, set_values
 from torchtune_neuron.config.schema import Config, DistributedConfig, as_list
 from torchtune_neuron.config.typed import structure
@@ -63,13 +63,13 @@ def check_named_code(config: Config) -> None:
     if not isinstance(config, GRPOConfig):
         return
     for name in as_list(config.grpo.rewards):
-        place = name.rpartition(":")[0]
-        if name.startswith(("model:", "regex:")):
-            continue
-        if place.endswith(".py"):
-            check_file(Path(place).expanduser(), name, "grpo.rewards")
-        elif place:
-            check_later_import(name, "grpo.rewards")
+        if not name.startswith(("model:", "regex:")):
+            check_code_name(name, "grpo.rewards")
+    if agent := config.grpo.agent:
+        for name in agent.tools:
+            check_code_name(name, "grpo.tools")
+        for _, name in agent.environments:
+            check_code_name(name, "grpo.environment")
 
 
 def read_config(

@@ -20,6 +20,15 @@ class Generation(NamedTuple):
 
     group_size: int
     max_new_tokens: int
+    added_prompt_tokens: int = 0  # the most that the run may add to a prompt before it samples
+
+
+class Agent(NamedTuple):
+    """The names of the code that a model may call while it samples."""
+
+    tools: tuple[str, ...]
+    # Each environment, after the value of a row's `environment` column that chooses it. None chooses it for all rows.
+    environments: tuple[tuple[str | None, str], ...]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,6 +44,7 @@ class Method:
     reference_forwards: int = 0
     allows_dropout: bool = True
     generation: Generation | None = None
+    agent: Agent | None = None
     updates_per_step: int = 1
     keeps_starting_weights: bool = False  # in host memory, as the reference for samples that are made during the run
 

@@ -3,13 +3,14 @@
 from dataclasses import dataclass, field, replace
 from typing import ClassVar, Literal
 
-from torchtune_neuron.config.method import FrozenModel, Generation, Method
+from torchtune_neuron.config.method import Agent, FrozenModel, Generation, Method
 from torchtune_neuron.config.read_only import Lockable
-from torchtune_neuron.config.schema import DistributedConfig, as_list
+from torchtune_neuron.config.schema import DatasetSection, DistributedConfig, as_list
 from torchtune_neuron.config.typed import BelowOne, Count, NonNegative, Positive, Share, require_used
 from torchtune_neuron.utils.errors import UserError
 
 _MOST_COMPLETIONS = 4096
+NO_DATASET = "(none)"  # as `dataset`: an environment makes up every task
 
 
 @dataclass(kw_only=True)
@@ -87,7 +88,7 @@ class DistillConfig(DistributedConfig):
 
 @dataclass(kw_only=True)
 class GRPOSection(Lockable):
-    rewards: str | list[str]
+    rewards: str | list[str] = field(default_factory=list)
     reward_weights: list[float] | None = None  # None: 1 for each reward
     group_size: Count = 8
     max_new_tokens: Count = 512
@@ -102,8 +103,18 @@ class GRPOSection(Lockable):
     scale_rewards: Literal["group", "batch", "none"] = "group"
     mask_truncated: bool = False
 
+    tools: str | list[str] = field(default_factory=list)
+    environment: str | dict[str, str] | None = None  # in a dict, a row's `environment` column is the key
+    max_turns: Count | None = None  # None: as many as fit in `max_new_tokens`
+    tool_timeout: Positive | None = 60.0  # seconds. None: no limit, and no threads
+    max_result_characters: Count = 8192
+    max_parallel_calls: Count = 32  # in each process
+    max_reset_tokens: Count = 1024
+
     def __post_init__(self) -> None:
-        if not (count := len(as_list(self.rewards))):
+        if self.max_turns and not self.agent:
+            raise UserError("grpo.max_turns needs grpo.tools or grpo.environment. Without them there is one turn.")
+        if not (count := len(as_list(self.rewards))) and not self.environment:
             raise UserError("grpo.rewards is empty. Name a reward, such as [last_number] or [rewards.py:correct].")
         if self.reward_weights is not None and len(self.reward_weights) != count:
             raise UserError(f"grpo.reward_weights must have a number for each of the {count} grpo.rewards.")
@@ -113,15 +124,27 @@ class GRPOSection(Lockable):
                 "with the others for the same prompt."
             )
 
+    @property
+    def agent(self) -> Agent | None:
+        named = self.environment
+        environments = tuple(named.items()) if isinstance(named, dict) else ((None, named),) if named else ()
+        return Agent(tuple(as_list(self.tools)), environments) if self.tools or environments else None
+
 
 @dataclass(kw_only=True)
 class GRPOConfig(DistributedConfig):
     default_lr: ClassVar[dict[str, float]] = {"full": 1e-6, "lora": 1e-5, "scratch": 3e-4}
 
+    dataset: DatasetSection | list[DatasetSection] = field(default_factory=lambda: DatasetSection(source=NO_DATASET))
     grpo: GRPOSection
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if any(section.source == NO_DATASET for section in as_list(self.dataset)):
+            if not (self.grpo.environment and isinstance(self.grpo.environment, str)):
+                raise UserError("dataset is missing. Only a single grpo.environment can make up its own tasks.")
+            if not self.max_steps:
+                raise UserError("Without a dataset, nothing says how long to train. Set max_steps.")
         _refuse_incompatible_keys(self, "grpo")
 
     def training_method(self) -> Method:
@@ -129,7 +152,12 @@ class GRPOConfig(DistributedConfig):
             super().training_method(),
             rows="prompts",
             allows_dropout=False,
-            generation=Generation(self.grpo.group_size, self.grpo.max_new_tokens),
+            generation=Generation(
+                self.grpo.group_size,
+                self.grpo.max_new_tokens,
+                self.grpo.max_reset_tokens if self.grpo.environment else 0,
+            ),
+            agent=self.grpo.agent,
             updates_per_step=self.grpo.updates_per_rollout,
             keeps_starting_weights=bool(self.grpo.beta),
             reference_forwards=2 if self.grpo.beta else 1,  # sampling counts as one, and the KL term needs another

@@ -103,6 +103,14 @@ def _is_reward(code: Any, origin: Origin) -> bool:
     return any(parameter.name in ("completions", "completion_ids") for parameter in _parameters(code))
 
 
+def _is_tool(code: Any, origin: Origin) -> bool:
+    return origin is Origin.USER  # a model chooses its arguments, so a config may not offer it a library's function
+
+
+def _makes_environment(code: Any, origin: Origin) -> bool:
+    return origin is Origin.USER or callable(getattr(_result_type(code), "reset", None))
+
+
 def _suits_a_recipe(code: Any, origin: Origin) -> bool:
     """For a recipe's own key, whose purpose is unknown here: refuses library code unrelated to models or training."""
     if origin is Origin.USER or (origin is Origin.INSTALLED and isinstance(code, type)):
@@ -142,6 +150,10 @@ _ROLES = {
         "your own function, or an installed package's that has the parameter completions",
         _is_reward,
         ("torchtune_neuron.training.rl.built_in_rewards",),
+    ),
+    "grpo.tools": Role("your own function. To offer an installed package's, write one that calls it", _is_tool),
+    "grpo.environment": Role(
+        "your own class or function, or an installed package's class that has the method reset", _makes_environment
     ),
 }
 _RECIPES_OWN = Role(

@@ -92,12 +92,17 @@ class Sampler:
         return self._queue(self._checked(request))
 
     @torch.no_grad()
-    def step(self) -> list[Token]:
-        """Starts the requests that fit, or generates the next tokens. Returns at least one token whenever `is_busy`."""
+    def step(self, *, evicts: bool = True) -> list[Token]:
+        """Starts the requests that fit, or generates the next tokens. Returns at least one token whenever `is_busy`.
+
+        The exception is when only kept caches block the waiting requests, and `evicts` is false.
+        """
         while self.is_busy:
             self._assign()
             tokens = [token for batch in self._batches for token in batch.step()]
             if not tokens:
+                if not evicts:
+                    break
                 self._evict()
             self._close_empty_batches()
             if tokens:

@@ -233,4 +233,6 @@ def _longest_sequence(max_seq_len: int, method: Method, data: Data) -> int:
     if any(part.store.report.estimated_rows is not None for part in data.train.parts):
         return max_seq_len
     longest = 1 + data.train.largest(lambda sample: max(len(sequence.inputs) for sequence in sample.sequences))
-    return min(max_seq_len, longest + (method.generation.max_new_tokens if method.generation else 0))
+    if generation := method.generation:
+        longest += generation.added_prompt_tokens + generation.max_new_tokens
+    return min(max_seq_len, longest)

@@ -13,7 +13,7 @@ _OTHER_MEASURE = {
     **dict.fromkeys(("kto.beta", "kto.desirable_weight", "kto.undesirable_weight"), "val_accuracy"),
     "reward_model.center_weight": "val_accuracy",
 }
-_CHANGE_THE_REWARD = ("grpo.rewards", "grpo.reward_weights")
+_CHANGE_THE_REWARD = ("grpo.rewards", "grpo.reward_weights", "grpo.environment")
 _CHANGE_THE_REFERENCE = ("model", "model_revision", "checkpointer", "lora.init_from")
 _HIGHER_IS_BETTER = ("val_accuracy", "val_reward")
 

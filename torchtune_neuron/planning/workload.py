@@ -16,6 +16,8 @@ from torchtune_neuron.forest.sample import shared_length
 
 _MOST_SAMPLES = 4096
 
+_OPENING_TOKENS = 16
+
 
 class Workload:
     """An assumed workload, in which every sample has `max_seq_len` tokens and no two share a prefix."""
@@ -139,7 +141,10 @@ class RolloutWorkload(MeasuredWorkload):
         self.prompts = self.steps
         inputs = [sample.sequences[0].inputs for step in self.steps for sample in step]
         self.common_prefix = min(shared_length(inputs[0], tokens) for tokens in inputs)
-        self.longest_prompt = max(int(dataset.tokens.max()) - 1 for dataset in self._datasets)
+        stored = max(int(dataset.tokens.max()) - 1 for dataset in self._datasets)
+        self.longest_prompt = min(stored + generation.added_prompt_tokens, self.max_seq_len - 1)
+        if generation.added_prompt_tokens:  # the added text goes before the tokens that open the assistant's turn
+            self.common_prefix = max(0, self.common_prefix - _OPENING_TOKENS)
         self.steps = [
             [self._completed(prompt, n) for prompt in step for n in range(generation.group_size)] for step in self.steps
         ]
@@ -149,5 +154,7 @@ class RolloutWorkload(MeasuredWorkload):
 
     def _completed(self, sample: Sample, member: int) -> Sample:
         prompt = sample.sequences[0].inputs
+        added = min(self._generation.added_prompt_tokens, self.max_seq_len - 1 - len(prompt))
+        prompt = np.r_[prompt, np.full(added, sample.index)]
         new = np.full(min(self._generation.max_new_tokens, self.max_seq_len - len(prompt)), member)
         return replace(sample, sequences=[TokenSequence(np.r_[prompt, new], np.r_[prompt * 0, np.ones(len(new))])])

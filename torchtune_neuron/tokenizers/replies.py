@@ -90,6 +90,17 @@ class ReplyReader:
         answer, calls = self._calls.split(rest, tools) if self._calls else (rest, [])
         return Reply(reasoning, self._bare(answer), calls, self._bare(rest))
 
+    @property
+    def reads_calls(self) -> bool:
+        """Whether the template writes tool calls in a syntax that can be parsed."""
+        return self._calls is not None
+
+    def has_broken_call(self, reply: Reply) -> bool:
+        """Whether a reply starts a call that does not parse."""
+        if not (self._calls and reply.answer):
+            return False
+        return bool(re.search(pattern_of(self._calls.opening) or r'\A\{\s*"name"', reply.answer))
+
     def is_thinking(self, start: str, prompt: str = "") -> bool:
         """Whether an unfinished reply is inside a reasoning block, or inside the marker that opens one."""
         begun = "".join(start.split())

@@ -6,7 +6,8 @@ from torchtune_neuron.engine.objectives import token_loss
 from torchtune_neuron.engine.step import Step
 from torchtune_neuron.training.preference import reference_log_probs
 from torchtune_neuron.training.recipe import launch
-from torchtune_neuron.training.rl.rollouts import Rollout, Rollouts
+from torchtune_neuron.training.rl.rollout import Rollout
+from torchtune_neuron.training.rl.rollouts import Rollouts
 from torchtune_neuron.training.run import Run
 from torchtune_neuron.training.student_rollouts import StudentRollouts
 from torchtune_neuron.training.trainer import Trainer

@@ -79,6 +79,17 @@ class HostGroup:
             raise refusal
         return result
 
+    def on_each(self, function: Callable[[], Value]) -> list[Value]:
+        """Calls `function` in every process. Each gets all the results, or raises the first `TuneError`."""
+        try:
+            outcome: Any = function(), None
+        except TuneError as error:
+            outcome = None, error
+        results, refusals = zip(*self.gather(outcome), strict=True)
+        if refusal := next(filter(None, refusals), None):
+            raise refusal
+        return list(results)
+
     def gather(self, value: Value) -> list[Value]:
         """Returns every process's value, in rank order."""
         values = [value] * self.size

@@ -10,11 +10,12 @@ import transformers
 from tests.support import real, tiny
 from tests.support.running import train
 from torchtune_neuron import UserError, finetune
+from torchtune_neuron.config.named_code import names_of, require_importable
 from torchtune_neuron.generation.sampler import Completion
 from torchtune_neuron.tokenizers import load_tokenizer
 from torchtune_neuron.training.rl.built_in_rewards import exact_match, last_number, valid_json
 from torchtune_neuron.training.rl.numbers import last_number_in
-from torchtune_neuron.training.rl.rewards import Reward, names_of, require_importable
+from torchtune_neuron.training.rl.rewards import Reward
 
 ENDS_IN_PADDING = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<eos>{% endfor %}" + (
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
@@ -150,9 +151,9 @@ def test_the_same_method_of_two_objects_gives_two_rewards(model_of, tmp_path):
 
 
 def test_a_function_that_other_processes_would_not_find_is_refused():
-    require_importable(names_of([valid_json, "last_number"]))
+    require_importable(names_of([valid_json, "last_number"], "grpo.rewards"), "grpo.rewards")
     with pytest.raises(UserError, match="cannot import"):
-        require_importable(names_of([Constant(1).score]))
+        require_importable(names_of([Constant(1).score], "grpo.rewards"), "grpo.rewards")
 
 
 def test_a_reward_model_that_pads_with_its_end_token_scores_as_in_transformers(model_of, tmp_path):

@@ -35,6 +35,8 @@ class EncodingOptions:
     max_seq_len: int
     train_on: str
     skip_bad_rows: bool
+    tools: dict[str | None, list[Any]] | None = None  # for episodes: the schemas, by a row's `environment`
+    has_environment: bool = False
 
 
 class Pending(NamedTuple):

@@ -37,6 +37,7 @@ _ARRAYS = {
     "answers": np.dtype([("sample", "i8"), ("digest", "u8"), ("is_last", "?")]),  # see answer_digests.py
     "extras": np.dtype("u1"),  # JSON: the data of a row that a method needs besides its tokens
 }
+IDENTITY = "identity"  # the key in a row's extras of anything that tells it from rows with the same tokens
 
 
 class Spanned(NamedTuple):
@@ -76,7 +77,10 @@ class StoreWriter(ExitStack):
                 tokens.fromlist(ids)
                 self._spans += len(spans)
                 trained += sum(span.end - span.start for span in spans)
-            digest = int.from_bytes(hashlib.sha1(tokens[first:], usedforsecurity=False).digest()[:8])
+            content = hashlib.sha1(tokens[first:], usedforsecurity=False)
+            if IDENTITY in extras.get(row, ()):
+                content.update(json.dumps(extras[row][IDENTITY], default=str, sort_keys=True).encode())
+            digest = int.from_bytes(content.digest()[:8])
             extra = json.dumps(extras[row], default=str).encode() if row in extras else b""
             counts = len(tokens) - first, trained
             records["samples"].append((self._sequences, len(sequences), row, *counts, digest, self._extras, len(extra)))

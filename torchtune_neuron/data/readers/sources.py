@@ -10,12 +10,13 @@ import random
 import re
 import tempfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import islice
 from pathlib import Path
 
 from torchtune_neuron.config.component import Component
+from torchtune_neuron.config.method_configs import NO_DATASET
 from torchtune_neuron.config.schema import DatasetSection
 from torchtune_neuron.data.readers.arrow_source import ArrowSource, without_nulls
 from torchtune_neuron.data.readers.csv_header import HeaderTest
@@ -35,6 +36,7 @@ from torchtune_neuron.data.readers.text_rows import text_rows
 from torchtune_neuron.tokenizers import Tokenizer
 from torchtune_neuron.utils.errors import UserError
 
+_BLANK_ROWS = 4096  # an epoch of a run whose environment makes up every task
 _FINGERPRINT_BYTES = 1 << 24  # how many bytes of a streamed file are hashed
 _SAMPLED_BYTES = 1 << 24  # how many bytes are read to estimate a stream's number of rows
 
@@ -62,7 +64,9 @@ def _opened(
     if isinstance(section.source, Component):
         if section.streaming:
             raise UserError("dataset.streaming is for files and Hub datasets, not for a _component_.")
-        return CodeSource(section.source, tokenizer)
+        return CodeSource(section.source.path, section.source(tokenizer))
+    if section.source == NO_DATASET:
+        return CodeSource("The environment", [{"prompt": [{"role": "user", "content": ""}]}] * _BLANK_ROWS)
     path = Path(section.source).expanduser()
     if (path / "state.json").is_file() or (path / "dataset_dict.json").is_file():
         return ArrowSource(section, path, held_out)
@@ -194,15 +198,15 @@ class FileSource:
 
 
 class CodeSource:
-    """A `_component_` that takes the tokenizer and returns rows. It always runs, since its rows may have changed."""
+    """Rows that code makes, such as a `_component_`. The code always runs, since its rows may have changed."""
 
     revision, files = None, ()
 
-    def __init__(self, builder: Component, tokenizer: Tokenizer) -> None:
-        self._name = builder.path
+    def __init__(self, name: str, rows: Iterable[object]) -> None:
+        self._name = name
         self._spool = tempfile.TemporaryFile("w+", encoding="utf-8")  # noqa: SIM115
         digest = hashlib.sha256()
-        for row in builder(tokenizer):
+        for row in rows:
             line = json.dumps(row, default=lambda value: value.tolist() if hasattr(value, "tolist") else str(value))
             digest.update(line.encode())
             self._spool.write(line + "\n")

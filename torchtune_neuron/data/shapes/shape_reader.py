@@ -74,6 +74,11 @@ class ShapeReader:
         """Returns the override that ignores a column, or a key of the messages."""
         return ignore_override(self._key, name)
 
+    @property
+    def builds_prompt(self) -> bool:
+        """Whether the dataset's options say which columns make the prompt."""
+        return bool(self._format or self._layouts.wanted.keys() & {"prompt", "messages"})
+
     def is_header(self, names: list[str]) -> bool:
         return self._format.is_header(names) if self._format else self.layout_of(tuple(names)) is not None
 

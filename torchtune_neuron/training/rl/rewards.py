@@ -1,22 +1,16 @@
 """Finds the rewards that `grpo.rewards` names, and calls them as TRL does."""
 
-import asyncio
-import importlib.util
 import inspect
 import math
 import re
-import sys
-import traceback
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import cache, reduce
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 import torch
 
-from torchtune_neuron.config.component import check_file, checked, import_announced
+from torchtune_neuron.config.named_code import described, find_code, is_given
 from torchtune_neuron.forest.passes import cut_into_passes
 from torchtune_neuron.forest.sample import before_padding
 from torchtune_neuron.generation.answering import on_device
@@ -24,12 +18,12 @@ from torchtune_neuron.generation.forests import prompt_sample
 from torchtune_neuron.generation.loading import SavedModel
 from torchtune_neuron.generation.sampler import TOKENS_PER_PASS
 from torchtune_neuron.modules import TargetLogits
+from torchtune_neuron.tools.threads import call
 from torchtune_neuron.training.rl import built_in_rewards
 from torchtune_neuron.utils.errors import UserError, suggest
 
 _BUILT_IN = ("exact_match", "last_number", "valid_json")
 _FORMS = "A reward can also be FILE.py:FUNCTION, MODULE:FUNCTION, regex:PATTERN or model:FOLDER."
-_given: dict[str, Callable[..., Any]] = {}  # functions passed to `finetune`, which may not be importable
 
 
 @dataclass(frozen=True)
@@ -40,21 +34,18 @@ class Reward:
     @classmethod
     def find(cls, name: str, device: str, dtype: str) -> "Reward":
         kind, _, rest = name.partition(":")
-        if name in _given or name in _BUILT_IN:
-            return cls(name, _given.get(name) or getattr(built_in_rewards, name))
+        if name in _BUILT_IN:
+            return cls(name, getattr(built_in_rewards, name))
         if not rest:
             raise UserError(f"grpo.rewards: there is no reward '{name}'. {suggest(name, _BUILT_IN)} {_FORMS}")
+        if kind not in ("model", "regex") or is_given(name, "grpo.rewards"):
+            return cls(name, find_code(name, "grpo.rewards"))
         if kind == "model":
             return cls(name, _reward_model(rest, device, dtype))
         try:
-            function = built_in_rewards.regex(rest) if kind == "regex" else _imported(name)
-        except UserError:
-            raise
-        except Exception as error:
-            raise UserError(f"grpo.rewards: cannot use '{name}': {_described(error)}") from None
-        if not callable(function):
-            raise UserError(f"grpo.rewards: '{name}' is not a function. {_FORMS}")
-        return cls(name, function)
+            return cls(name, built_in_rewards.regex(rest))
+        except re.error as error:
+            raise UserError(f"grpo.rewards: cannot use '{name}': {error}") from None
 
     @property
     def judges_answers(self) -> bool:
@@ -83,7 +74,7 @@ class Reward:
             values = self._call(lists | others)
         except Exception as error:
             raise UserError(
-                f"The reward {self.name} failed on {self._culprit(lists, others, rows)}: {_described(error)}"
+                f"The reward {self.name} failed on {self._culprit(lists, others, rows)}: {described(error)}"
             ) from None
         values = values.tolist() if hasattr(values, "tolist") else values
         if not isinstance(values, list | tuple) or len(values) != len(rows):
@@ -104,8 +95,7 @@ class Reward:
         parameters = inspect.signature(self.function).parameters
         if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
             arguments = {name: value for name, value in arguments.items() if name in parameters}
-        result = self.function(**arguments)
-        return _awaited(result) if inspect.iscoroutine(result) else result
+        return call(partial(self.function, **arguments))
 
     def _culprit(self, lists: dict[str, list[Any]], others: dict[str, Any], rows: list[str]) -> str:
         """Returns the first row whose completions make the function fail on their own."""
@@ -116,58 +106,6 @@ class Reward:
             except Exception:
                 return row
         return _listed(rows)
-
-
-def names_of(rewards: list[Any]) -> list[Any]:
-    """Returns config names for the rewards passed to `finetune`. Each function is registered under a unique name."""
-    names, functions = [], 0
-    for reward in rewards:
-        name = reward
-        if callable(reward):
-            name = re.sub(
-                "[<>]", "", f"{getattr(reward, '__module__', '')}:{getattr(reward, '__qualname__', 'reward')}"
-            )
-            is_nameless = "lambda" in name or "locals" in name or not hasattr(reward, "__qualname__")
-            if is_nameless or name in names or name in [other for other in rewards if isinstance(other, str)]:
-                name += f"_{functions}"
-            _given[name], functions = reward, functions + 1
-        names.append(name)
-    return names
-
-
-def require_importable(names: list[str]) -> None:
-    """Refuses a function passed to `finetune` if another process could not import that same function by its name."""
-    for name in filter(_given.__contains__, names):
-        module, _, path = name.partition(":")
-        found = reduce(lambda owner, part: getattr(owner, part, None), path.split("."), sys.modules.get(module))
-        if module == "__main__" or found != _given[name]:
-            raise UserError(
-                f"grpo.rewards: this run starts other processes, and they cannot import {name}. Make it a function at "
-                "the top level of a file, and name it as FILE.py:FUNCTION."
-            )
-
-
-def _imported(name: str) -> Any:
-    file, _, function = name.rpartition(":")
-    if not file.endswith(".py"):
-        return import_announced(name, "grpo.rewards")
-    if not (path := Path(file).expanduser().resolve()).is_file():
-        raise UserError(f"grpo.rewards: there is no file {file} (looked for {path}).")
-    check_file(path, name, "grpo.rewards")
-    module = _module_at(path, path.stat().st_mtime_ns)
-    if not hasattr(module, function):
-        names = [attribute for attribute, value in vars(module).items() if callable(value)]
-        raise UserError(f"grpo.rewards: {file} has no function '{function}'. {suggest(function, names)}")
-    return checked(getattr(module, function), name, "grpo.rewards")
-
-
-@cache
-def _module_at(path: Path, modified: int) -> Any:
-    spec: Any = importlib.util.spec_from_file_location(f"rewards_{path.stem}", path)
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    sys.path.append(str(path.parent))  # so that it can import the files beside it, as a script can
-    spec.loader.exec_module(module)
-    return module
 
 
 def _reward_model(name: str, device: str, dtype: str) -> Callable[..., list[float]]:
@@ -193,25 +131,6 @@ def _reward_model(name: str, device: str, dtype: str) -> Callable[..., list[floa
         return scores
 
     return score
-
-
-@cache
-def _event_loop() -> tuple[ThreadPoolExecutor, asyncio.AbstractEventLoop]:
-    """Returns the event loop for async rewards, and the thread that runs it.
-
-    All steps share one loop, because a client may be bound to it. It needs a thread, because a notebook runs its own.
-    """
-    return ThreadPoolExecutor(1), asyncio.new_event_loop()
-
-
-def _awaited(coroutine: Any) -> Any:
-    thread, loop = _event_loop()
-    return thread.submit(loop.run_until_complete, coroutine).result()
-
-
-def _described(error: Exception) -> str:
-    frame = traceback.extract_tb(error.__traceback__)[-1]
-    return f"{type(error).__name__}: {error} ({Path(frame.filename).name}, line {frame.lineno})"
 
 
 def _listed(rows: list[str]) -> str:
