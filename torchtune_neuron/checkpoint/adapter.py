@@ -1,6 +1,7 @@
 """Reads, checks and writes PEFT adapter folders."""
 
 import math
+import re
 from functools import cached_property
 from pathlib import Path
 
@@ -15,7 +16,7 @@ from torchtune_neuron.checkpoint.peft_options import (
 from torchtune_neuron.checkpoint.reading import StoredTensors
 from torchtune_neuron.checkpoint.source import ModelSource
 from torchtune_neuron.models.heads import head_of_adapter
-from torchtune_neuron.models.names import EMBEDDING, PEFT_PREFIX, TRAINED_ROWS, in_wrapper
+from torchtune_neuron.models.names import EMBEDDING, PEFT_PREFIX, TRAINED_ROWS, text_module, vision_name
 from torchtune_neuron.modules.architecture import EXPERTS_TARGET
 from torchtune_neuron.modules.experts.stacked import StackedLinear
 from torchtune_neuron.modules.formats.table import format_of, setting_of
@@ -45,6 +46,7 @@ class StoredAdapter:
         self.base_revision: str | None = config.get("revision")
         self.vocab_size: int = self._record.get("vocab_size", 0)
         self.seed: int = self._record.get("seed", 0)  # the training run's seed, so that every merge rounds the same way
+        self.adapts_vision: bool = self._record.get("adapts_vision", False)
 
     @property
     def has_tokenizer(self) -> bool:
@@ -56,6 +58,7 @@ class StoredAdapter:
     def tensors(self) -> StoredTensors:
         self.files.fetch_weights()
         tensors = StoredTensors.find(self.files.folder, ADAPTER_WEIGHT_FILES)
+        tensors = tensors.with_vision() if self.adapts_vision else tensors
         require_supported_tensors(tensors.shapes, self._config, self.files.name)
         return tensors
 
@@ -63,6 +66,7 @@ class StoredAdapter:
         """Refuses an adapter that also changes a vision tower or the like, since our output would lose that change.
 
         Training on text alone leaves a tower's B matrices at zero. Such matrices change nothing, and are accepted.
+        So are the tower's matrices in an adapter that was trained here, which are read like the others.
         """
         for name in self.tensors.left_out:
             if ".lora_A." in name or ".lora_magnitude_vector" in name:
@@ -78,22 +82,23 @@ class StoredAdapter:
     def lora_spec(self) -> LoRASpec:
         config, rank = self._config, self._config["r"]
         tokens = config.get("trainable_token_indices") or ()
+        adapted = [name.partition(".lora_")[0] for name in self.tensors.shapes if ".lora_A." in name]
         return LoRASpec(
             rank=rank,
             alpha=config.get("lora_alpha", 8) * (math.sqrt(rank) if config.get("use_rslora") else 1),
-            targets=tuple(
-                sorted({_target_of(name.partition(".lora_")[0]) for name in self.tensors.shapes if ".lora_A." in name})
-            ),
+            targets=tuple(sorted({_target_of(module) for module in adapted if not vision_name(module)})),
             dropout=config.get("lora_dropout", 0.0),
             dora=bool(config.get("use_dora")),
             base_format=format_of(
                 self._record.get("quantize_base", False), f"quantize_base in {self.files.folder / ADAPTER_RECORD}"
             ),
             tokens=tuple(next(iter(tokens.values())) if isinstance(tokens, dict) else tokens),
+            adapts_vision=self.adapts_vision,
         )
 
     def fitted(self, base: ModelSource) -> ModelSource:
-        """Returns the base model with the vocabulary size and the output head that this adapter needs."""
+        """Returns the base model with the vocabulary size, the output head and the tower that this adapter needs."""
+        base = base.with_vision() if self.adapts_vision else base
         base = base.with_vocabulary(max(self.vocab_size, *(token + 1 for token in self.lora_spec.tokens), 0))
         if HEAD_TARGET in self.lora_spec.targets:
             base = base.untied()
@@ -111,6 +116,8 @@ class StoredAdapter:
 
     def require_base(self, base: ModelSource, *, any_weights: bool = False) -> None:
         """Refuses a base model that this adapter was not trained on. With `any_weights`, only shapes are checked."""
+        if base.architecture.vision:
+            self.require_only_text_model()
         mismatch = (
             f"The adapter {self.files.name} is for {self.base_name or 'another base'}, and does not fit {base.name}"
         )
@@ -164,15 +171,19 @@ def adapter_shapes(base: ModelSource, module: str, rank: int) -> tuple[tuple[int
 
 def _targets(lora_spec: LoRASpec, base: ModelSource) -> dict[str, object]:
     """Returns the keys of adapter_config.json that tell PEFT which modules to adapt."""
+    vision = [base.loaded_name(module) for module in base.vision_layers] if lora_spec.adapts_vision else []
     if not base.architecture.has_experts:
+        if not base.wrapper:
+            return {"target_modules": list(lora_spec.targets)}
         # A vision tower has projections with the same names, so a multimodal model needs a pattern.
-        in_text_model = rf"(.*language_model.*\.)?({'|'.join(lora_spec.targets)})"
-        return {"target_modules": in_text_model if base.wrapper else list(lora_spec.targets)}
+        in_text_model = rf"(.*{text_module(base.wrapper['model_type'])}.*\.)?({'|'.join(lora_spec.targets)})"
+        in_any_block = dict.fromkeys(re.sub(r"\.\d+\\\.", r".\\d+\\.", re.escape(module)) for module in vision)
+        return {"target_modules": "|".join([in_text_model, *in_any_block])}
     # Full paths are listed, since PEFT would apply a bare `gate_proj` to the experts too, at twice the rank.
     paths = [name.removesuffix(".weight") for name in (*base.linear_layers, HEAD_TARGET)]
-    paths = [in_wrapper(path) if base.wrapper else path for path in paths if _target_of(path) in lora_spec.targets]
+    paths = [base.loaded_name(path) for path in paths if _target_of(path) in lora_spec.targets]
     return {
-        "target_modules": [path for path in paths if _target_of(path) != EXPERTS_TARGET],
+        "target_modules": [path for path in paths if _target_of(path) != EXPERTS_TARGET] + vision,
         "target_parameters": [path for path in paths if _target_of(path) == EXPERTS_TARGET] or None,
     }
 
@@ -202,6 +213,8 @@ def write_adapter_config(folder: Path, lora_spec: LoRASpec, base: ModelSource, s
         config["trainable_token_indices"] = tokens if base.architecture.tied else both
     write_json(folder / ADAPTER_CONFIG, config)
     record = {"fingerprint": base.fingerprint, "vocab_size": base.architecture.vocab_size, "seed": seed}
+    if lora_spec.adapts_vision:
+        record["adapts_vision"] = True
     write_json(
         folder / ADAPTER_RECORD,
         {"format_version": _FORMAT_VERSION, **record, "quantize_base": setting_of(lora_spec.base_format)},

@@ -16,10 +16,11 @@ from torchtune_neuron.utils.host_group import HostGroup
 def write_merged(folder: Path, base: ModelSource, weights: AdaptedWeights, group: HostGroup) -> float:
     """Writes the merged weights, with the tensors divided among the processes. Returns the relative rounding error."""
     dtypes = base.dtypes(base.shapes, torch.float32)
+    names = [name for name in base.shapes if name not in base.tower_constants]
     squares = torch.zeros(2, dtype=torch.float64)
 
     def parts() -> Iterator[Part]:
-        for name in list(base.shapes)[group.rank :: group.size]:
+        for name in names[group.rank :: group.size]:
             rows, step = base.shapes[name][0], max(1, (1 << 24) // base.shapes[name][-1])
             dtype = dtypes[name]
             seed = weights.merged.rounding_seed(name, dtype)

@@ -6,7 +6,7 @@ from typing import Any
 
 from torchtune_neuron.checkpoint.reading import StoredTensors, refuse_other_folders
 from torchtune_neuron.checkpoint.run_folder import RunFolder
-from torchtune_neuron.models.families import WRAPPERS, read_architecture
+from torchtune_neuron.models.families import WRAPPERS, read_architecture, text_config_of
 from torchtune_neuron.models.names import HEAD
 from torchtune_neuron.modules import Architecture
 from torchtune_neuron.utils.errors import UserError
@@ -27,11 +27,12 @@ def stored_architecture(files: ModelFiles) -> Architecture:
         hint = f" Did you mean {final}?" if final.is_dir() else ""
         raise UserError(f"{files.name} has no config.json, so it is not a Hugging Face model.{hint}")
     architecture = read_architecture(config := read_json(file), str(file))
-    if config["model_type"] in WRAPPERS and not (_TIED in config and config[_TIED] == config["text_config"].get(_TIED)):
+    text = text_config_of(config) if config["model_type"] in WRAPPERS else None
+    if text is not None and not (_TIED in config and config[_TIED] == text.get(_TIED)):
         # A multimodal config and its text config each have a default for tying, and versions of transformers differ
         # on which one they follow. The stored tensors decide instead.
         has_head = _has_head(files)
-        if has_head is False or (has_head and not config["text_config"].get(_TIED, config["model_type"] == "gemma3")):
+        if has_head is False or (has_head and not text.get(_TIED, config["model_type"] == "gemma3")):
             return read_architecture(config | {_TIED: not has_head}, str(file))
     return architecture
 
@@ -78,6 +79,8 @@ def exported_config(
     if wrapper is None:
         return _kept(trained.hf_config) | dtypes
     changes = {key: value for key, value in trained.hf_config.items() if value != original.hf_config.get(key)}
+    if text_config_of(wrapper) is wrapper:
+        return _kept(wrapper) | changes | dtypes
     text = _kept(wrapper["text_config"]) | changes
     text |= {key: dtype for key in dtypes if text.get(key)}
     config = _kept(wrapper) | {"text_config": text} | dtypes

@@ -8,7 +8,7 @@ import torch
 
 from torchtune_neuron.checkpoint.source import ModelSource
 from torchtune_neuron.checkpoint.writing import Header, Part, only_finite, write_tensors
-from torchtune_neuron.models.names import EMBEDDING, HEAD, transformers_name
+from torchtune_neuron.models.names import EMBEDDING, HEAD, transformers_name, vision_name
 from torchtune_neuron.modules.experts.stacked import StackedLinear
 from torchtune_neuron.utils.host_group import HostGroup
 from torchtune_neuron.utils.hub import WEIGHT_FILES
@@ -25,13 +25,14 @@ def write_model(
     """Writes this process's `parts`, and its portion of the copied tensors. The arguments use canonical names."""
     headers: dict[str, Header] = {}
     places = {}
+    shapes = {name: shape for name, shape in shapes.items() if name not in base.tower_constants}  # which are copied
     for name, shape in shapes.items():
         places[name], listed = _stored_as(base, name, shape)
         rows = shape[0] // len(places[name])
         headers |= dict.fromkeys(places[name], Header((rows, *shape[1:]), dtypes[name], listed))
 
     def by_stored_name() -> Iterator[Part]:
-        for name, (rows, *columns), values in parts:
+        for name, (rows, *columns), values in (part for part in parts if part[0] in shapes):
             height = shapes[name][0] // len(places[name])  # rows in each stored tensor
             for index in range(rows.start // height, -(-rows.stop // height)):
                 start, stop = max(rows.start, index * height), min(rows.stop, (index + 1) * height)
@@ -47,7 +48,10 @@ def write_model(
 
 
 def _stored_as(base: ModelSource, name: str, shape: tuple[int, ...]) -> tuple[list[str], tuple[int, ...] | None]:
-    """Returns the stored tensors that make up a canonical tensor, and the 3-D shape if it is a stack of experts."""
+    """Returns the stored tensors that make up a canonical tensor, and their shape if the files give them another."""
+    if base.stored and vision_name(name):
+        names = base.stored.sources[name]
+        return names, base.stored.entries[names[0]].shape
     sources = base.stored.sources if base.stored else {}
     is_prefixed = "model." in sources.get(EMBEDDING, [""])[0]  # false if the base was saved without an output head
     if name in sources and is_prefixed:

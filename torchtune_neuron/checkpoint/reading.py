@@ -1,8 +1,9 @@
 """Reads stored tensors by their canonical names, one region at a time."""
 
+import copy
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from torchtune_neuron.checkpoint.quantized import dequantized
 from torchtune_neuron.checkpoint.tensor_files import Region, TensorFiles
 from torchtune_neuron.models.families import quantization_of
 from torchtune_neuron.models.heads import HEADS
-from torchtune_neuron.models.names import HEAD, PEFT_PREFIX, canonical_place
+from torchtune_neuron.models.names import HEAD, PEFT_PREFIX, TEXT_MODEL, canonical_place, vision_name
 from torchtune_neuron.utils.errors import UserError
 from torchtune_neuron.utils.files import read_json_if_present
 from torchtune_neuron.utils.hub import WEIGHT_FILES, shard_names
@@ -32,11 +33,11 @@ class StoredTensors:
         self.entries = dequantized(self._files.entries, quantization, self.folder)  # by their names in the files
         self._files.release()
         self.left_out: list[str] = []  # tensors outside the text model, such as a vision tower's
-        is_wrapped = any("language_model." in stored for stored in self.entries)
+        is_wrapped = any(map(TEXT_MODEL.search, self.entries))
         by_position: dict[str, dict[tuple[int, ...], str]] = defaultdict(dict)
         for stored in self.entries:
             _refuse_other_formats(stored, self.folder)
-            is_outside = is_wrapped and "language_model." not in stored and not _belongs_to_head(stored)
+            is_outside = is_wrapped and not TEXT_MODEL.search(stored) and not _belongs_to_head(stored)
             if not is_outside and (place := canonical_place(stored)):
                 by_position[place[0]][place[1]] = stored
             else:
@@ -60,6 +61,19 @@ class StoredTensors:
     @classmethod
     def of_model(cls, folder: Path, listed: Sequence[str] | None) -> "StoredTensors":
         return cls([folder / name for name in listed]) if listed else cls.find(folder)
+
+    def with_vision(self) -> "StoredTensors":
+        """Returns these files with the tensors of a vision tower and a projector too.
+
+        Each is read as a vector or a matrix: a convolution's kernels are flattened, and a stack of tables is one table.
+        """
+        found = {name: stored for stored in self.left_out if (name := vision_name(stored))}
+        both = copy.copy(self)
+        both.left_out = [stored for stored in self.left_out if not vision_name(stored)]
+        both.sources = self.sources | {name: [stored] for name, stored in found.items()}
+        both.shapes = self.shapes | {name: _flat_shape(self.entries[stored].shape) for name, stored in found.items()}
+        both.dtypes = self.dtypes | {name: self.entries[stored].dtype for name, stored in found.items()}
+        return both
 
     def read(self, name: str, region: Region = ()) -> Tensor:
         if not self.shapes[name]:
@@ -86,7 +100,7 @@ class StoredTensors:
         for index in range(start // height, -(-stop // height)):
             yield sources[index], slice(max(0, start - index * height), min(height, stop - index * height))
 
-    def require(self, shapes: dict[str, tuple[int, ...]], remedy: str, *, spare: Sequence[str] = ()) -> None:
+    def require(self, shapes: dict[str, tuple[int, ...]], remedy: str, *, spare: Collection[str] = ()) -> None:
         """Refuses the files unless they contain exactly these tensors. Those in `spare` may be present too."""
         for name, shape in shapes.items():
             if name not in self.shapes:
@@ -108,9 +122,17 @@ class StoredTensors:
         entry = self.entries[stored]
         if len(entry.shape) == len(self.shapes[name]):
             return entry.read((rows,))
+        if len(entry.shape) != 3:
+            return entry.read(()).reshape(self.shapes[name])[rows]
         first, height = rows.start // entry.shape[1], entry.shape[1]
         experts = entry.read((slice(first, -(-rows.stop // height)),))
         return experts.flatten(0, 1)[rows.start - first * height : rows.stop - first * height]
+
+
+def _flat_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
+    if len(shape) <= 2:
+        return shape or (1,)
+    return (shape[0] * shape[1], shape[2]) if len(shape) == 3 else (shape[0], math.prod(shape[1:]))
 
 
 def listed_files(files: Any) -> list[str] | None:

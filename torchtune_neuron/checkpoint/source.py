@@ -21,9 +21,11 @@ from torchtune_neuron.config.component import Component
 from torchtune_neuron.config.schema import Config
 from torchtune_neuron.models.families import WRAPPERS
 from torchtune_neuron.models.heads import head_named
-from torchtune_neuron.models.names import EMBEDDING, HEAD
+from torchtune_neuron.models.names import EMBEDDING, HEAD, in_wrapper, vision_name
+from torchtune_neuron.models.vision.readers import VISION_FAMILIES, has_vision, read_vision
 from torchtune_neuron.modules import Architecture, Linear, TransformerDecoder
 from torchtune_neuron.modules.head import Head
+from torchtune_neuron.modules.linked import FIXED
 from torchtune_neuron.utils.errors import UserError
 from torchtune_neuron.utils.files import read_json_if_present
 from torchtune_neuron.utils.hub import ModelFiles
@@ -36,7 +38,7 @@ _SAMPLE = 1 << 20  # how many weights `lies_near_values_of` inspects
 class ModelSource:
     """A model's architecture, files and weights. The weights are downloaded when they are first needed.
 
-    A source never changes. `with_vocabulary`, `with_head` and `untied` return a new one.
+    A source never changes. `with_vocabulary`, `with_head`, `with_vision` and `untied` return a new one.
     """
 
     def __init__(
@@ -94,6 +96,15 @@ class ModelSource:
         config = read_json_if_present(self.files.folder / "config.json") if self.files else {}
         return config if config.get("model_type") in WRAPPERS else None
 
+    @property
+    def has_vision(self) -> bool:
+        """Whether the model has a vision tower that `with_vision` can add."""
+        return has_vision(self.wrapper or {})
+
+    def loaded_name(self, name: str) -> str:
+        """Returns where a canonical name lies in this model's class in transformers, which is what PEFT goes by."""
+        return in_wrapper(name, self.wrapper["model_type"]) if self.wrapper else name
+
     def config_to_export(self, dtype: torch.dtype) -> dict[str, Any]:
         config = exported_config(self.wrapper, self.architecture, self._original, str(dtype).removeprefix("torch."))
         return config | self.architecture.head.config_keys(config.get("model_type", ""))
@@ -119,6 +130,18 @@ class ModelSource:
         if head.writes_text:
             raise UserError(f"{self.name} is {current.description}, and cannot generate text. Use {head.description}.")
         return self._with(self.architecture.with_head(head))
+
+    def with_vision(self) -> "ModelSource":
+        """Returns this model with its vision tower and projector. Without them, an export copies their tensors."""
+        if self.architecture.vision:
+            return self
+        if not (self.files and self.wrapper and self.has_vision):
+            raise UserError(
+                f"{self.name} has no supported vision tower, so it cannot take images. Use a model of one of these "
+                f"types: {', '.join(VISION_FAMILIES)}."
+            )
+        vision = read_vision(self.wrapper, self.architecture, str(self.files.folder / "config.json"))
+        return self._with(self.architecture.with_vision(vision))
 
     def untied(self) -> "ModelSource":
         """Returns this model with its own copy of the embedding as output head, so that an adapter can change it."""
@@ -150,6 +173,8 @@ class ModelSource:
         if self.architecture != self._original:
             model.architecture = self.architecture
             model.resize_vocabulary(self.architecture.vocab_size)
+            if self.architecture.vision:
+                model.add_vision()
         return model
 
     @cached_property
@@ -164,17 +189,35 @@ class ModelSource:
         return {piece.name: layer for path, layer in layers for piece in weight_map.pieces[f"layers.{path}.weight"]}
 
     @cached_property
+    def vision_layers(self) -> list[str]:
+        """The canonical names of the layers of the tower and the projector that LoRA can adapt."""
+        model, weight_map = self._template
+        paths = [path for path, _ in model.vision.adaptable()] if model.vision else []
+        pieces = (piece for path in paths for piece in weight_map.pieces[f"vision.{path}.weight"])
+        return [piece.name.removesuffix(".weight") for piece in pieces]
+
+    @cached_property
+    def tower_constants(self) -> list[str]:
+        """The canonical names of the tower's clamps and statistics. They never change, and a clamp may be infinite."""
+        pieces = self._template[1].pieces
+        names = [name for name in pieces if name.startswith("vision.") and name.endswith(FIXED)]
+        return [piece.name for name in names for piece in pieces[name]]
+
+    @cached_property
     def carried(self) -> list[str]:
-        """The stored names of the tensors that the model does not use, and that an export copies unchanged."""
+        """The stored names of the tensors that an export copies unchanged. The model does not use most of them."""
         if not (stored := self.stored):
             return []
-        unused = [source for name in self._unused_keys(stored) for source in stored.sources[name]]
+        unused = [
+            source for name in (*self._unused_keys(stored), *self.tower_constants) for source in stored.sources[name]
+        ]
         return [name for name in (*stored.left_out, *unused) if not name.endswith("rotary_emb.inv_freq")]
 
     @cached_property
     def stored(self) -> StoredTensors | None:
         if self._changed_from:
-            return self._changed_from.stored
+            text = self._changed_from.stored
+            return self._with_tower(text) if text and self.architecture.vision else text
         if self.files is None:
             return None
         self.files.fetch_weights()
@@ -259,6 +302,12 @@ class ModelSource:
     @cached_property
     def _constants(self) -> dict[str, float]:
         return declared_constants(*self._template)
+
+    def _with_tower(self, text: StoredTensors) -> StoredTensors:
+        stored = text.with_vision()
+        expected = {name: shape for name, shape in self.shapes.items() if vision_name(name)}
+        stored.require(expected, "The vision tower's weights do not fit the model's config.", spare=text.shapes)
+        return stored
 
     def _unused_keys(self, stored: StoredTensors) -> list[str]:
         """Returns the key and value weights that are stored for layers that reuse another layer's keys and values."""

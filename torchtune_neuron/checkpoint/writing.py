@@ -22,7 +22,7 @@ _CODES = {dtype: code for code, dtype in DTYPES.items()}
 class Header(NamedTuple):
     shape: tuple[int, ...]
     dtype: torch.dtype
-    listed_shape: tuple[int, ...] | None = None  # the 3-D shape to put in the file, if this is a stack of matrices
+    listed_shape: tuple[int, ...] | None = None  # the shape to put in the file, if it has more dimensions
 
     @property
     def bytes(self) -> int:

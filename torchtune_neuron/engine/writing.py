@@ -14,7 +14,7 @@ from torchtune_neuron.checkpoint.weight_map import Shard, WeightMap
 from torchtune_neuron.checkpoint.writing import Part
 from torchtune_neuron.engine.runtime import Runtime
 from torchtune_neuron.job.precision import PRECISIONS
-from torchtune_neuron.models.names import PEFT_PREFIX, in_wrapper, transformers_name
+from torchtune_neuron.models.names import PEFT_PREFIX, transformers_name
 from torchtune_neuron.modules import TransformerDecoder
 from torchtune_neuron.utils.hub import ModelFiles
 
@@ -66,7 +66,7 @@ class ModelWriter:
 
             def rename(name: str) -> str:
                 name = PEFT_PREFIX + name if name in base.architecture.head.stored_names else name
-                return transformers_name(in_wrapper(name) if base.wrapper else name)
+                return transformers_name(base.loaded_name(name))
 
             self.weight_map.save(
                 folder / ADAPTER_WEIGHTS,

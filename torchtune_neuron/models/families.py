@@ -18,6 +18,7 @@ from torchtune_neuron.models import (
     qwen2,
     qwen3,
     qwen3_5,
+    qwen_vl,
     smollm3,
 )
 from torchtune_neuron.models.heads import head_of_config
@@ -32,10 +33,12 @@ FAMILIES = {
         gemma2.GEMMA2, gemma3.GEMMA3, gemma4.GEMMA4, gemma4.GEMMA4_UNIFIED, qwen2.QWEN2_FAMILY, qwen3.QWEN3,
         qwen3.QWEN3_MOE, qwen3_5.QWEN3_5, qwen3_5.QWEN3_5_MOE, qwen3_5.QWEN3_NEXT, granite.GRANITE, granite.GRANITE_MOE,
         gpt_oss.GPT_OSS, muse_glimmer.MUSE_GLIMMER, smollm3.SMOLLM3, olmo3.OLMO3, phi3.PHI3, lfm2.LFM2,
+        qwen_vl.QWEN2_5_VL, qwen_vl.QWEN3_VL,
     )
 }  # fmt: skip
 # Maps each multimodal `model_type` to that of its text model, for a `text_config` that does not specify one.
-WRAPPERS = {"mistral3": "mistral"} | {kind.removesuffix("_text"): kind for kind in FAMILIES if kind.endswith("_text")}
+_WITH_ANY_TEXT_MODEL = {"mistral3": "mistral", "idefics3": "llama"}
+WRAPPERS = _WITH_ANY_TEXT_MODEL | {kind.removesuffix("_text"): kind for kind in FAMILIES if kind.endswith("_text")}
 _QUANTIZED = ("fp8", "mxfp4", "bitsandbytes")
 
 
@@ -45,16 +48,23 @@ def read_architecture(config: HFConfig, origin: str = "config.json") -> Architec
     _require_readable(config, origin)
     head = head_of_config(config, origin)
     if kind in WRAPPERS:
-        if not isinstance(text := config.get("text_config"), dict):
+        if (text := text_config_of(config)) is None:
             raise UserError(f"{origin} has no 'text_config'.")
         outer = ("eos_token_id", "dtype", "torch_dtype", "tie_word_embeddings")
-        kind = str(text.get("model_type") or WRAPPERS[kind]) if kind == "mistral3" else WRAPPERS[kind]
+        kind = str(text.get("model_type") or WRAPPERS[kind]) if kind in _WITH_ANY_TEXT_MODEL else WRAPPERS[kind]
         config = text | {key: config[key] for key in outer if config.get(key) is not None} | {"model_type": kind}
     if kind not in FAMILIES:
         known = dict.fromkeys(name.removesuffix("_text") for name in [*FAMILIES, *WRAPPERS])
         raise UserError(f"{origin}: model_type '{kind}' is not supported. Supported types: {', '.join(known)}.")
     found = FAMILIES[kind].architecture({k: v for k, v in config.items() if k != "quantization_config"}, origin)
     return found.with_head(head)
+
+
+def text_config_of(wrapper: HFConfig) -> HFConfig | None:
+    """Returns the text model's part of a multimodal config. Qwen2.5-VL was published with those keys at the top."""
+    if isinstance(text := wrapper.get("text_config"), dict):
+        return text
+    return wrapper if wrapper["model_type"] == "qwen2_5_vl" else None
 
 
 def quantization_of(config: HFConfig) -> HFConfig:

@@ -1,6 +1,7 @@
 """A family of models: how its config.json is read, and its named builders."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -27,15 +28,22 @@ class Family:
         return replace(self, defaults=self.defaults | settings)
 
     def architecture(self, config: HFConfig, origin: str) -> Architecture:
-        try:
+        with reading(origin):
             config = {"model_type": self.model_type, **config, "architectures": [self.hf_class]}
             if self.is_respelled:
                 return self.read(self.defaults | in_older_spelling(config))
             return replace(self.read(self.defaults | config), hf_config=config)
-        except KeyError as error:
-            raise UserError(f"{origin} has no {error}.") from None
-        except (ValueError, TypeError, AttributeError, IndexError, ZeroDivisionError) as error:
-            raise UserError(f"{origin}: {error}.") from None
+
+
+@contextmanager
+def reading(origin: str) -> Iterator[None]:
+    """Turns what goes wrong while a config is read into one message that names its file."""
+    try:
+        yield
+    except KeyError as error:
+        raise UserError(f"{origin} has no {error}.") from None
+    except (ValueError, TypeError, AttributeError, IndexError, ZeroDivisionError) as error:
+        raise UserError(f"{origin}: {error}.") from None
 
 
 def builder(family: Family, sizes: tuple[int, int, int, int, int], **own: Any) -> Callable[..., TransformerDecoder]:

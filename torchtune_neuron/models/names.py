@@ -1,7 +1,7 @@
 """Converts between our parameter names and those in Hugging Face's and PEFT's files.
 
 Conversions go through a canonical name: the name in transformers' text model, with `.weight` appended for the experts'
-matrices.
+matrices. A tensor of a vision tower or a projector has its name in transformers' multimodal model.
 """
 
 import re
@@ -22,8 +22,15 @@ _BLOCK_WITH_OUTPUT_NORMS = _BLOCK | {
 }
 _ADAPTER = {"a": "lora_A.weight", "b": "lora_B.weight", "magnitude": "lora_magnitude_vector"}
 _NOT_OF_THE_DECODER = re.compile(
-    r"(model\.)?(vision_\w+|visual|audio_\w+|embed_(vision|audio)|multi_modal_projector|mtp)\.|.*rotary_emb\.inv_freq"
+    r"(model\.)?(vision_\w+|visual|audio_\w+|embed_(vision|audio)|multi_modal_projector|connector|mtp)\."
+    r"|.*rotary_emb\.inv_freq"
 )
+# The optional parts are in one of transformers' two spellings. SigLIP's pooling head is never used.
+_OF_VISION = re.compile(
+    r"(?:model\.)?(vision_(?:model|tower|embedder)|visual|embed_vision|multi_modal_projector|connector)\."
+    r"(?:vision_model\.|multimodal_embedder\.)?+(?!head\.)(.+)(?<!inv_freq)"
+)
+TEXT_MODEL = re.compile(r"(language|text)_model\.")  # in the names of a multimodal model's text model
 _OF_THE_BODY = ("layers.", "embed_tokens", "norm.", "embedding_norm.", "per_layer_")
 _ONE_EXPERT = re.compile(r"(.+\.experts)\.(\d+)\.(gate_proj|up_proj|down_proj|w[123])\.weight")
 _EXPERT_PARTS = {"gate_proj": 0, "w1": 0, "up_proj": 1, "w3": 1}  # the order within gate_up_proj
@@ -54,6 +61,9 @@ def hf_name(name: str, output_norms: bool, renames: Mapping[str, str] | None = N
         index, path = rest.split(".", 1)
         stored = _renamed(rest, renames or {}) or _renamed(path, {**_block_names(output_norms), **(renames or {})})
         return f"model.layers.{index}.{stored or path}"
+    if first == "vision":
+        number = match[0] if (match := re.search(r"\.\d+\.", name)) else ".*."
+        return (_renamed(name.replace(number, ".*.", 1), renames or {}) or name).replace(".*.", number)
     if rest == "trained_rows":
         return f"{PEFT_PREFIX}{_OUTER[first]}.{TRAINED_ROWS}"
     return _renamed(name, {**_OUTER, **(renames or {})}) or name
@@ -75,8 +85,16 @@ def decoder_name(stored: str) -> str | None:
         return inner and PEFT_PREFIX + inner
     if _NOT_OF_THE_DECODER.match(stored):
         return None
-    stored = re.sub(r"^(model\.)?language_model\.(model\.)?", "", stored)
+    stored = re.sub(rf"^(model\.)?{TEXT_MODEL.pattern}(model\.)?", "", stored)
     return f"model.{stored}" if stored.startswith(_OF_THE_BODY) else stored
+
+
+def vision_name(stored: str) -> str | None:
+    """Returns the canonical name of a tensor of a vision tower or a projector, or None for any other tensor."""
+    if not (match := _OF_VISION.fullmatch(stored.removeprefix(PEFT_PREFIX))):
+        return None
+    prefix = PEFT_PREFIX if stored.startswith(PEFT_PREFIX) else ""
+    return f"{prefix}model.{match[1].replace('vision_embedder', 'embed_vision')}.{match[2]}"
 
 
 def canonical_place(stored: str) -> tuple[str, tuple[int, ...]] | None:
@@ -101,9 +119,18 @@ def transformers_name(name: str) -> str:
     return re.sub(r"(\.experts\.\w+_proj)\.bias$", r"\1_bias", re.sub(r"(\.experts\.\w+_proj)\.weight$", r"\1", name))
 
 
-def in_wrapper(name: str) -> str:
-    """Returns the name that transformers or PEFT use for a tensor when the text model is inside a multimodal model."""
-    return re.sub(rf"^({re.escape(PEFT_PREFIX)})?+model\.", r"\1model.language_model.", name)
+def in_wrapper(name: str, model_type: str) -> str:
+    """Returns the name that transformers or PEFT use for a tensor in a multimodal model of this type."""
+    if not vision_name(name):
+        return re.sub(rf"^({re.escape(PEFT_PREFIX)})?+model\.", rf"\1model.{text_module(model_type)}.", name)
+    if model_type == "gemma4_unified":
+        return name.replace(".embedding_projection", ".multimodal_embedder.embedding_projection")
+    return name
+
+
+def text_module(model_type: str) -> str:
+    """Returns the attribute under which a multimodal model of this type holds its text model."""
+    return "text_model" if model_type == "idefics3" else "language_model"
 
 
 def _renamed(path: str, renames: Mapping[str, str]) -> str | None:

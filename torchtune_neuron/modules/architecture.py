@@ -7,6 +7,7 @@ from typing import Any, Literal
 from torchtune_neuron.modules.head import Head, TokenHead
 from torchtune_neuron.modules.layer_specs import LayerSpec
 from torchtune_neuron.modules.mixer import AttendingSpec, Projection
+from torchtune_neuron.modules.vision.specs import VisionSpec
 
 EXPERTS_TARGET = "experts"
 
@@ -33,6 +34,7 @@ class Architecture:
     residual_scale: float = 1.0  # multiplies what the mixer and the MLP add to the residual stream
     logit_scale: float = 1.0
     input_vocab_size: int = 0  # the vocabulary size of the embedding for per-layer inputs; 0 if there is none
+    vision: VisionSpec | None = None  # set only for work with images. It counts its own parameters
 
     # These do not change what a given set of weights computes.
     max_seq_len: int = field(compare=False)
@@ -52,6 +54,15 @@ class Architecture:
             return self
         renames = self.renames | {"score": head.layer} if head.layer else self.renames
         return replace(self, head=head, tied=True, logit_cap=None, logit_scale=1.0, renames=renames)
+
+    def with_vision(self, vision: VisionSpec) -> "Architecture":
+        def seeing(layer: LayerSpec) -> LayerSpec:
+            if layer.attention is None or not vision.sees_ahead_in(layer.attention):
+                return layer
+            return replace(layer, mixer=replace(layer.attention, sees_ahead=True))
+
+        layers = tuple(map(seeing, self.layers))
+        return replace(self, vision=vision, layers=layers, renames=self.renames | vision.renames)
 
     @property
     def num_layers(self) -> int:
@@ -102,8 +113,11 @@ class Architecture:
     def selecting_layer(self) -> int | None:
         """The index of the layer after whose mixer only the targets' slots need computing.
 
-        It is None in a model with experts, because the routers' balance is measured over every slot.
+        It is None in a model with experts, because the routers' balance is measured over every slot, and where
+        DeepStack adds to the last layer's output.
         """
+        if self.vision and self.vision.levels > self.num_layers:
+            return None
         sharing = sum(spec.kv_source is not None for spec in self.attentions)
         return None if self.has_experts else self.num_layers - 1 - sharing
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from torchtune_neuron.forest import Forest, Targets
+from torchtune_neuron.forest.media import Media
 from torchtune_neuron.forest.slots import select
 from torchtune_neuron.modules.architecture import Architecture
 from torchtune_neuron.modules.attention.dense import CausalAttention, DenseAttention
@@ -19,9 +20,10 @@ from torchtune_neuron.modules.linked import LinkedBlock, Links, build_block
 from torchtune_neuron.modules.mixer import Attend
 from torchtune_neuron.modules.norm import RMSNorm, UnitNorm
 from torchtune_neuron.modules.recurrent.paths import Paths
-from torchtune_neuron.modules.rope import RoPE
+from torchtune_neuron.modules.rope import RoPE, Rotation
 from torchtune_neuron.modules.shares import AllSlots, Stage, StandInLogits
 from torchtune_neuron.modules.target_logits import TargetLogits, Vocabulary, soft_cap
+from torchtune_neuron.modules.vision.vision import Features, Vision
 from torchtune_neuron.utils import transfers
 from torchtune_neuron.utils.errors import UserError
 
@@ -42,6 +44,7 @@ class TransformerDecoder(nn.Module):
         # A tied head has no parameter of its own, so moving or sharding the model cannot untie it.
         self.head = None if architecture.tied else new_embedding()
         self.score = _head_layer(architecture)
+        self.vision = Vision(architecture.vision) if architecture.vision else None
 
         # Set when layers compute in a different dtype from the weights'. The residual stream is then fp32.
         self.compute_dtype: torch.dtype | None = None
@@ -61,12 +64,15 @@ class TransformerDecoder(nn.Module):
         if isinstance(batch, Tensor):
             return self._all_logits(batch)
         stage, share, targets = self.stage, self.slot_share, batch.targets
-        attend = batch.attention or DenseAttention(batch.positions, batch.subtree_end)
+        attend = batch.attention or DenseAttention(batch.positions, batch.subtree_end, batch.span_start)
         paths = batch.paths or (Paths(batch.positions, batch.tokens.device) if self.architecture.is_recurrent else None)
         tokens, mixing = share.own(batch.tokens), share.mixing(attend, paths, len(batch.tokens))
+        tokens, features = self._with_images(tokens, batch.media)
         x = self._first_hidden_states(tokens)
+        x = features.embedded_in(x) if features else x
         routed = self._earlier_routing(tokens)
-        x, links = self._through_layers(x, tokens, share.own(batch.positions), *mixing, targets.slot)
+        rotations = self._rotations(share.own(batch.positions), batch.rope_positions)
+        x, links = self._through_layers(x, tokens, rotations, *mixing, targets.slot, features)
         if routed is not None and self.routings is not None:
             routes = [links.routes.get(index) for index, spec in enumerate(self.architecture.layers) if spec.experts]
             routed = with_routes(routed, routes)
@@ -96,6 +102,16 @@ class TransformerDecoder(nn.Module):
             self.score = _head_layer(self.architecture)
         self.tie_weights()
 
+    def add_vision(self) -> None:
+        """Adds the tower and projector of `architecture`, which must then be loaded."""
+        assert self.architecture.vision is not None
+        with torch.device("meta"):
+            self.vision = Vision(self.architecture.vision)
+        block: Any
+        for block, spec in zip(self.layers, self.architecture.layers, strict=True):
+            if spec.attention:
+                block.mixer.spec, block.mixer.sees_ahead = spec.attention, spec.attention.sees_ahead
+
     @property
     def layer_dtype(self) -> torch.dtype:
         """The dtype that layers compute in."""
@@ -116,12 +132,28 @@ class TransformerDecoder(nn.Module):
             )
         positions = torch.arange(tokens.shape[1], device=tokens.device)[None]
         paths = Paths(positions.expand_as(tokens), tokens.device) if self.architecture.is_recurrent else None
-        x, _ = self._through_layers(
-            self._first_hidden_states(tokens), tokens, positions, CausalAttention(positions), paths, None
-        )
+        x, rotations = self._first_hidden_states(tokens), self._rotations(positions)
+        x, _ = self._through_layers(x, tokens, rotations, CausalAttention(positions), paths, None)
         hidden = self._hidden(x, None)
         logits = hidden @ self._output_weight().to(hidden.dtype).T
         return self.vocabulary.gather(soft_cap(logits, self.architecture.logit_cap)).float()
+
+    def _with_images(self, tokens: Tensor, media: Media | None) -> tuple[Tensor, Features | None]:
+        """Returns the tokens to look up, and the features that replace some of their embeddings."""
+        if self.vision is None:
+            if media:
+                raise UserError("The batch has images, but the model was built without its vision tower.")
+            return tokens, None
+        tokens = self.vision.without_placeholders(tokens, media) if media else tokens
+        return tokens, self.vision(media, self.layer_dtype)
+
+    def _rotations(self, positions: Tensor, in_3d: Tensor | None = None) -> dict[RoPE, Rotation]:
+        """Returns each RoPE's rotation. A model with M-RoPE uses the positions `in_3d`, if there are any."""
+        vision, dtype, frequencies = self.architecture.vision, self.layer_dtype, self.frequencies(positions.device)
+        if in_3d is None or not (vision and vision.is_3d):
+            return {rope: rope.rotation(positions, dtype, own) for rope, own in frequencies.items()}
+        axes = transfers.to_device(torch.tensor(vision.rope_axes, device="cpu"), positions.device)
+        return {rope: rope.rotation_in_3d(in_3d, axes[: len(own)], dtype, own) for rope, own in frequencies.items()}
 
     def _first_hidden_states(self, tokens: Tensor) -> Tensor:
         """Returns the residual stream at the start of this pipeline stage."""
@@ -146,17 +178,23 @@ class TransformerDecoder(nn.Module):
         return sums if self.stage.is_first else self.stage.receive(sums)
 
     def _through_layers(
-        self, x: Tensor, tokens: Tensor, positions: Tensor, attend: Attend, paths: Paths | None, slots: Tensor | None
+        self,
+        x: Tensor,
+        tokens: Tensor,
+        rotations: dict[RoPE, Rotation],
+        attend: Attend,
+        paths: Paths | None,
+        slots: Tensor | None,
+        features: Features | None = None,
     ) -> tuple[Tensor, Links]:
         architecture, dtype = self.architecture, self.layer_dtype
-        frequencies = self.frequencies(positions.device)
-        rotations = {rope: rope.rotation(positions, dtype, own) for rope, own in frequencies.items()}
         links = Links(self.layer_inputs(tokens, x.to(dtype)) if self.layer_inputs else (), tokens.shape[1])
         for index, (block, spec) in enumerate(zip(self.layers, architecture.layers, strict=True)):
             if index in self.stage.layers:
                 run: Any = partial(links.run, index, block) if isinstance(block, LinkedBlock) else block
                 past = attend if spec.attention else paths
                 x = run(x, rotations[spec.rope], past, slots if index == self._selecting_layer else None)
+                x = features.added_to(x, index) if features else x
         return x, links
 
     @property

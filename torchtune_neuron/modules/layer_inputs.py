@@ -16,6 +16,8 @@ class LayerInputs(nn.Module):
     def __init__(self, architecture: Architecture) -> None:
         super().__init__()
         self.width = architecture.layers[0].input_width
+        # As in transformers, the row that an image's slots read gets no gradient.
+        self.slot_token = architecture.vision.slot_token if architecture.vision else None
         total = architecture.num_layers * self.width
         self.table = random_matrix(architecture.input_vocab_size, total, architecture.init_std)
         self.projection = Linear(architecture.hidden_size, {"projection": total}, std=architecture.init_std)
@@ -23,9 +25,8 @@ class LayerInputs(nn.Module):
 
     def forward(self, tokens: Tensor, embedded: Tensor) -> tuple[Tensor, ...]:
         """Returns a tensor for each layer, [b, n, width]."""
-        looked_up = (
-            nn.functional.embedding(tokens, local(self.table)).to(embedded.dtype).unflatten(-1, (-1, self.width))
-        )
+        rows = nn.functional.embedding(tokens, local(self.table), padding_idx=self.slot_token)
+        looked_up = rows.to(embedded.dtype).unflatten(-1, (-1, self.width))
         projected = (self.projection(embedded) * embedded.shape[-1] ** -0.5).unflatten(-1, (-1, self.width))
         return (torch.add(self.norm(projected), looked_up, alpha=self.width**0.5) * 0.5**0.5).unbind(2)
 

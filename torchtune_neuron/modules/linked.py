@@ -18,7 +18,7 @@ from torchtune_neuron.modules.linear import local
 from torchtune_neuron.modules.mixer import Attend
 from torchtune_neuron.modules.rope import Rotation
 
-FIXED = "layer_scalar"  # the one parameter that is never trained
+FIXED = ("layer_scalar", ".limits", ".std_bias", ".std_scale")  # how the names of parameters that never train end
 
 
 def build_block(architecture: Architecture, index: int) -> Block:
@@ -36,7 +36,7 @@ class LinkedBlock(Block):
         self.is_kv_source = any(attention.kv_source == index for attention in architecture.attentions)
         self.routed = RoutedExperts(architecture, spec) if spec.experts else None
         self.layer_input = LayerInput(architecture, spec) if spec.input_width else None
-        self.initial = {FIXED: 1.0}
+        self.initial = {"layer_scalar": 1.0}
         self.layer_scalar = nn.Parameter(torch.ones(1), requires_grad=False) if spec.has_scalar else None
 
     def forward(self, x: Tensor, *arguments: Any) -> Any:

@@ -24,6 +24,7 @@ class LoRASpec:
     dora: bool = False
     base_format: WeightFormat = PLAIN  # the format of the frozen weights in the blocks' linear layers
     tokens: tuple[int, ...] = ()  # tokens whose rows in the embedding and the output head are trained
+    adapts_vision: bool = False  # the linear layers of the vision tower and the projector get adapters too
 
     @property
     def scale(self) -> float:
@@ -84,6 +85,9 @@ def apply_lora(model: TransformerDecoder, lora_spec: LoRASpec) -> None:
                 else:
                     layer.adapters[name] = LoRA(layer.inputs, outputs, lora_spec)
             layer.set_format(lora_spec.base_format)
+        if lora_spec.adapts_vision and model.vision:
+            for _, layer in list(model.vision.adaptable()):
+                layer.adapters.update({name: LoRA(layer.inputs, rows, lora_spec) for name, rows in layer.parts.items()})
         if HEAD_TARGET in lora_spec.targets and model.head:
             model.head.adapters[HEAD_TARGET] = LoRA(model.architecture.hidden_size, model.head.vocab_size, lora_spec)
         if model.score:

@@ -47,14 +47,21 @@ class RoPE:
         if frequencies is None:
             frequencies = transfers.to_device(self.frequencies(), positions.device)
         # Angles are computed on each call, because Neuron cannot index a precomputed table by position.
-        angles = positions[..., None, None].float() * frequencies
-        cos, sin = ((wave * self.amplitude).to(dtype) for wave in (angles.cos(), angles.sin()))
-        rotation = Rotation(torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1))
+        rotation = self.turning_by(positions[..., None, None].float() * frequencies, dtype)
         if self.query_growth is None:
             return rotation
         beta, length = self.query_growth
         scale = 1 + beta * (positions[..., None, None] // length).float().log1p()
         return ScaledRotation(*rotation, scale.to(dtype))  # type: ignore[return-value]
+
+    def rotation_in_3d(self, positions: Tensor, axes: Tensor, dtype: torch.dtype, frequencies: Tensor) -> Rotation:
+        """M-RoPE: `positions` is [3, b, n], and `axes` says which of the three each frequency reads."""
+        return self.turning_by(positions.movedim(0, -1)[:, :, None, axes].float() * frequencies, dtype)
+
+    def turning_by(self, angles: Tensor, dtype: torch.dtype) -> Rotation:
+        """Returns the rotation of each pair of dimensions by its angle."""
+        cos, sin = ((wave * self.amplitude).to(dtype) for wave in (angles.cos(), angles.sin()))
+        return Rotation(torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1))
 
     def _unstretched_share(self, frequencies: Tensor) -> Tensor:
         return torch.zeros_like(frequencies)

@@ -57,7 +57,7 @@ class StoredOptimizer:
         shaped, other, scalars = self._state_by_shape()
         remedy = "Resume with the optimizer, model and freeze settings that the checkpoint was saved with."
         for kind, tensors in shaped.items():
-            stored = StoredTensors.find(folder, [f"{kind}.safetensors"])
+            stored = StoredTensors.find(folder, [f"{kind}.safetensors"]).with_vision()
             stored.require(self._weight_map.shapes_of(list(tensors)), remedy)
             for name, tensor in tensors.items():
                 self._weight_map.load(name, self._placement.shard(name, tensor), stored.read)
