@@ -47,7 +47,7 @@ class CUDAOnCPU(_OnCPU, CUDA):
             return causal
 
         def with_grouped_heads(q, k, v, layer):
-            read = {name: getattr(layer, name) for name in ("window", "cap", "scale", "sinks")}
+            read = {name: getattr(layer, name) for name in ("window", "cap", "scale", "sinks", "sees_ahead")}
             return causal(q, k, v, SimpleNamespace(**read, repeats_kv_heads=False))
 
         return with_grouped_heads

@@ -11,7 +11,7 @@ from torchtune_neuron.backends import Backend
 from torchtune_neuron.checkpoint.building import build_model
 from torchtune_neuron.checkpoint.source import ModelSource
 from torchtune_neuron.checkpoint.weight_map import WeightMap
-from torchtune_neuron.config.schema import Config
+from torchtune_neuron.config.schema import Config, vision_of
 from torchtune_neuron.job.precision import PRECISIONS
 from torchtune_neuron.job.selection import Selection
 from torchtune_neuron.models.names import hf_name
@@ -44,6 +44,8 @@ def assemble(
     )
     if lora_spec:
         apply_lora(model, lora_spec)
+    if model.vision and not vision_of(config).train_tower:
+        (model.vision if lora_spec else model.vision.tower).requires_grad_(False)
     if selection.freeze or selection.groups:
         _freeze(model, selection)
     return model
@@ -93,7 +95,11 @@ def compile_and_recompute(
     if config.lora and config.lora.dropout and not backend.replays_dropout:
         recompute = partial(_with_own_seed, backend)
     block: Any
-    trains = _is_trained(model.embedding)  # whether the backward pass reaches the current block
+    if model.vision and plan.recompute and _is_trained(model.vision.tower):
+        for block in model.vision.tower.layers:
+            block.run = partial(recompute, block.run)
+    # Whether the backward pass reaches the current block.
+    trains = any(_is_trained(module) for module in (model.embedding, model.vision) if module)
     for block in model.layers:
         trains = trains or _is_trained(block)
         block.transform = compiled(type(block)._transform, trains)

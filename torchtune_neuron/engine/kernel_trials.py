@@ -17,7 +17,7 @@ from torchtune_neuron.forest import Forest
 from torchtune_neuron.job.job import Job
 from torchtune_neuron.job.precision import PRECISIONS
 from torchtune_neuron.kernel_check.comparison import Trial, condensed
-from torchtune_neuron.kernel_check.probe import fill_probe, probe_architecture, probe_samples
+from torchtune_neuron.kernel_check.probe import fill_probe, probe_architecture, probe_samples, with_probe_span
 from torchtune_neuron.modules import Architecture, TargetLogits, TransformerDecoder
 from torchtune_neuron.optim.adamw import AdamW
 from torchtune_neuron.parallel.forests import forest_on_device
@@ -103,9 +103,8 @@ def _forest(plan: Plan, model: TransformerDecoder, backend: Backend) -> Forest:
         usual = min(usual, packer.tokens_per_pass, backend.largest_useful_pass)
         packer = replace(packer, fewest_slots=max(packer.fewest_slots, usual))
     placement = Placement(backend, MeshShape())
-    return forest_on_device(
-        [packer.forest(samples)], placement, [model.architecture], model.layer_dtype, packer.most_runs
-    )
+    forest = with_probe_span(packer.forest(samples))
+    return forest_on_device([forest], placement, [model.architecture], model.layer_dtype, packer.most_runs)
 
 
 def _update(

@@ -8,7 +8,10 @@ from torchtune_neuron.checkpoint.adapter import StoredAdapter
 from torchtune_neuron.checkpoint.reading import Read
 from torchtune_neuron.checkpoint.sidecars import SidecarFiles
 from torchtune_neuron.checkpoint.weight_map import WeightMap
+from torchtune_neuron.config.schema import vision_of
 from torchtune_neuron.engine.assembly import assemble, compile_and_recompute
+from torchtune_neuron.engine.frozen_tower import keep_frozen_outputs
+from torchtune_neuron.engine.tensor_cache import TensorCache
 from torchtune_neuron.engine.trained_tokens import find_untrained, with_trained_tokens
 from torchtune_neuron.forest import Forest
 from torchtune_neuron.forest.packing import PackedBatch
@@ -19,6 +22,8 @@ from torchtune_neuron.parallel.forests import forest_on_device
 from torchtune_neuron.parallel.strategies import placement_for
 from torchtune_neuron.planning.plan import Plan
 from torchtune_neuron.utils.console import progress
+from torchtune_neuron.utils.errors import UserError
+from torchtune_neuron.utils.files import cache_dir
 from torchtune_neuron.utils.host_group import HostGroup
 
 
@@ -31,6 +36,8 @@ class Runtime:
         self.placement = placement_for(plan.strategy, backend, plan.mesh, self.config)
         self.sidecars = SidecarFiles(job.base, job.chat_format, list(job.end_tokens), job.prompting)
         self.lora_spec = job.lora_spec  # `build_model` adds the trained tokens, which depend on the base's weights
+        budget = round(vision_of(job.config).cache_gib * 2**30)
+        self.tower_cache = TensorCache(cache_dir() / "towers", budget) if budget else None
 
     def build_model(self, resumed: StoredAdapter | None = None) -> TransformerDecoder:
         """Builds the trained model on the meta device."""
@@ -56,6 +63,8 @@ class Runtime:
         weights, held = WeightMap(model), list(self.placement.held(model))
         for name, shard in progress(held, desc="Loading weights", unit=" tensors", leave=False, delay=2):
             weights.load(name, shard, read)
+        if self.tower_cache:
+            keep_frozen_outputs(model, self.tower_cache)
         self.backend.flush()
         self.group.barrier()  # otherwise a slow reader keeps the others waiting in a collective that can time out
 
@@ -86,6 +95,12 @@ class Runtime:
         """Yields this process's passes. They are built lazily, so the host builds the next while the device works."""
         models = [source.architecture for source in (self.job.base, *self.job.frozen_models.values())]
         dtype, packer = PRECISIONS[self.config.dtype].computed, self.plan.packer
+        has_images = any(sequence.images for sample in batch.samples for sequence in sample.sequences)
+        if has_images and not self.job.base.architecture.vision:
+            raise UserError(
+                "A sample has an image, but the model was loaded without its vision tower, because no image was "
+                "expected. Set a key of the `vision` section, such as vision.train_tower=false."
+            )
         for first in range(0, len(batch.passes), packer.data_ranks):
             own = [packer.forest(batch.passes[first + rank], *batch.samples[:1]) for rank in self.placement.data_ranks]
             yield forest_on_device(own, self.placement, models, dtype, packer.most_runs)

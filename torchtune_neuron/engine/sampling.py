@@ -8,12 +8,14 @@ import torch
 from torch import nn
 
 from torchtune_neuron.engine.assembly import assemble
+from torchtune_neuron.engine.frozen_tower import keep_frozen_outputs
 from torchtune_neuron.engine.runtime import Runtime
 from torchtune_neuron.generation.loading import stop_tokens
 from torchtune_neuron.generation.request import Request, SamplingModel
 from torchtune_neuron.generation.sampler import Completion, Sampler
 from torchtune_neuron.generation.sampling import Sampling
 from torchtune_neuron.modules import TransformerDecoder
+from torchtune_neuron.parallel.placement import frozen_vision
 
 _SPARE_BYTES = 1 << 27  # for the KV cache when the plan reserves none; less than a pass frees
 
@@ -27,6 +29,8 @@ class TrainedSampler:
         self._twin = assemble(job.base, runtime.config, runtime.plan, runtime.lora_spec, job.selection).eval()
         backend.tune(self._twin, backend.tuned_classes(is_compiled=False))
         self._twin.vocabulary = backend.vocabulary(is_compiled=False)
+        if runtime.tower_cache and frozen_vision(model):
+            keep_frozen_outputs(self._twin, runtime.tower_cache)
         self.stop_tokens = stop_tokens(job.base.files.folder if job.base.files else None, job.chat_format)
 
     @property
@@ -59,10 +63,13 @@ class TrainedSampler:
         placement, twin = self._runtime.placement, self._twin
         placement.reshard(self._model)
         empty = dict(twin.named_parameters())
+        # These keep their dtype, so that the twin and the model share the cache of their outputs.
+        not_cast = set((frozen_vision(self._model) or nn.Module()).parameters())
         for name, parameter in self._model.named_parameters():
             # Cast once here, rather than for every generated token.
             is_cast = twin.compute_dtype and parameter.dim() > 1 and parameter.dtype == torch.float32
-            self._set(name, placement.whole(parameter, twin.compute_dtype if is_cast else parameter.dtype))
+            dtype = twin.compute_dtype if is_cast and parameter not in not_cast else parameter.dtype
+            self._set(name, placement.whole(parameter, dtype))
         try:
             yield
         finally:

@@ -30,12 +30,10 @@ class TensorCache:
         self._folder, self._budget, self._created = folder, budget, time.time_ns()
         self._size_file = folder / "size"  # of all the tensors. It is raised first, so a crash never leaves it too low
         self._old_files: list[Path] | None = None  # the next to delete is last
-        self._is_full = not budget
+        self._is_full = False
         self.reserved = 0  # bytes of the disk that the run needs for its own files
 
     def get(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor | None:
-        if not self._budget:
-            return None
         path, tensor = self._folder / f"{name}.bin", torch.empty(shape, dtype=dtype)
         content = _bytes_of(tensor)
         try:

@@ -3,21 +3,18 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from torchtune_neuron.forest.sample import PlacedImage
-
-if TYPE_CHECKING:
-    from torchtune_neuron.images.image import Image
+from torchtune_neuron.images import Image
 
 
 @dataclass(frozen=True, eq=False)
 class Media:
-    images: tuple["Image", ...]  # each distinct image once
+    images: tuple[Image, ...]  # each distinct image once
     slots: Tensor  # [features] the slots that take a feature in place of an embedding, as indices into b x n
     rows: Tensor  # [features] the feature that each takes, among the concatenated features of `images`
     placed: tuple[PlacedImage, ...]  # each occurrence of an image, with indices into b x n. It stays on the host

@@ -9,7 +9,8 @@ from itertools import accumulate, pairwise
 import numpy as np
 
 from torchtune_neuron.forest.forest import Shape
-from torchtune_neuron.forest.sample import Sample, TokenSequence, shared_length, shared_lengths
+from torchtune_neuron.forest.sample import Sample, TokenSequence, images_before, shared_length, shared_lengths
+from torchtune_neuron.images import Image
 
 
 def tree_size(sequences: Sequence[TokenSequence], most_runs: int | None = None) -> int:
@@ -25,6 +26,13 @@ def widest(samples: Sequence[Sample]) -> int:
 def slots_needed(samples: Sequence[Sample], *, share: bool = True, most_runs: int | None = None) -> int:
     sequences = [sequence for sample in samples for sequence in sample.sequences]
     return tree_size(sequences, most_runs) if share else len(sequences) * widest(samples)
+
+
+def distinct_images(samples: Sequence[Sample]) -> list[Image]:
+    """Returns each image that a pass of these samples encodes, once."""
+    sequences = (sequence for sample in samples for sequence in sample.sequences if sequence.images)
+    placed = (each for sequence in sequences for each in images_before(sequence.images, len(sequence.inputs)))
+    return list({each.image.key: each.image for each in placed}.values())
 
 
 def trained_tokens(samples: Sequence[Sample]) -> int:

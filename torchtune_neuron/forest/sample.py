@@ -5,12 +5,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import pairwise
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-if TYPE_CHECKING:
-    from torchtune_neuron.images.image import Image
+from torchtune_neuron.images import Image
 
 _SHORTEST_RUN = 16
 
@@ -19,7 +18,7 @@ _SHORTEST_RUN = 16
 class PlacedImage:
     """An image in a sequence."""
 
-    image: "Image"
+    image: Image
     at: np.ndarray  # the indices of the tokens that take its features, in order
 
     def shifted(self, by: int) -> "PlacedImage":

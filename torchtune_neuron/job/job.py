@@ -14,7 +14,7 @@ from torchtune_neuron.config.hardware import with_profiles
 from torchtune_neuron.config.method import Method
 from torchtune_neuron.config.read_only import read_only
 from torchtune_neuron.config.row_kinds import Rows
-from torchtune_neuron.config.schema import OptimizerSection, as_list, built_in_value
+from torchtune_neuron.config.schema import OptimizerSection, as_list, built_in_value, vision_of
 from torchtune_neuron.config.typed import with_values
 from torchtune_neuron.data.batches import Batches
 from torchtune_neuron.data.dataset import Data, is_streamed
@@ -40,9 +40,11 @@ from torchtune_neuron.job.models import (
 )
 from torchtune_neuron.job.prompting import starting_format, trained_prompting
 from torchtune_neuron.job.selection import Selection
+from torchtune_neuron.job.vision import seeing_like, with_needed_vision
 from torchtune_neuron.modules.lora import LoRASpec
 from torchtune_neuron.tokenizers import ChatFormat
 from torchtune_neuron.utils.console import log
+from torchtune_neuron.utils.errors import UserError
 from torchtune_neuron.utils.host_group import HostGroup
 from torchtune_neuron.utils.hub import ModelFiles
 
@@ -115,7 +117,11 @@ def prepare(
     values |= {f"{key}.revision": revision for key, revision in data.revisions.items()}
     largest = max(dataset.largest_token for dataset in (data.train, data.validation) if dataset)
     base = with_needed_vocabulary(start.base, config, data.chat_format, largest, checkpoint)
+    base = with_needed_vision(base, config, method, data)
     special_tokens, end_tokens = data.tokens_in_reports("whole_tokens"), _end_tokens(method, data)
+    if processor := data.chat_format.image_processor:  # features replace this token, so its embedding is never read
+        unread = data.chat_format.tokenizer.whole_tokens[processor.feature_token]
+        special_tokens = [token for token in special_tokens if token != unread]
     job = _job(
         start._replace(method=method, base=base), values, data.chat_format, prompting, special_tokens, end_tokens
     )
@@ -138,6 +144,7 @@ def job_without_data(config: Config, auto_dtype: str) -> Job:
     used = sorted(set(chat_format.tokenizer.encode(chat)) & set(chat_format.tokenizer.whole_tokens.values()))
     prompting = trained_prompting(prompting, config, None, max_seq_len)
     base = with_needed_vocabulary(start.base, config, chat_format, max(used, default=0), None)
+    base = with_needed_vision(base, config, start.method, None)
     values = {"max_seq_len": max_seq_len, "global_batch_size": batch_size}
     return _job(start._replace(base=base), values, chat_format, prompting, used, chat_format.end_tokens)
 
@@ -145,6 +152,8 @@ def job_without_data(config: Config, auto_dtype: str) -> Job:
 def job_from_sizes(config: Config, auto_dtype: str) -> Job:
     """Returns a job that can only be planned. It has no tokenizer or data, and a builder may replace its model."""
     base = sized_model(config.model, config.model_revision) if isinstance(config.model, str) else ModelSource.of(config)
+    if vision_of(config).train_tower:
+        raise UserError("What a trained vision tower costs depends on its images. Name a dataset that has them.")
     start = _start(config, base, auto_dtype)
     max_seq_len = start.config.max_seq_len or min(base.architecture.max_seq_len, _LONGEST_UNSEEN_SAMPLE)
     values = {"max_seq_len": max_seq_len, "global_batch_size": resolve_batch_size(start.config, None)}
@@ -198,7 +207,8 @@ def _job(
         values["optimizer.lr"], lr_is_provisional = resolve_lr(method, regime, base, lora_spec)
     frozen_models = {}
     for role, keys in method.frozen_models.items():
-        model = frozen_models[role] = frozen_model(role, keys, config, chat_format.tokenizer if chat_format else None)
+        model = frozen_model(role, keys, config, chat_format.tokenizer if chat_format else None)
+        frozen_models[role] = seeing_like(model, role, base, chat_format)
         if model.files:
             values[keys.revision_key] = model.files.revision
     return Job(

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from torchtune_neuron.checkpoint.adapter import StoredAdapter
 from torchtune_neuron.config.method import Method
-from torchtune_neuron.config.schema import Config
+from torchtune_neuron.config.schema import Config, vision_of
 from torchtune_neuron.modules import Architecture
 from torchtune_neuron.modules.architecture import EXPERTS_TARGET
 from torchtune_neuron.modules.formats.table import configured_format
@@ -36,6 +36,7 @@ def configured_lora_spec(
         dropout=section.dropout if method.allows_dropout else 0.0,
         dora=section.dora,
         base_format=configured_format(config),
+        adapts_vision=vision_of(config).train_tower or bool(first_adapter and first_adapter.adapts_vision),
     )
     if first_adapter is None:
         return _checked(asked)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from torchtune_neuron.checkpoint.source import ModelSource
 from torchtune_neuron.checkpoint.weight_map import WeightMap
 from torchtune_neuron.config import Config
-from torchtune_neuron.config.schema import GroupSection, as_list, built_in_value, optimizer_groups
+from torchtune_neuron.config.schema import GroupSection, as_list, built_in_value, optimizer_groups, vision_of
 from torchtune_neuron.models.names import EMBEDDING, HEAD, PEFT_PREFIX, TRAINED_ROWS
 from torchtune_neuron.modules.lora import LoRASpec, apply_lora
 from torchtune_neuron.utils.errors import UserError
@@ -40,12 +40,16 @@ class Selection:
         model = base.build()
         if lora_spec:
             apply_lora(model, lora_spec)
-        shapes = WeightMap(model).shapes
+        weight_map = WeightMap(model)
+        shapes, in_vision = weight_map.shapes, _stored_under(weight_map, "vision.")
         trainable = [
             name
             for name in shapes
             if name.startswith((PEFT_PREFIX, *base.architecture.head.stored_names)) or not lora_spec
         ]
+        if not vision_of(config).train_tower:
+            frozen_anyway = in_vision if lora_spec else _stored_under(weight_map, "vision.tower.")
+            trainable = [name for name in trainable if name not in frozen_anyway]
         trained = [name for name in trainable if not asked.is_frozen(name)]
         rows = [name.replace("weight", TRAINED_ROWS) for name in (EMBEDDING, HEAD) if lora_spec and name in shapes]
         for pattern in asked.freeze:
@@ -59,7 +63,9 @@ class Selection:
             parameters=sum(math.prod(shapes[name]) for name in set(trainable).difference(trained)),
             embedding=EMBEDDING not in trained,
             head=(HEAD if HEAD in shapes else EMBEDDING) not in trained,
-            first_layers=0 if EMBEDDING in trained else min(layers, default=base.architecture.num_layers),
+            first_layers=0
+            if {EMBEDDING, *in_vision} & set(trained)
+            else min(layers, default=base.architecture.num_layers),
         )
         return cls(asked.freeze, asked.groups, frozen)
 
@@ -77,6 +83,11 @@ class Selection:
         """Whether these stored tensors are frozen or grouped alike, so that they can be fused into one parameter."""
         first, *others = (self.is_frozen(name) or self.group(name) for name in names)
         return all(other == first for other in others)
+
+
+def _stored_under(weight_map: WeightMap, prefix: str) -> set[str]:
+    """Returns the stored names of the parameters whose own names start with `prefix`."""
+    return {piece.name for name, pieces in weight_map.pieces.items() if name.startswith(prefix) for piece in pieces}
 
 
 def _matches(name: str, pattern: str) -> bool:

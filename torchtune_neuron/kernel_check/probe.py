@@ -6,13 +6,14 @@ for the probe then also serve the real model.
 
 import math
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from torchtune_neuron.forest import Sample, TokenSequence
+from torchtune_neuron.forest import Forest, Sample, TokenSequence
 from torchtune_neuron.modules import Architecture, Linear, TransformerDecoder
 from torchtune_neuron.modules.experts.routed import RoutedExperts
 from torchtune_neuron.modules.layer_specs import LayerSpec
@@ -28,7 +29,7 @@ _MOST_ROUTES = 16
 
 def probe_architecture(real: Architecture, memory: int) -> Architecture:
     """Returns the probe's architecture for a real one, given the bytes that it may use."""
-    probe = replace(real, layers=_one_of_each(real.layers))
+    probe = replace(real, layers=_one_of_each(real.layers), vision=None)
     while probe.parameters * _BYTES_PER_PARAMETER > memory:
         smaller = min((_fewer_tokens(probe), _narrower(probe)), key=lambda candidate: candidate.parameters)
         if smaller.parameters == probe.parameters:
@@ -47,6 +48,16 @@ def probe_samples(probe: Architecture, longest: int) -> list[Sample]:
     for shared in (max(0, length - own), (length - own) // 2, 0):
         rows.append(np.r_[first[:shared], draw.integers(probe.vocab_size, size=own)])
     return [Sample([TokenSequence(row, np.arange(len(row)) > 0)], index) for index, row in enumerate(rows)]
+
+
+def with_probe_span(forest: Forest) -> Forest:
+    """Lets the longest unbranched run of slots in the first row see each other, as the slots of an image do."""
+    ends = forest.subtree_end[0].numpy()  # which are equal within such a run
+    bounds = [*np.flatnonzero(np.diff(ends, prepend=0)).tolist(), len(ends)]
+    first, end = max(pairwise(bounds), key=lambda run: run[1] - run[0])
+    span_start = torch.arange(len(ends)).repeat(len(forest.positions), 1)
+    span_start[0, first:end] = first
+    return replace(forest, span_start=span_start)
 
 
 @torch.no_grad()

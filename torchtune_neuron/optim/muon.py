@@ -14,7 +14,7 @@ from torchtune_neuron.optim.adamw import AdamW
 from torchtune_neuron.parallel.placement import Placement
 from torchtune_neuron.utils.seeds import derive_seed
 
-_EMBEDDINGS = ("embedding.weight", "head.weight", "layer_inputs.table")
+_EMBEDDINGS = ("embedding.weight", "head.weight", "layer_inputs.table", "vision.tower.positions.weight")
 _MOMENTUM = "momentum_buffer"
 
 

@@ -23,7 +23,7 @@ from torchtune_neuron.parallel.collectives import MeshGroup
 from torchtune_neuron.parallel.context import SlotShare
 from torchtune_neuron.parallel.experts import apply_expert_parallel, is_sharded_by_expert
 from torchtune_neuron.parallel.mesh import MeshShape, place_of
-from torchtune_neuron.parallel.placement import Placement
+from torchtune_neuron.parallel.placement import Placement, frozen_vision
 from torchtune_neuron.parallel.tensor import apply_tensor_parallel, arrange_for_shards
 from torchtune_neuron.utils.errors import UserError
 
@@ -54,9 +54,15 @@ class FSDPPlacement(Placement):
             model.slot_share, model.selects_early = SlotShare(self._slots), False
         if self._experts:
             apply_expert_parallel(model, self._experts)
-        absent = self._leave_out(model)
+        # Ranks have different images, so nothing that encodes them may have a collective of its own. What is frozen
+        # stays whole, and what is trained is gathered with the root's group.
+        unsharded = frozen_vision(model) or nn.Module()
+        kept_whole = set(unsharded.parameters())
+        absent = self._leave_out(model) | kept_whole
         is_trained = [
-            parameter.requires_grad for name, parameter in model.named_parameters() if not name.endswith(FIXED)
+            parameter.requires_grad
+            for name, parameter in model.named_parameters()
+            if not (name.endswith(FIXED) or parameter in kept_whole)
         ]
         # Frozen weights are stored in the compute dtype already, and adapters are cast where they are used.
         gathered_dtype = model.compute_dtype if all(is_trained) else None
@@ -96,6 +102,8 @@ class FSDPPlacement(Placement):
                 "lora.quantize_base."
             ) from error
         model.to_empty(device="cpu" if section.cpu_offload else self.backend.device)
+        if section.cpu_offload:
+            self.backend.allocate(unsharded)
 
     def shard(self, name: str, tensor: Tensor) -> Shard:
         if not isinstance(tensor, DTensor):
@@ -117,7 +125,8 @@ class FSDPPlacement(Placement):
         return Shard(tensor._local_tensor.detach(), tuple(slice(span.start, span.stop) for span in spans), is_primary)
 
     def whole(self, parameter: Tensor, dtype: Any) -> Tensor:
-        assert isinstance(parameter, DTensor)
+        if not isinstance(parameter, DTensor):
+            return super().whole(parameter, dtype)
         own = parameter.to_local().detach().to(self.backend.device, dtype)
         whole: Any = {"shape": parameter.shape, "stride": parameter.stride()}
         return DTensor.from_local(own, parameter.device_mesh, parameter.placements, **whole).full_tensor()

@@ -168,8 +168,11 @@ def _tensor_choices(config: Config, models: list[Architecture], devices: int) ->
 
 
 def _obstacles(mesh: MeshShape, models: list[Architecture]) -> Iterator[str]:
-    """Yields each reason why the models cannot use this mesh's pipeline, context or expert degree."""
+    """Yields each reason why the models cannot use one of this mesh's degrees."""
     pipeline, context, expert = (f"parallel.{axis}={getattr(mesh, axis)}" for axis in ("pipeline", "context", "expert"))
+    for axis in ("tensor", "pipeline", "context"):
+        if models[0].vision and (degree := getattr(mesh, axis)) > 1:
+            yield f"parallel.{axis}={degree} does not work with images. Remove it: FSDP alone does."
     for model in models:
         if mesh.pipeline > model.num_layers:
             yield f"{pipeline} is more stages than the model's {model.num_layers} layers. Lower it."

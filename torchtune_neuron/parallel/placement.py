@@ -23,6 +23,12 @@ def replace_parameter(model: nn.Module, name: str, values: Tensor) -> None:
     module.register_parameter(leaf, nn.Parameter(values, old.requires_grad))
 
 
+def frozen_vision(model: TransformerDecoder) -> nn.Module | None:
+    """Returns the vision tower if it is frozen, together with the projector if that is frozen too."""
+    parts = (model.vision, model.vision.tower) if model.vision else ()
+    return next((part for part in parts if not any(weight.requires_grad for weight in part.parameters())), None)
+
+
 class Placement:
     loss_factor = 1  # undoes an average over ranks, where gradients must be summed
     counts_results = True  # among the processes that compute the same pass, this one reports the results

@@ -60,6 +60,11 @@ def check_settings(job: Job, backend: Backend, devices: int, strategy: Strategy,
 
 
 def _check_layer_kinds(job: Job, backend: Backend) -> None:
+    if backend.is_static and job.base.architecture.vision:
+        raise UserError(
+            f"The number and sizes of images change with every batch, but device={backend.name} compiles one fixed "
+            "shape. Train on images with a CPU or a GPU."
+        )
     if backend.is_static:
         for source in (job.base, *job.frozen_models.values()):
             if source.architecture.is_recurrent or source.architecture.has_experts:

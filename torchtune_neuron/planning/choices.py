@@ -9,16 +9,18 @@ from typing import Literal, NamedTuple
 
 from torchtune_neuron.backends import Backend
 from torchtune_neuron.backends.backend import Strategy
-from torchtune_neuron.config.schema import OptimizerSection, parallel_of, uses_muon
+from torchtune_neuron.config.schema import OptimizerSection, parallel_of, uses_muon, vision_of
+from torchtune_neuron.forest import Sample
 from torchtune_neuron.forest.packing import Packer
-from torchtune_neuron.forest.passes import slots_needed, trained_tokens
+from torchtune_neuron.forest.passes import distinct_images, slots_needed, trained_tokens
 from torchtune_neuron.job.job import Job
 from torchtune_neuron.job.precision import PRECISIONS
 from torchtune_neuron.modules.cache_size import CacheShape
 from torchtune_neuron.parallel.mesh import MeshShape
 from torchtune_neuron.planning import static
-from torchtune_neuron.planning.costs.memory_inputs import MemoryInputs
+from torchtune_neuron.planning.costs.memory_inputs import MemoryInputs, PassImages
 from torchtune_neuron.planning.costs.time import Forward
+from torchtune_neuron.planning.costs.vision import pass_flops
 from torchtune_neuron.planning.workload import RolloutWorkload, Workload
 from torchtune_neuron.utils.errors import UserError
 
@@ -35,6 +37,7 @@ class Choice(NamedTuple):
     padding: int
     rounds: int  # in one round, every data-parallel rank runs one pass
     unevenness: float  # the slowdown from each round waiting for its largest pass
+    image_flops: float  # of forward and backward, apart from a frozen tower's
 
 
 class Choices:
@@ -173,6 +176,8 @@ class Choices:
             steps_in_backward=config.steps_in_backward,
             tokens=tokens,
             targets=targets,
+            images=self._most_images(packer, passes),
+            trains_tower=vision_of(config).train_tower,
             passes=max(map(len, steps)) // ranks,
             score_bytes=score_bytes,
             scores_at_once=bool(shape),
@@ -186,7 +191,25 @@ class Choices:
         forward = Forward.of(model, computed + count * backend.pass_overhead, all_targets, keys)
         rounds = [[step[first : first + ranks] for first in range(0, len(step), ranks)] for step in steps]
         slowest = workload.total([sum(max(map(packer.computed_slots, group)) for group in step) for step in rounds])
-        return Choice(packer, inputs, forward, computed, computed - useful, count // ranks, slowest * ranks / computed)
+        image_flops = workload.total([sum(map(self._image_flops, step)) for step in steps])
+        counts = computed, computed - useful, count // ranks
+        return Choice(packer, inputs, forward, *counts, slowest * ranks / computed, image_flops)
+
+    def _most_images(self, packer: Packer, passes: list[list[Sample]]) -> PassImages | None:
+        if not (largest := self._workload.largest_image):
+            return None
+        images = max(
+            [*map(distinct_images, passes), [largest]], key=lambda images: sum(image.tokens for image in images)
+        )
+        tiles = tuple(size for image in images for size in image.tile_sizes)
+        slots = max(largest.tokens, *map(packer.computed_slots, passes))
+        return PassImages(slots, sum(image.tokens for image in images), tiles, largest.tile_sizes)
+
+    def _image_flops(self, samples: list[Sample]) -> float:
+        if not (spec := self._job.base.architecture.vision):
+            return 0
+        trains_tower, is_lora = vision_of(self._config).train_tower, bool(self._job.lora_spec)
+        return pass_flops(spec, distinct_images(samples), trains_tower=trains_tower, is_lora=is_lora)
 
     def cache_bytes(self, prompts: int) -> int:
         """Returns the size of the generation cache for this many prompts, or 0 if the method does not generate."""

@@ -7,7 +7,7 @@ from dataclasses import replace
 from torchtune_neuron.backends import Backend, host_backend
 from torchtune_neuron.backends.backend import Strategy
 from torchtune_neuron.config.component import Component
-from torchtune_neuron.config.schema import Config, parallel_of, uses_muon
+from torchtune_neuron.config.schema import Config, parallel_of, uses_muon, vision_of
 from torchtune_neuron.data.dataset import is_streamed
 from torchtune_neuron.job.job import Job, Prepared
 from torchtune_neuron.parallel.mesh import MeshShape, mesh_shapes
@@ -19,8 +19,10 @@ from torchtune_neuron.planning.costs.communication import waiting_seconds
 from torchtune_neuron.planning.costs.memory import estimate
 from torchtune_neuron.planning.costs.offload import copied_bytes, host_bytes, offload_seconds
 from torchtune_neuron.planning.costs.time import Forward
+from torchtune_neuron.planning.costs.vision import VisionCounts
 from torchtune_neuron.planning.costs.weights import adapter_parameters
 from torchtune_neuron.planning.plan import Plan, gib
+from torchtune_neuron.planning.towers import frozen_towers
 from torchtune_neuron.planning.workload import MeasuredWorkload, RolloutWorkload, Workload
 from torchtune_neuron.utils.errors import UserError
 
@@ -78,9 +80,11 @@ class Planner:
             adapter_parameters(model, job.lora_spec) if job.lora_spec else model.parameters
         ) - frozen.parameters
         self._backward = {
-            "trained": 0 if job.lora_spec else self._trained / model.parameters,
+            "trained": 0 if job.lora_spec else max(0, self._trained) / model.parameters,
             "reached": 1 - frozen.first_layers / model.num_layers,
         }
+        in_vision = VisionCounts.of(model.vision, job.lora_spec, trains_tower=vision_of(job.config).train_tower)
+        self._trained += in_vision.adapters if job.lora_spec else in_vision.sharded
 
     def resolve(self, host_memory: int | None = None) -> Plan:
         """`host_memory` is the bytes of its host's memory that each device has, if they are known."""
@@ -124,7 +128,9 @@ class Planner:
     def _cost(self, choice: Choice) -> float:
         """Returns the time that a choice spends computing, in FLOPs. It ranks the choices on one mesh."""
         inputs, forward = choice.inputs, choice.forward
-        flops = forward.with_backward(**self._backward)
+        flops = forward.with_backward(**self._backward) + choice.image_flops
+        if inputs.checkpointing and inputs.trains_tower:
+            flops += choice.image_flops / (2 if inputs.lora_spec else 3)
         flops += forward.recomputed(inputs.checkpointing, is_compiled=inputs.kernels == "compiled")
         return flops * (_RESHARDING if inputs.reshards else 1) / (1 - self._idle_share(choice))
 
@@ -239,6 +245,8 @@ class Planner:
         flops += sum(sum(Forward.of(frozen, *work)) for frozen in inputs.frozen_models)
         is_live = job.method.generation or job.method.keeps_starting_weights
         flops += job.method.reference_forwards * sum(Forward.of(model, *work)) / (1 if is_live else workload.epochs)
+        towers = frozen_towers(job, workload)
+        flops += best.image_flops * job.method.updates_per_step + towers.flops
         flops_per_second = (hardware.peak_tflops or 0) * 1e12 * hardware.utilisation * inputs.mesh.devices
         idle, waiting, offload = self._idle_share(best), self._waiting_share(best), self._offload_share(best)
         busy = (1 - idle) * (1 - (waiting or 0)) * (1 - offload)
@@ -269,7 +277,7 @@ class Planner:
             idle_share=idle,
             waiting_share=waiting,
             offload_share=offload if hardware.peak_tflops else None,
-            notes=tuple(self._static_notes(best)) if best.packer.shape else (),
+            notes=tuple(self._static_notes(best)) if best.packer.shape else towers.notes,
         )
 
     def _static_notes(self, best: Choice) -> Iterator[str]:

@@ -11,11 +11,12 @@ from torchtune_neuron.config.method import Generation
 from torchtune_neuron.data.batches import Batches
 from torchtune_neuron.data.dataset import Data
 from torchtune_neuron.forest import Sample, TokenSequence
-from torchtune_neuron.forest.passes import slots_needed, trained_tokens, widest
+from torchtune_neuron.forest.passes import distinct_images, slots_needed, trained_tokens, widest
 from torchtune_neuron.forest.sample import shared_length
+from torchtune_neuron.images import Image
 
 _MOST_SAMPLES = 4096
-
+_SEARCHED_FOR_IMAGES = 64  # of the longest samples
 _OPENING_TOKENS = 16
 
 
@@ -60,6 +61,10 @@ class Workload:
     def largest_step(self) -> int:
         """The most tokens that a step can have, before prefixes are merged."""
         return self.tokens
+
+    @cached_property
+    def largest_image(self) -> Image | None:
+        return None
 
     @property
     def longest_concat_row(self) -> int:
@@ -123,6 +128,15 @@ class MeasuredWorkload(Workload):
         return max(dataset.largest(lambda sample: widest([sample])) for dataset in self._datasets)
 
     @cached_property
+    def largest_image(self) -> Image | None:
+        """The largest image in the measured steps and in the longest samples."""
+        samples = [sample for step in self.steps for sample in step]
+        for dataset in self._datasets:
+            if dataset.has_images:
+                samples += dataset.samples(np.argsort(-dataset.tokens)[:_SEARCHED_FOR_IMAGES])
+        return max(distinct_images(samples), key=lambda image: image.tokens, default=None)
+
+    @cached_property
     def largest_step(self) -> int:
         config, tokens = self._config, np.concatenate([dataset.tokens for dataset in self._datasets])
         if config.global_batch_tokens:
@@ -139,7 +153,7 @@ class RolloutWorkload(MeasuredWorkload):
         super().__init__(config, data, batches, max(2, steps // generation.group_size))
         self._generation, self.is_complete = generation, False
         self.prompts = self.steps
-        inputs = [sample.sequences[0].inputs for step in self.steps for sample in step]
+        inputs = [sample.sequences[0].keys for step in self.steps for sample in step]
         self.common_prefix = min(shared_length(inputs[0], tokens) for tokens in inputs)
         stored = max(int(dataset.tokens.max()) - 1 for dataset in self._datasets)
         self.longest_prompt = min(stored + generation.added_prompt_tokens, self.max_seq_len - 1)
@@ -157,4 +171,5 @@ class RolloutWorkload(MeasuredWorkload):
         added = min(self._generation.added_prompt_tokens, self.max_seq_len - 1 - len(prompt))
         prompt = np.r_[prompt, np.full(added, sample.index)]
         new = np.full(min(self._generation.max_new_tokens, self.max_seq_len - len(prompt)), member)
-        return replace(sample, sequences=[TokenSequence(np.r_[prompt, new], np.r_[prompt * 0, np.ones(len(new))])])
+        tokens, weights = np.r_[prompt, new], np.r_[prompt * 0, np.ones(len(new))]
+        return replace(sample, sequences=[TokenSequence(tokens, weights, images=sample.sequences[0].images)])

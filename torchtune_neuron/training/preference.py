@@ -127,6 +127,8 @@ def _weights(run: Run, name: str) -> Read:
     other = ModelSource(files)
     if other.original_vocab_size == base.original_vocab_size:
         other = other.with_vocabulary(base.architecture.vocab_size)
+    if base.architecture.vision and other.has_vision:
+        other = other.with_vision()
     if other.architecture != base.architecture:
         raise UserError(f"dpo.reference: {name} must have the architecture and vocabulary of {base.name}.")
     return with_adapter(other, lora_spec, None).read if lora_spec else other.read

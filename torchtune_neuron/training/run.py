@@ -38,7 +38,7 @@ from torchtune_neuron.training.signals import Signals
 from torchtune_neuron.training.storage import output
 from torchtune_neuron.training.storage.background import Background
 from torchtune_neuron.training.storage.checkpoints import find_start
-from torchtune_neuron.training.storage.disk_space import require_disk_space
+from torchtune_neuron.training.storage.disk_space import most_disk_space, require_disk_space
 from torchtune_neuron.training.storage.disks import with_disk_leaders
 from torchtune_neuron.training.storage.inputs import data_digests, model_digests
 from torchtune_neuron.training.storage.mirror import Mirror
@@ -133,6 +133,8 @@ class Run:
             adapter.require_base(base, any_weights="model" in as_list(self.config.resume_with_changed))
             return self.runtime.adapted_weights(adapter).read
         saved = ModelSource(ModelFiles.find(str(checkpoint)))
+        if base.architecture.vision and saved.has_vision:
+            saved = saved.with_vision()
         if saved.architecture != base.architecture:
             raise UserError(f"{checkpoint} has a different architecture from {base.name}.")
         return saved.read
@@ -222,6 +224,8 @@ class Run:
             self._require_space(folder)
         if not self.folder.has_settings() and len(self.group.disk_leaders) == 1:
             raise UserError(f"output_dir {folder} must be on storage that all nodes share, or have a remote_dir.")
+        if self.runtime.tower_cache:
+            self.runtime.tower_cache.reserved = most_disk_space(self.job, self.plan, self.batches.epochs)
         log.info(f"Output: {folder}")
 
     def _lock_output(self, stack: ExitStack) -> Path:

@@ -12,6 +12,7 @@ from torchtune_neuron.modules.decoder import chunk_of
 from torchtune_neuron.modules.mixer import FP32
 from torchtune_neuron.planning.costs.activations import kept_activations
 from torchtune_neuron.planning.costs.memory_inputs import MemoryInputs
+from torchtune_neuron.planning.costs.vision import VisionBytes, VisionCounts, whole_bytes
 from torchtune_neuron.planning.costs.weights import Counts, Sizes, frozen_shard_bytes, frozen_working_bytes
 
 
@@ -54,6 +55,7 @@ def estimate_stage(inputs: MemoryInputs) -> Memory:
     model, mesh, narrow = inputs.architecture, inputs.mesh, inputs.compute_size
     counts, sizes = Counts.of(inputs), Sizes.of(inputs)
     weights, gradients, state = (0, 0, 0) if inputs.cpu_offload else sizes[:3]
+    weights += whole_bytes(inputs)
     if inputs.starting_weights == "device":
         weights += sizes.gradients
     for frozen_model in inputs.frozen_models:
@@ -73,7 +75,8 @@ def estimate_stage(inputs: MemoryInputs) -> Memory:
         return held_embeddings + blocks * held_block + casts + head_gradient
 
     one_pass, in_backward = kept_activations(replace(inputs, tokens=inputs.tokens // mesh.context))
-    kept = one_pass * inputs.open_passes
+    images = VisionBytes.of(inputs)
+    kept = one_pass * inputs.open_passes + images.kept
     earlier = gradients if inputs.passes > 1 else 0
     in_head = (earlier, kept + held(0) + (_head(inputs) if inputs.is_last else 0))
     in_block = (earlier, kept + in_backward + held(2) + reducing * FP32 / (narrow + 2 * FP32))
@@ -88,11 +91,20 @@ def estimate_stage(inputs: MemoryInputs) -> Memory:
         ending += counts.blocks * counts.block * FP32 / mesh.weight_shards  # reduced gradients stay in fp32 until then
     # Until a step's last backward, the gathered blocks and the activations of later passes remain.
     if inputs.passes > 1 and inputs.is_fsdp:
-        ending += kept - one_pass + (0 if inputs.reshards else counts.blocks * held_block + held_embeddings)
+        ending += (
+            kept - images.kept - one_pass + (0 if inputs.reshards else counts.blocks * held_block + held_embeddings)
+        )
     at_the_end = (all_gradients, ending)
     in_update = (head_gradient if inputs.steps_in_backward else gradients, _update(inputs, counts))
-    in_sampling = (0, sizes.sampled_copy + inputs.cache_bytes + in_backward if inputs.cache_bytes else 0)
-    points = in_head, in_block, in_reduction, in_first_block, at_the_end, in_update, in_sampling
+    generating = sizes.sampled_copy + inputs.cache_bytes + max(in_backward, images.in_forward)
+    in_sampling = (0, generating if inputs.cache_bytes else 0)
+    points = [in_head, in_block, in_reduction, in_first_block, at_the_end, in_update, in_sampling]
+    if inputs.images:
+        # The images are encoded before any block runs, and their backward comes after that of the first block.
+        gathered_blocks = 0 if inputs.reshards or inputs.passes == 1 else counts.blocks * held_block
+        points.append((earlier, held_embeddings + gathered_blocks + images.in_forward))
+        of_blocks = max(earlier, all_gradients - of_embeddings)
+        points.append((of_blocks, held_embeddings + gathered_blocks + head_gradient + images.in_backward))
     at_the_peak, activations = max(points, key=sum)
     return Memory(*map(round, (weights, at_the_peak, state, activations, all_gradients, inputs.cache_bytes)))
 
@@ -102,6 +114,7 @@ def _estimate_fetching(inputs: MemoryInputs) -> Memory:
     model, counts, sizes = inputs.architecture, Counts.of(inputs), Sizes.of(inputs)
     size = inputs.compute_size if inputs.lora_spec else inputs.trained_size
     weights = counts.embeddings * size + 2 * (sizes.gathered_block if inputs.lora_spec else counts.block * size)
+    weights += whole_bytes(inputs)
     # A teacher runs first, and then only its output head remains.
     teachers = sum(frozen_working_bytes(inputs, frozen_model) for frozen_model in inputs.frozen_models)
     weights += sum(frozen.vocab_size * frozen.hidden_size * inputs.compute_size for frozen in inputs.frozen_models)
@@ -119,11 +132,13 @@ def _estimate_fetching(inputs: MemoryInputs) -> Memory:
     at_the_end = max(copies * (of_embedding + of_inputs), of_embedding + of_inputs + (of_head if model.tied else 0))
 
     kept, in_backward = kept_activations(inputs)
-    kept += _casts(inputs, counts)
+    images = VisionBytes.of(inputs)
+    kept += _casts(inputs, counts) + images.kept
     points = [
         (weights, 0, kept + _head_gradient(inputs, counts) + _head(inputs)),
         (weights, in_flight, kept + in_backward),
         (weights, at_the_end + (copies + 1) * of_block, 0),
+        (weights, at_the_end if images.in_backward else 0, max(images.in_forward, images.in_backward)),
         (teachers, 0, in_backward),
     ]
     if inputs.cache_bytes:
@@ -147,7 +162,8 @@ def _casts(inputs: MemoryInputs, counts: Counts) -> float:
     if inputs.trained_size == inputs.compute_size or inputs.lora_spec or inputs.is_fsdp or inputs.shards_only_state:
         return 0
     blocks = 1 if inputs.checkpointing is True else counts.blocks
-    return inputs.compute_size * (counts.embedding + blocks * counts.block)
+    in_vision = 0 if inputs.checkpointing else VisionCounts.of_trained_model(inputs).sharded
+    return inputs.compute_size * (counts.embedding + blocks * counts.block + in_vision)
 
 
 def _head_gradient(inputs: MemoryInputs, counts: Counts) -> float:

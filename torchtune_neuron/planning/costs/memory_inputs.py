@@ -1,7 +1,7 @@
 """Everything that a device's peak memory depends on."""
 
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from torchtune_neuron.backends.backend import Kernels
 from torchtune_neuron.job.selection import Frozen
@@ -9,6 +9,15 @@ from torchtune_neuron.modules import Architecture
 from torchtune_neuron.modules.lora import LoRASpec
 from torchtune_neuron.modules.mixer import Training
 from torchtune_neuron.parallel.mesh import MeshShape, stage_layers
+
+
+class PassImages(NamedTuple):
+    """The distinct images of the pass that has the most of them, for its size."""
+
+    slots: int  # of that pass. A pass of another size is assumed to have images in proportion
+    features: int
+    tiles: tuple[tuple[int, int], ...]  # heights and widths, in pixels
+    largest: tuple[tuple[int, int], ...]  # the tiles of the largest image in any pass
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +40,8 @@ class MemoryInputs:
     steps_in_backward: bool = False
     tokens: int  # in a pass
     targets: int
+    images: PassImages | None = None
+    trains_tower: bool = False
     passes: int = 1  # in a step
     score_bytes: float = 0  # that attention keeps for each query and head
     scores_at_once: bool = False  # attention's backward builds all of a layer's scores, not a block at a time

@@ -4,6 +4,7 @@ from torchtune_neuron.config.schema import HardwareSection
 from torchtune_neuron.modules import Architecture
 from torchtune_neuron.planning.costs.activations import stream_bytes
 from torchtune_neuron.planning.costs.memory_inputs import MemoryInputs
+from torchtune_neuron.planning.costs.vision import whole_bytes
 from torchtune_neuron.planning.costs.weights import Counts, Sizes, frozen_shard_bytes
 from torchtune_neuron.utils.pinned import pinned_bytes, slab_layout
 
@@ -24,7 +25,7 @@ def copied_bytes(inputs: MemoryInputs) -> float:
         return frozen + sizes.weights * (2 if inputs.reshards else 1 / inputs.passes) + sizes.gradients
     # Backward fetches the blocks again, except the last two. After a step's first pass, it fetches the gradients too.
     again = (sizes.weights - _embedding_bytes(inputs)) * max(0, 1 - 2 / inputs.architecture.num_layers)
-    return frozen + sizes.weights + again + sizes.gradients * (2 - 1 / inputs.passes)
+    return frozen + whole_bytes(inputs) + sizes.weights + again + sizes.gradients * (2 - 1 / inputs.passes)
 
 
 def offload_seconds(inputs: MemoryInputs, hardware: HardwareSection, computing: float) -> float:
@@ -48,6 +49,8 @@ def _of_model(inputs: MemoryInputs) -> float:
         return 0
     sizes = Sizes.of(inputs)
     total = _pinned(inputs, inputs.architecture, sizes.weights + sizes.gradients) + sizes.state
+    if inputs.fetches_blocks:
+        total += whole_bytes(inputs)
     if inputs.starting_weights == "host":
         total += sizes.gradients
     return total + sum(_pinned(inputs, model, frozen_shard_bytes(inputs, model)) for model in inputs.frozen_models)

@@ -6,6 +6,7 @@ from torchtune_neuron.modules import Architecture
 from torchtune_neuron.modules.lora import HEAD_TARGET, LoRASpec
 from torchtune_neuron.modules.mixer import FP32
 from torchtune_neuron.planning.costs.memory_inputs import MemoryInputs
+from torchtune_neuron.planning.costs.vision import VisionCounts
 
 
 class Counts(NamedTuple):
@@ -14,7 +15,7 @@ class Counts(NamedTuple):
     block: float  # of the largest block
     blocks: float  # all blocks together, in units of the largest
     embedding: float  # of one embedding matrix
-    embeddings: float  # of the embedding, the output head and any per-layer embedding
+    embeddings: float  # of the embedding, the output head, any per-layer embedding, and a trained projector or tower
 
     @classmethod
     def of(cls, inputs: MemoryInputs) -> "Counts":
@@ -23,7 +24,8 @@ class Counts(NamedTuple):
         ends = [inputs.is_first, inputs.is_last].count(True)
         tables = min(ends, 1) if model.tied else ends
         blocks = sum(linear.weights for _, linear in model.linear_layers) / model.block_parameters
-        return cls(_block_parameters(model, degree), blocks, embedding, tables * embedding + model.input_parameters)
+        outside = tables * embedding + model.input_parameters + VisionCounts.of_trained_model(inputs).sharded
+        return cls(_block_parameters(model, degree), blocks, embedding, outside)
 
 
 class Sizes(NamedTuple):
@@ -43,7 +45,9 @@ class Sizes(NamedTuple):
             trained, size = adapter_parameters(model, inputs.lora_spec) / mesh.tensor, FP32
             per_weight = inputs.lora_spec.base_format.bytes_per_weight(model.hidden_size, narrow)
             block_bytes = block * per_weight + trained * FP32 / blocks
-            weights = computed = blocks * block_bytes + embeddings * narrow
+            in_tower = VisionCounts.of_trained_model(inputs).adapters
+            weights = computed = blocks * block_bytes + embeddings * narrow + in_tower * FP32
+            trained += in_tower
         else:
             trained, size, block_bytes = blocks * block + embeddings, wide, block * narrow
             weights, computed = trained * wide, trained * narrow

@@ -2,8 +2,10 @@
 
 import shutil
 from pathlib import Path
+from typing import NamedTuple
 
 from torchtune_neuron.checkpoint.run_folder import RunFolder
+from torchtune_neuron.config.schema import vision_of
 from torchtune_neuron.job.job import Job
 from torchtune_neuron.job.precision import PRECISIONS
 from torchtune_neuron.planning.plan import Plan, gib
@@ -17,24 +19,7 @@ def require_disk_space(job: Job, plan: Plan, epochs: int, folder: Path) -> None:
 
     The first checkpoint of `save_every_n_minutes` must also fit. Later ones may never be due, so they only warn.
     """
-    config, stored = job.config, job.base.architecture.hf_config
-    size = 4 if config.lora else PRECISIONS[config.dtype][0].itemsize
-    checkpoint = plan.trained_parameters * size * (1 if config.save_only_model else 3)
-    is_16_bit = "16" in str(stored.get("dtype") or stored.get("torch_dtype"))
-    model = job.base.architecture.parameters * (2 if is_16_bit else 4)
-    results = model
-    if config.lora:
-        results = plan.trained_parameters * size + (model if config.lora.merge else 0)
-    if config.export_every_epoch:
-        results *= 1 + epochs
-    if not config.lora and size != (2 if is_16_bit else 4):  # a copy in the training dtype stays until the export ends
-        results += plan.trained_parameters * size
-    periods = ((plan.steps, config.save_every_n_steps), (epochs, config.save_every_n_epochs))
-    due = sum(total // period for total, period in periods if period)
-    if keeps_best(config):  # any validation may be the best so far
-        due += epochs + (plan.steps // config.run_val_every_n_steps if config.run_val_every_n_steps else 0)
-    # An old checkpoint is deleted only after the new one is complete.
-    most = config.keep_last_n + (2 if keeps_best(config) else 1) if config.keep_last_n else due
+    config, (results, checkpoint, due, most) = job.config, _sizes(job, plan, epochs)
     present = len(RunFolder(folder).checkpoints())
     free = shutil.disk_usage(next(path for path in (folder, *folder.parents) if path.exists())).free
     needed = results + checkpoint * min(due, max(1, most - present))
@@ -51,3 +36,44 @@ def require_disk_space(job: Job, plan: Plan, epochs: int, folder: Path) -> None:
         log.warning(
             f"{folder} has {gib(free)} free, and a long run keeps {most} checkpoints of {gib(checkpoint)}. {remedy}"
         )
+
+
+def most_disk_space(job: Job, plan: Plan, epochs: int) -> int:
+    """Returns the most bytes that the run's folder can come to hold."""
+    results, checkpoint, _, most = _sizes(job, plan, epochs)
+    return results + checkpoint * max(1, most)
+
+
+class _Sizes(NamedTuple):
+    results: int  # bytes of the final model and its copies
+    checkpoint: int  # bytes
+    due: int  # checkpoints that are written whatever the run's speed
+    most: int  # checkpoints that exist at once
+
+
+def _sizes(job: Job, plan: Plan, epochs: int) -> _Sizes:
+    config, stored = job.config, job.base.architecture.hf_config
+    size = 4 if config.lora else PRECISIONS[config.dtype][0].itemsize
+    checkpoint = plan.trained_parameters * size * (1 if config.save_only_model else 3)
+    is_16_bit = "16" in str(stored.get("dtype") or stored.get("torch_dtype"))
+    vision = job.base.architecture.vision
+    parameters = job.base.architecture.parameters + (
+        vision.tower_parameters + vision.projector_parameters if vision else 0
+    )
+    model = parameters * (2 if is_16_bit else 4)
+    if vision and not (config.lora or vision_of(config).train_tower):
+        checkpoint += vision.tower_parameters * size
+    results = model
+    if config.lora:
+        results = plan.trained_parameters * size + (model if config.lora.merge else 0)
+    if config.export_every_epoch:
+        results *= 1 + epochs
+    if not config.lora and size != (2 if is_16_bit else 4):  # a copy in the training dtype stays until the export ends
+        results += plan.trained_parameters * size
+    periods = ((plan.steps, config.save_every_n_steps), (epochs, config.save_every_n_epochs))
+    due = sum(total // period for total, period in periods if period)
+    if keeps_best(config):  # any validation may be the best so far
+        due += epochs + (plan.steps // config.run_val_every_n_steps if config.run_val_every_n_steps else 0)
+    # An old checkpoint is deleted only after the new one is complete.
+    most = config.keep_last_n + (2 if keeps_best(config) else 1) if config.keep_last_n else due
+    return _Sizes(results, checkpoint, due, most)
