@@ -3,18 +3,16 @@
 import json
 import os
 import shutil
-import subprocess
-import urllib.error
 from typing import NamedTuple
 
 import pytest
-import tokenizers
 import transformers
 
-from tests.support import real, tiny
-from tests.support.programs import call, free_port, llama_server, needs, serving
+from tests.support import tiny
+from tests.support.programs import llama_server, needs, ollama_server
 from tests.support.running import train
 from tests.support.sequences import prepared
+from tests.support.templated import model_with, prompts_of
 from tests.support.tiny import chat
 from torchtune_neuron import Engine, export
 from torchtune_neuron.cli.data_files import read_dataset
@@ -24,15 +22,6 @@ from torchtune_neuron.generation.loading import SavedModel
 SYSTEM = 'Say "red" or {{ 1 + 1 }} %} #}\n\tC:\\new é 😀, see /a?sort_key=date'
 _PARAMETERS = {"type": "object", "properties": {"city": {"type": "string", "description": "Where."}}}
 TOOLS = [{"type": "function", "function": {"name": "weather", "description": "Tells it.", "parameters": _PARAMETERS}}]
-MARKERS = {
-    "gemma3": ["<start_of_turn>", "<end_of_turn>"],
-    "gemma4": ["<|turn>", "<turn|>", "<|think|>", "<|channel>", "<channel|>", "<|tool>", "<tool|>", '<|"|>'],
-    "gptoss": ["<|start|>", "<|message|>", "<|channel|>", "<|end|>", "<|return|>", "<|call|>"],
-    "llama3": ["<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>"],
-    "mistral": ["[INST]", "[/INST]"],
-    "phi3": ["<|system|>", "<|user|>", "<|assistant|>", "<|end|>"],
-    "phi4": ["<|im_sep|>", "<|system|>", "<|user|>", "<|assistant|>", "<|end|>"],
-}
 NO_THINKING, THINKING = ({"chat_template_kwargs.enable_thinking": each} for each in (False, True))
 LOW_EFFORT = {"chat_template_kwargs.reasoning_effort": "low"}
 
@@ -78,38 +67,6 @@ ALL = [
     )
 ]
 CASES = [pytest.param(case, id=str(case), marks=[] if case in QUICK else [pytest.mark.long]) for case in ALL]
-
-
-def gemma_style_tokenizer():
-    """BPE over unsplit text, with a symbol for the space, and byte fallback."""
-    backend = tokenizers.Tokenizer(tokenizers.models.BPE())
-    backend.normalizer = tokenizers.normalizers.Replace(" ", "▁")
-    trainer = tokenizers.trainers.BpeTrainer(vocab_size=80, special_tokens=tiny.SPECIAL, show_progress=False)
-    backend.train_from_iterator([*(f" {word}" for word in tiny.WORDS), "system", "user", "model", "\n\n"], trainer)
-    content = json.loads(backend.to_str())
-    vocabulary = content["model"]["vocab"]
-    vocabulary |= {f"<0x{byte:02X}>": len(vocabulary) + byte for byte in range(256)}
-    content["model"]["byte_fallback"] = True
-    backend, decoders = tokenizers.Tokenizer.from_str(json.dumps(content)), tokenizers.decoders
-    backend.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()])
-    return backend
-
-
-def model_with(template, model_of, folder):
-    family = "gemma4_unified" if template.startswith("gemma4") else "llama"
-    shutil.copytree(model_of(family, vocab_size=352, max_position_embeddings=2048), folder)
-    backend = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
-    backend = gemma_style_tokenizer() if template.startswith("gemma") else backend
-    markers = next((each for start, each in MARKERS.items() if template.startswith(start)), [])
-    sides = {"rstrip": template.startswith("phi"), "lstrip": template.startswith("phi4")}
-    backend.add_special_tokens([tokenizers.AddedToken(each, normalized=False, **sides) for each in markers])
-    backend.save(str(folder / "tokenizer.json"))
-    (folder / "chat_template.jinja").write_text(real.template(template))
-    return folder
-
-
-def prompts_of(dataset):
-    return [dataset[index].last_exchange()[0].tolist() for index in range(len(dataset))]
 
 
 class Trained(NamedTuple):
@@ -166,32 +123,17 @@ def test_llama_cpp(trained, tmp_path):
 
 @pytest.fixture(scope="module")
 def ollama(tmp_path_factory):
-    """Yields a function that creates a model from a Modelfile, and returns a function that prompts that model."""
-    folder, host = tmp_path_factory.mktemp("ollama"), f"127.0.0.1:{free_port()}"
-    variables = os.environ | {"HOME": str(folder), "OLLAMA_HOST": host, "OLLAMA_NO_CLOUD": "1"}
-
-    def create(modelfile):
-        subprocess.run(["ollama", "create", "mine", "-f", modelfile], env=variables, check=True, capture_output=True)
-        return lambda **body: call(f"http://{host}/api/chat", {"model": "mine", "stream": False, **body})
-
-    with serving(["ollama", "serve"], lambda: call(f"http://{host}/api/version"), folder / "log", env=variables):
-        yield create
+    with ollama_server(tmp_path_factory.mktemp("ollama")) as created:
+        yield created
 
 
 @needs("ollama")
 def test_ollama(trained, ollama, tmp_path):
     export(trained.final, tmp_path / "model.gguf", quantize="f32")
-    ask, tokenizer = ollama(tmp_path / "Modelfile"), SavedModel(str(trained.final)).chat_format.tokenizer
-    has_renderer = "RENDERER" in (tmp_path / "Modelfile").read_text()
-    try:
+    tokenizer = SavedModel(str(trained.final)).chat_format.tokenizer
+    with ollama(tmp_path / "Modelfile") as ask:
         for (messages, tools), ids in zip(trained.requests, trained.ids, strict=True):
             body = {"messages": messages, "tools": tools}
-            if tools and not has_renderer:  # refused, and never answered with another prompt
-                with pytest.raises(urllib.error.HTTPError, match="400"):
-                    ask(**body)
-                continue
             text = ask(**body, _debug_render_only=True)["_debug_info"]["rendered_template"]
             assert text.removeprefix("<bos>") == tokenizer.decode(ids).removeprefix("<bos>")
             assert ask(**body, options={"num_predict": 1})["prompt_eval_count"] == len(ids)
-    finally:
-        ask(messages=[], keep_alive=0)

@@ -1,6 +1,7 @@
 """Third-party programs from conda-forge, and servers that a test starts on loopback."""
 
 import json
+import os
 import shutil
 import socket
 import subprocess
@@ -50,10 +51,34 @@ def serving(command, is_ready, log, **options):
 
 
 @contextmanager
-def llama_server(file):
+def llama_server(file, *options, context=1024):
     """Yields a function that posts to the server. Its KV cache is fp32, so that only the file decides the answers."""
     port = free_port()
-    command = ["llama-server", "-m", file, "--host", "127.0.0.1", "--port", port, "--jinja", "-c", 1024, "-np", 1]
-    command += ["-t", 1, "-ctk", "f32", "-ctv", "f32", "-fa", "off", "--no-warmup", "--fit", "off"]
+    command = ["llama-server", "-m", file, "--host", "127.0.0.1", "--port", port, "--jinja", "-c", context, "-np", 1]
+    command += ["-t", 1, "-ctk", "f32", "-ctv", "f32", "-fa", "off", "--no-warmup", "--fit", "off", *options]
     with serving(command, lambda: call(f"http://127.0.0.1:{port}/health"), file.with_suffix(".log")):
         yield lambda path, **body: call(f"http://127.0.0.1:{port}/{path}", body)
+
+
+@contextmanager
+def ollama_server(folder):
+    """Yields a function that creates a model from a Modelfile, and returns a function that prompts that model."""
+    host = f"127.0.0.1:{free_port()}"
+    variables = os.environ | {"HOME": str(folder), "OLLAMA_HOST": host, "OLLAMA_NO_CLOUD": "1"}
+
+    def ask(options=(), **body):
+        options = {"num_thread": 1, **dict(options)}
+        return call(f"http://{host}/api/chat", {"model": "mine", "stream": False, "options": options, **body})
+
+    @contextmanager
+    def created(modelfile):
+        command = ["ollama", "create", "mine", "-f", modelfile]
+        done = subprocess.run(command, env=variables, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr[-500:]
+        try:
+            yield ask
+        finally:
+            ask(messages=[], keep_alive=0)
+
+    with serving(["ollama", "serve"], lambda: call(f"http://{host}/api/version"), folder / "log", env=variables):
+        yield created

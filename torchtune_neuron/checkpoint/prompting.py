@@ -25,6 +25,7 @@ class Prompting:
     format: dict[str, str] | None = None
     context_is_for_rewards: bool = False  # whether a row's `context` or `input` column was kept out of the prompt
     longest_sequence: Count | None = None  # in tokens, over all stages of training
+    tools: list[Any] = field(default_factory=list)  # the schemas of training, which servers pass on only in part
 
     @classmethod
     def read(cls, folder: Path) -> "Prompting | None":

@@ -1,7 +1,10 @@
 """The chat template for a GGUF file, adjusted so that llama.cpp produces the same token ids as training."""
 
+import json
 import re
+from typing import Any
 
+from torchtune_neuron.exporting.trained_tools import as_llama_cpp_passes
 from torchtune_neuron.tokenizers import ChatFormat, Tokenizer
 from torchtune_neuron.tokenizers.exported_template import literal, reads
 from torchtune_neuron.tokenizers.json_tokenizer import JsonTokenizer
@@ -10,12 +13,12 @@ from torchtune_neuron.utils.files import read_json
 _QUESTION = [{"role": "user", "content": "Hello"}]
 
 
-def gguf_templates(chat_format: ChatFormat) -> dict[str, str]:
+def gguf_templates(chat_format: ChatFormat, tools: list[Any]) -> dict[str, str]:
     """Returns the exported templates by name, with fixes for the ways in which llama.cpp differs from transformers."""
     templates = chat_format.exported_templates()
     markers = stripping_tokens(chat_format.tokenizer)
     return {
-        name: _undoing_defaults(chat_format, source) + _with_stripping(source, markers)
+        name: _undoing_defaults(chat_format, source) + _restoring(tools) + _with_stripping(_portable(source), markers)
         for name, source in templates.items()
     }
 
@@ -31,6 +34,35 @@ def _undoing_defaults(chat_format: ChatFormat, source: str) -> str:
     if thinking != chat_format.render(_QUESTION, prompt=True):
         lines.append("{%- set enable_thinking = think %}\n")
     return "".join(lines)
+
+
+def _portable(source: str) -> str:
+    """Respells what works in Jinja but not in llama.cpp."""
+    if not reads(source, "reasoning_content") and "<|channel|>" not in source:  # it renames that key for gpt-oss alone
+        source = re.sub(r"\bmessage\.thinking\b", "message.reasoning_content", source)
+
+    def with_defaults(macro: re.Match[str]) -> str:
+        """Jinja lets a call leave out any argument of a macro."""
+        return f"{macro[1]}{', '.join(f'{name.strip()}=not_given' for name in macro[2].split(','))})"
+
+    return re.sub(r"(\{%-?\s*macro \w+\()(\w+(?:,\s*\w+)*)\)", with_defaults, source)
+
+
+def _restoring(tools: list[Any]) -> str:
+    """Returns Jinja that gives each tool of training the keys that llama.cpp takes from it, such as `return`."""
+    choices = "".join(
+        f"{literal(tool)} if text == {literal(passed)} else "
+        for tool in tools
+        if (passed := json.dumps(as_llama_cpp_passes(tool), ensure_ascii=False)) != json.dumps(tool, ensure_ascii=False)
+    )
+    if not choices:
+        return ""
+    return (
+        "{%- if tools %}{%- set restored = namespace(tools=[]) %}{%- for tool in tools %}"
+        "{%- set text = tool | tojson %}"
+        f"{{%- set whole = {choices}tool %}}{{%- set restored.tools = restored.tools + [whole] %}}"
+        "{%- endfor %}{%- set tools = restored.tools %}{%- endif %}\n"
+    )
 
 
 def stripping_tokens(tokenizer: Tokenizer) -> dict[str, tuple[bool, bool]]:

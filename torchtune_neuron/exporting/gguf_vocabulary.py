@@ -7,6 +7,7 @@ from typing import Any
 from gguf import GGUFWriter, TokenType
 
 from torchtune_neuron.exporting.gguf_template import gguf_templates
+from torchtune_neuron.exporting.trained_tools import trained_tools
 from torchtune_neuron.generation.loading import SavedModel
 from torchtune_neuron.tokenizers import ChatFormat, Tokenizer
 from torchtune_neuron.tokenizers.json_tokenizer import JsonTokenizer
@@ -67,7 +68,7 @@ def add_vocabulary(writer: GGUFWriter, saved: SavedModel) -> None:
         after_bos = tokenizer.encode(tokenizer.named_tokens.get("bos_token", "") + "a")
         writer.add_add_space_prefix(any(texts[token].startswith(_SPACE) for token in after_bos))
     _add_named_tokens(writer, saved)
-    sources = gguf_templates(chat_format).items()
+    sources = gguf_templates(chat_format, trained_tools(saved)).items()
     writer.add_chat_template([{"name": name, "template": source} for name, source in sources])
 
 

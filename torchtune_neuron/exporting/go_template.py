@@ -1,111 +1,191 @@
-"""Derives Ollama's Go template from the model's Jinja template, by rendering chats whose messages are marker text."""
+"""Derives Ollama's Go template from the layout of the model's Jinja template.
+
+A request with a sequence of messages whose layout is not known fails, and is never answered from another prompt.
+"""
 
 import re
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any
 
+from torchtune_neuron.exporting.chat_layout import CALLED, SYSTEM, TOOLS, Layout, Slot
+from torchtune_neuron.exporting.go_actions import (
+    WHITE_SPACE,
+    action,
+    choice,
+    failure,
+    json_writer,
+    loop,
+    printed,
+    quoted,
+    switch,
+    trimmed,
+)
+from torchtune_neuron.exporting.go_tools import PROBE_TOOL, CannotWrite, ToolList, argument_value, each_argument
+from torchtune_neuron.exporting.ollama_parsers import parser_for
 from torchtune_neuron.tokenizers.template import Message, TemplateRefusal
 
-Render = Callable[[list[Message]], str]
+Render = Callable[[list[Message], list[Any] | None], str]
 
-_MARK, _SYSTEM_MARK = "Zq7mark{}Zq7", "Zq7systemZq7"
-_SPACE = "9 10 11 12 13 32"  # as bytes
-_TRIM_START = (
-    f"{{{{ range len $text }}}}{{{{ if eq (index $text 0) {_SPACE} }}}}{{{{ $text = slice $text 1 }}}}"
-    "{{ else }}{{ break }}{{ end }}{{ end }}"
-)
-_TRIM_END = (
-    f"{{{{ range len $text }}}}{{{{ $end := len (slice $text 1) }}}}{{{{ if eq (index $text $end) {_SPACE} }}}}"
-    "{{ $text = slice $text 0 $end }}{{ else }}{{ break }}{{ end }}{{ end }}"
-)
+_HELLO = [{"role": "user", "content": "Hello"}]
+_UNKNOWN = failure("the chat template of this model cannot write these messages, or Ollama cannot reproduce it")
+# A probe that has each kind of text in a place where templates write it.
+_PROBES = {"system": "Q", "question": "Q A Q", "answer": "Q A Q", "thought": "Q tA Q"}
+_PROBES |= {"plan": "Q t1", "remark": "Q r1", "result": "Q 1"}
 
 
-class _Pieces(NamedTuple):
-    """The text that a template writes around the questions and answers. Any piece may contain `_SYSTEM_MARK`."""
+class GoTemplate:
+    def __init__(self, render: Render, known_tools: list[Any]) -> None:
+        """`render` returns the prompt for some messages and tools."""
+        self._known_tools = known_tools
+        self._plain = _layouts(lambda messages: render(messages, None))
+        self.writes_chats = "chats" in self._plain[0].learned
+        self.parser: str | None = None  # Ollama's built-in parser, if its general one cannot read the calls
+        self.tools_problem: str | None = None  # why Ollama cannot have the tools that the chat template writes
+        self._tools: ToolList | None = None
+        self._with_tools, self._value, self._hints = self._plain, _UNKNOWN, ""
+        try:
+            if self.writes_chats and _lists_tools(render):
+                self._learn_tools(render)
+        except (CannotWrite, TemplateRefusal) as reason:
+            self.tools_problem = str(reason)
 
-    before_lone_question: str
-    after_lone_question: str
-    before_first_question: str
-    before_answer: str
-    before_question: str
-    before_last_question: str
-    after_last_question: str
+    @property
+    def writes_tools(self) -> bool:
+        return self._tools is not None
 
-    def of_chat(self, questions: int) -> list[str]:
-        middle = [self.before_answer, self.before_question] * (questions - 2)
-        last = [self.before_answer, self.before_last_question, self.after_last_question]
-        return [self.before_first_question, *middle, *last]
+    @property
+    def writes_new_tools(self) -> bool:
+        """Whether a request may have tools other than those of training."""
+        return self._tools is not None and self._tools.writes_new_tools
+
+    def _learn_tools(self, render: Render) -> None:
+        tools = ToolList(lambda listed: render(_HELLO, listed), self._known_tools)
+        layouts = _layouts(lambda messages: render(messages, [PROBE_TOOL]).replace(tools.probe_text, TOOLS))
+        if not layouts[0].learned >= {"chats", "calls"}:
+            raise CannotWrite("the chat template writes calls or results in a way that Ollama's templates cannot")
+        self._value = argument_value(layouts[0])
+        self.parser, self._hints = parser_for(layouts[0])
+        self._tools, self._with_tools = tools, layouts
+
+    def text(self) -> str:
+        is_role = "eq $message.Role {}".format
+        start = ('$before := "start"', '$called := ""', '$begun := ""', "$first := -1", "$last := -1")
+        question = self._slot("question", "$message.Content")
+        places = {"true true": " only", "true false": " first", "false true": " last"}
+        where = switch("(print (eq $i $first) (eq $i $last))", {k: _at(v) for k, v in places.items()}, _at(""))
+        # Ollama shortens a long chat by dropping messages from its start, which may leave part of a turn.
+        is_greeting = '(and (eq $message.Role "assistant") (not $message.ToolCalls))'
+        may_open = is_greeting if "greetings" in self._plain[0].learned else "false"
+        return "".join(
+            [
+                self._definitions(),
+                self._hints,
+                *map(action, start),
+                loop(
+                    "$i, $message := .Messages",
+                    choice(is_role('"user"'), action("$last = $i") + choice("lt $first 0", action("$first = $i"))),
+                ),
+                # Ollama may render a part without a question to count its tokens, so that must not fail.
+                choice("lt $first 0", loop(".Messages", action(".Content"))),
+                loop(
+                    "$i, $message := .Messages",
+                    choice(f"or (lt $first 0) (and (lt $i $first) (not {may_open}))", action("continue")),
+                    action('$where := ""'),
+                    choice("gt $i $last", _at(" now")),
+                    switch(
+                        "$message.Role",
+                        {
+                            "user": where + question,
+                            "assistant": choice("$message.ToolCalls", self._calls(), self._answer()),
+                            "tool": self._slot("result", "$message.Content"),
+                        },
+                    ),
+                ),
+                choice("ge $first 0", action('$where := ""') + self._slot("end") + action("$begun")),
+            ]
+        )
+
+    def _definitions(self) -> str:
+        if not self._tools:
+            return ""
+        writers = json_writer("json"), json_writer("python", as_python=True), json_writer("escaped", is_text=True)
+        return self._tools.definitions() + "".join(writers)
+
+    def _answer(self) -> str:
+        """An answer that ends the chat is one for the model to continue."""
+        whole = choice("$message.Thinking", self._slot("thought", "$message.Thinking"))
+        whole += self._slot("answer", "$message.Content")
+        return choice("eq (len (slice $.Messages $i)) 1", action("$begun = $message.Content"), whole)
+
+    def _calls(self) -> str:
+        if not self._tools:
+            return _UNKNOWN
+        argument = self._slot("key") + action("$key") + self._slot("value") + self._value
+        return "".join(
+            [
+                choice("$message.Thinking", self._slot("plan", "$message.Thinking")),
+                choice("$message.Content", self._slot("remark", "$message.Content")),
+                loop(
+                    "$call := $message.ToolCalls",
+                    self._slot("name"),
+                    action("$called = $call.Function.Name") + action("$called"),
+                    each_argument(self._known_tools, argument),
+                ),
+            ]
+        )
+
+    def _slot(self, kind: str, value: str = "") -> str:
+        """Returns actions that print the text before a slot, and then `value` as the template prints that kind."""
+
+        def by_system(layouts: tuple[Layout, Layout]) -> str:
+            without, with_system = (_slot(layout, kind, value) for layout in layouts)
+            if "chats" not in layouts[1].learned:
+                with_system = failure("this model takes no system prompt")
+            return choice("$.System", with_system, without)
+
+        return choice("$.Tools", by_system(self._with_tools), by_system(self._plain))
 
 
-def go_template(render: Render) -> str | None:
-    """Returns a template that renders chats without tools as `render` does, or None if no Go template here can."""
-    without_system, with_system = (_for_chats(render, has_system) for has_system in (False, True))
-    if without_system is None:
-        return None
-    if with_system is None:  # the model takes no system prompt, so a request with one fails
-        with_system = '{{ template "this model takes no system prompt" }}'
-    return _choice(".System", with_system, without_system)
+def _layouts(render: Callable[[list[Message]], str]) -> tuple[Layout, Layout]:
+    return Layout(render, has_system=False), Layout(render, has_system=True)
 
 
-def _for_chats(render: Render, has_system: bool) -> str | None:
-    lone, short, medium, long = (_between(render, questions, has_system) for questions in (1, 2, 3, 4))
-    if not (lone and medium):
-        return None
-    pieces = _Pieces(*lone, *medium[:3], *medium[4:])
-    if [short, medium, long] != [pieces.of_chat(questions) for questions in (2, 3, 4)]:
-        return None
-    chat = _chat(2, has_system)
-    system = _text(render, chat, 0, "$.System") if has_system else ""
-    question, answer = (_text(render, chat, index, ".Content") for index in (-1, -2))
-    go = _Pieces(*(system.join(map(_printed, piece.split(_SYSTEM_MARK))) for piece in pieces))
-    opening = _choice(
-        "$first",
-        _choice("$last", go.before_lone_question, go.before_first_question),
-        _choice("$last", go.before_last_question, go.before_question),
-    )
-    closing = _choice("$last", _choice("$first", go.after_lone_question, go.after_last_question), go.before_answer)
-    return (
-        "{{ $first := true }}{{ range $i, $_ := .Messages }}{{ $last := eq (len (slice $.Messages $i)) 1 }}"
-        f'{{{{ if eq .Role "user" }}}}{opening}{question}{closing}{{{{ $first = false }}}}'
-        f'{{{{ else if eq .Role "assistant" }}}}{answer}{{{{ end }}}}{{{{ end }}}}'
-    )
-
-
-def _chat(questions: int, has_system: bool) -> list[Message]:
-    turns = [{"role": "assistant" if n % 2 else "user", "content": _MARK.format(n)} for n in range(2 * questions - 1)]
-    return [{"role": "system", "content": _SYSTEM_MARK}, *turns] if has_system else turns
-
-
-def _between(render: Render, questions: int, has_system: bool) -> list[str] | None:
-    """Returns the text before, between and after the turns, or None unless every message is rendered, in order."""
+def _lists_tools(render: Render) -> bool:
     try:
-        text = render(_chat(questions, has_system))
+        return render(_HELLO, [PROBE_TOOL]) != render(_HELLO, None)
     except TemplateRefusal:
-        return None
-    pieces = re.split(_MARK.format(r"(\d)"), text)
-    is_whole = pieces[1::2] == [str(n) for n in range(2 * questions - 1)] and has_system == (_SYSTEM_MARK in text)
-    return pieces[::2] if is_whole else None
+        return False
 
 
-def _text(render: Render, chat: list[Message], index: int, value: str) -> str:
-    """Returns Go actions that print a message, trimming white space from the same ends as the Jinja template."""
-    trimming = ""
-    for pattern, actions in ((" \n{}", _TRIM_START), ("{}\n ", _TRIM_END)):
-        padded = list(chat)
-        padded[index] = chat[index] | {"content": pattern.format(chat[index]["content"])}
-        if render(padded) == render(chat):
-            trimming += actions
-    return f"{{{{ $text := {value} }}}}{trimming}{{{{ $text }}}}" if trimming else f"{{{{ {value} }}}}"
+def _at(place: str) -> str:
+    return action(f"$where = {quoted(place)}")
 
 
-def _choice(condition: str, then: str, otherwise: str) -> str:
-    return then if then == otherwise else f"{{{{ if {condition} }}}}{then}{{{{ else }}}}{otherwise}{{{{ end }}}}"
+def _slot(layout: Layout, kind: str, value: str) -> str:
+    marks = {TOOLS: action('template "tools" $.Tools'), CALLED: action("$called")}
+    marks[SYSTEM] = _text(layout, "system", "$.System")
+    steps = {
+        f"{before}>{slot}": "".join(marks.get(part) or printed(part) for part in re.split(f"({'|'.join(marks)})", text))
+        for (before, slot), text in layout.between.items()
+        if slot.kind == kind
+    }
+    written = action('$step := print $before ">" $slot') + switch("$step", steps, _UNKNOWN)
+    written += (_text(layout, kind, value) if value else "") + action("$before = $slot")
+    left_out = {str(slot): "" for slot in (Slot(kind), Slot(kind, "now")) if not layout.is_written.get(slot, True)}
+    return action(f"$slot := print {quoted(kind)} $where") + switch("$slot", left_out, written)
 
 
-def _printed(text: str) -> str:
-    """Returns a Go action that prints `text` literally, whatever quotes and braces it contains."""
-    escapes = {"\n": r"\n", "\\": r"\\"}
-    escaped = (
-        escapes.get(char) or (char if char.isprintable() and char != '"' else rf"\U{ord(char):08x}") for char in text
-    )
-    return f'{{{{ "{"".join(escaped)}" }}}}' if text else ""
+def _text(layout: Layout, kind: str, value: str) -> str:
+    """Returns actions that print a message's text, trimmed and escaped as the Jinja template does."""
+
+    def text(form: str) -> str:
+        return layout.text(_PROBES[kind], **{kind: form.format}) or ""
+
+    def trims(form: str) -> str:
+        sets = (each for each in (WHITE_SPACE, "\n") if text(form.replace("_", each)) == text("{}"))
+        return next(sets, "")
+
+    is_escaped = '\\"Zq7' in text('{}"Zq7')
+    inner = action("$text = json $text") + action("$text = slice $text 0 (len (slice $text 1))")
+    ending = inner + action('template "escaped" slice $text 1') if is_escaped else action("$text")
+    return trimmed(value, trims("_{}"), trims("{}_")) + ending

@@ -1,10 +1,13 @@
 """Writes Ollama's Modelfile, so that Ollama prompts the model exactly as training did."""
 
 from pathlib import Path
+from typing import Any
 
 from torchtune_neuron.exporting.gguf_template import stripped_around, stripping_tokens
 from torchtune_neuron.exporting.gguf_vocabulary import opening_token
-from torchtune_neuron.exporting.go_template import go_template
+from torchtune_neuron.exporting.go_template import GoTemplate
+from torchtune_neuron.exporting.tool_notes import announce_gemma4_tools, announce_template_tools
+from torchtune_neuron.exporting.trained_tools import trained_tools
 from torchtune_neuron.generation.loading import SavedModel
 from torchtune_neuron.tokenizers import ChatFormat
 from torchtune_neuron.tokenizers.json_tokenizer import JsonTokenizer
@@ -31,7 +34,7 @@ def modelfile_text(gguf_name: str, saved: SavedModel) -> str:
     chat_format = saved.chat_format
     has_renderer = str(saved.base.architecture.hf_config.get("model_type")).startswith("gemma4")
     try:
-        prompting = _gemma4_renderer(chat_format) if has_renderer else _template(chat_format)
+        prompting = (_gemma4_renderer if has_renderer else _template)(chat_format, trained_tools(saved))
     except NotForOllama as reason:
         log.warning(refusal := f"{gguf_name} is for llama.cpp only, and Ollama will refuse its Modelfile: {reason}.")
         return f"{_FIRST_LINE}\n# {refusal}\n"
@@ -50,16 +53,19 @@ def _context(saved: SavedModel) -> int:
     return min(wanted, max(saved.base.architecture.max_seq_len, longest or 0))
 
 
-def _template(chat_format: ChatFormat) -> list[str]:
+def _template(chat_format: ChatFormat, known_tools: list[Any]) -> list[str]:
     markers, opening = stripping_tokens(chat_format.tokenizer), opening_token(chat_format)
 
-    def render(messages: list[Message]) -> str:
-        return stripped_around(chat_format.render(messages, prompt=True), markers).removeprefix(opening)
+    def render(messages: list[Message], tools: list[Any] | None) -> str:
+        return stripped_around(chat_format.render(messages, tools, prompt=True), markers).removeprefix(opening)
 
-    if (template := go_template(render)) is None:
+    template = GoTemplate(render, known_tools)
+    if not template.writes_chats:
         raise NotForOllama("its chat template writes the turns of a chat in a way that Ollama's templates cannot")
+    announce_template_tools(template, known_tools)
+    parser = [f"PARSER {template.parser}"] if template.parser else []
     # The template itself contains the exact system prompt, so the SYSTEM line may be absent.
-    return [f'TEMPLATE """{template}"""', *_system_line(chat_format)]
+    return [f'TEMPLATE """{template.text()}"""', *parser, *_system_line(chat_format)]
 
 
 def _system_line(chat_format: ChatFormat) -> list[str]:
@@ -70,7 +76,7 @@ def _system_line(chat_format: ChatFormat) -> list[str]:
     return [f'SYSTEM """{prompt}"""']
 
 
-def _gemma4_renderer(chat_format: ChatFormat) -> list[str]:
+def _gemma4_renderer(chat_format: ChatFormat, known_tools: list[Any]) -> list[str]:
     """Picks the built-in Ollama renderer that matches our template, since Ollama ignores templates for Gemma 4."""
     if chat_format.system_prompt and not _system_line(chat_format):
         raise NotForOllama(
@@ -94,5 +100,6 @@ def _gemma4_renderer(chat_format: ChatFormat) -> list[str]:
     }
     if text not in choices:
         raise NotForOllama("Ollama writes every Gemma 4 prompt in its own way, which differs from this chat template")
+    announce_gemma4_tools(chat_format, known_tools)
     renderer, parser = choices[text]
     return [f"RENDERER {renderer}", f"PARSER {parser}", *_system_line(chat_format)]

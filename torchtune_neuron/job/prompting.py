@@ -1,5 +1,6 @@
 """A job's prompt format. It is inherited from the previous stage of training, unless the config or data changes it."""
 
+import json
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from torchtune_neuron.checkpoint.prompting import Prompting
 from torchtune_neuron.checkpoint.source import ModelSource
 from torchtune_neuron.config.schema import Config, as_list
 from torchtune_neuron.data.dataset import Data
+from torchtune_neuron.data.encoding.report import MAX_TOOLS_RECORDED
 from torchtune_neuron.data.shared_defaults import shared_row_options
 from torchtune_neuron.tokenizers import ChatFormat, load_tokenizer
 from torchtune_neuron.tokenizers.loading import tokenizer_folder
@@ -50,6 +52,7 @@ def _inherited_prompting(config: Config, folders: list[Path]) -> Prompting:
         chat_template_kwargs=earlier.chat_template_kwargs | config.chat_template_kwargs,
         chat_template_date=config.chat_template_date or earlier.chat_template_date,
         longest_sequence=earlier.longest_sequence,
+        tools=earlier.tools,
     )
 
 
@@ -63,6 +66,7 @@ def trained_prompting(start: Prompting, config: Config, data: Data | None, longe
             replaces_system_prompt=data.replaces_system_prompt,
             chat_template_kwargs=data.chat_format.variables,
             context_is_for_rewards=data.train.kind.for_rewards,
+            tools=_recorded_tools(data, start.tools),
             **shared_row_options(as_list(config.dataset)),
         )
     _refuse_secrets("The system prompt", prompting.system_prompt)
@@ -71,6 +75,16 @@ def trained_prompting(start: Prompting, config: Config, data: Data | None, longe
     if start.system_prompt and prompting.system_prompt == start.system_prompt:
         log.info("Chats without a system prompt get the model's. To train without it, set dataset.system_prompt=''.")
     return prompting
+
+
+def _recorded_tools(data: Data, earlier: list[Any]) -> list[Any]:
+    """Returns the tools of this stage and of earlier ones. Data with very many teaches no tool in particular."""
+    tools = [tool for part in data.train.parts for tool in part.store.report.tools]
+    for candidates in ([*tools, *earlier], tools):
+        distinct = {json.dumps(tool, ensure_ascii=False): tool for tool in candidates}
+        if len(distinct) <= MAX_TOOLS_RECORDED:
+            return [tool for text, tool in distinct.items() if not secret_in(text)]
+    return earlier
 
 
 def _refuse_secrets(name: str, value: Any) -> None:

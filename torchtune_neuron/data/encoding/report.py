@@ -11,6 +11,7 @@ from torchtune_neuron.utils.errors import UserError
 
 Tally = dict[str, tuple[int, str]]  # reason -> the number of rows, and the place of the first
 _MAX_SHAPES_NAMED = 8
+MAX_TOOLS_RECORDED = 64
 
 
 class Lost(Exception):
@@ -38,6 +39,7 @@ class Report:
     system_prompts: list[str | None] = field(default_factory=list)
     variables: dict[str, list[Any]] = field(default_factory=dict)
     replaces_system_prompts: bool = False
+    tools: list[Any] = field(default_factory=list)  # the different tools, until there are too many to record
     # If only the start of a stream was read: the estimated number of rows in the whole stream, or 0 if unknown.
     estimated_rows: float | None = None
 
@@ -56,13 +58,15 @@ class Report:
         self.shapes[shape] = self.shapes.get(shape, 0) + 1
 
     def note_chat(self, chat: Chat) -> None:
-        """Records a chat's system prompt and template variables. Values that all chats share become defaults."""
+        """Records a chat's system prompt, template variables and tools. Values that all chats share become defaults."""
         given, first = chat.variables or {}, chat.messages[0] if chat.messages else {}
         for name in sorted(given.keys() - {"documents"}):  # documents are content, not part of the prompt format
             self.variables.setdefault(name, [None] if self.has_chats else [])
         for name, values in self.variables.items():
             _add_distinct(values, given.get(name))
         _add_distinct(self.system_prompts, first["content"] if first.get("role") == "system" else None)
+        for tool in chat.tools or ():
+            _add_distinct(self.tools, tool, MAX_TOOLS_RECORDED + 1)
         self.replaces_system_prompts |= chat.lost_its_system_prompt
         self.has_chats = True
 
@@ -115,8 +119,8 @@ def _total(tally: Tally) -> int:
     return sum(count for count, _ in tally.values())
 
 
-def _add_distinct(values: list[Any], value: Any) -> None:
-    if len(values) < 2 and value not in values:
+def _add_distinct(values: list[Any], value: Any, most: int = 2) -> None:
+    if len(values) < most and value not in values:
         values.append(value)
 
 
