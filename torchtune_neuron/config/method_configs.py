@@ -82,8 +82,13 @@ class DistillConfig(DistributedConfig):
         method = replace(super().training_method(), frozen_models={"teacher": teacher})
         if not self.distill.on_policy:
             return method
-        generation = Generation(1, self.distill.max_new_tokens)
-        return replace(method, rows="questions", generation=generation, reference_forwards=1)  # for sampling
+        return replace(
+            method,
+            rows="questions",
+            lr_follows_width=False,  # at supervised training's rate, a small student moves away from its teacher
+            generation=Generation(1, self.distill.max_new_tokens),
+            reference_forwards=1,  # for sampling
+        )
 
 
 @dataclass(kw_only=True)
