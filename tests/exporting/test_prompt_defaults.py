@@ -174,7 +174,7 @@ def test_generate_keeps_the_earlier_answers_until_the_new_ones_are_complete(mode
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(SystemExit):
-        patch.setattr("torchtune_neuron.generation.answering.complete", interrupt)
+        patch.setattr("torchtune_neuron.cli.generate_file.complete_groups", interrupt)
         main(words)
     assert (output.read_text(), len(list(tmp_path.iterdir()))) == ("earlier", 2)
     main(words)

@@ -15,7 +15,7 @@ from tests.support.sequences import prepared
 from tests.support.templated import model_with, prompts_of
 from tests.support.tiny import chat
 from torchtune_neuron import Engine, export
-from torchtune_neuron.cli.data_files import read_dataset
+from torchtune_neuron.cli.data_files import read_dataset, read_prompts
 from torchtune_neuron.generation.answering import encode_prompt
 from torchtune_neuron.generation.loading import SavedModel
 
@@ -98,7 +98,7 @@ def test_our_own_commands(trained):
     loaded = saved.load("cpu", "fp32")
     assert [encode_prompt(loaded, *each).ids for each in trained.requests] == trained.ids
     assert prompts_of(read_dataset("eval", saved, saved, [file])) == trained.ids
-    assert prompts_of(read_dataset("generate", saved, saved, [file])) == trained.ids
+    assert prompts_of(read_prompts(saved, [file])[0]) == trained.ids
     assert prompts_of(prepared(model=trained.final, dataset=file).data.train) == trained.ids
     with Engine.open(trained.final, device="cpu", dtype="fp32") as engine:
         assert prompts_of(engine.tokenize(map(json.loads, trained.rows_file.read_text().splitlines()))) == trained.ids

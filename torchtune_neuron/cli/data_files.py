@@ -12,6 +12,7 @@ from torchtune_neuron.utils.errors import UserError
 from torchtune_neuron.utils.files import atomic_file
 
 if TYPE_CHECKING:
+    from torchtune_neuron.config import Config
     from torchtune_neuron.data.dataset import Dataset
     from torchtune_neuron.generation.loading import SavedModel
 
@@ -57,15 +58,30 @@ def open_output(name: str | None) -> Iterator[TextIO]:
 
 def read_dataset(command: str, model: "SavedModel", finetuned: "SavedModel", words: list[str]) -> "Dataset":
     """Reads a dataset for `model` as `finetuned` read its training data, except where `words` override that."""
+    from torchtune_neuron.evaluation.held_out import read_like
+
+    return read_like(finetuned, _data_config(command, model, words), model)
+
+
+def read_prompts(model: "SavedModel", words: list[str]) -> "tuple[Dataset, Config]":
+    """Reads a dataset's prompts as `model` read them in training. Also returns the config that they were read with."""
+    from torchtune_neuron.evaluation.held_out import read_like
+
+    config = _data_config("generate", model, words)
+    was_trained_by_grpo = model.prompting and model.prompting.context_is_for_rewards
+    dataset = read_like(model, config, model, "prompts" if was_trained_by_grpo else "questions")
+    if len(dataset.parts) > 1:
+        raise UserError("--file takes one dataset, so that `row` is clear. A folder or a glob counts as one.")
+    return dataset, config
+
+
+def _data_config(command: str, model: "SavedModel", words: list[str]) -> "Config":
     from torchtune_neuron.config import Config, load_config
-    from torchtune_neuron.evaluation.held_out import apply_template_keys, read_like, require_data_keys
+    from torchtune_neuron.evaluation.held_out import apply_template_keys, require_data_keys
 
     # `dataset=` must come before the overrides of its options.
     overrides = sorted(map(as_override, words), key=lambda override: not override.startswith("dataset="))
     require_data_keys([override.partition("=")[0] for override in overrides], f"tune {command}")
     config = load_config(Config, None, ["model=unused", *overrides])
     apply_template_keys(model, config)
-    if command != "generate":
-        return read_like(finetuned, config, model)
-    was_trained_by_grpo = model.prompting and model.prompting.context_is_for_rewards
-    return read_like(finetuned, config, model, "prompts" if was_trained_by_grpo else "questions")
+    return config

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from torchtune_neuron.forest import Forest, Sample
+from torchtune_neuron.forest import Forest, Sample, TokenSequence
 from torchtune_neuron.forest.sample import PlacedImage
 from torchtune_neuron.generation.forests import host_forest, to_device
 from torchtune_neuron.generation.loading import LoadedModel
@@ -60,6 +60,23 @@ def complete(
         requests = [request._replace(stop_strings=own) for request, own in zip(requests, stop_strings, strict=True)]
     results = sampler_for(loaded).complete(requests, on_end)
     return [completion for (completion,) in results]
+
+
+def complete_groups(
+    loaded: LoadedModel,
+    prompts: Sequence[TokenSequence],
+    limit: int,
+    count: int,
+    sampling: Sampling,
+    on_end: Callable[[], object],
+) -> list[list[Completion]]:
+    """Returns `count` completions of each prompt, which share its cache. The first is the one that `complete` gives."""
+    ids, images = [prompt.inputs.tolist() for prompt in prompts], [prompt.images for prompt in prompts]
+    requests = []
+    for request in _requests(loaded, ids, [limit] * len(prompts), sampling, images):
+        (first,) = request.seeds
+        requests.append(request._replace(seeds=[first, *(derive_seed(first, member) for member in range(1, count))]))
+    return sampler_for(loaded).complete(requests, on_end)
 
 
 def text_of(loaded: LoadedModel, tokens: Sequence[int]) -> str:

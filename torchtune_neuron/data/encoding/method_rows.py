@@ -37,7 +37,7 @@ class PromptEncoder(Encoder):
             prompt, text = example, opening + self._renderer.markers.without_bos(example)
         else:
             self.report.note_chat(example)
-            is_started = _ends_in_the_start_of_an_answer(example)
+            is_started = ends_in_the_start_of_an_answer(example)
             if not is_started and example.messages and example.messages[-1]["role"] == "assistant":
                 last_answer = example.messages.pop()["content"]
             if not any(message["content"].strip() for message in example.messages if message["role"] != "system"):
@@ -187,7 +187,7 @@ def _is_empty(answer: Any) -> bool:
     return is_missing(answer) or (isinstance(answer, str) and not answer.strip())
 
 
-def _ends_in_the_start_of_an_answer(chat: Chat) -> bool:
+def ends_in_the_start_of_an_answer(chat: Chat) -> bool:
     """Whether a chat's last message is the assistant's, and is part of the prompt."""
     if not chat.messages or (last := chat.messages[-1])["role"] != "assistant":
         return False

@@ -7,6 +7,7 @@ from torchtune_neuron.config.row_kinds import ROW_KINDS, RowKind
 from torchtune_neuron.config.schema import DatasetSection
 from torchtune_neuron.data.readers.error_cells import NAN_CELL
 from torchtune_neuron.data.readers.rows import BadRow, require_utf8, require_value
+from torchtune_neuron.data.shapes import generated
 from torchtune_neuron.data.shapes.cells import as_number, as_text, is_blank, is_missing
 from torchtune_neuron.data.shapes.column_names import ignore_override, plain_name
 from torchtune_neuron.data.shapes.examples import (
@@ -94,6 +95,8 @@ class ShapeReader:
             values = {"messages": values}
         if not isinstance(values, dict):
             raise BadRow(f"a row must be an object with named columns, not {repr(values)[:80]}")
+        if generated.is_generated(values):
+            values = self._from_generated(values)
         texts: dict[str, str] = {}
         if self._format:
             texts = self._format.apply(values)
@@ -142,6 +145,8 @@ class ShapeReader:
         own = {plain_name(name): name for name in values}
         if mapped := [name for role, name in self._layouts.wanted.items() if role in ANSWER_NAMES]:
             return own.get(plain_name(mapped[0]), mapped[0])
+        if generated.is_generated(values) and "expected" in values:
+            return "expected"
         names = ("answer", "solution", *ANSWER_NAMES, "ground_truth")
         return next((own[name] for name in names if name in own and name not in self.ignored), None)
 
@@ -151,6 +156,23 @@ class ShapeReader:
             role, name = next(iter(self._unmet.items()))
             remedy = "Rows of this shape cannot use it." if name in self._seen else suggest(name, self._seen)
             raise UserError(f"{self._key}.columns.{role} is '{name}', but no row gives that column. {remedy}")
+
+    def _from_generated(self, values: dict[str, Any]) -> dict[str, Any]:
+        """Returns a line of `tune generate --file` as a row. The dataset's options can still choose other columns."""
+        wanted = self._layouts.wanted
+        if self.kind.only_prompts:
+            return values if self.builds_prompt else generated.prompt_row(values, wanted.values())
+        if self._format:
+            trains_the_answer = self._format.uses("answer")
+        else:
+            trains_the_answer = all(
+                wanted.get(role, "answer") == "answer" for role in (*ANSWER_NAMES, "text", "chosen")
+            )
+        if not trains_the_answer:
+            parts = set(generated.PARTS_OF_THE_ANSWER) - set(wanted.values())
+            return {name: value for name, value in values.items() if name not in parts}
+        generated.require_whole_answer(values)
+        return values if self.builds_prompt or "text" in wanted else generated.answered_row(values, wanted.values())
 
     def _cells(self, values: dict[str, Any], layout: ColumnMap) -> Cells:
         """Returns the cells that the layout reads. In an optional column of a CSV file, NaN is an empty cell."""
