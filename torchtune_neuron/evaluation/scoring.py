@@ -1,6 +1,7 @@
 """Computes loss, perplexity, exact match and label scores on held-out data."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any, NamedTuple
@@ -12,7 +13,9 @@ from torchtune_neuron.data.dataset import Dataset
 from torchtune_neuron.evaluation.coverage import unscored_rows
 from torchtune_neuron.evaluation.intervals import bootstrap, wilson
 from torchtune_neuron.evaluation.labels import Labels, are_labels
+from torchtune_neuron.forest import Sample
 from torchtune_neuron.forest.passes import cut_into_passes
+from torchtune_neuron.generation import recent_features
 from torchtune_neuron.generation.answering import complete, on_device
 from torchtune_neuron.generation.loading import LoadedModel
 from torchtune_neuron.generation.sampler import TOKENS_PER_PASS
@@ -82,6 +85,23 @@ def _label_given(answered: Answered) -> str:
     return (answered.expected if answered.is_right else answered.generated).text
 
 
+def _portions(loaded: LoadedModel, dataset: Dataset, count: int) -> Iterator[list[Sample]]:
+    """Yields the first samples in portions, each so small that its images' features are still kept for its answers."""
+    vision = loaded.model.architecture.vision
+    token_bytes = vision.feature_width * loaded.model.layer_dtype.itemsize if vision else 0
+    samples: list[Sample] = []
+    sizes: dict[str, int] = {}  # of each image's features
+    for sample in (dataset[index] for index in range(count)):
+        own = {each.image.key: each.image.tokens * token_bytes for seq in sample.sequences for each in seq.images}
+        if len(samples) == _SAMPLES_AT_ONCE or (sizes and sum((sizes | own).values()) > recent_features.MOST_BYTES):
+            yield samples
+            samples, sizes = [], {}
+        samples.append(sample)
+        sizes |= own
+    if samples:
+        yield samples
+
+
 @torch.no_grad()
 def evaluate(
     loaded: LoadedModel,
@@ -104,8 +124,7 @@ def evaluate(
         lambda prompts, limits, images: complete(loaded, prompts, limits, images=images),
     )
     with progress(total=count, desc="Evaluating", unit=" samples", leave=False) as bar:
-        for start in range(0, count, _SAMPLES_AT_ONCE):
-            samples = [dataset[index] for index in range(start, min(start + _SAMPLES_AT_ONCE, count))]
+        for samples in _portions(loaded, dataset, count):
             for group in cut_into_passes(samples, TOKENS_PER_PASS):
                 forest = on_device(loaded, group)
                 indices, sums = forest.samples.cpu(), forest.sum_by_answer(loaded.model(forest)).sum(1).cpu()

@@ -86,6 +86,7 @@ class BatchCache:
 
     def __init__(self, model: SamplingModel, shape: CacheShape) -> None:
         self.shape, self._device = shape, model.backend.device
+        self._has_3d_rope = bool((vision := model.model.architecture.vision) and vision.is_3d)
         self.burst = min(model.backend.tokens_between_waits, MOST_STEPS_AHEAD)  # steps between two waits for the device
         self.has_fixed_shapes = self.burst > 1  # the shapes of a step then do not depend on the rows' lengths
         like = torch.empty(0, dtype=model.model.layer_dtype, device=self._device)
@@ -123,7 +124,7 @@ class BatchCache:
 
     def add(self, id: int, request: Request) -> list[CachedSequence]:
         """Appends a group for a request, and returns its sequences."""
-        self.groups.append(group := Group(request.prompt_keys, rope_shift(request.images)))
+        self.groups.append(group := Group(request.prompt_keys, rope_shift(request.images) if self._has_3d_rope else 0))
         added = [CachedSequence(group, member, (id, member), request) for member in range(len(request.seeds))]
         self.sequences += added
         return added

@@ -1,6 +1,7 @@
 """Loads a model folder, an adapter or a run's result on one device, for inference."""
 
-from dataclasses import dataclass
+from copy import copy
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from torchtune_neuron.checkpoint.source import ModelSource
 from torchtune_neuron.checkpoint.weight_map import Shard, WeightMap
 from torchtune_neuron.config.schema import as_list
 from torchtune_neuron.generation.kernel_trial import forward_trial
+from torchtune_neuron.generation.recent_features import RecentFeatures
 from torchtune_neuron.kernel_check.comparison import fall_back_if_faulty, is_worth_checking
 from torchtune_neuron.modules import TransformerDecoder
 from torchtune_neuron.tokenizers import ChatFormat, load_tokenizer
@@ -36,6 +38,7 @@ class LoadedModel:
     backend: Backend
     chat_format: ChatFormat
     stop_tokens: frozenset[int]
+    image_refusal: str = "The model was loaded without its vision tower."  # the reason, if `model.vision` is None
 
 
 class SavedModel:
@@ -67,6 +70,13 @@ class SavedModel:
         if token >= self.base.architecture.vocab_size:
             self.base = self.base.with_vocabulary(self.chat_format.tokenizer.vocab_size)
 
+    def with_vision(self) -> "SavedModel":
+        """Returns this model with its vision tower and projector. Raises `UserError` if it cannot take images."""
+        self.chat_format.require_image_processor()
+        seeing = copy(self)
+        seeing.base = self.base.with_vision()
+        return seeing
+
     @property
     def dataset_options(self) -> dict[str, Any]:
         """The dataset options that converted the model's training rows into chats."""
@@ -94,8 +104,17 @@ class SavedModel:
         origin.cover(min(self.base.architecture.vocab_size, self.chat_format.tokenizer.vocab_size) - 1)
         return origin
 
-    def load(self, device: str, dtype: str, *, scores: bool = False) -> LoadedModel:
-        """Loads the model. It must be a reward model if `scores`, and otherwise a language model."""
+    def load(self, device: str, dtype: str, *, scores: bool = False, images: bool = False) -> LoadedModel:
+        """Loads the model. It must be a reward model if `scores`, and otherwise a language model.
+
+        `images` is for a caller that may be given images later. It adds the vision tower, if that is possible.
+        """
+        if images:
+            try:
+                return self.with_vision().load(device, dtype, scores=scores)
+            except UserError as error:  # the next call raises it again, unless it was about images
+                refusal = str(error)
+            return replace(self.load(device, dtype, scores=scores), image_refusal=refusal)
         head = self.base.architecture.head
         if scores and head.writes_text:
             raise UserError(f"{self.files.name} is not a reward model. Train one with the reward_model recipe.")
@@ -121,6 +140,8 @@ class SavedModel:
         model.tie_weights()
         backend.tune(model, backend.tuned_classes(is_compiled=False))
         model.vocabulary = backend.vocabulary(is_compiled=False)
+        if model.vision:
+            model.vision.features = RecentFeatures(model.vision)  # type: ignore[method-assign]
         return LoadedModel(model, backend, self.chat_format, self.stop_tokens)
 
 

@@ -167,6 +167,8 @@ class Sampler:
         ids, size = np.asarray(request.prompt), self._model.model.architecture.vocab_size
         if len(unknown := ids[(ids < 0) | (ids >= size)]):
             raise UserError(f"A prompt has the token {unknown[0]}, but the model's tokens are 0 to {size - 1}.")
+        if request.images and self._model.model.vision is None:
+            raise UserError("A prompt has an image, but the model was loaded without its vision tower.")
         if any(len(each.at) != each.image.tokens or each.at[-1] >= len(ids) for each in request.images):
             raise UserError("A prompt ends inside an image. It must have all of the image's tokens.")
         if (room := self._context - len(ids)) < 1:
