@@ -1,6 +1,6 @@
 """A calculator tool, and generated word problems that need it. docs/agents.md trains SmolLM2 on them.
 
-    python examples/calculator.py      # writes warm_up.jsonl, tasks.jsonl and held_out.jsonl
+python examples/calculator.py      # writes warm_up.jsonl, tasks.jsonl and held_out.jsonl
 """
 
 import json

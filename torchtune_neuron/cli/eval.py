@@ -30,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "data",
         nargs="*",
         metavar="RUN | FILE | key=value",
-        help="more runs to score, the held-out data, and config keys for reading it",
+        help="more runs to score, the held-out data, config keys for reading it, and grpo keys for its mean reward",
     )
     parser.add_argument("--base", help="the model to compare with (default: the one that the runs started from)")
     parser.add_argument("--no-base", action="store_true", help="do not score the base model")
@@ -47,6 +47,7 @@ def run(arguments: argparse.Namespace) -> None:
     from torchtune_neuron.checkpoint.run_folder import RunFolder
     from torchtune_neuron.evaluation.comparison import record_scores
     from torchtune_neuron.evaluation.coverage import require_same_rows
+    from torchtune_neuron.evaluation.mean_reward import MeanReward
     from torchtune_neuron.evaluation.scoring import THOUGHT_TOKENS, evaluate
     from torchtune_neuron.evaluation.tables import score_report
 
@@ -62,11 +63,22 @@ def run(arguments: argparse.Namespace) -> None:
     finetuned, base = _models([arguments.model, *others], arguments)
     models = ({"base": base} if base else {}) | finetuned
     readers = _readers(finetuned, words) if words else {}
+    if words and not _asks_for_reward(words) and any(map(_played_episodes, finetuned.values())):
+        log.warning(
+            "No tool is run for these scores. For the mean reward of episodes, give the run's grpo keys again, as in "
+            "grpo.tools=[tools.py:add] grpo.rewards=[last_number]."
+        )
     datasets: dict[str, Any] = {}
+    rewards: dict[str, MeanReward] = {}
     if words:
         for name, model in models.items():
+            reader = readers.get(name, next(iter(readers.values())))
             with quiet(when=bool(datasets)):  # report on the data only once
-                datasets[name] = read_dataset("eval", model, readers.get(name, next(iter(readers.values()))), words)
+                if _asks_for_reward(words):
+                    overrides = sorted(map(as_override, words), key=lambda word: not word.startswith("dataset="))
+                    how = arguments.device, arguments.dtype, arguments.limit
+                    rewards[name] = MeanReward(model, reader, overrides, *how)
+                datasets[name] = rewards[name].dataset if rewards else read_dataset("eval", model, reader, words)
         require_same_rows(datasets)
     if arguments.answers not in (None, "-"):
         require_free("--answers", Path(arguments.answers), datasets.values(), models.values())
@@ -83,7 +95,10 @@ def run(arguments: argparse.Namespace) -> None:
     for name, model in models.items():
         model.cover(datasets[name].largest_token if datasets else 0)
         loaded = model.load(arguments.device, arguments.dtype)
-        if datasets:
+        if rewards:
+            results[name], lines = rewards[name].measure(loaded)
+            answers += [json_line({"model": name, **line}) for line in lines]
+        elif datasets:
             scores = evaluate(
                 loaded,
                 datasets[name],
@@ -108,12 +123,21 @@ def run(arguments: argparse.Namespace) -> None:
     show(json.dumps(results, indent=2) if arguments.json else "\n".join(score_report(results)))
 
 
+def _asks_for_reward(words: list[str]) -> bool:
+    return any(word.startswith(("grpo.", "grpo=")) for word in map(as_override, words))
+
+
 def _names_a_model(word: str) -> bool:
     """Returns whether `word` is the folder of a run, a model or an adapter. It may be too long to be a path."""
     from torchtune_neuron.checkpoint.run_folder import RunFolder
 
     folder = Path(expanduser(word))
     return any(map(isfile, (RunFolder(folder).settings_file, *(folder / mark for mark in _MODEL_FILES))))
+
+
+def _played_episodes(model: "SavedModel") -> bool:
+    section = model.run.get("grpo")
+    return isinstance(section, dict) and bool(section.get("tools") or section.get("environment"))
 
 
 def _readers(models: "dict[str, SavedModel]", words: list[str]) -> "dict[str, SavedModel]":
@@ -159,6 +183,8 @@ def _check(arguments: argparse.Namespace, words: list[str], sources: list[str]) 
             f"tune eval takes folders of models and one file, and got {sources[0]} and {sources[1]}. To compare with "
             "a model on the Hub, add --base MODEL. To score files together, write dataset=[A,B]."
         )
+    if _asks_for_reward(words) and (arguments.no_generate or not sources):
+        raise UserError("The grpo keys need a file of prompts to answer, and cannot be combined with --no-generate.")
     if arguments.answers and (arguments.no_generate or not words):
         raise UserError("--answers needs a file of data to answer, and cannot be combined with --no-generate.")
     if arguments.tasks and not find_spec("lm_eval"):

@@ -23,3 +23,9 @@ def bootstrap(score: Callable[[np.ndarray], float], count: int, highest: float =
     if highest == 1 and not spread:  # every row is right or every row is wrong, so all resamples agree
         return wilson(value * count, count)
     return [max(0.0, value - _Z * spread), min(highest, value + _Z * spread)]
+
+
+def of_mean(mean: float, values: np.ndarray) -> list[float]:
+    """Returns the interval of a mean of any sign, from the standard error of the independent values behind it."""
+    half = _Z * float(values.std(ddof=1)) / math.sqrt(len(values))
+    return [mean - half, mean + half]

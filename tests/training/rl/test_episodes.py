@@ -3,6 +3,7 @@
 import itertools
 import json
 import random
+import re
 import signal
 import sqlite3
 import threading
@@ -203,6 +204,26 @@ def test_the_exported_model_is_prompted_as_the_episodes_were(job, tmp_path):
             assert len(expected) == len(before) or tokenizer.decode(expected[-len(before) - 1]) == agents.END
     assert drifts  # tokenizing the text again would have changed these turns
     assert set(results(lines)) == {"3", "34"}
+    recorded = json.loads((tmp_path / "final/prompting.json").read_text())["tools"]
+    assert recorded == [transformers.utils.get_json_schema(NAMES["add"])]
+
+
+@pytest.mark.parametrize("environment", [None, "Till"])
+def test_tune_eval_plays_the_episodes_of_a_run_and_of_its_base(job, tmp_path, capsys, environment):
+    settings = job(environment)
+    train(tmp_path / "run", **settings)
+    capsys.readouterr()
+    keys = [f"grpo.{key}={json.dumps(value)}" for key, value in settings["grpo"].items()]
+    answers = tmp_path / "answers.jsonl"
+    main(["eval", str(tmp_path / "run"), str(settings["dataset"]), *keys, "--json", "--answers", str(answers)])
+    scores, lines = json.loads(capsys.readouterr().out), list(map(json.loads, answers.read_text().splitlines()))
+    for model in ("base", "finetuned"):
+        own = [line for line in lines if line["model"] == model]
+        assert len(own) == 3 * 4
+        assert scores[model]["reward"] == pytest.approx(sum(line["reward"] for line in own) / 12)
+        assert scores[model]["tools/call_frequency"] >= len(results(own)) / 12 > 0.5
+    if not environment:
+        assert [line["reward"] for line in lines] == NAMES["varied"]([line["completion_ids"] for line in lines])
 
 
 def test_an_environment_is_driven_as_trl_drives_it(folder, tmp_path):
@@ -368,6 +389,18 @@ def test_an_episode_never_outgrows_its_limits(job, tmp_path):
     assert max(len(line["prompt_ids"] + line["completion_ids"]) for line in tight) == most
     assert {line["stop_reason"] for line in tight} >= {"length", "no_room"}
     assert {line["completion_mask"][-1] for line in free + tight} == {1}
+
+
+def test_reset_adds_its_text_to_the_last_message_whatever_its_role(job, tmp_path):
+    system = {"role": "system", "content": "Count."}
+    rows = [{"prompt": [system]}, {"prompt": [system, {"role": "user", "content": ""}]}, {"level": 1}]
+    train(tmp_path / "run", **job("Till", group_size=2) | {"dataset": tiny.write_rows(tmp_path / "rows.jsonl", rows)})
+    prompts = [re.sub(r"\d+", "N", json.dumps(line["messages"])) for line in rollouts(tmp_path / "run")[::2]]
+    task = {"role": "user", "content": " Start at N."}
+    for prompt, expected in zip(
+        prompts, [[system | {"content": "Count. Start at N."}], [system, task], [task]], strict=True
+    ):
+        assert prompt.startswith(json.dumps([*expected, {"role": "assistant"}])[:-2])
 
 
 def test_rows_with_one_prompt_stay_different_tasks(job, tmp_path):

@@ -10,7 +10,7 @@ from torchtune_neuron.data.readers.rows import BadRow
 from torchtune_neuron.data.shapes.examples import Chat
 from torchtune_neuron.utils.errors import suggest
 
-_MARK = "Zq7resetZq7"  # stands in for the text of a prompt that `reset` will write
+_MARK = "Zq7resetZq7"  # a message that lets a prompt pass as not empty, since `reset` will write its text
 
 
 class EpisodeEncoder(PromptEncoder):
@@ -61,10 +61,9 @@ class EpisodeEncoder(PromptEncoder):
         messages = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
         if not (isinstance(messages, list) and all(map(_is_blank_or_system, messages))):
             return None
-        *earlier, last = messages
         answer = self.shapes.answer_column(row)
         kept = {name: row[name] for name in (answer, "system", "chat_template_kwargs") if name and name in row}
-        return kept | {"prompt": [*earlier, last | {"content": last["content"] + _MARK}]}
+        return kept | {"prompt": [*messages, {"role": "user", "content": _MARK}]}
 
     def _prompt_text(self, chat: Chat) -> str:
         given = [tool["function"]["name"] for tool in self._tools]
@@ -74,8 +73,10 @@ class EpisodeEncoder(PromptEncoder):
                     f"it lists the tool {name!r}, which nothing can run. Add that to grpo.tools, or ignore the column "
                     f"with {self.shapes.ignore_override('tools')}"
                 )
-        last = chat.messages[-1]
-        chat.tools, last["content"] = self._tools or None, last["content"].removesuffix(_MARK)
+        if chat.messages[-1]["content"] == _MARK:
+            chat.messages.pop()
+        chat.tools = self._tools or None
+        self.report.note_chat(chat)  # again, so that the exported model records the tools
         return super()._prompt_text(chat)
 
     def _started_text(self, chat: Chat) -> str:

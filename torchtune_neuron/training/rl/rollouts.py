@@ -1,8 +1,8 @@
 """Samples, scores and records a step's completions or episodes, across all of a run's processes."""
 
 import math
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -19,6 +19,7 @@ from torchtune_neuron.generation.loading import stop_tokens
 from torchtune_neuron.generation.sampling import Sampling
 from torchtune_neuron.training.rl.arena import Arena
 from torchtune_neuron.training.rl.prompt import Prompt
+from torchtune_neuron.training.rl.records import HELD_OUT_METRICS, line_of, summary
 from torchtune_neuron.training.rl.rollout import Rollout
 from torchtune_neuron.training.rl.scoring import Scorer, Scores
 from torchtune_neuron.training.rl.turn_reader import TurnReader
@@ -27,7 +28,6 @@ from torchtune_neuron.utils.console import log
 from torchtune_neuron.utils.seeds import derive_seed
 
 _ROWS_SAMPLED_FOR_COLUMNS, _STEPS_BETWEEN_WARNINGS = 1000, 10
-_VALIDATION_METRICS = ("reward", "completion_length", "turns", "tools/call_frequency", "tools/failure_frequency")
 
 
 class Rollouts:
@@ -84,7 +84,11 @@ class Rollouts:
                 "or a larger grpo.group_size."
             )
         if self._run.group.is_main:
-            self._log.append(_lines(step.number, rollouts, rewards.flatten().tolist(), advantages.flatten().tolist()))
+            scored = zip(rollouts, rewards.flatten().tolist(), advantages.flatten().tolist(), strict=True)
+            self._log.append(
+                {"step": step.number} | line_of(rollout, reward, advantage=advantage)
+                for rollout, reward, advantage in scored
+            )
 
     def validate(self, engine: Engine) -> dict[str, float]:
         """Returns the mean reward on the validation prompts, with the same seeds every time. The loss is -reward."""
@@ -93,7 +97,7 @@ class Rollouts:
             rollouts += (sampled := self.sample(engine, batch.samples, -number))
             rewards.append(self.score(sampled, 0))  # now, since the next batch resets the environments
         means = summary(rollouts, torch.cat(rewards), {})
-        return {"loss": -means["reward"]} | {name: means[name] for name in _VALIDATION_METRICS if name in means}
+        return {"loss": -means["reward"]} | {name: means[name] for name in HELD_OUT_METRICS if name in means}
 
     def _start(self) -> None:
         run, grpo, train = self._run, self._grpo, self._run.data.train
@@ -142,40 +146,3 @@ class Rollouts:
         """Merges lists that have an entry for each rollout of a process. Groups are dealt to the processes in turn."""
         entries, size = [iter(own) for own in by_rank], self._grpo.group_size
         return [next(entries[place // size % len(entries)]) for place in range(sum(map(len, by_rank)))]
-
-
-def summary(rollouts: list[Rollout], rewards: Tensor, by_reward: dict[str, list[float]]) -> dict[str, float]:
-    completions, scored = [rollout.completion for rollout in rollouts], rewards[~rewards.isnan()]
-    means = {
-        "reward": scored.mean().nan_to_num().item(),
-        "reward_std": scored.std().item() if len(scored) > 1 else 0.0,
-        **{name: float(np.mean(values)) for name, values in by_reward.items() if values},
-        "completion_length": float(np.mean([len(completion.tokens) for completion in completions])),
-        "truncated": float(np.mean([completion.ending == "length" for completion in completions])),
-        "entropy": -float(np.concatenate([completion.log_probs for completion in completions]).mean()),
-    }
-    if counts := sum((rollout.transcript.counts for rollout in rollouts if rollout.transcript), Counter[str]()):
-        means["turns"] = counts["turns"] / len(rollouts)
-        means["tools/call_frequency"] = counts["calls"] / len(rollouts)
-        means["tools/failure_frequency"] = (counts["errors"] + counts["timeouts"]) / max(1, counts["calls"])
-        means |= {f"tools/{name}": counts[name] for name in ("errors", "timeouts", "bad_calls", "cut_results")}
-    return means
-
-
-def _lines(
-    step: int, rollouts: list[Rollout], rewards: list[float], advantages: list[float]
-) -> Iterator[dict[str, Any]]:
-    for rollout, reward, advantage in zip(rollouts, rewards, advantages, strict=True):
-        line = {
-            "step": step,
-            "row": rollout.row,
-            "completion": rollout.text,
-            "reward": None if math.isnan(reward) else reward,
-            "advantage": advantage,
-            "stop_reason": rollout.stop_reason,
-            "messages": rollout.messages,
-            "prompt_ids": rollout.prompt_ids.tolist(),
-            "completion_ids": rollout.completion_ids,
-            "completion_mask": rollout.completion_mask,
-        }
-        yield line | {name: value for name, value in rollout.notes.items() if name not in line}
