@@ -4,7 +4,8 @@
 
 GRPO is from Shao et al. 2024. `grpo.loss` also offers the normalizations of DAPO (Yu et al. 2025) and Dr. GRPO (Liu et
 al. 2025). A group's completions share their prompt, which is computed once in sampling and once in training. Add a
-`lora` section to train adapters.
+`lora` section to train adapters. With `grpo.tools` or `grpo.environment`, a rollout is an episode of several turns. Its
+`completion` has only the sampled tokens, and the tools' results are context in its `sample`.
 """
 
 import torch
@@ -96,7 +97,7 @@ def policy_loss(model: TransformerDecoder, forest: Forest, config: GRPOConfig) -
 
 def main(config: GRPOConfig) -> None:
     with Run(config) as run:
-        rollouts = Rollouts(run)  # checks the reward functions before any weights load
+        rollouts = Rollouts(run)  # checks the rewards and tools before any weights load
         model = run.build_model()
         run.place(model)
         run.load_weights(model)

@@ -7,9 +7,12 @@ import torch
 
 from tests.support import tiny
 
-ADD = '<tool_call>\n{"name": "add", "arguments": {"a": 1, "b": 2}}\n</tool_call>'
-ADD_MORE = '<tool_call>\n{"name": "add", "arguments": {"a": 30, "b": 4}}\n</tool_call>'
-UNKNOWN = '<tool_call>\n{"name": "nothing", "arguments": {}}\n</tool_call>'
+
+def call_of(name, **arguments):
+    return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
+
+
+ADD, ADD_MORE, UNKNOWN = call_of("add", a=1, b=2), call_of("add", a=30, b=4), call_of("nothing")
 BROKEN = '<tool_call>\n{"name": "add", "argum'
 END = "<|im_end|>"
 

@@ -15,6 +15,7 @@ import transformers
 
 from tests.support import agents, tiny
 from tests.support.agents import rollouts
+from tests.support.manual import example
 from tests.support.running import (
     ROOT,
     assert_same_run,
@@ -442,3 +443,15 @@ def test_the_plan_counts_the_tool_list_and_the_text_of_reset(job, capsys):
 def test_mistakes_are_named(job, tmp_path, environment, grpo, settings, message):
     with mock.patch("torchtune_neuron.data.readers.sources._BLANK_ROWS", 4), pytest.raises(UserError, match=message):
         train(tmp_path, **job(environment, **grpo) | settings)
+
+
+def test_the_manuals_tool_and_environment_run(job, tmp_path):
+    tool, shop = (example(name, tmp_path, "agents") for name in ("tools.py", "shop.py"))
+    train(tmp_path / "tool", **job(tools=[f"{tool}:add"], rewards=["valid_json"], max_turns=4))
+    assert "3" in results(rollouts(tmp_path / "tool"))
+    settings = job("Till") | {"model": agents.write_model(tmp_path / "m", calls=[agents.call_of("add", apples=2)])}
+    settings["grpo"] |= {"environment": f"{shop}:Shop", "group_size": 16}
+    with mock.patch("torchtune_neuron.data.readers.sources._BLANK_ROWS", 4):
+        (metrics,) = train(tmp_path / "shop", **settings | {"dataset": ...})
+    assert "The basket has 4." in results(rollouts(tmp_path / "shop"))
+    assert "rewards/Shop" in metrics
