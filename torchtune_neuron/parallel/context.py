@@ -50,6 +50,7 @@ class _OwnHeads(NamedTuple):
     scale: float
     repeats_kv_heads: bool
     sinks: Tensor | None
+    sees_ahead: bool = False  # only images need it, and they are refused under context parallelism
 
 
 class _AttendByHeads:
