@@ -52,16 +52,7 @@ def refund(order: str, amount: float, reason: str) -> str:
     """
 
 
-def change_address(order: str, address: str) -> str:
-    """Sends an order that has not left the warehouse to another address.
-
-    Args:
-        order: The order's number.
-        address: The street, town and postal code.
-    """
-
-
-TOOLS = [find_order, track_parcel, refund, change_address]
+TOOLS = [find_order, track_parcel, refund]
 
 
 def rows_of(job):

@@ -54,7 +54,8 @@ class MeanReward:
         rollouts, totals = [], []
         for start in progress(range(0, len(self._prompts), at_once), desc="Sampling", leave=False):
             rollouts += (sampled := self._sample(sampler, self._prompts[start : start + at_once]))
-            totals.append(self._scorer.score(sampled, environments=self._arena and self._arena.environments).total)
+            environments = self._arena.environments if self._arena else None
+            totals.append(self._scorer.score(sampled, environments=environments).total)
         rewards = torch.cat(totals)
         means = summary(rollouts, rewards, {})
         scores: dict[str, Any] = {"samples": len(self._prompts)}

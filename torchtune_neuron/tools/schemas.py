@@ -49,7 +49,8 @@ def schema_of(function: Callable[..., Any]) -> Schema:
         arguments["required"] = required
 
     summary = re.split("Args:|Returns:|Raises:", docstring)[0].strip()
-    schema = {"name": getattr(function, "__name__", "operation"), "description": summary, "parameters": arguments}
+    name = getattr(function, "__name__", "operation")
+    schema: Schema = {"name": name, "description": summary, "parameters": arguments}
     if "return" in hints:
         with suppress(NotDescribable):  # the model never has to write a result, so any type will do
             schema["return"] = _of_type(hints["return"])

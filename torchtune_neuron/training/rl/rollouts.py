@@ -133,7 +133,7 @@ class Rollouts:
             total, metrics = self._scorer.score(own, state, environments) if own else (torch.zeros(0), {})
             return list(zip(total.tolist(), (rollout.notes for rollout in own), strict=True)), metrics
 
-        by_rank, metrics = group.on_each(score), defaultdict(list)
+        by_rank, metrics = group.on_each(score), defaultdict[str, list[float]](list)
         scored = self._in_order([found for found, _ in by_rank])
         for rollout, (_, notes) in zip(rollouts, scored, strict=True):
             rollout.notes = notes
