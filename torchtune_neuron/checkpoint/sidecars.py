@@ -53,7 +53,7 @@ class SidecarFiles:
             return
         for file in own_files(self.base.files.folder, pattern):
             try:
-                self._files[Path(file.name)] = file.read_bytes()
+                self._files.setdefault(Path(file.name), file.read_bytes())
             except OSError as error:
                 log.warning(f"Cannot read {file} ({error.strerror}), so it is not copied.")
 

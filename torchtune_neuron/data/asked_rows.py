@@ -11,7 +11,7 @@ from torchtune_neuron.config.row_kinds import RowKind
 from torchtune_neuron.config.schema import Config, DatasetSection
 from torchtune_neuron.data.encoding.method_rows import ends_in_the_start_of_an_answer
 from torchtune_neuron.data.options import encoder_for, sections_of
-from torchtune_neuron.data.readers.rows import BadRow, Unreadable
+from torchtune_neuron.data.readers.rows import BadRow, Row, Unreadable
 from torchtune_neuron.data.readers.sources import open_source
 from torchtune_neuron.data.shapes.cells import is_blank, is_missing
 from torchtune_neuron.data.shapes.column_names import plain_name
@@ -21,7 +21,6 @@ from torchtune_neuron.data.shapes.layouts import ANSWER_NAMES, ColumnMap
 from torchtune_neuron.data.shapes.marks import LeftOut
 from torchtune_neuron.data.shapes.messages import holds_messages
 from torchtune_neuron.data.shapes.shape_reader import ShapeReader
-from torchtune_neuron.data.shapes.unused_columns import meaning_of
 from torchtune_neuron.tokenizers import ChatFormat
 from torchtune_neuron.tokenizers.image_parts import content_parts
 from torchtune_neuron.tokenizers.message_form import ObjectResult
@@ -46,17 +45,18 @@ def asked_rows(config: Config, kind: RowKind, chat_format: ChatFormat) -> Iterat
     ((section, key),) = sections_of(config, "dataset")
     shapes = encoder_for(section, key, config, chat_format, config.max_seq_len or 1, kind).shapes
     source = open_source(section, chat_format.tokenizer, held_out=True, to_score=True)
-    for number, (_, values) in source.rows(shapes.is_header, lambda reason, place: None):
-        yield _asked(number, values, shapes, section)
+    for number, row in source.rows(shapes.is_header, lambda reason, place: None):
+        yield _asked(number, row, shapes, section)
 
 
-def _asked(number: int, values: Any, shapes: ShapeReader, section: DatasetSection) -> AskedRow:
+def _asked(number: int, row: Row, shapes: ShapeReader, section: DatasetSection) -> AskedRow:
+    values = row.values
     given = values if isinstance(values, dict) else {}
     columns = {
         name: None if is_missing(value) or isinstance(value, Unreadable) else value for name, value in given.items()
     }
     try:
-        example, layout = shapes.read(values)
+        example, layout = shapes.load(row)
     except (BadRow, LeftOut):
         return AskedRow(number, _renamed(columns, _TAKEN))
     example = example.chosen if isinstance(example, Pair) else example
@@ -68,6 +68,8 @@ def _asked(number: int, values: Any, shapes: ShapeReader, section: DatasetSectio
         cell = shapes.cell(values, layout, "prompt")
         asked.prompt = cell if isinstance(cell, str) and not asked.is_continued else example.messages
         others = _beside_the_chat(others, example, layout, section)
+        if example.listed_images and (found := shapes.images.columns.find(given)):  # the prompt now has these images
+            others = {name: value for name, value in others.items() if name not in found.columns}
         asked.kept = _chat_columns(example, cell, others.get("system"))
     elif isinstance(example, str):
         asked.prompt, asked.kept = example, {"text": example}
@@ -97,8 +99,6 @@ def _beside_the_chat(columns: dict[str, Any], chat: Chat, layout: ColumnMap, sec
     replaced = {layout.columns.get(role) for role in ("messages", "chosen", "tools", "chat_template_kwargs")}
     if not isinstance(columns.get("prompt"), str):
         replaced.add("prompt")
-    if any("images" in message for message in chat.messages):
-        replaced |= {name for name in columns if meaning_of(name) == "media"}
     others = {name: value for name, value in columns.items() if name not in replaced}
     is_system_read = layout.columns.get("system") == "system" and section.system_prompt is None
     return others if is_system_read else _renamed(others, ("system",))

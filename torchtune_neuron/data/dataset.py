@@ -43,9 +43,9 @@ class Dataset:
     def __init__(self, parts: list[Part], kind: RowKind = ROW_KINDS["chats or pairs"]) -> None:
         self.parts, self.kind = parts, kind
         self.starts = np.cumsum([0, *(len(part.positions) for part in parts)])
-        self.tokens, self.trained, self.sequences, self.rows, self.digests = (
+        self.tokens, self.trained, self.sequences, self.rows, self.digests, self.first_images = (
             np.concatenate([part.store.samples[name][part.positions] for part in parts])
-            for name in ("tokens", "trained", "sequences", "row", "digest")
+            for name in ("tokens", "trained", "sequences", "row", "digest", "first_image")
         )
         self.most_targets = int((self.tokens if self.kind.trains_prompts else self.trained).max(initial=0))
 

@@ -13,15 +13,27 @@ from torchtune_neuron.config.row_kinds import ROW_KINDS
 from torchtune_neuron.config.schema import Config, DatasetSection
 from torchtune_neuron.config.typed import field_types, structure
 from torchtune_neuron.data.options import encoder_for, max_lost_share_of, unknown_token
+from torchtune_neuron.data.readers.arrow_images import with_encoded_images
 from torchtune_neuron.data.readers.arrow_source import without_nulls
+from torchtune_neuron.data.readers.image_files import as_image_part
 from torchtune_neuron.data.readers.rows import Row
+from torchtune_neuron.data.readers.sources import in_memory_rows_folder
 from torchtune_neuron.data.token_cache import cache_not_writable
 from torchtune_neuron.forest.sample import Sample
 from torchtune_neuron.tokenizers import ChatFormat
 from torchtune_neuron.utils.errors import UserError, suggest
-from torchtune_neuron.utils.files import cache_dir, make_private
+from torchtune_neuron.utils.files import make_private
 
-_ROW_OPTIONS = ("columns", "format", "system_prompt", "prompt_style", "train_on", "on_bad_row", "max_lost_share")
+_ROW_OPTIONS = (
+    "columns",
+    "format",
+    "system_prompt",
+    "prompt_style",
+    "train_on",
+    "on_bad_row",
+    "max_lost_share",
+    "image_folder",
+)
 
 
 def with_rows_in_files(value: Any, key: str) -> Any:
@@ -53,7 +65,7 @@ def tokenize_rows(
     section = structure({"source": "rows", **options}, DatasetSection, "dataset")
     encoder = encoder_for(section, "dataset", config, chat_format, config.max_seq_len or 1, ROW_KINDS["chats or pairs"])
     lines = enumerate(_as_json_line(row, f"row {number}") for number, row in enumerate(_plain_rows(rows)))
-    samples = encoder.samples((number, Row(f"row {number}", json.loads(line))) for number, line in lines)
+    samples = encoder.samples((number, Row(f"row {number}", json.loads(line), Path())) for number, line in lines)
     encoder.report.refuse_if_too_few("The input", max_lost_share_of(section, config))
     encoder.report.announce("The input")
     if (
@@ -70,7 +82,7 @@ def _plain_rows(rows: Iterable[Any]) -> Iterator[Any]:
             raise UserError(f"Two columns of the DataFrame have the same name: {names}. Rename one.")
         return (dict(zip(names, row, strict=True)) for row in rows.itertuples(index=False, name=None))
     if hasattr(rows, "with_format"):
-        return map(without_nulls, rows.with_format(None))
+        return map(without_nulls, with_encoded_images(rows).with_format(None))
     return iter(rows)
 
 
@@ -78,7 +90,7 @@ def _as_json_line(row: Any, place: str) -> str:
     try:
         return json.dumps(row, default=_plain_value) + "\n"
     except (TypeError, ValueError, RecursionError) as error:
-        raise UserError(f"{place}: {error}.") from None
+        raise UserError(f"{place}: {str(error).rstrip('.')}.") from None
 
 
 def _is_section(value: Any) -> bool:
@@ -97,15 +109,19 @@ def _plain_value(value: Any) -> Any:
         return float("nan")
     if isinstance(value, Mapping):
         return dict(value)
+    if image := as_image_part(value):
+        return image
     if hasattr(value, "tolist"):
         return value.tolist()
     if isinstance(value, bytes | set) or type(value).__str__ is object.__str__:
-        raise TypeError(f"a value of type {type(value).__name__} is neither text, a number, a list nor a dict")
+        raise TypeError(
+            f"a value of type {type(value).__name__} is neither text, a number, a list, a dict nor an image"
+        )
     return str(value)  # such as a date
 
 
 def _write_to_cache(rows: Iterable[Any], key: str) -> Path:
-    folder, digest = cache_dir() / "rows", hashlib.sha256()
+    folder, digest = in_memory_rows_folder(), hashlib.sha256()
     try:
         make_private(folder)
         with tempfile.TemporaryDirectory(dir=folder) as scratch:

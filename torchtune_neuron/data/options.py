@@ -3,11 +3,12 @@
 from dataclasses import replace
 
 from torchtune_neuron.config.row_kinds import RowKind
-from torchtune_neuron.config.schema import Config, DatasetSection, as_list
+from torchtune_neuron.config.schema import Config, DatasetSection, as_list, vision_of
 from torchtune_neuron.data.dataset import is_streamed
 from torchtune_neuron.data.encoding.encoder import Encoder, EncodingOptions
 from torchtune_neuron.data.encoding.episode_rows import EpisodeEncoder
 from torchtune_neuron.data.encoding.method_rows import ENCODERS
+from torchtune_neuron.data.shapes.row_images import RowImages
 from torchtune_neuron.data.shapes.shape_reader import ShapeReader
 from torchtune_neuron.tokenizers import ChatFormat
 from torchtune_neuron.tools.toolbox import load_toolboxes
@@ -20,7 +21,8 @@ def encoder_for(
     """Returns the encoder for a kind of rows. `name` is the section's dotted key."""
     skip = (section.on_bad_row or config.on_bad_row) == "skip"
     options = EncodingOptions(max_seq_len, "last" if kind.is_labelled else section.train_on, skip)
-    shapes = ShapeReader(section, kind=kind, key=name)
+    images = RowImages(section, name, refusal=chat_format.image_refusal, fetches_urls=vision_of(config).fetch_urls)
+    shapes = ShapeReader(section, kind=kind, key=name, images=images)
     if kind.for_rewards and (agent := config.training_method().agent):
         tools = {choice: toolbox.schemas for choice, toolbox in load_toolboxes(agent).items()}
         options = replace(options, tools=tools, has_environment=bool(agent.environments))

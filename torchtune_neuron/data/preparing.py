@@ -9,7 +9,13 @@ from torchtune_neuron.data.dataset import Data, Dataset, Part, is_streamed
 from torchtune_neuron.data.options import encoder_for, max_lost_share_of, sections_of
 from torchtune_neuron.data.shared_defaults import shared_defaults
 from torchtune_neuron.data.token_cache import tokenized_part
-from torchtune_neuron.data.validation import announce_overlap_of_stream, hold_out, read_as_training, without_validation
+from torchtune_neuron.data.validation import (
+    announce_overlap_of_stream,
+    announce_shared_images,
+    hold_out,
+    read_as_training,
+    without_validation,
+)
 from torchtune_neuron.tokenizers import ChatFormat
 
 
@@ -51,4 +57,6 @@ def prepare_data(
         announce_overlap_of_stream(train, validation)
     elif validation:
         train = without_validation(train, validation)
+    if validation and validation.has_images and not isinstance(config.dataset_val, float):
+        announce_shared_images(train, validation)
     return Data(Dataset(train, kind), validation, revisions, chat_format, replaces_system_prompt)

@@ -1,5 +1,6 @@
 """Shows prepared data so that a person can check it."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import groupby
@@ -11,7 +12,8 @@ from torchtune_neuron.data.batches import Batches
 from torchtune_neuron.data.dataset import Data, Dataset
 from torchtune_neuron.data.validation import Overlap
 from torchtune_neuron.forest.passes import slots_needed
-from torchtune_neuron.forest.sample import TokenSequence
+from torchtune_neuron.forest.sample import PlacedImage, TokenSequence
+from torchtune_neuron.images import Image
 from torchtune_neuron.tokenizers import Tokenizer
 from torchtune_neuron.utils.errors import UserError, printable
 
@@ -44,6 +46,7 @@ def records(dataset: Dataset) -> Iterator[dict[str, Any]]:
                 "trained": (sequence.weights > 0).astype(int).tolist(),
             }
             record |= {"dataset": dataset.part_of(index)} if len(dataset.parts) > 1 else {}
+            record |= {"images": list(map(_image_record, sequence.images))} if sequence.images else {}
             is_pair = any(sequence.rejected for sequence in sequences)
             yield record | ({"answer": "rejected" if sequence.rejected else "chosen"} if is_pair else {})
 
@@ -63,9 +66,12 @@ def describe(data: Data, schedule: Batches, tokenizer: Tokenizer, shown: int, in
             side = ", rejected" if sequence.rejected else ""
             counts = f"{len(sequence.tokens):,} tokens, {len(sequence.targets):,} trained"
             yield f"\n--- row {train.rows[index]}{side}: {counts}"
+            yield from (f"image: {_image_line(placed.image)}" for placed in sequence.images)
             yield _marked(sequence, tokenizer, in_colour)
     yield "\nTokens in a sample:"
     yield from _histogram(train.tokens)
+    if train.has_images:
+        yield from _image_summary(train)
     batches = schedule.spread(_STEPS_SAMPLED)
     total = sum(int(data.train.tokens[batch.samples].sum()) for batch in batches)
     computed = sum(slots_needed([data.train[index] for index in batch.samples]) for batch in batches)
@@ -81,6 +87,31 @@ def describe(data: Data, schedule: Batches, tokenizer: Tokenizer, shown: int, in
         yield f"{len(data.validation):,} samples are for validation."
 
 
+def _image_record(placed: PlacedImage) -> dict[str, Any]:
+    source = placed.image.source
+    return {"name": source.name, "width": source.width, "height": source.height, "tokens": placed.image.tokens}
+
+
+def _image_line(image: Image) -> str:
+    source, tiles = image.source, image.tile_sizes
+    size = f"{tiles[0].width} x {tiles[0].height}"
+    seen = f"{len(tiles)} tiles of {size}" if len(tiles) > 1 else size
+    name = printable(source.name, one_line=True)
+    return f"{name}, {source.width} x {source.height}, seen as {seen}, {image.tokens:,} tokens"
+
+
+def _image_summary(dataset: Dataset) -> Iterator[str]:
+    tokens: dict[int, int] = {}  # by the image's digest
+    for part in dataset.parts:
+        for index in np.flatnonzero(np.isin(part.store.images["sample"], part.positions)):
+            if (digest := int(part.store.images["digest"][index])) not in tokens:
+                tokens[digest] = part.store.image_at(index).tokens
+    if tokens:
+        samples = np.count_nonzero(dataset.first_images)
+        yield f"\n{samples:,} samples have {len(tokens):,} different images. Tokens in an image:"
+        yield from _histogram(np.array(list(tokens.values())))
+
+
 def _source_sizes(data: Data) -> list[float]:
     return [replace(part, weight=1.0).size for part in data.train.parts]
 
@@ -88,7 +119,7 @@ def _source_sizes(data: Data) -> list[float]:
 def _sequences(dataset: Dataset, index: int) -> list[TokenSequence]:
     sequences = dataset[index].sequences
     if dataset.has_placeholders:
-        return [TokenSequence(sequence.tokens[:-1], sequence.weights[:-1], sequence.rejected) for sequence in sequences]
+        return [replace(each, tokens=each.tokens[:-1], weights=each.weights[:-1]) for each in sequences]
     return sequences
 
 
@@ -100,12 +131,18 @@ def _marked(sequence: TokenSequence, tokenizer: Tokenizer, in_colour: bool) -> s
         first = max(0, start - _CONTEXT_TOKENS)
         before, whole = (tokenizer.decode(sequence.tokens[first:stop].tolist()) for stop in (start, end))
         text = printable(whole[len(before) :])
+        for token in {tokenizer.decode([int(sequence.tokens[placed.at[0]])]) for placed in sequence.images}:
+            text = _with_runs_counted(text, token)
         if len(text) > _LONGEST_SHOWN:
             half = _LONGEST_SHOWN // 2
             text = f"{text[:half]} (... {len(text) - 2 * half:,} more characters ...) {text[-half:]}"
         text = f"{_OPEN}{text}{_CLOSE}" if is_trained else text
         pieces.append(f"\033[1;32m{text}\033[0m" if is_trained and in_colour else text)
     return "".join(pieces)
+
+
+def _with_runs_counted(text: str, token: str) -> str:
+    return re.sub(f"(?:{re.escape(token)} ?){{2,}}", lambda run: f"({run[0].count(token):,} x {token})", text)
 
 
 def _histogram(lengths: np.ndarray) -> Iterator[str]:

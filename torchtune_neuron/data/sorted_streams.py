@@ -50,7 +50,7 @@ def _labels_of(row: Row, shapes: ShapeReader) -> tuple[int | None, str | None] |
         return None
     named = row.values if isinstance(row.values, dict) else {}
     label = next((value for name, value in named.items() if name.strip().lower() == "label"), chat.label)
-    return hash(message_key(chat.messages[-1])), None if label is None else repr(label)
+    return hash(message_key(chat.messages[-1] | {"images": ()})), None if label is None else repr(label)
 
 
 class RowsOnDisk:

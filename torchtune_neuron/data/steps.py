@@ -10,6 +10,7 @@ import numpy as np
 from torchtune_neuron.config import Config
 from torchtune_neuron.data.batches import Batch, Place
 from torchtune_neuron.data.dataset import Dataset
+from torchtune_neuron.data.image_groups import regrouped
 from torchtune_neuron.forest.sample import Sample
 from torchtune_neuron.utils.errors import UserError
 from torchtune_neuron.utils.seeds import derive_seed
@@ -91,6 +92,8 @@ class StoredBatches:
             chosen += [np.tile(start + np.arange(size), repeats), start + np.sort(random.permutation(size)[:extra])]
         order = np.concatenate(chosen)
         order = random.permutation(order) if self._config.shuffle else order
+        if self._config.shuffle and self.dataset.has_images:
+            order = order[regrouped(self.dataset.first_images[order].tolist(), random)]
         batches = cut_into_batches(self.dataset, order, self._config)
         ends_short = self._config.global_batch_tokens or len(batches[-1]) < len(batches[0])
         if self._config.drop_last and ends_short and len(batches) > 1:

@@ -1,18 +1,22 @@
 """Reads one source's samples, tokenizing them on demand, from a position that a checkpoint can store."""
 
 import copy
+import hashlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import islice
+from itertools import chain, islice
 from typing import Any, Literal
 
 import numpy as np
 
 from torchtune_neuron.data.encoding.encoder import Encoder
 from torchtune_neuron.data.encoding.report import Report
+from torchtune_neuron.data.image_groups import regrouped
 from torchtune_neuron.data.readers.arrow_source import ArrowSource
-from torchtune_neuron.data.readers.rows import Row, first_rows
+from torchtune_neuron.data.readers.rows import BadRow, Row, first_rows
+from torchtune_neuron.data.shapes.examples import chats_of
+from torchtune_neuron.data.shapes.marks import LeftOut, Refused
 from torchtune_neuron.data.sorted_streams import MAX_BYTES, Labels, RowsOnDisk
 from torchtune_neuron.data.validation import Overlap
 from torchtune_neuron.forest.sample import Sample
@@ -46,10 +50,18 @@ class Place:
 
 class Stream:
     def __init__(
-        self, name: str, source: Any, encoder: Encoder, seed: int | None, max_lost_share: float, overlap: Overlap | None
+        self,
+        name: str,
+        source: Any,
+        encoder: Encoder,
+        seed: int | None,
+        max_lost_share: float,
+        overlap: Overlap | None,
+        *,
+        has_images: bool = False,
     ) -> None:
         """Without a seed, rows keep their order. Samples that `overlap` includes are skipped."""
-        self._overlap = overlap
+        self._overlap, self._has_images = overlap, has_images
         self._name, self._source, self._encoder, self._seed, self._max_lost_share = (
             name,
             source,
@@ -92,7 +104,7 @@ class Stream:
         # A checkpoint without an `order` counted validation samples when it numbered its samples, so they must stay.
         if not self._overlap or self._place.order is None:
             return False
-        example = self._encoder.shapes.read(self._tokenized_rows[sample.index].values)[0]
+        example = self._encoder.shapes.load(self._tokenized_rows[sample.index])[0]
         return self._overlap.includes(sample, self._encoder.answer_digests(example, sample.sequences[0].rejected))
 
     def _next(self, wanted: int) -> Sample | None:
@@ -207,6 +219,20 @@ class Stream:
         if self._seed is not None:
             random = np.random.RandomState(derive_seed(self._seed, self.lap, self._place.window) % 2**32)
             self._window = [self._window[index] for index in random.permutation(len(self._window))]
+            if self._has_images:
+                images = [self._first_image(row) for _, row in self._window]
+                self._window = [self._window[index] for index in regrouped(images, random)]
+
+    def _first_image(self, row: Row) -> bytes:
+        """Identifies a row's first image by what the row says of it, so that no image has to be opened."""
+        try:
+            chats = chats_of(self._encoder.shapes.read(row.values)[0])
+        except (BadRow, LeftOut, Refused):  # the row is reported when a step reads it
+            return b""
+        for chat in chats:
+            for image in chain(chat.listed_images, *(message.get("images", ()) for message in chat.messages)):
+                return hashlib.sha256(repr((row.folder, image)).encode()).digest()
+        return b""
 
     def _tokenize(self, count: int) -> None:
         place = self._place

@@ -76,6 +76,7 @@ class StreamedBatches:
         self.total_steps = self._start.total_steps
         overlap = Overlap(held_out) if held_out else None
         self._kind, self._vocab_size, self._decode = start.kind, vocab_size, chat_format.tokenizer.decode
+        self._takes_images = start.has_images or bool(held_out and held_out.has_images)
         self._streams = [
             Stream(
                 str(section.source),
@@ -84,6 +85,7 @@ class StreamedBatches:
                 derive_seed(config.seed, "stream", number) if config.shuffle else None,
                 max_lost_share_of(section, config),
                 overlap,
+                has_images=start.has_images,
             )
             for number, (section, name) in enumerate(sections_of(config, "dataset"))
         ]
@@ -158,6 +160,11 @@ class StreamedBatches:
         for sample in samples:
             if (largest := max(int(sequence.tokens.max()) for sequence in sample.sequences)) >= self._vocab_size:
                 raise unknown_token(self._decode([largest]))
+            if not self._takes_images and any(sequence.images for sequence in sample.sequences):
+                raise UserError(
+                    "The stream has a row with an image, but its first rows had none, so the vision tower was not "
+                    "loaded. Move a row with an image to the start, or remove dataset.streaming."
+                )
         if self._kind.trains_prompts:
             samples = [with_prompt_targets(sample) for sample in samples]
         indices = np.arange(self._taken, self._taken + len(samples))

@@ -1,6 +1,7 @@
 """Tokenizes each source once, into a folder that is named by a hash of everything that affects the tokens."""
 
 import hashlib
+import os
 import shutil
 from collections.abc import Iterator
 from dataclasses import replace
@@ -15,7 +16,7 @@ from filelock import FileLock
 from torchtune_neuron.config.schema import DatasetSection
 from torchtune_neuron.data.dataset import Part
 from torchtune_neuron.data.encoding.encoder import Encoder
-from torchtune_neuron.data.encoding.store import Store, StoreWriter, is_whole
+from torchtune_neuron.data.encoding.store import Store, StoreWriter, has_same_images, is_whole
 from torchtune_neuron.data.readers.rows import Row, first_rows
 from torchtune_neuron.data.readers.sources import open_source
 from torchtune_neuron.tokenizers import ChatFormat
@@ -25,7 +26,7 @@ from torchtune_neuron.utils.files import cache_dir, make_private
 
 _START_ROWS, _START_CHARACTERS = 1024, 1 << 21
 _PACKAGE = Path(__file__).parents[1]
-_FOLDERS = ("data", "forest", "tokenizers", "images", "config", "utils")  # every package that data/ may import
+_FOLDERS = ("data", "forest", "tools", "tokenizers", "images", "config", "utils")  # all that data/ may import
 _LIBRARIES = ("tokenizers", "sentencepiece", "tiktoken", "jinja2", "pillow")
 
 
@@ -42,14 +43,16 @@ def tokenized_part(
     reading = replace(
         section, source=str(section.source), weight=1.0, max_lost_share=None, revision=None, on_bad_row=None
     )
-    settings = (encoder.options, shapes.kind, name, to_score, reading, source.files)
+    # The same rows name other images from another working folder.
+    images = (os.getcwd(), shapes.images.fetches_urls) if chat_format.image_processor else None
+    settings = (encoder.options, shapes.kind, name, to_score, reading, source.files, images)
     key = hashlib.sha256(repr((_code_fingerprint(), content, chat_format.fingerprint(), settings)).encode())
     folder = cache_dir() / "data" / key.hexdigest()[:32]
     unfinished = folder.with_suffix(".partial")
     try:
         make_private(folder.parent)
         with FileLock(folder.with_suffix(".lock")):
-            if not is_whole(folder):
+            if not (is_whole(folder) and has_same_images(folder)):
                 shutil.rmtree(folder, ignore_errors=True)
                 unfinished.mkdir(exist_ok=True)
                 try:
@@ -66,7 +69,7 @@ def tokenized_part(
                     shutil.rmtree(unfinished, ignore_errors=True)
     except OSError as error:
         raise cache_not_writable(folder.parent, error) from None
-    store = Store(folder)
+    store = Store(folder, chat_format)
     return Part(store, np.arange(len(store.samples)), section.weight, source.files, source.revision, content)
 
 

@@ -1,6 +1,5 @@
 """Reads validation data like the training data, or splits it off, and keeps it out of training."""
 
-import hashlib
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
@@ -8,6 +7,8 @@ import numpy as np
 
 from torchtune_neuron.config.schema import Config, DatasetSection, as_list
 from torchtune_neuron.data.dataset import Dataset, Part
+from torchtune_neuron.data.encoding.store import sample_digest
+from torchtune_neuron.data.image_groups import linked_groups
 from torchtune_neuron.data.shared_defaults import shared_row_options
 from torchtune_neuron.forest.sample import Sample
 from torchtune_neuron.utils.console import log
@@ -20,8 +21,8 @@ _WHY_LEFT_OUT = "they are validation samples too, in whole or in part"
 class Overlap:
     """Finds the training samples that would leak validation data.
 
-    A sample does if it has the same tokens as a validation sample, or if one of the two chats is the start of the
-    other, reasoning aside. Chats that only open alike, as with a greeting, do not overlap.
+    A sample does if it has the same tokens and images as a validation sample, or if one of the two chats is the start
+    of the other, reasoning aside. Chats that only open alike, as with a greeting, do not overlap.
     """
 
     def __init__(self, validation: Dataset) -> None:
@@ -35,7 +36,8 @@ class Overlap:
         if answer_digests and (answer_digests[-1] in self._answers or self._last_answers.intersection(answer_digests)):
             return True
         tokens = np.concatenate([sequence.tokens for sequence in sample.sequences]).astype(np.int32)
-        return int.from_bytes(hashlib.sha1(tokens.tobytes(), usedforsecurity=False).digest()[:8]) in self._tokens
+        images = (placed.image for sequence in sample.sequences for placed in sequence.images)
+        return sample_digest(tokens.tobytes(), images) in self._tokens
 
     def removed_from(self, part: Part) -> Part:
         """Returns a stored part without its overlapping samples."""
@@ -76,9 +78,11 @@ def read_as_training(section: DatasetSection, config: Config, read: Callable[[Da
 
 def hold_out(parts: list[Part], fraction: float, seed: int) -> tuple[list[Part], list[Part]]:
     """Returns the training parts and the validation parts, which have a fraction of each part's distinct samples."""
+    if any(part.store.report.images for part in parts) and (split := _hold_out_images(parts, fraction, seed)):
+        return split
     kept, held_out = [], []
     for number, part in enumerate(parts):
-        order = np.random.RandomState(derive_seed(seed, "validation", number) % 2**32).permutation(part.positions)
+        order = _random(seed, number).permutation(part.positions)
         distinct = order[np.sort(np.unique(part.store.samples["digest"][order], return_index=True)[1])]
         if len(distinct) < 2:
             raise UserError(
@@ -88,6 +92,47 @@ def hold_out(parts: list[Part], fraction: float, seed: int) -> tuple[list[Part],
         held_out.append(replace(part, positions=chosen, weight=1.0))
         kept.append(replace(part, positions=np.setdiff1d(part.positions, chosen)))
     return kept, held_out
+
+
+def _hold_out_images(parts: list[Part], fraction: float, seed: int) -> tuple[list[Part], list[Part]] | None:
+    """Splits so that all rows of an image are on one side. Returns None if shared images leave no such split."""
+    is_held: dict[int, bool] = {}  # by group. An image may be in several datasets.
+    kept, held_out = [], []
+    for number, (part, groups) in enumerate(zip(parts, linked_groups(parts), strict=True)):
+        names, counts = np.unique(groups[part.positions], return_counts=True)
+        sizes = dict(zip(names.tolist(), counts.tolist(), strict=True))
+        free = [name for name in _random(seed, number).permutation(names).tolist() if name not in is_held]
+        wanted, taken = fraction * len(part.positions), sum(sizes[name] for name in sizes if is_held.get(name))
+        for name in free:
+            is_held[name] = taken + sizes[name] / 2 <= wanted and taken + sizes[name] < len(part.positions)
+            if is_held[name]:
+                taken += sizes[name]
+        if free and not taken:
+            is_held[min(free, key=sizes.__getitem__)] = True
+        chosen = np.array([is_held[name] for name in groups[part.positions].tolist()])
+        if chosen.all():
+            log.warning("Shared images link all rows of a dataset, so the validation rows' images are trained on too.")
+            return None
+        kept.append(replace(part, positions=part.positions[~chosen]))
+        if chosen.any():
+            held_out.append(replace(part, positions=part.positions[chosen], weight=1.0))
+    return kept, held_out
+
+
+def _random(seed: int, part: int) -> np.random.RandomState:
+    return np.random.RandomState(derive_seed(seed, "validation", part) % 2**32)
+
+
+def announce_shared_images(train: list[Part], validation: Dataset) -> None:
+    """Warns if validation asks about images that are trained on, which shows nothing about new images."""
+    trained = np.concatenate([_images_of(part)["digest"] for part in train])
+    own = [_images_of(part) for part in validation.parts]
+    if count := sum(len(np.unique(images["sample"][np.isin(images["digest"], trained)])) for images in own):
+        log.warning(f"{count:,} of {len(validation):,} validation samples have an image that is trained on too.")
+
+
+def _images_of(part: Part) -> np.ndarray:
+    return part.store.images[np.isin(part.store.images["sample"], part.positions)]
 
 
 def without_validation(parts: list[Part], validation: Dataset) -> list[Part]:

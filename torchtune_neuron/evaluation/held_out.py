@@ -10,7 +10,6 @@ from torchtune_neuron.data.dataset import Dataset
 from torchtune_neuron.data.preparing import prepare_data
 from torchtune_neuron.evaluation.coverage import require_enough_rows
 from torchtune_neuron.generation.loading import SavedModel
-from torchtune_neuron.tokenizers import load_tokenizer
 from torchtune_neuron.utils.console import log
 from torchtune_neuron.utils.errors import UserError
 
@@ -32,8 +31,7 @@ def apply_template_keys(model: SavedModel, config: Config) -> None:
             f"The model is prompted with chat_template={config.chat_template}. "
             "It may answer badly if it was trained with another template."
         )
-        tokenizer = load_tokenizer(model.chat_format.folder)  # a new one, since a template may add tokens to it
-        model.chat_format = (model.prompting or Prompting()).chat_format(tokenizer, config.chat_template)
+        model.chat_format = model.new_chat_format(config.chat_template)
     if config.chat_template_kwargs:
         chat_format = model.chat_format
         model.chat_format = chat_format.with_defaults(chat_format.system_prompt, config.chat_template_kwargs)

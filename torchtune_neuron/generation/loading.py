@@ -61,9 +61,14 @@ class SavedModel:
         self._own = files if not self._adapter or self._adapter.has_tokenizer else self.base.files or files
         if self._adapter and not self.prompting and self.base.files:
             self.prompting = Prompting.read(self.base.files.folder)
-        self.chat_format = chat_format or (self.prompting or Prompting()).chat_format(load_tokenizer(self._own.folder))
+        self.chat_format = chat_format or self.new_chat_format()
         if self._adapter:
             self.base = self._adapter.fitted(self.base)
+
+    def new_chat_format(self, template: str | None = None) -> ChatFormat:
+        """Returns the format of training, or one with another template. An adapter's image settings come first."""
+        chat_format = (self.prompting or Prompting()).chat_format(load_tokenizer(self._own.folder), template)
+        return chat_format.with_images_of([files.folder for files in (self.files, self.base.files) if files])
 
     def cover(self, token: int) -> None:
         """Makes `load` enlarge the embedding if it lacks `token`, as it may lack a tokenizer's last tokens."""

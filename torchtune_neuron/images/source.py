@@ -51,6 +51,10 @@ class ImageSource:
     def from_pillow(cls, image: PIL.Image.Image, name: str = "the image") -> "ImageSource":
         return cls.from_bytes(as_png(image, name), name)
 
+    @property
+    def bytes_held(self) -> int:
+        return len(self.location) if isinstance(self.location, bytes) else 0
+
     def read(self) -> bytes:
         if isinstance(self.location, bytes):
             return self.location
@@ -62,11 +66,9 @@ class ImageSource:
         """Returns the image upright, on a white ground, in 8-bit RGB."""
         return decode(self.read(), self.name)
 
-    def on_disk(self) -> "ImageSource":
-        """Returns a source that holds no bytes. Those that it held are written to the cache, under their digest."""
-        if isinstance(self.location, Path):
-            return self
-        return replace(self, location=cached_file(self.location))
+    def file(self) -> Path:
+        """Returns the image's file. If it has none, one is written to the cache."""
+        return self.location if isinstance(self.location, Path) else cached_file(self.location)
 
 
 def cached_file(content: bytes) -> Path:

@@ -8,7 +8,7 @@ from typing import Any
 from torchtune_neuron.checkpoint.adapter import StoredAdapter
 from torchtune_neuron.checkpoint.prompting import Prompting
 from torchtune_neuron.checkpoint.source import ModelSource
-from torchtune_neuron.config.schema import Config, as_list
+from torchtune_neuron.config.schema import Config, as_list, vision_of
 from torchtune_neuron.data.dataset import Data
 from torchtune_neuron.data.encoding.report import MAX_TOOLS_RECORDED
 from torchtune_neuron.data.shared_defaults import shared_row_options
@@ -28,7 +28,9 @@ def starting_format(
     tokenizer.add_tokens(config.added_tokens, special=False)
     models = [model.files.folder for model in (first_adapter, base) if model and model.files]
     prompting = _inherited_prompting(config, [tokenizer_folder(tokenizer.file), *models])
-    chat_format = prompting.chat_format(tokenizer, config.chat_template)
+    chat_format = prompting.chat_format(tokenizer, config.chat_template).with_images_of(
+        [*models, tokenizer_folder(tokenizer.file)], vision_of(config).max_tokens
+    )
     padding = base.architecture.hf_config.get("pad_token_id")  # the pad token that transformers will use
     return chat_format.with_padding(padding), replace(prompting, chat_template_date=chat_format.date.date().isoformat())
 

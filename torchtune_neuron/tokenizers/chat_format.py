@@ -34,7 +34,7 @@ BUILT_IN_TEMPLATES = {
     "tekken_v3": ("[INST]", "[/INST]"),
 }
 _MARK = "Zq7markZq7"
-_TEXT_ONLY = (
+TEXT_ONLY = (
     "This model takes no images. Use SmolVLM, Qwen 3.5, Qwen3-VL, Qwen2.5-VL, Gemma 3, Gemma 4 or Mistral 3, from a "
     "folder that has the model's vision tower and its preprocessor_config.json or processor_config.json."
 )
@@ -115,6 +115,11 @@ class ChatFormat(Lockable):
         """None if the model takes no images, or if its settings for them are faulty, which stops no work on text."""
         return self._found_processor if isinstance(self._found_processor, ImageProcessor) else None
 
+    @property
+    def image_refusal(self) -> str | None:
+        """Why there is no image processor, or None if there is one."""
+        return self._found_processor if isinstance(self._found_processor, str) else None
+
     def require_image_processor(self) -> ImageProcessor:
         if isinstance(self._found_processor, str):
             raise UserError(self._found_processor)
@@ -126,7 +131,7 @@ class ChatFormat(Lockable):
         try:
             found = (load_image_processor(folder, self.tokenizer.named_tokens) for folder in self._image_folders)
             if not (processor := next(filter(None, found), None)):
-                return _TEXT_ONLY
+                return TEXT_ONLY
             if processor.feature_token not in self.tokenizer.whole_tokens:
                 return f"The tokenizer in {self.folder} lacks {processor.feature_token}, which images need."
             return processor.with_max_tokens(self._max_image_tokens)
@@ -204,13 +209,15 @@ class ChatFormat(Lockable):
         }
 
     def save(self, folder: Path, *, keeps_class: bool = False) -> None:
-        """Writes the tokenizer and the template.
+        """Writes the tokenizer, the template and the image processor's settings.
 
         `keeps_class` keeps the tokenizer's own class, which a multimodal model's processor needs.
         """
         templates = self.exported_templates()
         changed = None if templates == self._stored_sources else templates
         save_tokenizer(self.tokenizer, folder, changed, keeps_class=keeps_class)
+        if self.image_processor and keeps_class:
+            self.image_processor.settings.write(folder)
 
     def _stock_templates(self) -> dict[str, str]:
         stored = self.tokenizer.settings.get("chat_template")

@@ -116,7 +116,7 @@ def test_a_typed_special_token_is_reported_and_moves_no_mask(shown, caplog):
     ("row", "message"),
     [
         (sharegpt(("human", "Q"), ("robot", "A")), "line 1: message 2: unknown role 'robot'"),
-        ({"messages": [{"role": "user", "content": [{"type": "image"}]}]}, "only text can be trained on"),
+        ({"messages": [{"role": "user", "content": [{"type": "image"}]}]}, "takes no images"),
         ({"messages": [{"role": "user"}]}, "it has no 'content'"),
         ({"chosen": "A", "rejected": "B"}, "the answers have no prompt"),
         ({"input_ids": [1, 2, 3], "labels": [2, 3, -100]}, "do not shift them"),

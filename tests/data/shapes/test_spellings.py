@@ -226,7 +226,7 @@ def test_text_is_ended_once(model_of, tmp_path, ending, end):
         ({"messages": [ASKED, SAID | {"tool_calls": [{"name": "tide", "with": {"a": 1}}]}]}, "has 'with', and no"),
         ({"messages": [ASKED, SAID | {"mask": 1}]}, "'mask' must be true"),
         ({"messages": [ASKED, SAID | {"train_detail": [{"train": False}]}]}, "only part of a turn"),
-        ({"prompt": [{"type": "text", "text": "Q"}, {"type": "image"}], "completion": "A"}, "only text"),
+        ({"prompt": [{"type": "text", "text": "Q"}, {"type": "image"}], "completion": "A"}, "takes no images"),
         ({"prompt": "[{'role': 'user', 'content': 'Q'}\n {'role': 'user'}]", "completion": "A"}, "If Python printed"),
         ({"messages": "[{'role': __import__('os').getcwd()}]"}, "If Python printed"),
         ({"messages": chat("Q", "A"), "chat_template_kwargs": [1]}, "must be an object"),

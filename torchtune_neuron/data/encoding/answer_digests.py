@@ -36,9 +36,11 @@ def digest_of_pair(pair: Pair, default_system_prompt: str | None) -> int:
 
 
 def message_key(message: Message) -> bytes:
-    """Returns bytes that are equal for messages with the same role, text and tool calls, whatever their reasoning."""
+    """Returns equal bytes for messages with the same role, text, images and tool calls, whatever their reasoning."""
     calls = [call["function"] for call in message.get("tool_calls") or ()] or message.get("function_calls")
     text = f"{message['role']}\0{split_reasoning(message)[1].strip()}\0{_as_json(calls) if calls else ''}\0"
+    if "images" in message:
+        text += "".join(source.digest for source in message["images"])
     return text.encode(errors="surrogatepass")
 
 

@@ -12,6 +12,7 @@ import numpy as np
 from torchtune_neuron.data.encoding.answer_digests import digest_of_pair, digests_of_chat
 from torchtune_neuron.data.encoding.answer_tokens import encode_answers
 from torchtune_neuron.data.encoding.fitting import Fitter
+from torchtune_neuron.data.encoding.placing import place_images
 from torchtune_neuron.data.encoding.rendering import Renderer
 from torchtune_neuron.data.encoding.report import Lost, Report
 from torchtune_neuron.data.encoding.store import Spanned, StoreWriter, weighted
@@ -23,11 +24,14 @@ from torchtune_neuron.data.shapes.examples import Chat, Example, Pair, Pretokeni
 from torchtune_neuron.data.shapes.marks import LeftOut, Refused
 from torchtune_neuron.data.shapes.shape_reader import ShapeReader
 from torchtune_neuron.forest.sample import Sample
+from torchtune_neuron.images import BadImage
 from torchtune_neuron.tokenizers import ChatFormat
+from torchtune_neuron.tokenizers.image_parts import sources_of
 from torchtune_neuron.tokenizers.template import TemplateRefusal
 from torchtune_neuron.utils.errors import UserError
 
 _BATCH_CHARACTERS = 1 << 20
+_IMAGE_BYTES_PER_CHARACTER = 16  # so a batch holds about 16 MiB of encoded images
 
 
 @dataclass(frozen=True)
@@ -60,6 +64,7 @@ class Encoder:
 
     def write(self, rows: Iterable[tuple[int, Row]], store: StoreWriter) -> None:
         occurs = np.zeros(self._tokenizer.vocab_size, bool)
+        self.shapes.images.loader.on_file = store.note_image_file
         with _manual_garbage_collection():
             for batch in self._batches(rows):
                 samples, examples = list(self._tokenize(batch)), {pending.row: pending.example for pending in batch}
@@ -100,12 +105,13 @@ class Encoder:
 
     def _batches(self, rows: Iterable[tuple[int, Row]]) -> Iterator[list[Pending]]:
         batch, characters = [], 0
-        for number, (place, values) in rows:
+        for number, row in rows:
+            place = row.place
             self.report.first_row = number - self.report.rows
             self.report.rows += 1
             try:
-                pending = self._render(number, place, values)
-            except (BadRow, TemplateRefusal) as problem:
+                pending = self._render(number, row)
+            except (BadRow, BadImage, TemplateRefusal) as problem:
                 cause = str(problem).rstrip(".")
                 if not self.options.skip_bad_rows:
                     raise UserError(f"{place}: {cause}. To skip such rows, set on_bad_row=skip.") from None
@@ -121,13 +127,16 @@ class Encoder:
                 characters += sum(len(rendered.text) for side in pending.sides for rendered in side) + 100
                 if isinstance(pending.example, Pretokenized):
                     characters += len(pending.example.ids)
+                elif sources := [source for chat in chats_of(pending.example) for source in sources_of(chat.messages)]:
+                    self.report.note_images([source.digest for source in sources])
+                    characters += sum(source.bytes_held for source in sources) // _IMAGE_BYTES_PER_CHARACTER
             if characters > _BATCH_CHARACTERS:
                 yield batch
                 batch, characters = [], 0
         yield batch
 
-    def _render(self, number: int, place: str, values: object) -> Pending:
-        example, layout = self.shapes.read(values)
+    def _render(self, number: int, row: Row) -> Pending:
+        (example, layout), place = self.shapes.load(row), row.place
         if self.shapes.kind.needs_pairs and not isinstance(example, Pair):
             raise BadRow(f"preference training needs 'chosen' and 'rejected' columns, but this is {layout.description}")
         notes: set[str] = set()
@@ -156,6 +165,15 @@ class Encoder:
     def _require_known_ids(self, ids: list[int]) -> None:
         if outside := [token for token in ids if not 0 <= token < self._tokenizer.vocab_size]:
             raise BadRow(f"token id {outside[0]} is outside the vocabulary of {self._tokenizer.vocab_size:,}")
+        if (processor := self._format.image_processor) and self._tokenizer.whole_tokens[processor.feature_token] in ids:
+            raise BadRow(f"its ids have {processor.feature_token}, but no image. Give the row as a chat with images")
+
+    def _placed(self, sequence: Spanned, example: Example) -> Spanned:
+        """Returns a sequence with the images that its chat has up to its end."""
+        if not self.report.images or not (chats := chats_of(example)):
+            return sequence
+        images = self._format.images_of(chats[-1 if sequence.rejected else 0].messages)
+        return sequence._replace(images=place_images(sequence.ids, images, self._format))
 
     def _render_chat(self, chat: Chat, notes: set[str]) -> list[Rendered]:
         self._renderer.template_limits.turn_thinking_on([chat])
@@ -169,6 +187,7 @@ class Encoder:
             tokenized = [[sequence for _ in side for sequence in next(encoded)] for side in sides]
             if len(tokenized) == 2:
                 tokenized[1] = [sequence._replace(rejected=True) for sequence in tokenized[1]]
+            tokenized = [[self._placed(sequence, example) for sequence in side] for side in tokenized]
             try:
                 if isinstance(example, str):
                     samples = self._fitter.split_text(tokenized[0][0].ids, self.report, place)

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from torchtune_neuron.data.encoding.encoder import Pending
-from torchtune_neuron.data.encoding.method_rows import PromptEncoder
+from torchtune_neuron.data.encoding.method_rows import PromptEncoder, with_parts, without_bytes
 from torchtune_neuron.data.encoding.store import IDENTITY
-from torchtune_neuron.data.readers.rows import BadRow
+from torchtune_neuron.data.readers.rows import BadRow, Row
 from torchtune_neuron.data.shapes.examples import Chat
 from torchtune_neuron.utils.errors import suggest
 
@@ -16,22 +16,25 @@ _MARK = "Zq7resetZq7"  # a message that lets a prompt pass as not empty, since `
 class EpisodeEncoder(PromptEncoder):
     _tools: list[Any]  # of the row that is being rendered
 
-    def _render(self, number: int, place: str, values: Any) -> Pending:
+    def _render(self, number: int, given: Row) -> Pending:
         assert self.options.tools is not None
+        values = given.values
         row = values if isinstance(values, dict) else {}
         environment = self._environment_of(row, self.options.tools)
         self._tools = self.options.tools[environment]
         stand_in = self._with_stand_in(row) if self.options.has_environment and row is values else None
-        pending = super()._render(number, place, stand_in or values)
+        pending = super()._render(number, given._replace(values=stand_in or values))
         if not isinstance(chat := pending.example, Chat):
             raise BadRow("with tools or an environment, a row needs a prompt or messages, not plain text or token ids")
 
         extra, default = self._extras[number], self._format.system_prompt
         has_system = chat.messages[0]["role"] == "system"
-        extra["prompt"] = chat.messages
+        extra["prompt"] = list(map(with_parts, chat.messages))
         extra["episode"] = {"environment": environment, "variables": chat.variables}
         if stand_in:
-            extra["columns"] = self._for_rewards({name: row[name] for name in row if name != "prompt"}, None)
+            images = {"images": extra["columns"]["images"]} if "images" in extra["columns"] else {}
+            columns = {name: without_bytes(row[name]) for name in row if name != "prompt"}
+            extra["columns"] = self._for_rewards(columns | images, None)
         if self.options.has_environment:
             extra["episode"] |= {
                 "row": {name: row[name] for name in row if name != "environment" or environment is None},
@@ -63,6 +66,8 @@ class EpisodeEncoder(PromptEncoder):
             return None
         answer = self.shapes.answer_column(row)
         kept = {name: row[name] for name in (answer, "system", "chat_template_kwargs") if name and name in row}
+        if found := self.shapes.images.columns.find(row):
+            kept |= {name: row[name] for name in found.columns}
         return kept | {"prompt": [*messages, {"role": "user", "content": _MARK}]}
 
     def _prompt_text(self, chat: Chat) -> str:

@@ -7,7 +7,10 @@ from torchtune_neuron.data.encoding.store import Spanned
 from torchtune_neuron.data.encoding.templated import Markers
 from torchtune_neuron.data.encoding.turns import Span
 from torchtune_neuron.data.shapes.examples import Pretokenized
+from torchtune_neuron.forest.sample import images_before
 from torchtune_neuron.tokenizers import Tokenizer
+
+LOWER_THE_CAP = "; vision.max_tokens makes images shorter"
 
 
 class Fitter:
@@ -53,19 +56,32 @@ class Fitter:
     def fit_chats(self, sides: list[list[Spanned]], report: Report, place: str) -> list[Spanned]:
         fitted = [[cut for sequence in side if (cut := self._cut(sequence))] for side in sides]
         if not all(fitted):
-            raise Lost(f"no whole answer fits within max_seq_len={self._max_seq_len}")
+            advice = LOWER_THE_CAP if any(sequence.images for side in sides for sequence in side) else ""
+            raise Lost(f"no whole answer fits within max_seq_len={self._max_seq_len}{advice}")
         if len(fitted) == 2 and [chosen.ids for chosen in fitted[0]] == [rejected.ids for rejected in fitted[1]]:
             raise Lost("its chosen and rejected answers are the same" + ("" if fitted == sides else " once cut"))
         if fitted != sides:
             report.cut_rows += 1
             report.note(f"cut at the end of a turn to fit max_seq_len={self._max_seq_len}", place)
-        self.end_tokens.update(ids[span.end - 1] for side in fitted for ids, spans, _ in side for span in spans)
+        self.end_tokens.update(own.ids[span.end - 1] for side in fitted for own in side for span in own.spans)
         if self._train_on == "all":
-            return [side[-1]._replace(spans=[side[-1].spans[-1]._replace(start=1)]) for side in fitted]
+            return [_trained_throughout(side[-1]) for side in fitted]
         return [sequence for side in fitted for sequence in side]
 
     def _cut(self, sequence: Spanned) -> Spanned | None:
         if len(sequence.ids) <= self._max_seq_len:
             return sequence if sequence.spans else None
         spans = [span for span in sequence.spans if span.end <= self._max_seq_len]
-        return Spanned(sequence.ids[: spans[-1].end], spans, sequence.rejected) if spans else None
+        if not spans:
+            return None
+        end = spans[-1].end  # of an answer, so never within an image
+        return Spanned(sequence.ids[:end], spans, sequence.rejected, images_before(sequence.images, end))
+
+
+def _trained_throughout(sequence: Spanned) -> Spanned:
+    """Trains every token up to the end of the last answer, except those of an image, which no model can predict."""
+    spans, start, last = [], 1, sequence.spans[-1]
+    for placed in images_before(sequence.images, last.end):
+        spans.append(last._replace(start=start, end=int(placed.at[0])))
+        start = int(placed.at[-1]) + 1
+    return sequence._replace(spans=[span for span in (*spans, last._replace(start=start)) if span.start < span.end])

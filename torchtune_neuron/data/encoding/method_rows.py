@@ -7,15 +7,18 @@ from dataclasses import replace
 from typing import Any
 
 from torchtune_neuron.data.encoding.encoder import Encoder, Pending
+from torchtune_neuron.data.encoding.fitting import LOWER_THE_CAP
 from torchtune_neuron.data.encoding.report import Lost
 from torchtune_neuron.data.encoding.store import Spanned
 from torchtune_neuron.data.encoding.turns import Rendered, Span, is_empty
 from torchtune_neuron.data.readers.error_cells import is_spreadsheet_error
-from torchtune_neuron.data.readers.rows import BadRow, Unreadable, require_utf8, require_value
+from torchtune_neuron.data.readers.rows import BadRow, Row, Unreadable, require_utf8, require_value
 from torchtune_neuron.data.shapes.cells import fields_of, is_missing
 from torchtune_neuron.data.shapes.examples import Chat, Pair, Pretokenized
 from torchtune_neuron.data.shapes.labels import as_verdict
 from torchtune_neuron.forest.sample import Sample, before_padding
+from torchtune_neuron.tokenizers.image_parts import content_parts, sources_of
+from torchtune_neuron.tokenizers.template import Message
 
 _MARK = "Zq7markZq7"
 
@@ -23,8 +26,8 @@ _MARK = "Zq7markZq7"
 class PromptEncoder(Encoder):
     """Encodes a row's prompt, up to where its last answer would start, and keeps its columns for the rewards."""
 
-    def _render(self, number: int, place: str, values: Any) -> Pending:
-        example, layout = self.shapes.read(values)
+    def _render(self, number: int, row: Row) -> Pending:
+        (example, layout), (place, values, _) = self.shapes.load(row), row
         self.report.recognise(layout.description)
         columns = dict(values) if isinstance(values, dict) else {}
         prompt, last_answer = columns.pop("prompt", None), None
@@ -33,6 +36,7 @@ class PromptEncoder(Encoder):
             self._require_known_ids(example.ids)
             text = None
         elif isinstance(example, str):
+            self._renderer.refuse_image_tokens(example)
             opening = self._tokenizer.named_tokens["bos_token"] if self._tokenizer.adds_bos else ""
             prompt, text = example, opening + self._renderer.markers.without_bos(example)
         else:
@@ -42,9 +46,13 @@ class PromptEncoder(Encoder):
                 last_answer = example.messages.pop()["content"]
             if not any(message["content"].strip() for message in example.messages if message["role"] != "system"):
                 raise Lost("the prompt is empty")
+            self._renderer.refuse_typed_images(example)
             given = self.shapes.cell(values, layout, "prompt")
             prompt = given if isinstance(given, str) and not is_started else example.messages
             text = self._started_text(example) if is_started else self._prompt_text(example)
+            if self.shapes.kind.for_rewards and (sources := sources_of(example.messages)):
+                prompt = [with_parts(message) for message in example.messages]
+                columns = without_bytes(columns) | {"images": [str(source.file()) for source in sources]}
         require_utf8(text or "")
         if self.shapes.kind.for_rewards:
             self._extras[number] = {"prompt": prompt, "columns": self._for_rewards(columns, last_answer)}
@@ -93,20 +101,21 @@ class PromptEncoder(Encoder):
         encoded = iter(self._tokenizer.encode_batch([pending.sides[0][0].text for pending in batch if pending.sides]))
         for row, place, example, _ in batch:
             ids = _before_last_answer(example) if isinstance(example, Pretokenized) else next(encoded).ids
-            if 0 < len(ids) < self.options.max_seq_len:
-                yield row, [_with_placeholder(ids)]
+            sequence, limit = self._placed(Spanned(ids, []), example), self.options.max_seq_len
+            if 0 < len(ids) < limit:
+                yield row, [_with_placeholder(sequence)]
+            elif ids:
+                advice = LOWER_THE_CAP if sequence.images else ""
+                self.report.lose(f"the prompt leaves no room within max_seq_len={limit}{advice}", place)
             else:
-                limit = self.options.max_seq_len
-                self.report.lose(
-                    f"the prompt leaves no room within max_seq_len={limit}" if ids else "the prompt is empty", place
-                )
+                self.report.lose("the prompt is empty", place)
 
 
 class LabelledEncoder(Encoder):
     """Makes one sample per answer, marked as rejected if the answer is bad. A pair gives two samples."""
 
-    def _render(self, number: int, place: str, values: Any) -> Pending:
-        example, layout = self.shapes.read(values)
+    def _render(self, number: int, row: Row) -> Pending:
+        (example, layout), place = self.shapes.load(row), row.place
         if isinstance(example, Pair):
             chats = list(zip(example, (True, False), strict=True))
         elif isinstance(example, Chat) and (label := example.label):
@@ -134,9 +143,9 @@ class LabelledEncoder(Encoder):
 class ScoredEncoder(Encoder):
     """Keeps both chats of a pair whole, as the template writes them. A reward model reads the last token of each."""
 
-    def _render(self, number: int, place: str, values: Any) -> Pending:
-        pending = super()._render(number, place, values)
-        margin = None if "margin" in self.shapes.ignored else fields_of(values).get("margin")
+    def _render(self, number: int, row: Row) -> Pending:
+        pending = super()._render(number, row)
+        margin = None if "margin" in self.shapes.ignored else fields_of(row.values).get("margin")
         try:
             margin = 0.0 if is_missing(margin) or margin == "" else float(margin)  # type: ignore[arg-type]
         except (TypeError, ValueError):
@@ -157,7 +166,7 @@ class ScoredEncoder(Encoder):
         if chosen.ids == rejected.ids:
             raise Lost("its chosen and rejected answers are the same")
         self._fitter.end_tokens.update((chosen.ids[-1], rejected.ids[-1]))
-        return [[_with_placeholder(chosen.ids), _with_placeholder(rejected.ids)._replace(rejected=True)]]
+        return [[_with_placeholder(chosen), _with_placeholder(rejected)]]
 
 
 ENCODERS: dict[str, type[Encoder]] = {  # by `Method.rows`
@@ -179,6 +188,9 @@ def with_prompt_targets(sample: Sample) -> Sample:
     weights = sequences[place].weights.copy()
     answers = weights[1 : len(sequences[place].inputs) + 1]
     is_answer, answers[answers == 0] = answers != 0, 1
+    for placed in sequences[place].images:  # no model can predict an image's tokens
+        weights[placed.at[0] : placed.at[-1] + 1] = 0
+    is_answer = is_answer[answers != 0]
     sequences[place] = replace(sequences[place], weights=weights, values={"is_answer": is_answer})
     return replace(sample, sequences=sequences)
 
@@ -194,9 +206,28 @@ def ends_in_the_start_of_an_answer(chat: Chat) -> bool:
     return chat.context == len(chat.messages) and not is_empty(last)
 
 
-def _with_placeholder(ids: list[int]) -> Spanned:
+def _with_placeholder(sequence: Spanned) -> Spanned:
     """Appends a dummy target, which marks the last token as the position whose output is read."""
-    return Spanned([*ids, 0], [Span(len(ids), len(ids) + 1, 1)])
+    end = len(sequence.ids)
+    return sequence._replace(ids=[*sequence.ids, 0], spans=[Span(end, end + 1, 1)])
+
+
+def with_parts(message: Message) -> Message:
+    """Returns a message in the form that reward functions get: as parts, of which each image's names its file."""
+    if "images" not in message:
+        return message
+    files = (str(source.file()) for source in message["images"])
+    parts = [part | {"image": next(files)} if part["type"] == "image" else part for part in content_parts(message)]
+    return {key: value for key, value in message.items() if key != "images"} | {"content": parts}
+
+
+def without_bytes(value: Any) -> Any:
+    """Removes the encoded images from a row's columns, which would otherwise be stored with every sample."""
+    if isinstance(value, dict):
+        return {key: without_bytes(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(without_bytes, value))
+    return None if isinstance(value, bytes) or (isinstance(value, str) and value.startswith("data:image/")) else value
 
 
 def _before_last_answer(example: Pretokenized) -> list[int]:

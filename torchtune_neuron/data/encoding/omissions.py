@@ -17,6 +17,7 @@ from torchtune_neuron.data.shapes.examples import Chat
 from torchtune_neuron.data.shapes.labels import as_verdict
 from torchtune_neuron.data.shapes.messages import split_reasoning
 from torchtune_neuron.tokenizers import ChatFormat
+from torchtune_neuron.tokenizers.image_parts import IMAGE_MARK
 from torchtune_neuron.tokenizers.message_form import CALLING, QUESTION
 from torchtune_neuron.tokenizers.template import Message, TemplateRefusal
 
@@ -113,7 +114,7 @@ class TemplateLimits:
             if not _has_meaning(key, message):
                 continue
             if key in spellings.MEDIA_KEYS:
-                problem = "and only text can be trained on"
+                problem = "and only text and images can be trained on"
             elif key in spellings.PARTLY_TRAINED_KEYS:
                 problem = "which trains only part of a turn, and that is not supported"
             elif self._reads_key(chat, index, key, written):
@@ -149,7 +150,7 @@ class TemplateLimits:
 
     def _writes_text(self, chat: Chat, index: int) -> bool:
         """Whether the template writes a message, perhaps edited, while that message is in the latest turn."""
-        message = {key: value for key, value in chat.messages[index].items() if key != "tool_responses"}
+        message = {key: value for key, value in chat.messages[index].items() if key not in ("tool_responses", "images")}
         return _MARK in (self._as_changed(chat, index, message | {"content": _MARK}) or "")
 
     def _writes_tools(self, chat: Chat, end: int) -> bool:
@@ -202,6 +203,8 @@ class _Text:
         self._text, self._position = text, 0
 
     def contains(self, piece: str) -> bool:
+        if IMAGE_MARK in piece:
+            return all(map(self.contains, piece.split(IMAGE_MARK)))
         if (found := self._text.find(piece := piece.strip(), self._position)) >= 0:
             self._position = found
             return True

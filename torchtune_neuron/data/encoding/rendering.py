@@ -31,6 +31,8 @@ class Renderer:
         self.markers = Markers(chat_format)
         self.template_limits = TemplateLimits(chat_format, ignore_override, train_on == "last")
         self._special_text = any_of(self._tokenizer.special_tokens)
+        processor = chat_format.image_processor
+        self._image_tokens = (processor.placeholder, processor.feature_token) if processor else ()
 
     def text(self, text: str, notes: set[str]) -> Rendered:
         """Prepares plain text for tokenizing.
@@ -41,11 +43,13 @@ class Renderer:
         body = self.markers.without_end(text)
         if not body.strip():
             raise Lost("the text is empty")
+        self.refuse_image_tokens(body)
         self._note_special_text(body, notes)
         return Rendered(body + next(filter(text[len(body) :].startswith, self.markers.ends), ""), [])
 
     def chat(self, chat: Chat, notes: set[str]) -> list[Rendered]:
         """Returns the chat's texts, with the spans to train. Raises `Lost` or `LeftOut` if there are none."""
+        self.refuse_typed_images(chat)
         if (written := self.markers.as_written(chat)) is None:
             self.markers.refuse_templated(chat)
         chat = self.markers.without_ends(chat)
@@ -71,6 +75,19 @@ class Renderer:
     def prompt(self, chat: Chat) -> str:
         """Returns the text of a chat that has no answer yet. Raises if the template leaves any of it out."""
         return self._render_whole(chat, [])[0].text
+
+    def refuse_typed_images(self, chat: Chat) -> None:
+        if self._image_tokens:
+            self.refuse_image_tokens(str([chat.messages, chat.tools, chat.variables]))
+
+    def refuse_image_tokens(self, text: str) -> None:
+        """Refuses text that spells out a token that stands for an image, since it would have no features."""
+        for token in self._image_tokens:
+            if token in text:
+                raise BadRow(
+                    f"the text contains {token}, which stands for an image that is not there. Remove it. To place an "
+                    'image, use a part {"type": "image"}, or <image> with a column of images'
+                )
 
     def _render_whole(self, chat: Chat, turns: list[int]) -> list[Rendered]:
         try:

@@ -1,5 +1,6 @@
 """Counts what preparing a dataset recognised, changed or left out, and refuses a dataset that loses too many rows."""
 
+import hashlib
 import math
 from dataclasses import dataclass, field
 from typing import Any
@@ -34,6 +35,7 @@ class Report:
     largest_token: int = 0
     has_chats: bool = False
     images: int = 0  # how many rows have images
+    image_digest: str = ""  # of all their content, in order
     # How the chats are prompted: the first two different system prompts, and the first two different values of each
     # template variable that any chat sets. None means that a chat has no such prompt or variable.
     system_prompts: list[str | None] = field(default_factory=list)
@@ -69,6 +71,10 @@ class Report:
             _add_distinct(self.tools, tool, MAX_TOOLS_RECORDED + 1)
         self.replaces_system_prompts |= chat.lost_its_system_prompt
         self.has_chats = True
+
+    def note_images(self, digests: list[str]) -> None:
+        self.images += 1
+        self.image_digest = hashlib.sha256("".join([self.image_digest, *digests]).encode()).hexdigest()
 
     def check_label(self, chat: Chat, place: str) -> None:
         """Counts a chat's label, and raises if the label shows that the chat must not be trained."""

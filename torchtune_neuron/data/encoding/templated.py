@@ -54,6 +54,8 @@ class Markers:
         before, after = self._around_a_prompt
         if [turn["role"] for turn in chat.messages] != ["user", "assistant"] or chat.tools or not after.strip():
             return None
+        if "images" in chat.messages[0]:
+            return None
         prompt, answer = (turn["content"] for turn in chat.messages)
         if not (self._opens_a_turn(prompt) and prompt.rstrip().endswith(after.strip())) or len(chat.messages[1]) > 2:
             return None

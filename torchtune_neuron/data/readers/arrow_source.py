@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from torchtune_neuron.config.schema import DatasetSection
+from torchtune_neuron.data.readers.arrow_images import image_columns, with_encoded_images, with_hub_files_read
 from torchtune_neuron.data.readers.csv_header import HeaderTest
 from torchtune_neuron.data.readers.rows import Row, Skip
 from torchtune_neuron.data.readers.splits import HeldOut, row_bounds, rows_within, sliced_split
@@ -22,6 +23,8 @@ from torchtune_neuron.utils.hub import hub_remedy
 # A shuffled stream alternates between several of its files. Stored positions depend on these numbers.
 _OPEN_SHARDS, _ROWS_PER_TURN = 8, 1000
 _FINGERPRINT_ROWS = 1024  # how many rows are hashed when a saved dataset is streamed
+_IMAGE_ROWS = 16  # the same, for rows with images
+_LOCAL_OPTIONS = {"data_dir", "data_files"}
 
 
 class ArrowSource:
@@ -34,6 +37,10 @@ class ArrowSource:
 
         self._name, self.revision = str(section.source), section.revision
         self._section, self._is_saved = section, folder is not None
+        # Rows from the Hub may name no local file. Those of a builder such as `imagefolder` are the user's own.
+        self._folder = folder or (
+            Path() if "/" not in self._name and _LOCAL_OPTIONS & section.load_options.keys() else None
+        )
         self._is_streamed = section.streaming and not folder  # a saved dataset is memory-mapped instead
         split, self._bounds = (section.split or "").strip(), []
         if self._is_streamed:
@@ -59,6 +66,7 @@ class ArrowSource:
                 self._table = loaded[split] if isinstance(loaded, dict) else loaded
             else:
                 self._table = _saved_split(loaded, split) if folder or is_unnamed else loaded
+            self._table = with_encoded_images(self._table)
             self._split, self._shards = split, [self._table]
         except OSError as error:
             raise (UserError if folder else DatasetHubError)(
@@ -78,7 +86,9 @@ class ArrowSource:
     @cached_property
     def _digest_of_rows(self) -> str:
         digest = hashlib.sha256(f"{len(self._table)}:".encode())
-        for batch in self._table.with_format("arrow").iter(_FINGERPRINT_ROWS):
+        for batch in self._table.with_format("arrow").iter(
+            _IMAGE_ROWS if image_columns(self._table) else _FINGERPRINT_ROWS
+        ):
             digest.update(repr(batch.to_pydict()).encode())
             if self._section.streaming:
                 break
@@ -86,9 +96,12 @@ class ArrowSource:
 
     def rows(self, is_header: HeaderTest, skip: Skip) -> Iterator[tuple[int, Row]]:
         rows = enumerate(_in_turns(shard.with_format(None) for shard in self._shards))
+        columns = image_columns(self._table)
         try:
             for number, row in islice(rows, *row_bounds(self._bounds)):
-                yield number, Row(f"{self._name}, row {number}", without_nulls(row))
+                if columns and self._folder is None:
+                    row |= {name: with_hub_files_read(row[name]) for name in columns}
+                yield number, Row(f"{self._name}, row {number}", without_nulls(row), self._folder)
         except Exception as error:  # the error's text is not shown, since it may quote an access token
             raise TuneError(
                 f"Reading {self._name} failed ({type(error).__name__}). Resume the run to continue."

@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
+from torchtune_neuron.data.readers.image_files import is_image_name
 from torchtune_neuron.data.readers.rows import MAX_ROW_CHARACTERS
 from torchtune_neuron.data.readers.splits import TEST, TRAINING, VALIDATION, HeldOut
 from torchtune_neuron.utils.console import log
@@ -53,13 +54,22 @@ def format_of(path: Path) -> str | None:
     return FORMATS.get(Path(path.name.lower().removesuffix(".gz")).suffix)
 
 
+def visible_files(folder: Path) -> list[Path]:
+    """Returns the files below a folder, relative to it, without those that a system or a program keeps for itself."""
+    files = (file.relative_to(folder) for file in sorted(folder.rglob("*")) if file.is_file())
+    return [file for file in files if not any(part.startswith((".", OFFICE_LOCK)) for part in file.parts)]
+
+
+def has_only_images(folder: Path) -> bool:
+    """Whether a folder has images and no file of rows."""
+    files = visible_files(folder)
+    tables = [file for file in files if _may_be_data(file) and not _is_metadata(folder / file)]
+    return any(is_image_name(file.name) for file in files) and not tables
+
+
 def files_of_split(folder: Path, split: str, held_out: HeldOut | None) -> list[Path]:
     """Returns the files of a split. If `split` is empty, it is the training split, or the best one for `held_out`."""
-    files = [
-        file.relative_to(folder)
-        for file in sorted(folder.rglob("*"))
-        if file.is_file() and not any(part.startswith((".", OFFICE_LOCK)) for part in file.relative_to(folder).parts)
-    ]
+    files = visible_files(folder)
     candidates = [file for file in files if _may_be_data(file)]
     names = _names(_without_notes([file for file in candidates if not _is_metadata(folder / file)] or candidates))
     if not split and held_out and (splits := _splits(folder, names)):
@@ -71,6 +81,8 @@ def files_of_split(folder: Path, split: str, held_out: HeldOut | None) -> list[P
         log.info(f"{folder}: using split '{split}': {_listed(kept)}")
     if others := sorted(set(names).difference(chosen)):
         log.info(f"{folder}: these files are not in split '{split or 'train'}', and are left out: {_listed(others)}")
+    if any(format_of(file) != "text" for file in kept):  # rows may name the images
+        files = [file for file in files if not is_image_name(file.name)]
     if others := sorted(set(files).difference(others, kept)):
         log.info(f"{folder}: these files are not read as data: {_listed(others)}")
     return [folder / file for file in kept]

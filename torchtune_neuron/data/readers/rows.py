@@ -45,6 +45,7 @@ class FileOptions(NamedTuple):
 class Row(NamedTuple):
     place: str  # such as "chats.jsonl, line 7"
     values: Any  # a BadRow, when the row could not be read
+    folder: Path | None = None  # what its paths are relative to. None: it may name no local file
 
     @property
     def characters(self) -> int:

@@ -14,6 +14,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 from torchtune_neuron.config.component import Component
 from torchtune_neuron.config.method_configs import NO_DATASET
@@ -21,29 +22,34 @@ from torchtune_neuron.config.schema import DatasetSection
 from torchtune_neuron.data.readers.arrow_source import ArrowSource, without_nulls
 from torchtune_neuron.data.readers.csv_header import HeaderTest
 from torchtune_neuron.data.readers.csv_rows import csv_rows
-from torchtune_neuron.data.readers.folders import FORMATS, OFFICE_LOCK, files_of_split, format_of
+from torchtune_neuron.data.readers.folders import FORMATS, OFFICE_LOCK, files_of_split, format_of, has_only_images
+from torchtune_neuron.data.readers.image_files import as_image_part
 from torchtune_neuron.data.readers.json_rows import json_rows
+from torchtune_neuron.data.readers.label_folders import LabelFolders
 from torchtune_neuron.data.readers.rows import NAME_THE_ENCODING, FileOptions, Row, Skip, open_text
 from torchtune_neuron.data.readers.splits import (
     FOR_SCORING,
     FOR_VALIDATION,
     HeldOut,
     row_bounds,
+    row_number,
     rows_within,
     sliced_split,
 )
 from torchtune_neuron.data.readers.text_rows import text_rows
 from torchtune_neuron.tokenizers import Tokenizer
 from torchtune_neuron.utils.errors import UserError
+from torchtune_neuron.utils.files import cache_dir
 
 _BLANK_ROWS = 4096  # an epoch of a run whose environment makes up every task
 _FINGERPRINT_BYTES = 1 << 24  # how many bytes of a streamed file are hashed
+_BATCH_BYTES = 1 << 23  # of Parquet rows in memory at once, which are large if they have images
 _SAMPLED_BYTES = 1 << 24  # how many bytes are read to estimate a stream's number of rows
 
 
 def open_source(
     section: DatasetSection, tokenizer: Tokenizer, *, held_out: bool = False, to_score: bool = False
-) -> "FileSource | ArrowSource | CodeSource":
+) -> "FileSource | LabelFolders | ArrowSource | CodeSource":
     """Opens a section's source. The result's `fingerprint` changes only with its content.
 
     Unless the section names a split, `held_out` reads the validation split and `to_score` reads the test split. If that
@@ -60,7 +66,7 @@ def open_source(
 
 def _opened(
     section: DatasetSection, tokenizer: Tokenizer, held_out: HeldOut | None
-) -> "FileSource | ArrowSource | CodeSource":
+) -> "FileSource | LabelFolders | ArrowSource | CodeSource":
     if isinstance(section.source, Component):
         if section.streaming:
             raise UserError("dataset.streaming is for files and Hub datasets, not for a _component_.")
@@ -73,7 +79,7 @@ def _opened(
     if path.exists() or glob.has_magic(section.source):
         if section.name or section.revision or section.load_options:
             raise UserError(f"{path} is local. Remove name, revision and load_options, which are for Hub datasets.")
-        return FileSource(section, path, held_out)
+        return (LabelFolders if path.is_dir() and has_only_images(path) else FileSource)(section, path, held_out)
     if format_of(path) or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", section.source):
         raise UserError(f"There is no file or folder {section.source} (looked for {path.absolute()}).")
     return ArrowSource(section, None, held_out)
@@ -125,7 +131,7 @@ class FileSource:
         if self._is_streamed:
             return islice(enumerate(self._all_rows(is_header, skip)), *row_bounds(self._bounds))
         total = sum(1 for _ in self._all_rows(is_header, lambda reason, place: None))
-        bounds = [_row_number(bound, total) if bound else None for bound in self._bounds]
+        bounds = [row_number(bound, total) if bound else None for bound in self._bounds]
         return islice(enumerate(self._all_rows(is_header, skip)), *slice(*bounds).indices(total))
 
     def estimated_rows(self, is_header: HeaderTest) -> float:
@@ -163,8 +169,9 @@ class FileSource:
 
     def _all_rows(self, is_header: HeaderTest, skip: Skip) -> Iterator[Row]:
         for path in self.files:
+            folder = Path() if path.parent == in_memory_rows_folder() else path.parent
             with self._with_user_errors(path):
-                yield from self._file_rows(path, is_header, skip)
+                yield from (Row(place, values, folder) for place, values, _ in self._file_rows(path, is_header, skip))
 
     @contextmanager
     def _with_user_errors(self, path: Path) -> Iterator[None]:
@@ -207,7 +214,7 @@ class CodeSource:
         self._spool = tempfile.TemporaryFile("w+", encoding="utf-8")  # noqa: SIM115
         digest = hashlib.sha256()
         for row in rows:
-            line = json.dumps(row, default=lambda value: value.tolist() if hasattr(value, "tolist") else str(value))
+            line = json.dumps(row, default=_as_json_value)
             digest.update(line.encode())
             self._spool.write(line + "\n")
         self._digest = digest.hexdigest()
@@ -218,12 +225,18 @@ class CodeSource:
     def rows(self, is_header: HeaderTest, skip: Skip) -> Iterator[tuple[int, Row]]:
         self._spool.seek(0)
         return (
-            (number, Row(f"{self._name}, row {number}", json.loads(line))) for number, line in enumerate(self._spool)
+            (number, Row(f"{self._name}, row {number}", json.loads(line), Path()))
+            for number, line in enumerate(self._spool)
         )
 
 
-def _row_number(bound: str, total: int) -> int:
-    return round(total * int(bound[:-1]) / 100) if bound.endswith("%") else int(bound)
+def in_memory_rows_folder() -> Path:
+    """Returns where the rows that a Python program passes in are written."""
+    return cache_dir() / "rows"
+
+
+def _as_json_value(value: Any) -> Any:
+    return as_image_part(value) or (value.tolist() if hasattr(value, "tolist") else str(value))
 
 
 def _codec(name: str | None) -> str | None:
@@ -239,8 +252,11 @@ def _parquet_rows(path: Path) -> Iterator[Row]:
     import pyarrow.parquet
 
     try:
-        with pyarrow.parquet.ParquetFile(path) as file:
-            rows = (row for batch in file.iter_batches(batch_size=256) for row in batch.to_pylist())
+        with pyarrow.parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
+            groups = map(file.metadata.row_group, range(file.num_row_groups))
+            row_bytes = max((group.total_byte_size // max(group.num_rows, 1) for group in groups), default=0)
+            batches = file.iter_batches(batch_size=min(_BATCH_BYTES // (row_bytes + 1) + 1, 256))
+            rows = (row for batch in batches for row in batch.to_pylist())
             yield from (Row(f"{path}, row {number}", without_nulls(row)) for number, row in enumerate(rows))
     except (pyarrow.ArrowException, OSError) as error:
         raise UserError(f"{path} is not a valid Parquet file: {error}") from None

@@ -49,6 +49,10 @@ def sliced_split(section: DatasetSection) -> tuple[Any, ...]:
     return sliced.groups()
 
 
+def row_number(bound: str, total: int) -> int:
+    return round(total * int(bound[:-1]) / 100) if bound.endswith("%") else int(bound)
+
+
 def row_bounds(bounds: list[str | None]) -> tuple[int | None, int | None]:
     """Returns the start and stop of a stream's slice as row numbers."""
     start, stop = bounds or (None, None)

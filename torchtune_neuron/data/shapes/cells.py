@@ -53,7 +53,7 @@ def as_json(value: Any) -> str:
 
 
 def block_kind(fields: dict[str, Any]) -> str | None:
-    """Returns "text", "reasoning", "call" or "result" for a content block, and None for any other object."""
+    """Returns "text", "reasoning", "call", "result" or "image" for a content block, and None for any other object."""
     if "type" in fields:
         kind = spellings.BLOCK_TYPES.get(str(fields["type"]))
     else:
@@ -76,7 +76,7 @@ def text_of_block(block: Any, kind: str = "text") -> str | None:
 
 
 def not_text(block: Any) -> BadRow:
-    return BadRow(f"only text can be trained on, but one content block is {shown(block)}")
+    return BadRow(f"only text, and images in a user's message, can be trained on, but one block is {shown(block)}")
 
 
 def as_structure(value: Any, column: str) -> Any:

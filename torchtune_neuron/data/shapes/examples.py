@@ -1,13 +1,20 @@
 """The types that rows are read into (a chat, a pair of chats, text or token ids), and a reader for each row shape."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from torchtune_neuron.data.readers.rows import BadRow
 from torchtune_neuron.data.shapes.cells import as_reasoning_switch, as_structure, as_text, is_blank, shown
 from torchtune_neuron.data.shapes.labels import Label
-from torchtune_neuron.data.shapes.messages import holds_messages, read_messages, split_reasoning, with_reasoning
+from torchtune_neuron.data.shapes.messages import (
+    holds_image_blocks,
+    holds_messages,
+    read_messages,
+    split_reasoning,
+    with_reasoning,
+)
 from torchtune_neuron.data.shapes.tools import read_tools
 from torchtune_neuron.tokenizers.template import Message
 
@@ -20,6 +27,7 @@ class Chat:
     variables: dict[str, Any] | None = None  # for the chat template
     label: Label | None = None
     lost_its_system_prompt: bool = False  # whether `dataset.system_prompt` replaced a different one
+    listed_images: Sequence[Any] = ()  # as the row's columns give them
 
 
 class Pair(NamedTuple):
@@ -54,6 +62,8 @@ class Cells(dict[str, Any]):
 
     def as_messages(self, role: str, value: Any) -> list[Message]:
         """Reads a cell as one message of `role`, or as the list of messages that it contains."""
+        if holds_image_blocks(value):
+            value = {"role": role, "content": value if isinstance(value, list) else [value]}
         return self.messages(value, role) if holds_messages(value) else [{"role": role, "content": as_text(value)}]
 
 

@@ -1,6 +1,6 @@
 """Detects a row's shape from its column names: which columns are read, and which unused ones must be checked."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 from torchtune_neuron.config.row_kinds import RowKind
@@ -22,6 +22,7 @@ class ColumnMap(NamedTuple):
     columns: dict[str, str]  # role -> the column's name in the row
     description: str
     doubted: dict[str, Meaning]  # unused columns that some trainer gives a meaning to; see unused_columns.py
+    unread: tuple[str, ...]  # all unused columns
 
 
 ANSWER_NAMES = ("completion", "output", "response", "answer")
@@ -110,7 +111,8 @@ class Layouts:
             if all(any(alias in pool for alias in aliases.split()) for aliases in shape.required.values()):
                 columns = self._assign(shape, mapped, available)
                 description = self._describe(shape.name, list(columns.values()), names)
-                return ColumnMap(shape, columns, description, self._doubted(shape, columns, mapped, available))
+                doubted = self._doubted(shape, columns, mapped, available)
+                return ColumnMap(shape, columns, description, doubted, _unread(names, columns.values()))
         return None
 
     def beside_format(
@@ -142,7 +144,8 @@ class Layouts:
             checked.discard("reasoning")
         doubted = self._doubted(shape, columns, mapped, available)
         description = self._describe(title, [*in_format, *columns.values()], names)
-        return ColumnMap(shape, columns, description, {k: v for k, v in doubted.items() if v in checked})
+        doubted = {name: meaning for name, meaning in doubted.items() if meaning in checked}
+        return ColumnMap(shape, columns, description, doubted, _unread(names, [*in_format, *columns.values()]))
 
     def _describe(self, title: str, used: list[str], names: tuple[str, ...]) -> str:
         if self._kind.needs_pairs and self._kind.has_more_than_tokens and "margin" not in self.ignored:
@@ -221,3 +224,7 @@ class Layouts:
         if self._kind.for_rewards and plain_name(columns.get("prompt", "prompt")) == "prompt":
             meanings -= {"choices", "prompt"}  # the prompt is complete, and the other columns go to the rewards
         return meanings
+
+
+def _unread(names: tuple[str, ...], used: Collection[str]) -> tuple[str, ...]:
+    return tuple(name for name in names if name not in used)

@@ -1,7 +1,8 @@
 """Converts messages from any tool's format into the one that chat templates read.
 
 A converted message has a `role` and a text `content`. It may have `tool_calls`, `reasoning_content` and `weight`;
-`weight_keys` then lists the original keys that the weight came from. Other keys are passed through.
+`weight_keys` then lists the original keys that the weight came from. If it has images, `images` lists their
+blocks, which `attach_images` loads, and the content has an `IMAGE_MARK` for each. Other keys are passed through.
 """
 
 import re
@@ -17,12 +18,14 @@ from torchtune_neuron.data.shapes.cells import (
     as_truth,
     block_kind,
     fields_of,
+    is_blank,
     not_text,
     shown,
     text_of_block,
 )
 from torchtune_neuron.data.shapes.spellings import first_of
 from torchtune_neuron.data.shapes.tools import read_calls, read_responses, read_result, result_text
+from torchtune_neuron.tokenizers.image_parts import IMAGE_MARK
 from torchtune_neuron.tokenizers.template import Message
 
 MAX_MESSAGES = 2000
@@ -44,6 +47,14 @@ def holds_messages(value: Any) -> bool:
     first = value[0] if isinstance(value, list) and value else value
     keys = fields_of(first).keys() if isinstance(first, dict) else set()
     return "role" in keys or keys >= {"from", "value"}
+
+
+def holds_image_blocks(value: Any) -> bool:
+    """Whether a cell is one message's content, as blocks of which some are images."""
+    if isinstance(value, str):
+        return False
+    blocks = value if isinstance(value, list) else [value]
+    return any(isinstance(block, dict) and "type" in block and block_kind(block) == "image" for block in blocks)
 
 
 def read_messages(value: Any, column: str, ignored: frozenset[str] = frozenset()) -> list[Message]:
@@ -135,7 +146,12 @@ def _read_message(given: Any) -> list[Message]:
     if role == "tool" and "call_id" in fields:
         fields["tool_call_id"] = fields.pop("call_id")
 
+    attached = [image for key in spellings.IMAGE_KEYS if key in fields for image in _as_list(fields.pop(key))]
     blocks = _read_blocks(content, role)
+    if attached:
+        blocks["text"].insert(0, IMAGE_MARK * len(attached))
+    if images := [{"image": image} for image in attached] + blocks["image"]:
+        fields["images"] = images
     calls = (read_calls(calls) if calls else []) + blocks["call"]
     if calls and role != "assistant":
         raise BadRow(f"only the assistant can call a tool, but this message's role is {role}")
@@ -152,6 +168,12 @@ def _read_message(given: Any) -> list[Message]:
     if role == "assistant":
         raise BadRow("an assistant message contains a tool's result. Put the result in a message of its own")
     return [*blocks["result"], message] if text else blocks["result"]
+
+
+def _as_list(value: Any) -> list[Any]:
+    if is_blank(value):
+        return []
+    return list(value) if isinstance(value, list | tuple) else [value]
 
 
 def _take(fields: dict[str, Any], keys: tuple[str, ...]) -> Any:
@@ -178,7 +200,7 @@ def _take_weight(fields: dict[str, Any]) -> dict[str, Any]:
 
 def _read_blocks(content: Any, role: str) -> dict[str, list[Any]]:
     """Groups a message's content blocks by kind."""
-    blocks: dict[str, list[Any]] = {"text": [], "reasoning": [], "call": [], "result": []}
+    blocks: dict[str, list[Any]] = {"text": [], "reasoning": [], "call": [], "result": [], "image": []}
     first = content[0] if isinstance(content, list) and content else None
     if role == "tool" and not (isinstance(first, dict) and block_kind(fields_of(first)) == "result"):
         return blocks | {"text": [result_text(content)]}
@@ -193,6 +215,9 @@ def _read_blocks(content: Any, role: str) -> dict[str, list[Any]]:
             if (text := block if isinstance(block, str) else text_of_block(block, kind)) is None:
                 raise not_text(block)
             blocks[kind].append(text)
+        elif kind == "image":
+            blocks["text"].append(IMAGE_MARK)
+            blocks["image"].append(fields)
         else:
             inner = first_of(fields, ("value", "tool_call") if "type" in fields else tuple(spellings.BLOCK_KEYS))
             blocks[kind] += read_calls(inner or block) if kind == "call" else [read_result(inner or block)]

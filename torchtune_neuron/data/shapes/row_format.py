@@ -48,13 +48,17 @@ class RowFormat:
         self._columns = {
             role: [piece[2] for piece in _PIECE.finditer(text) if piece[2]] for role, text in templates.items()
         }
-        if constant := [
-            role for role in ("prompt", "text", "completion", "reasoning") if self._columns.get(role) == []
-        ]:
-            name = templates[constant[0]][:40]
-            raise UserError(f"{key}.{constant[0]} names no column. Put a column's name in braces: '{{{name}}}'.")
+        self._templates = templates
+        for role in ("text", "completion", "reasoning"):
+            self.require_a_column(role)
         self._pieces = {role: _pieces(text) for role, text in templates.items()}
         self._used = {_normalised(name) for names in self._columns.values() for name in names}
+
+    def require_a_column(self, role: str) -> None:
+        """Refuses a template that is the same for every row. A prompt may be, if the rows differ in their images."""
+        if self._columns.get(role) == []:
+            name = self._templates[role][:40]
+            raise UserError(f"{self._key}.{role} names no column. Put a column's name in braces: '{{{name}}}'.")
 
     def uses(self, name: str) -> bool:
         return _normalised(name) in self._used

@@ -6,9 +6,10 @@ from typing import Any
 from torchtune_neuron.config.row_kinds import ROW_KINDS, RowKind
 from torchtune_neuron.config.schema import DatasetSection
 from torchtune_neuron.data.readers.error_cells import NAN_CELL
-from torchtune_neuron.data.readers.rows import BadRow, require_utf8, require_value
+from torchtune_neuron.data.readers.rows import BadRow, Row, require_utf8, require_value
 from torchtune_neuron.data.shapes import generated
 from torchtune_neuron.data.shapes.cells import as_number, as_text, is_blank, is_missing
+from torchtune_neuron.data.shapes.chat_images import IMAGE_TAG
 from torchtune_neuron.data.shapes.column_names import ignore_override, plain_name
 from torchtune_neuron.data.shapes.examples import (
     Cells,
@@ -21,6 +22,7 @@ from torchtune_neuron.data.shapes.examples import (
     read_system_prompt,
     read_variables,
 )
+from torchtune_neuron.data.shapes.image_columns import IMAGE_ROLES, Found
 from torchtune_neuron.data.shapes.labels import Label
 from torchtune_neuron.data.shapes.layouts import (
     ANSWER_NAMES,
@@ -33,6 +35,7 @@ from torchtune_neuron.data.shapes.layouts import (
 )
 from torchtune_neuron.data.shapes.marks import LeftOut, Refused, read_weight
 from torchtune_neuron.data.shapes.row_format import RowFormat
+from torchtune_neuron.data.shapes.row_images import RowImages
 from torchtune_neuron.data.shapes.suggestions import suggest_mapping
 from torchtune_neuron.data.shapes.tools import read_tools
 from torchtune_neuron.data.shapes.unused_columns import Meaning, UnusedColumns
@@ -43,11 +46,21 @@ _MEANINGS: dict[str, Meaning] = {"system": "setting", "prompt": "prompt", "conte
 
 class ShapeReader:
     def __init__(
-        self, section: DatasetSection, *, kind: RowKind = ROW_KINDS["chats or pairs"], key: str = "dataset"
+        self,
+        section: DatasetSection,
+        *,
+        kind: RowKind = ROW_KINDS["chats or pairs"],
+        key: str = "dataset",
+        images: RowImages | None = None,
     ) -> None:
-        """`kind` is the kind of rows that the training method needs, and `key` is the section's key in the config."""
+        """`kind` is the kind of rows that the training method needs, and `key` is the section's key in the config.
+
+        Without `images`, the model takes none.
+        """
         self._section, self.kind, self._key = section, kind, key
-        self._layouts = layouts = Layouts(section.columns, kind)
+        self.images = images or RowImages(section, key)
+        columns = {role: name for role, name in section.columns.items() if not (name and role in IMAGE_ROLES)}
+        self._layouts = layouts = Layouts(columns, kind)
         self.ignored = layouts.ignored  # the column names and message keys that the user has chosen to ignore
         self.layout_of = lru_cache(maxsize=256)(layouts.find)
         self._format = None
@@ -62,13 +75,17 @@ class ShapeReader:
         self._formatted_layout_of = lru_cache(maxsize=256)(self._formatted_layout)
         for role, name in layouts.wanted.items():
             if role not in KNOWN_NAMES:
-                remedy = f"Write it as {name}: {role}." if name in KNOWN_NAMES else suggest(role, KNOWN_NAMES)
+                remedy = (
+                    f"Write it as {name}: {role}." if name in KNOWN_NAMES else suggest(role, [*KNOWN_NAMES, "images"])
+                )
                 raise UserError(f"Unknown key '{key}.columns.{role}'. {remedy}")
         needless = ANSWER_ROLES if kind.only_prompts else frozenset()
         if kind.for_rewards:  # the rewards read the answer
             needless -= set(ANSWER_NAMES)
         # The mapped columns that no row has had so far.
         self._unmet = {role: name for role, name in layouts.wanted.items() if role not in needless}
+        if self.images.columns.mapped:
+            self._unmet["images"] = self.images.columns.mapped
         self._seen: list[str] = []
 
     def ignore_override(self, name: str) -> str:
@@ -83,8 +100,14 @@ class ShapeReader:
     def is_header(self, names: list[str]) -> bool:
         return self._format.is_header(names) if self._format else self.layout_of(tuple(names)) is not None
 
+    def load(self, row: Row) -> tuple[Example, ColumnMap]:
+        """Reads a row as `read` does, and loads its images."""
+        example, layout = self.read(row.values)
+        self.images.load(example, row, layout)
+        return example, layout
+
     def read(self, values: Any) -> tuple[Example, ColumnMap]:
-        """Returns the row's example and the layout of its columns.
+        """Returns the row's example and the layout of its columns. It opens no image.
 
         Raises `BadRow` for a problem with this row, `Refused` for a problem with a whole column, and `LeftOut` for a
         weight of 0.
@@ -97,15 +120,20 @@ class ShapeReader:
             raise BadRow(f"a row must be an object with named columns, not {repr(values)[:80]}")
         if generated.is_generated(values):
             values = self._from_generated(values)
+        whole, found = values, self._image_columns(values)
+        if found:
+            values = {name: value for name, value in values.items() if name not in found.columns + found.others}
         texts: dict[str, str] = {}
         if self._format:
-            texts = self._format.apply(values)
+            texts = self._format.apply(whole)
+            if not (found and found.columns):
+                self._format.require_a_column("prompt")
             present = (name for name, value in values.items() if not is_missing(value) or self._format.uses(name))
             layout = self._formatted_layout_of(tuple(present), _prose_columns(values))
         else:
-            values, layout = self._recognise(values)
+            values, layout = self._recognise(values, has_images=bool(found and found.columns))
         if self._unmet:
-            self._note_met(values, layout)
+            self._note_met(whole, layout)
         cells = self._cells(values, layout)
         weight = self._weight(cells.pop("weight", None), layout)
         if self._format:
@@ -128,6 +156,9 @@ class ShapeReader:
         self._require_harmless(values, layout, example, cells.unread)
         for chat in chats:
             self._replace_system_prompt(chat)
+        self.images.assign(example, whole, found)
+        if chats and chats[0].listed_images and found:
+            layout = layout._replace(description=f"{layout.description} with images from {', '.join(found.columns)}")
         if weight != 1:
             self._weigh(example, weight, layout.columns["weight"])
         return example, layout
@@ -174,6 +205,17 @@ class ShapeReader:
         generated.require_whole_answer(values)
         return values if self.builds_prompt or "text" in wanted else generated.answered_row(values, wanted.values())
 
+    def _image_columns(self, values: dict[str, Any]) -> Found | None:
+        found = self.images.columns.find(values)
+        if found and self._format and (used := [name for name in found.columns if self._format.uses(name)]):
+            if found.is_certain:
+                raise Refused(
+                    f"{self._key}.format would write '{used[0]}' as text. Write {IMAGE_TAG} where its image stands "
+                    f"or, if the column has text, set {self.ignore_override(used[0])}."
+                )
+            return found._replace(columns=[name for name in found.columns if name not in used])
+        return found
+
     def _cells(self, values: dict[str, Any], layout: ColumnMap) -> Cells:
         """Returns the cells that the layout reads. In an optional column of a CSV file, NaN is an empty cell."""
         cells = {
@@ -183,13 +225,16 @@ class ShapeReader:
         }
         return Cells(cells, self.ignored)
 
-    def _recognise(self, values: dict[str, Any]) -> tuple[dict[str, Any], ColumnMap]:
+    def _recognise(self, values: dict[str, Any], *, has_images: bool) -> tuple[dict[str, Any], ColumnMap]:
         """Returns the row's values and layout. If no shape fits without the NaN cells, they become empty text."""
         present = tuple(name for name, value in values.items() if not is_missing(value))
         layout = self.layout_of(present)
         if layout is None or (layout.shape is TEXT and self._lacks_a_value(values)):
             if any(map(_is_nan, values.values())):
-                return self._recognise({name: "" if _is_nan(value) else value for name, value in values.items()})
+                emptied = {name: "" if _is_nan(value) else value for name, value in values.items()}
+                return self._recognise(emptied, has_images=has_images)
+            if has_images and len(values) == len(present) == 1:
+                raise Refused(f"the row has an image, but no question. {self.images.advice(present[0])}")
             raise BadRow(self._unrecognised(values, present))
         return values, layout
 
@@ -206,6 +251,8 @@ class ShapeReader:
         if self.kind.for_rewards:  # the rewards read an answer
             used |= values.keys() & {self.answer_column(values)}
         met = set(map(plain_name, used))
+        if "images" in self._unmet:  # its cell may be empty
+            met |= {plain_name(self._unmet["images"])}.intersection(map(plain_name, values))
         self._unmet = {role: name for role, name in self._unmet.items() if plain_name(name) not in met}
         self._seen = list(values)
 

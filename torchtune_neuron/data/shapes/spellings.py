@@ -31,7 +31,8 @@ TEXT_KEYS = (
     "function_calls", "functions", "tools", "documents", "context", "tool_plan", "thought", "thoughts", "analysis",
     "content_blocks", "response_format",
 )  # fmt: skip
-MEDIA_KEYS = ("image", "images", "image_url", "audio", "audios", "video", "videos", "files", "attachments")
+IMAGE_KEYS = ("image", "images", "image_url")  # these images go before the message's text
+MEDIA_KEYS = ("audio", "audios", "video", "videos", "files", "attachments")
 REASONING_DETAILS_KEYS = ("reasoning_details", "thinking_blocks")  # redundant if the message has plain reasoning
 USUAL_VALUES: dict[str, tuple[Any, ...]] = {  # the values with which each key has no effect
     "channel": ("final",),
@@ -61,12 +62,19 @@ BLOCK_TYPES = _meanings(
     reasoning="thinking reasoning",
     call="tool_use tool_call function_call",
     result="tool_result",
+    image="image image_url input_image",
 )
 BLOCK_KEYS = _meanings(
     text="text",
     call="functioncall function_call tooluse",
     result="functionresponse function_response toolresult",
+    image="image image_url inline_data inlinedata",
 )
+# Where an image's block, or a cell of `datasets`, has the image. Each may be another such object.
+IMAGE_REFERENCE_KEYS = (
+    "bytes", "image", "image_url", "url", "path", "base64", "data", "source", "inline_data", "inlinedata", "value",
+    "content",
+)  # fmt: skip
 BLOCK_TEXT_KEYS = ("text", "value", "content", "thinking", "reasoning")
 BLOCK_NOTES = {"cache_control", "citations", "annotations", "thought", "thoughtsignature", "thought_signature"}
 RESULT_KEYS = ("content", "response", "output", "value")

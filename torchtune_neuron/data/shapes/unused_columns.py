@@ -25,8 +25,8 @@ OPTION_LETTERS = tuple("abcdefghij")
 # The column names that TRL, axolotl, LLaMA-Factory, ms-swift, verl, OpenAI and torchtune read, and the usual names of
 # reasoning in public datasets. The first match counts.
 _NAMES: dict[Meaning, str] = {
-    "media": r"(image|img|audio|video)s?(_?\d+)?|pixel_values(_videos)?|input_features|multi_modal_(data|inputs)",
-    "media link": r"(image|img|audio|video)s?_?(url|path|file|filename|name|bytes|base64|data)s?",
+    "media": r"(audio|video)s?(_?\d+)?|pixel_values(_videos)?|input_features|multi_modal_(data|inputs)",
+    "media link": r"(audio|video)s?_?(url|path|file|filename|name|bytes|base64|data)s?",
     "mask": r"(loss|completion|assistant|assistant_tokens|response|action|label|labels|train|target)_masks?|masks?"
     r"|masked|trained|trainable|label_ids|labels|(sample_|example_|loss_|token_)?weights?|loss_scale|segments"
     r"|train_on_(inputs?|eos|prompt)|roles_to_train|train_details?",
@@ -70,7 +70,9 @@ class UnusedColumns:
 
     def _problem(self, name: str, value: Any, meaning: Meaning) -> str | None:
         if meaning in ("media", "media link"):
-            return None if as_number(value) == 0 else "contains an image, audio or video, and only text can be trained"
+            return (
+                None if as_number(value) == 0 else "contains audio, video or processed inputs, which cannot be trained"
+            )
         if meaning == "packing":
             problem = "shows that the row packs several sequences. Put each sequence in its own row"
             return problem if _is_packed(name, value) else None

@@ -72,7 +72,7 @@ def files_digest(files: Iterable[Path], is_streamed: bool = False) -> str:
 
 
 def _source_digest(part: Part, is_streamed: bool) -> str:
-    return files_digest(part.files, is_streamed) if part.files else part.content
+    return (files_digest(part.files, is_streamed) if part.files else part.content) + part.store.report.image_digest
 
 
 def _file_digest(path: Path, is_streamed: bool) -> str:

@@ -184,11 +184,13 @@ def _affecting_result(settings: dict[str, Any]) -> dict[str, Any]:
     settings = copy.deepcopy(settings)
     lora = settings["lora"] if isinstance(settings.get("lora"), dict) else {}
     lora.pop("merge", None)
+    if isinstance(vision := settings.get("vision"), dict):
+        settings["vision"] = {key: value for key, value in vision.items() if key not in ("cache_gib", "fetch_urls")}
     # The split into passes decides which samples share a sequence under `concat`, and which noise dropout draws.
     if settings.get("packing") != "concat" and not lora.get("dropout"):
         settings |= {"packing": "auto", "tokens_per_pass": "auto"}
     for section in (*_sections(settings, "dataset"), *_sections(settings, "dataset_val")):
-        for key in ("source", "on_bad_row", "max_lost_share", *_READING_KEYS):  # `changed_inputs` covers these
+        for key in ("source", "image_folder", "on_bad_row", "max_lost_share", *_READING_KEYS):  # see `changed_inputs`
             section.pop(key, None)
     return {key: value for key, value in settings.items() if key not in _DO_NOT_AFFECT_RESULT}
 
