@@ -55,6 +55,10 @@ class Tokenizer(ABC):
     def decode(self, ids: Sequence[int]) -> str: ...
 
     @abstractmethod
+    def _piece_bytes(self, token: int) -> bytes:
+        """Returns the bytes of a token that is not a whole token."""
+
+    @abstractmethod
     def _register(self, text: str, special: bool) -> int: ...
 
     def encode(self, text: str) -> list[int]:
@@ -68,6 +72,11 @@ class Tokenizer(ABC):
             (encoded.ids, [(encoded.token_at(start), encoded.tokens_through(end)) for start, end in marked])
             for encoded, marked in zip(self.encode_batch(texts), ranges, strict=True)
         ]
+
+    def token_bytes(self) -> list[bytes]:
+        """Returns what each id adds to the UTF-8 of a text, when it follows other tokens."""
+        whole = {token: text.encode() for text, token in self.whole_tokens.items()}
+        return [whole.get(token) or self._piece_bytes(token) for token in range(self.vocab_size)]
 
     def named_id(self, name: str) -> int | None:
         """Returns the id of a named token such as `bos_token` or `eos_token`."""

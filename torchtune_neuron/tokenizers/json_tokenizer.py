@@ -4,7 +4,7 @@ import json
 import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
-from functools import reduce
+from functools import cached_property, reduce
 from itertools import accumulate
 from operator import iadd, itemgetter
 from pathlib import Path
@@ -12,6 +12,7 @@ from typing import Any
 
 import tokenizers
 
+from torchtune_neuron.tokenizers import token_bytes
 from torchtune_neuron.tokenizers.base import Encoded, Range, Tokenizer
 from torchtune_neuron.tokenizers.piecewise import LLAMA3_PATTERN
 from torchtune_neuron.utils.files import write_text
@@ -62,6 +63,14 @@ class JsonTokenizer(Tokenizer):
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._backend.decode(list(ids), skip_special_tokens=False)
+
+    def _piece_bytes(self, token: int) -> bytes:
+        piece = self._backend.id_to_token(token) or ""
+        return token_bytes.of_byte_level(piece) if self._is_byte_level else token_bytes.of_sentence_piece(piece)
+
+    @cached_property
+    def _is_byte_level(self) -> bool:
+        return any(stage["type"] == "ByteLevel" for stage in _stages(self._backend.decoder))
 
     def encode_ranges(
         self, texts: Sequence[str], ranges: Sequence[Sequence[Range]]
@@ -145,4 +154,4 @@ def _stages(component: Any) -> list[dict[str, Any]]:
     if component is None:
         return []
     state = json.loads(component.__getstate__())
-    return state.get("pretokenizers", state.get("normalizers", [state]))
+    return state.get("pretokenizers", state.get("normalizers", state.get("decoders", [state])))

@@ -11,6 +11,7 @@ from itertools import accumulate, groupby
 from pathlib import Path
 from typing import Any
 
+from torchtune_neuron.tokenizers import token_bytes
 from torchtune_neuron.tokenizers.base import Encoded, Tokenizer, any_of
 from torchtune_neuron.utils.errors import UserError
 from torchtune_neuron.utils.files import read_json
@@ -135,6 +136,10 @@ class SentencePieceTokenizer(PiecewiseTokenizer):
         )
         return " " + text if lost_space and self._opening.id_to_piece(ids[0]).startswith("▁") else text
 
+    def _piece_bytes(self, token: int) -> bytes:
+        is_piece = token < self._opening.get_piece_size()
+        return token_bytes.of_sentence_piece(self._opening.id_to_piece(token)) if is_piece else b""
+
     def _register(self, text: str, special: bool) -> int:
         token = self._opening.piece_to_id(text)
         return self.vocab_size if self._opening.is_unknown(token) else token
@@ -156,6 +161,9 @@ class _RankedTokenizer(PiecewiseTokenizer):
 
     def _decode_plain(self, ids: list[int], at_start: bool) -> str:
         return self._backend.decode(ids)
+
+    def _piece_bytes(self, token: int) -> bytes:
+        return self._backend.decode_single_token_bytes(token) if token in self._characters else b""
 
 
 class TiktokenTokenizer(_RankedTokenizer):

@@ -26,24 +26,24 @@ from torchtune_neuron.tokenizers.reply_markers import (
 from torchtune_neuron.utils.errors import UserError
 
 # The gpt-oss models write the headers of calls, and of remarks before a call, differently from their template.
-_SAMPLED_CALL = re.compile(
+SAMPLED_CALL = re.compile(
     rf"(?:to=({ANY_NAME})\s*<\|channel\|>commentary|<\|channel\|>commentary\s+to=({ANY_NAME}))"
     r"\s*(?:<\|constrain\|>\s*)?(?:json\s*)?(?=<\|message\|>)"
 )
-_SAMPLED_REMARK = "<|channel|>commentary<|message|>"
+SAMPLED_REMARK = "<|channel|>commentary<|message|>"
 _JSON_START = re.compile(r"[{\[]")
 
 
-class _ReasoningMarkers(NamedTuple):
+class ReasoningMarkers(NamedTuple):
     opening: str
     closing: str
 
 
 # These mark reasoning with any template, since many templates never write their model's reasoning.
 _COMMON_REASONING_MARKERS = (
-    _ReasoningMarkers("<think>", "</think>"),
-    _ReasoningMarkers("[THINK]", "[/THINK]"),
-    _ReasoningMarkers("<|channel>thought", "<channel|>"),
+    ReasoningMarkers("<think>", "</think>"),
+    ReasoningMarkers("[THINK]", "[/THINK]"),
+    ReasoningMarkers("<|channel>thought", "<channel|>"),
 )
 
 
@@ -86,7 +86,7 @@ class ReplyReader:
         reasoning, rest = self._split_reasoning(text, prompt)
         if rest is None:
             return Reply(self._bare(reasoning), None)
-        rest = _SAMPLED_CALL.sub(lambda found: f"to={found[1] or found[2]}<|channel|>commentary json", rest)
+        rest = SAMPLED_CALL.sub(lambda found: f"to={found[1] or found[2]}<|channel|>commentary json", rest)
         answer, calls = self._calls.split(rest, tools) if self._calls else (rest, [])
         return Reply(reasoning, self._bare(answer), calls, self._bare(rest))
 
@@ -125,7 +125,7 @@ class ReplyReader:
                 return "\n".join(blocks).strip(), None
             kind, position = None, closing.end()
 
-    def _left_open(self, prompt: str) -> _ReasoningMarkers | None:
+    def _left_open(self, prompt: str) -> ReasoningMarkers | None:
         """Returns the markers of the reasoning block that a prompt leaves open.
 
         Markers in a user's text are ignored.
@@ -165,9 +165,9 @@ class ReplyReader:
         if before.strip() and between.strip() and not self.is_thinking(before):
             # Each part is a message on its own channel. The answer's opening does not belong to the closing marker.
             closing = between.removesuffix(opening).strip() or between.strip()
-            self._reasoning_markers.append(_ReasoningMarkers(before.strip(), closing))
+            self._reasoning_markers.append(ReasoningMarkers(before.strip(), closing))
             self._endings.append(closing)
-            self._openings.append(_SAMPLED_REMARK)
+            self._openings.append(SAMPLED_REMARK)
 
         def after_reasoning(text: str) -> str:
             return self._split_reasoning(reply(text), "")[1] or ""

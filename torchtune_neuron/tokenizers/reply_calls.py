@@ -31,7 +31,27 @@ class Call(NamedTuple):
     arguments: dict[str, Any]
 
 
+class Pairs(NamedTuple):
+    """How arguments are written one by one. Each part is the text before or after a key or a value."""
+
+    separator: str
+    before_key: str
+    around_string: tuple[str, str] | None  # None if a string is written as JSON
+    around_json: tuple[str, str]
+
+
+class Spelling(NamedTuple):
+    """One way to write a call that its syntax reads back: `head` with the name in place of NAME, arguments, `tail`."""
+
+    head: str
+    tail: str = ""
+    pairs: Pairs | None = None  # None if the arguments are a JSON object
+
+
 class Syntax(Protocol):
+    @property
+    def spelling(self) -> Spelling: ...
+
     def read(self, at: Literals, tools: Tools) -> Call:
         """Reads one call and moves past it, or raises ValueError."""
 
@@ -80,6 +100,11 @@ class CallReader:
             calls += section
             done = end
         return "".join(kept) + text[done:], calls
+
+    def may_start(self, text: str) -> bool:
+        """Whether an unfinished reply may turn out to be a call, in a syntax that has no opening."""
+        first = self.syntax.spelling.head[0]
+        return first.isalpha() or text.lstrip().startswith(first)
 
     def _section(self, text: str, start: int, tools: Tools) -> tuple[list[Call], int]:
         calls = [self.syntax.read(at := Literals(text, start), tools)]
@@ -130,6 +155,10 @@ class _JsonObject:
     name_key: str
     arguments_key: str
 
+    @property
+    def spelling(self) -> Spelling:
+        return Spelling(f'{{"{self.name_key}": "{NAME}", "{self.arguments_key}": ', "}")
+
     def read(self, at: Literals, tools: Tools) -> Call:
         found = _json_object(at)
         name, arguments = found.get(self.name_key), found.get(self.arguments_key)
@@ -145,6 +174,10 @@ class _NameThenJson:
 
     between: str
 
+    @property
+    def spelling(self) -> Spelling:
+        return Spelling(NAME + self.between)
+
     def read(self, at: Literals, tools: Tools) -> Call:
         name = _name(at)
         _skip_marker(at, self.between)
@@ -156,6 +189,10 @@ class _Python:
     """`f(a='x')`"""
 
     escapes: bool  # whether the template escapes the contents of strings
+
+    @property
+    def spelling(self) -> Spelling:
+        return Spelling(NAME + "(", ")", Pairs(", ", "", None if self.escapes else ('="', '"'), ("=", "")))
 
     def read(self, at: Literals, tools: Tools) -> Call:
         name = _name(at)
@@ -174,6 +211,10 @@ class _Gemma:
     """`f{a:x}`, with a token for quotes."""
 
     quote: str
+
+    @property
+    def spelling(self) -> Spelling:
+        return Spelling(NAME + "{", "}", Pairs(",", "", (":" + self.quote, self.quote), (":", "")))
 
     def read(self, at: Literals, tools: Tools) -> Call:
         name = _name(at)
@@ -196,6 +237,11 @@ class _Tags:
     before_string: str
     before_other: str  # differs from `before_string` if the template marks which values are strings
     after_value: str
+
+    @property
+    def spelling(self) -> Spelling:
+        around = (self.before_string, self.after_value), (self.before_other, self.after_value)
+        return Spelling(NAME + self.after_name, "", Pairs("", self.before_key, *around))
 
     def read(self, at: Literals, tools: Tools) -> Call:
         call = Call(_name(at), {})
