@@ -11,8 +11,8 @@ from torchtune_neuron.utils.console import command_line, log
 from torchtune_neuron.utils.version import __version__
 
 _COMMANDS = (
-    "run", "sweep", "data", "plan", "generate", "eval", "compare", "export", "download", "upload", "ls", "cp", "cat",
-    "validate", "migrate", "doctor",
+    "run", "sweep", "data", "plan", "generate", "serve", "eval", "compare", "export", "download", "upload", "ls", "cp",
+    "cat", "validate", "migrate", "doctor",
 )  # fmt: skip
 _ONLY_READING = ("validate", "cat", "migrate")
 

@@ -1,0 +1,1 @@
+"""Serves a model over HTTP, with OpenAI's chat completions API."""
