@@ -76,6 +76,7 @@ def ours(job):
     section = {"rewards": [by_position], "tools": TOOLS, "group_size": GROUP, "max_turns": TURNS}
     section["max_new_tokens"] = TURNS * job["tokens"] + (TURNS - 1) * RESULT_ROOM
     settings = {"global_batch_size": job["prompts"], "shuffle": False, "dtype": job["dtype"], "grpo": section}
+    settings["tokens_per_pass"] = job["tokens_per_pass"] or "auto"
     with (
         mock.patch("torchtune_neuron.engine.sampling.stop_tokens", return_value=frozenset()),
         mock.patch.object(Decoding, "_ending", lambda _, turn: "stop" if turn.drawn == job["tokens"] else None),
@@ -141,6 +142,7 @@ def main():
     parser.add_argument("--prompts", type=int, default=2, help="in a step")
     parser.add_argument("--tokens", type=int, default=24, help="sampled in each turn")
     parser.add_argument("--steps", type=int, default=1, help="the last one is timed")
+    parser.add_argument("--tokens-per-pass", type=int, help="for our side; a smaller pass needs less memory")
     job, found = vars(parser.parse_args()), {}
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL reports each trainer that is made
     for side in ("ours", "peer"):

@@ -92,8 +92,8 @@ class Worker:
             task.on_loop.cancel()
             _replace_blocked_loop()
         elif self._thread:
+            _interrupt(self._thread)  # first, while the thread is sure to be alive and its id is its own
             self._end_thread()
-            _interrupt(self._thread)
             self._thread = None
 
 

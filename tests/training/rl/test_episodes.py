@@ -9,11 +9,13 @@ import sqlite3
 import threading
 from unittest import mock
 
+import datasets
 import pytest
 import torch
 import transformers
+import trl
 
-from tests.support import agents, tiny
+from tests.support import agents, real, tiny
 from tests.support.agents import rollouts
 from tests.support.manual import example
 from tests.support.running import (
@@ -71,6 +73,14 @@ class Till:
 
     def get_reward(self):
         return self.total % 3
+
+class Steady(Till):
+    def reset(self, number, **row):
+        self.total = number
+        return f" Start at {number}."
+
+    def get_reward(self):
+        return self.total
 
 class Hanging(Till):
     calls = 0
@@ -163,7 +173,11 @@ def runs_of(line):
 
 @pytest.mark.parametrize(
     ("family", "recipe"),
-    [("llama", "grpo"), ("qwen3_5", "grpo"), ("llama", ROOT / "tests/released/24f3eff/recipes/grpo.py")],
+    [
+        ("llama", "grpo"),
+        pytest.param("qwen3_5", "grpo", marks=pytest.mark.long),
+        ("llama", ROOT / "tests/released/24f3eff/recipes/grpo.py"),
+    ],
     ids=["attention", "recurrent", "released recipe"],
 )
 def test_the_update_equals_plain_autograd_on_the_recorded_episodes(job, tmp_path, family, recipe):
@@ -188,6 +202,43 @@ def test_the_update_equals_plain_autograd_on_the_recorded_episodes(job, tmp_path
     torch.testing.assert_close(trained, model.state_dict(), atol=1e-5, rtol=1e-5)
 
 
+def test_trl_builds_the_same_episodes_from_the_same_turns_and_makes_the_same_update(job, tmp_path):
+    start = agents.write_model(tmp_path / "model", letters="")
+    template = real.packaged("trl", "chat_templates/qwen2_5.jinja")  # one whose calls TRL can parse
+    settings = job("Steady", max_turns=3, max_new_tokens=2000) | {"model": start, "chat_template": template}
+    train(tmp_path / "run", **settings, lr_scheduler="constant", lr_scheduler__warmup_steps=0)
+    lines, turns, seen = rollouts(tmp_path / "run"), itertools.count(0, 2), []
+
+    def replay(prompt_ids, *arguments, **named):
+        done = next(turns)
+        going = [(line, runs) for line in lines if len(runs := runs_of(line)) > done]
+        assert prompt_ids == [[*line["prompt_ids"], *itertools.chain(*runs[:done])] for line, runs in going]
+        return [runs[done] for _, runs in going], None, None
+
+    def spy(prompts, completions, **others):
+        seen.extend(prompt + completion for prompt, completion in zip(prompts, completions, strict=True))
+        return [0.0] * len(prompts)
+
+    arguments = trl.GRPOConfig(
+        tmp_path / "trl", per_device_train_batch_size=12, num_generations=4, max_completion_length=2000, use_cpu=True,
+        bf16=False, max_steps=1, learning_rate=1e-2, adam_epsilon=1e-4, lr_scheduler_type="constant", report_to=[],
+        shuffle_dataset=False, gradient_checkpointing=False, save_strategy="no", max_tool_calling_iterations=2,
+    )  # fmt: skip
+    tokenizer = transformers.AutoTokenizer.from_pretrained(start, eos_token=agents.END)
+    tokenizer.chat_template = template.read_text(encoding="utf-8")
+    rows = datasets.Dataset.from_list(ROWS)
+    trainer = trl.GRPOTrainer(
+        str(start), [spy], arguments, rows, processing_class=tokenizer, environment_factory=NAMES["Steady"]
+    )
+    with mock.patch.object(trainer, "_generate_single_turn", replay):
+        trainer.train()
+    assert next(turns) == 6
+    assert seen == [line["messages"] for line in lines]
+    assert [line["advantage"] for line in lines] == pytest.approx(list(trainer._logs["advantages"]), abs=1e-4)
+    trained = their_model(tmp_path / "run/final").state_dict()
+    torch.testing.assert_close(trained, trainer.model.state_dict(), atol=1e-4, rtol=1e-4)
+
+
 def test_the_exported_model_is_prompted_as_the_episodes_were(job, tmp_path):
     train(tmp_path, **job(max_turns=3), dataset__system_prompt="Be brief.")
     tokenizer, lines = transformers.AutoTokenizer.from_pretrained(tmp_path / "final"), rollouts(tmp_path)
@@ -209,7 +260,7 @@ def test_the_exported_model_is_prompted_as_the_episodes_were(job, tmp_path):
     assert recorded == [transformers.utils.get_json_schema(NAMES["add"])]
 
 
-@pytest.mark.parametrize("environment", [None, "Till"])
+@pytest.mark.parametrize("environment", [pytest.param(None, marks=pytest.mark.long), "Till"])
 def test_tune_eval_plays_the_episodes_of_a_run_and_of_its_base(job, tmp_path, capsys, environment):
     settings = job(environment)
     train(tmp_path / "run", **settings)
