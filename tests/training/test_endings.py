@@ -159,7 +159,7 @@ def test_a_run_that_finishes_while_another_starts_is_not_overwritten(job, tmp_pa
         return lock(folder)
 
     monkeypatch.setattr(output, "lock", after_a_rival)
-    with pytest.raises(UserError, match=r"contains (another|a finished) run"):
+    with pytest.raises(UserError, match=r"contains another run|Another run wrote"):
         train(tmp_path, **job, resume_from_checkpoint=resumes)
     assert "seed: 7" in (tmp_path / "resolved.yaml").read_text()
 

@@ -88,5 +88,5 @@ def test_the_best_model_is_measured_again_when_the_validation_tokens_change(job,
 def test_a_recipe_that_leaves_its_loop_is_validated_where_it_left(job, chats, tmp_path):
     settings = job | {"dataset": chats, "early_stopping_patience": None, "run_val_every_n_steps": 2}
     own_recipe(tmp_path, settings, leave_at=3)
-    assert list(RunRecord(tmp_path).curve("val_loss")) == [2, 3]
+    assert list(RunRecord(tmp_path).curve("val_loss")) == [0, 2, 3]
     assert_val_loss_is_the_finals(tmp_path, job)

@@ -2,16 +2,16 @@
 
 import argparse
 
+from torchtune_neuron.cli.arguments import add_overrides, add_recipe
 from torchtune_neuron.utils.console import show
 from torchtune_neuron.utils.errors import TuneError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "tune sweep [torchrun flags] RECIPE [--config NAME_OR_FILE] [key=value ...] key=A,B ..."
+    parser.usage = "tune sweep [torchrun flags] [RECIPE] [--config NAME_OR_FILE] [key=value ...] key=A,B ..."
     parser.epilog = "After an interruption, run the same command to continue."
-    parser.add_argument("recipe", help="a name from `tune ls`, or a Python file")
-    parser.add_argument("--config", help="a YAML file, or a name from `tune ls`")
-    parser.add_argument("overrides", nargs="*", metavar="key=A,B", help="config keys; commas separate values to try")
+    add_recipe(parser)
+    add_overrides(parser, "key=A,B", "config keys; commas separate values to try")
 
 
 def run(arguments: list[str]) -> None:
@@ -23,11 +23,11 @@ def run(arguments: list[str]) -> None:
     if not (finished := sweep.run()):
         raise TuneError("No run of the sweep finished.")
     runs = [RunRecord(point.folder) for point in finished]
-    draw_comparison(runs, SweepFolder(sweep.folder).curves_file)
-    show(comparison(runs))
+    measure = sweep.measure
+    draw_comparison(runs, SweepFolder(sweep.folder).curves_file, measure.name)
+    show(comparison(runs, measure.name))
     if failed := len(sweep.points) - len(finished):
         show(f"\n{failed} of {len(sweep.points)} runs failed, and are left out.")
-    measure = sweep.measure
     values = {index: run.validation[measure.name] for index, run in enumerate(runs) if measure.name in run.validation}
     if not values:
         reason = measure.reason if measure.name is None else f"none has a {measure.name}"

@@ -1,6 +1,7 @@
 """Compares runs side by side: the settings that differ, the scores and the curves."""
 
 import json
+import math
 import os
 import time
 from collections.abc import Iterator, Sequence
@@ -10,7 +11,7 @@ from typing import Any
 from torchtune_neuron.checkpoint.run_folder import RunFolder
 from torchtune_neuron.checkpoint.step_log import numbers
 from torchtune_neuron.evaluation.tables import score_cell, score_names, table
-from torchtune_neuron.training.curves import Curve, curve_of, draw_curves
+from torchtune_neuron.training.curves import HIGHER_IS_BETTER, Curve, curve_of, draw_curves, judged_by
 from torchtune_neuron.training.storage.result import Result
 from torchtune_neuron.utils.console import log
 from torchtune_neuron.utils.errors import UserError
@@ -21,6 +22,8 @@ _FORMAT = 1
 _BOOKKEEPING = ("output_dir", "remote_dir", "resume_from_checkpoint", "resume_with_changed")
 _OTHER_MEASURES = ("val_accuracy", "val_token_loss", "val_reward")
 _WIDEST_VALUE = 40
+_MOST_COLUMNS = 4  # with more runs than this, each run is a row
+_MOST_COLOURS = 8
 
 
 class RunRecord:
@@ -45,7 +48,8 @@ class RunRecord:
 
     def outcome(self, common: str) -> dict[str, str]:
         """Returns the run's cells of the comparison, by label. The prefix `common` is removed from file names."""
-        losses, validated = list(self.curve("loss").values()), self.curve("val_loss")
+        losses = list(self.curve("loss").values())
+        validated = {step: loss for step, loss in self.curve("val_loss").items() if step}  # step 0 is untrained
         last = losses[-max(1, len(losses) // 10) :]
         steps = f"{max(self.curve('step'), default=0):,}"
         found = {"steps": steps if self.is_finished else f"{steps} (unfinished)"}
@@ -91,7 +95,10 @@ def short_names(folders: Sequence[str | Path]) -> list[str]:
     return [os.path.relpath(path, common) for path in paths]
 
 
-def comparison(runs: list[RunRecord]) -> str:
+def comparison(runs: list[RunRecord], measure: str | None = None) -> str:
+    """Returns a table with a column for each run. Many runs get a row each instead, ordered by `measure`."""
+    if len(runs) > _MOST_COLUMNS:
+        runs = _ordered(runs, measure)
     keys = dict.fromkeys(key for run in runs for key in run.settings if key not in _BOOKKEEPING)
     values = {key: [run.settings.get(key) for run in runs] for key in keys}
     rows = [[key, *_shown(row)] for key, row in values.items() if any(value != row[0] for value in row)]
@@ -101,21 +108,34 @@ def comparison(runs: list[RunRecord]) -> str:
     outcomes = [run.outcome(os.path.join(os.path.commonpath(folders or ["."]), "")) for run in runs]
     names = dict.fromkeys(name for outcome in outcomes for name in outcome)
     scores = [[name, *(outcome.get(name, "-") for outcome in outcomes)] for name in names]
-    return table([["", *short_names([run.folder for run in runs])], *rows, [""] * (len(runs) + 1), *scores])
+    labels = ["", *short_names([run.folder for run in runs])]
+    if len(runs) <= _MOST_COLUMNS:
+        return table([labels, *rows, [""] * (len(runs) + 1), *scores])
+    # The names come last, as a sweep's are long and repeat the settings.
+    return table([list(row) for row in zip(*rows, *scores, ["run", *labels[1:]], strict=True)])
 
 
-def draw_comparison(runs: list[RunRecord], picture: Path) -> None:
-    headline = "reward" if all(run.curve("reward") for run in runs) else "loss"
-    measures = [name for name in (headline, f"val_{headline}", "lr") if any(run.curve(name) for run in runs)] or [
-        headline
-    ]
+def draw_comparison(runs: list[RunRecord], picture: Path, measure: str | None = None) -> None:
+    """Draws the runs' curves. Of many runs, the first few by `measure` are named, and the others are grey."""
+    logged = [set(run.metrics[0]) for run in runs if run.metrics]
+    judged = judged_by(set.intersection(*logged) if logged else ())
+    names = (judged[0], *(f"val_{name}" for name in judged), "lr")
+    measures = [name for name in names if any(run.curve(name) for run in runs)] or judged[:1]
+    if len(runs) > _MOST_COLUMNS:
+        runs = _ordered(runs, measure)
     labelled = dict(zip(short_names([run.folder for run in runs]), runs, strict=True))
     panels = {name: {label: run.curve(name) for label, run in labelled.items()} for name in measures}
     try:
         picture.parent.mkdir(parents=True, exist_ok=True)
-        draw_curves(panels, picture)
+        draw_curves(panels, picture, list(labelled)[:_MOST_COLOURS])
     except (OSError, ValueError) as error:
         raise UserError(f"Cannot draw {picture}: {error}.") from None
+
+
+def _ordered(runs: list[RunRecord], measure: str | None) -> list[RunRecord]:
+    """Returns the runs from the best final value of a validation metric to the worst. The default is val_loss."""
+    sign, name = -1 if measure in HIGHER_IS_BETTER else 1, measure or "val_loss"
+    return sorted(runs, key=lambda run: sign * run.validation[name] if name in run.validation else math.inf)
 
 
 def _stored_scores(file: Path) -> dict[str, Any] | None:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from torchtune_neuron.config import Config, DistributedConfig
 from torchtune_neuron.config.method import Method
+from torchtune_neuron.training.curves import HIGHER_IS_BETTER
 
 # Keys that change what val_loss measures, each with a metric that it does not affect.
 _OTHER_MEASURE = {
@@ -15,7 +16,6 @@ _OTHER_MEASURE = {
 }
 _CHANGE_THE_REWARD = ("grpo.rewards", "grpo.reward_weights", "grpo.environment")
 _CHANGE_THE_REFERENCE = ("model", "model_revision", "checkpointer", "lora.init_from")
-_HIGHER_IS_BETTER = ("val_accuracy", "val_reward")
 
 
 class Measure(NamedTuple):
@@ -23,7 +23,7 @@ class Measure(NamedTuple):
     reason: str = ""  # why the usual metric is not used
 
     def best(self, values: Iterable[float]) -> float:
-        return max(values) if self.name in _HIGHER_IS_BETTER else min(values)
+        return max(values) if self.name in HIGHER_IS_BETTER else min(values)
 
 
 def measure_for(axes: Iterable[str], configs: list[Config], *, has_one_validation: bool) -> Measure:

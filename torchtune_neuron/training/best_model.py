@@ -32,10 +32,11 @@ class BestModel:
         patience = self._run.config.early_stopping_patience
         return bool(patience and self._state.validations_since_best >= patience)
 
-    def record(self, val_loss: float) -> None:
+    def record(self, val_loss: float, *, tries_patience: bool) -> None:
         """Records a validation of the current step, and saves a checkpoint if a new best model must be kept."""
         state = self._state
-        state.validations_since_best += 1
+        if tries_patience:
+            state.validations_since_best += 1
         if val_loss < (math.inf if state.best_loss is None else state.best_loss):
             state.best_step, state.best_loss, state.validations_since_best = state.step, val_loss, 0
             if self._keeps_best:

@@ -60,8 +60,8 @@ class Checkpoints:
             log.info("The run had finished training, so only its export is left.")
         elif state.optimizer is None:
             log.warning(
-                f"{checkpoint} contains only the model (save_only_model). The data and the learning rate schedule "
-                f"continue from step {state.step}, but the optimizer's state is missing and starts afresh."
+                f"{checkpoint} contains only the model. The data and the learning rate schedule continue from step "
+                f"{state.step}, but the optimizer's state starts afresh."
             )
             state.optimizer_starts_after = state.step
         elif state.optimizer != optimizer.name:

@@ -9,7 +9,7 @@ from torchtune_neuron.backends import Backend
 from torchtune_neuron.checkpoint.run_folder import RunFolder
 from torchtune_neuron.checkpoint.step_log import Line, numbers
 from torchtune_neuron.engine.step import Step
-from torchtune_neuron.training.curves import curve_of, draw_curves
+from torchtune_neuron.training.curves import INITIAL, draw_curves, judged_by, panels_of
 from torchtune_neuron.training.loggers import Loggers
 from torchtune_neuron.utils.console import log, progress
 from torchtune_neuron.utils.errors import TuneError
@@ -26,13 +26,14 @@ class Metrics:
         self._folder, self._log, self._loggers, self._backend = folder, folder.metrics, loggers, backend
         self._writes = is_main and not backend.only_traces
         self._pending: list[Step] = []
+        self._initial: dict[str, float] = {}  # the untrained model's validation, until step 1's line is written
         self._last: Line = {}  # the last line of metrics.jsonl
         if self._writes:
             self._log.file.touch()
             for line in self._log.lines():
                 self._last = line
         total = steps.stop - 1
-        self._bar = progress(total=total, initial=min(steps.start - 1, total), unit="step", smoothing=0.1)
+        self._bar = progress(total=total, initial=min(steps.start - 1, total), desc="Training", unit=" steps")
         self.restart_clock()
 
     def restart_clock(self) -> None:
@@ -63,32 +64,32 @@ class Metrics:
                     "without saving it. Try a lower optimizer.lr, or dtype=mixed."
                 )
             self._publish(line)
-        # In RL the loss stays near 0 whether or not the model learns, so show the reward instead.
-        headline = f"reward {line['reward']:.4f}" if "reward" in line else f"loss {line['loss']:.4f}"
-        self._bar.set_postfix_str(f"{headline}, {line['tokens'] / seconds:,.0f} tokens/s", refresh=False)
+        name = judged_by(line)[0]
+        self._bar.set_postfix_str(f"{name} {line[name]:.4f}, {line['tokens'] / seconds:,.0f} tokens/s", refresh=False)
         self._bar.update(len(steps))
 
     def add_validation(self, step: int, values: dict[str, float]) -> None:
-        log.info(f"Step {step}: " + ", ".join(f"{name} {value:.4f}" for name, value in values.items()))
+        log.info(f"Step {step}: {_listed(values)}")
         self._publish({"step": step, **values})
+
+    def add_initial_validation(self, values: dict[str, float]) -> None:
+        """Records the validation before step 1. Each line of the log is a trained step, so it joins step 1's line."""
+        log.info(f"Before training: {_listed(values)}")
+        self._initial = {INITIAL + name: value for name, value in values.items()}
+        self._loggers.log_dict(values, 0)
 
     def close(self) -> None:
         self._bar.close()
 
     def draw_curves(self) -> None:
-        if not self._last:
-            return
-        lines = list(map(numbers, self._log.lines()))
-        headline = "reward" if "reward" in lines[0] else "loss"
-        panels = {name: {"training": curve_of(lines, name)} for name in (headline, "lr", "grad_norm")}
-        if validation := curve_of(lines, f"val_{headline}"):
-            panels[headline]["validation"] = validation
-        draw_curves(panels, self._folder.curves_file)
+        if self._last:
+            draw_curves(panels_of(list(map(numbers, self._log.lines()))), self._folder.curves_file)
 
     def _publish(self, values: dict[str, Any]) -> None:
         """Writes a line of metrics. Validation metrics are added to the existing line of their step."""
         if self._writes:
-            line = {name: _finite(value) for name, value in values.items()}
+            line = {name: _finite(value) for name, value in (values | self._initial).items()}
+            self._initial = {}
             if self._last.get("step") == line["step"]:
                 self._log.add_to_last(self._last, line)
                 self._last |= line
@@ -98,6 +99,10 @@ class Metrics:
         self._loggers.log_dict({name: value for name, value in values.items() if name != "step"}, values["step"])
         for listener in listeners:
             listener(values)
+
+
+def _listed(values: dict[str, float]) -> str:
+    return ", ".join(f"{name} {value:.4f}" for name, value in values.items())
 
 
 def _finite(value: Any) -> Any:

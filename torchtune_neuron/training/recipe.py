@@ -40,9 +40,7 @@ def load_recipe(path: Path) -> Recipe:
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     if not callable(getattr(module, "main", None)):
-        raise UserError(
-            f"{path} has no main(config). Start from a built-in recipe: tune cp full_finetune_distributed ."
-        )
+        raise UserError(f"{path} has no main(config). Start from a built-in recipe: tune cp sft .")
     return module.main
 
 

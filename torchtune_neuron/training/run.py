@@ -42,6 +42,7 @@ from torchtune_neuron.training.storage.disk_space import most_disk_space, requir
 from torchtune_neuron.training.storage.disks import with_disk_leaders
 from torchtune_neuron.training.storage.inputs import data_digests, model_digests
 from torchtune_neuron.training.storage.mirror import Mirror
+from torchtune_neuron.training.storage.result import extended_state
 from torchtune_neuron.training.storage.resume_point import find_resume_point
 from torchtune_neuron.training.storage.resuming import changed_inputs, report_changes, require_allowed, with_pins
 from torchtune_neuron.training.storage.state import TrainerState
@@ -61,6 +62,7 @@ class Run:
     folder: RunFolder
     saved: TrainerState | None
     changed: dict[str, Change]  # the config keys whose data or model differs from the saved run's
+    repeats_saved_run: bool  # whether the run resumes with nothing changed that affects the result
     mirror: Mirror | None  # set only in the main process
 
     def __init__(self, config: Config) -> None:
@@ -76,7 +78,7 @@ class Run:
             self.backend = backend_for(with_profiles(self.config).device)
             distributed = isinstance(self.config, DistributedConfig)
             if not distributed and int(os.environ.get("WORLD_SIZE", 1)) > 1:
-                raise UserError("This recipe runs on one device. For several processes, use full_finetune_distributed.")
+                raise UserError("This recipe runs on one device. For several processes, use the sft recipe.")
             self.group = stack.enter_context(joined(self.backend, distributed=distributed))
             self.signals, self.loggers = Signals(self.group), Loggers()
             self._find_checkpoint()
@@ -188,11 +190,25 @@ class Run:
         require_loggers(self.job.config)
         self.runtime = start_runtime(self.job, measured_workload(prepared, self.backend), self.backend, self.group)
         self.job, self.plan, self.config = self.runtime.job, self.runtime.plan, self.runtime.config
-        self.changed = {}
+        self.changed, self.repeats_saved_run = {}, False
         if self.saved and self.checkpoint:
+            if self._start.is_result:
+                self.saved = self._after_finishing(self.saved, self.checkpoint)
             self._compare_with(self.saved, self.checkpoint, prepared._replace(job=self.job))
         elif config.resume_from_checkpoint:
             log.info(f"{self.output_dir} has no checkpoint, so the run starts afresh.")
+
+    def _after_finishing(self, finished: TrainerState, result: Path) -> TrainerState:
+        """Returns the state from which a finished run without a checkpoint goes on: to more steps, or to its merge."""
+        run, lora = RunFolder(result.parent), self.config.lora
+        if extended := self.group.on_main(lambda: extended_state(finished, run, self.batches.total_steps)):
+            return extended
+        if lora and lora.merge and self.group.on_main(lambda: self.folder.results() == [result]):
+            return finished
+        raise UserError(
+            f"{run.path} contains a finished run of {finished.step:,} steps. To train it further, raise epochs or "
+            "max_steps. To start over, choose a new output_dir and remove resume_from_checkpoint."
+        )
 
     def _compare_with(self, saved: TrainerState, checkpoint: Path, prepared: Prepared) -> None:
         """Refuses a checkpoint from different data or a different model, before the output folder is written to."""
@@ -209,8 +225,8 @@ class Run:
         if self.config.lora:
             self.weights_in(checkpoint)  # raises if the adapter does not fit the base model
         log.info(f"Resuming from {checkpoint}")
-        if saved.total_steps:  # a bare adapter has no saved settings to compare with
-            report_changes(saved, self.config, self.batches, self.changed)
+        if saved.total_steps:  # otherwise only an adapter's merge is left
+            self.repeats_saved_run = not report_changes(saved, self.config, self.batches, self.changed)
         if self.changed and saved.step >= self.batches.total_steps:
             log.warning("No step is left, so nothing will be trained after that change. Raise epochs or max_steps.")
 

@@ -12,7 +12,7 @@ from torchtune_neuron.checkpoint.weight_map import Shard
 from torchtune_neuron.engine import Engine
 from torchtune_neuron.optim.stored import StoredOptimizer
 from torchtune_neuron.training.storage.background import Background, HostCopies
-from torchtune_neuron.training.storage.checkpoints import keeps_best
+from torchtune_neuron.training.storage.checkpoints import keeps_best, keeps_last_step
 from torchtune_neuron.training.storage.mirror import Mirror
 from torchtune_neuron.training.storage.state import TrainerState
 from torchtune_neuron.utils.console import log
@@ -60,7 +60,8 @@ class Saver:
         """
         self._background.wait()
         config, folder, state = self._config, self._folder.checkpoint(state.step), copy.deepcopy(state)
-        state.optimizer = None if config.save_only_model or state.is_finished else self._optimizer_name
+        is_spare = state.is_finished and not keeps_last_step(config)  # it is deleted after the export
+        state.optimizer = None if config.save_only_model or is_spare else self._optimizer_name
         shards = self._writer.shards()
         in_background = not state.is_finished and self._may_copy(shards)
         keep = self._copies.keep if in_background else lambda name, shard: shard
@@ -92,7 +93,7 @@ class Saver:
             self._background.start(write=write, then=prune_and_mirror)
             return folder
         write()
-        if not state.is_finished:
+        if not is_spare:
             self._background.start(then=prune_and_mirror)
             if not self._mirror:
                 self._background.wait()
@@ -127,12 +128,13 @@ class Saver:
                 self._writer.write_merged(partial, partial, self._summary(step))
         self.mirror(folder)
 
-    def save_final(self, step: int, spare: Path | None = None) -> None:
+    def save_final(self, step: int, spare: Path | None = None, *, keeps_scores: bool = False) -> None:
         """Writes `adapter/` and `final/`. `spare` is a checkpoint of the same weights, whose files may be linked."""
         writer, is_adapter, summary = self._writer, self._job.regime == "lora", self._summary(step)
         first = self._folder.adapter if is_adapter else self._folder.final
-        for file in (self._folder.scores_file, self._folder.result_file):  # they describe the old model
-            file.unlink(missing_ok=True)
+        self._folder.result_file.unlink(missing_ok=True)
+        if not keeps_scores:  # they describe the old model
+            self._folder.scores_file.unlink(missing_ok=True)
         with atomic_folder(first, self._group) as partial:
             is_same = (is_adapter or writer.exports_as_trained) and len(self._group.disk_leaders) == 1
             if self._group.on_main(lambda: bool(spare and is_same and _link_weights(spare, partial))):
@@ -144,11 +146,7 @@ class Saver:
             with atomic_folder(self._folder.final, self._group) as partial:
                 error = writer.write_merged(partial, first, summary)
             log.info(f"Saved {self._folder.final}, with the adapter merged in.")
-            if error:
-                log.info(
-                    f"Stochastic rounding to {writer.final_dtype} changed the merged weights by {error:.2%}. "
-                    "It keeps the update on average."
-                )
+            log.debug(f"Stochastic rounding to {writer.final_dtype} changed the merged weights by {error:.2%}.")
 
     def _summary(self, step: int) -> str:
         how = {"full": "Finetuned", "lora": "Finetuned with LoRA", "scratch": "Trained from scratch"}[self._job.regime]

@@ -3,6 +3,7 @@
 import signal
 import weakref
 from collections.abc import Callable, Generator, Iterator
+from typing import NoReturn
 
 from torchtune_neuron.checkpoint.folders import remove_folder
 from torchtune_neuron.data.steps import Batch
@@ -10,6 +11,7 @@ from torchtune_neuron.engine import Engine
 from torchtune_neuron.engine.objectives import Objective
 from torchtune_neuron.engine.step import LossScale, Per, Step
 from torchtune_neuron.forest.packing import PackedBatch
+from torchtune_neuron.job.defaults import curve_period
 from torchtune_neuron.modules import TransformerDecoder
 from torchtune_neuron.optim.lr_schedule import lr_factor
 from torchtune_neuron.training.best_model import BestModel
@@ -17,6 +19,7 @@ from torchtune_neuron.training.checkpointing import Checkpoints, is_multiple
 from torchtune_neuron.training.metrics import Metrics
 from torchtune_neuron.training.run import Run
 from torchtune_neuron.training.saving import Saver
+from torchtune_neuron.training.storage.checkpoints import keeps_last_step
 from torchtune_neuron.training.storage.result import Result, validation_at
 from torchtune_neuron.training.storage.resuming import recorded
 from torchtune_neuron.training.storage.state import TrainerState
@@ -60,6 +63,10 @@ class Trainer:
         state.is_finished &= state.total_steps in (0, run.batches.total_steps)
         state.total_steps = run.batches.total_steps
         run.batches.seek(state.step, state.stream)
+        self._curve_period = None
+        if run.data.validation and not run.config.run_val_every_n_steps:
+            trained = run.batches.total_steps * len(run.batches.spread(1)[0].samples)
+            self._curve_period = curve_period(run.batches.total_steps, trained, len(run.data.validation))
         self._answers = None if validate else ValidationAnswers(run, engine)
         self._logs_beside = run.checkpoint  # the logs so far are beside this checkpoint until the loop copies them
         self._loop: Callable[[], Generator[Step, None, None] | None] = lambda: None
@@ -90,6 +97,9 @@ class Trainer:
                     self._best.refresh_loss(lambda: self._measure(lambda: False))
                 if state.owes_validation:
                     self._validate()
+                if run.data.validation and not state.step:
+                    self._metrics.add_initial_validation(self._validation_metrics())
+                    self._metrics.restart_clock()
                 while state.step < state.total_steps and not (self._best.is_out_of_patience or state.is_finished):
                     batch, packed = self._next_batch()
                     step = self.engine.step(
@@ -154,7 +164,7 @@ class Trainer:
     def _export(self) -> None:
         """Writes the final model.
 
-        The last step is kept in a checkpoint until the export is complete, so that a restart only has to export.
+        The last step is kept in a checkpoint at least until the export is complete, so that a restart only exports.
         """
         run, state, checkpoints = self._run, self._state, self._checkpoints
         run.background.wait()
@@ -167,12 +177,13 @@ class Trainer:
         validation = self._validation_at(step)
         if step == state.best_step and state.best_loss is not None and validation.get("val_loss") != state.best_loss:
             validation = {"val_loss": state.best_loss}  # the loss was measured again, or its line of the log is lost
-        result = Result(step, validation, run.id, run.inputs)
-        self._saver.save_final(step, spare if step == state.step else None)
+        result = Result(step, validation, run.id, run.inputs, state.total_steps)
+        is_same_model = run.repeats_saved_run and run.group.on_main(lambda: Result.of(run.folder) == result)
+        self._saver.save_final(step, spare if step == state.step else None, keeps_scores=is_same_model)
         if run.group.is_disk_leader:
             result.write(run.folder)
         self._saver.mirror(*run.folder.result_folders)
-        if spare:
+        if spare and not keeps_last_step(run.config):
             if run.group.is_disk_leader:
                 remove_folder(spare)
             checkpoints.newest = None
@@ -207,13 +218,14 @@ class Trainer:
             batch.ends_epoch or number == state.total_steps or is_multiple(number, config.run_val_every_n_steps)
         )
         exports = config.export_every_epoch and batch.ends_epoch and not run.backend.only_traces
-        pauses = saves or state.owes_validation or exports
+        is_for_curve = is_multiple(number, self._curve_period)
+        pauses = saves or state.owes_validation or is_for_curve or exports
         if pauses or is_multiple(number, config.log_every_n_steps):
             self._metrics.flush()
         if exports:
             self._saver.export_epoch(batch.epoch, number)
-        if state.owes_validation:
-            self._validate()
+        if state.owes_validation or is_for_curve:
+            self._validate(is_only_for_curve=not state.owes_validation)
         if saves:
             self._checkpoints.save()
         elif saves_soon and not run.backend.only_traces:
@@ -226,20 +238,22 @@ class Trainer:
             return self._own_validation(self.engine)
         return self.engine.evaluate(self._run.validation_batches(), self._objective, self._per, should_stop)
 
-    def _validate(self) -> None:
-        run, state = self._run, self._state
-        means = self._measure(run.signals.agree_to_stop)
+    def _validation_metrics(self) -> dict[str, float]:
+        means = self._measure(self._run.signals.agree_to_stop)
         if means is None:
             self._stop()
-            return
-        values = {f"val_{name}": mean for name, mean in means.items()}
+        return {f"val_{name}": mean for name, mean in means.items()}
+
+    def _validate(self, *, is_only_for_curve: bool = False) -> None:
+        """A validation that the user did not schedule writes no answers, and does not count toward early stopping."""
+        state, values = self._state, self._validation_metrics()
         self._metrics.add_validation(state.step, values)
-        if self._answers:
+        if self._answers and not is_only_for_curve:
             self._answers.answer(state.step)
         state.owes_validation = False
-        self._best.record(values["val_loss"])
+        self._best.record(values["val_loss"], tries_patience=not is_only_for_curve)
 
-    def _stop(self) -> None:
+    def _stop(self) -> NoReturn:
         self._metrics.flush()
         step, number = self._state.step, self._run.signals.received or signal.SIGTERM
         if not step:

@@ -17,8 +17,14 @@ from torchtune_neuron.utils.hub import WEIGHT_FILES
 
 
 class Start(NamedTuple):
-    checkpoint: Path | None = None  # or an `adapter/` that was never merged
+    checkpoint: Path | None = None  # or the `adapter/` or `final/` of a finished run
     damaged: tuple[tuple[Path, str], ...] = ()  # the newer, damaged checkpoints, each with what is wrong
+
+    @property
+    def is_result(self) -> bool:
+        """Whether the start is a finished run's model, which has no optimizer state."""
+        run = RunFolder(self.checkpoint.parent) if self.checkpoint else None
+        return run is not None and run.has_settings() and self.checkpoint in run.results()
 
 
 def find_start(config: Config, folder: Path) -> Start:
@@ -26,8 +32,12 @@ def find_start(config: Config, folder: Path) -> Start:
     requested, run = config.resume_from_checkpoint, RunFolder(folder)
     refuse_foreign_files(folder)
     if requested is True:
-        return _newest_start(run) or _without_checkpoint(config, run)
+        return _newest_start(run) or _without_checkpoint(run)
     checkpoint = Path(requested).expanduser().resolve() if requested else None
+    if checkpoint and (other := RunFolder(checkpoint)).has_settings():
+        checkpoint = newest_intact(other) or _without_checkpoint(other).checkpoint
+        if checkpoint is None:
+            raise UserError(f"The run in {other.path} has no checkpoint and no finished model to resume from.")
     if (
         checkpoint
         and run.step_of(checkpoint.name) is not None
@@ -49,6 +59,11 @@ def find_start(config: Config, folder: Path) -> Start:
 def keeps_best(config: Config) -> bool:
     """Returns whether the final model is the one with the lowest validation loss, whose checkpoint must be kept."""
     return bool(config.load_best_model_at_end or config.early_stopping_patience)
+
+
+def keeps_last_step(config: Config) -> bool:
+    """Returns whether a finished run keeps a checkpoint of its last step, to be extended from. LoRA's is small."""
+    return bool(config.lora) and not config.save_only_model
 
 
 def damage(checkpoint: Path) -> str | None:
@@ -94,11 +109,6 @@ def _newest_start(run: RunFolder) -> Start | None:
     return None
 
 
-def _without_checkpoint(config: Config, run: RunFolder) -> Start:
-    if run.result() == run.adapter and config.lora and config.lora.merge:
-        return Start(run.adapter)
-    if run.result():
-        raise UserError(
-            f"{run.path} contains a finished run, with no checkpoint to resume from. Choose a new output_dir."
-        )
-    return Start()
+def _without_checkpoint(run: RunFolder) -> Start:
+    """Returns the finished model to go on from, if there is one. With LoRA, that is the adapter."""
+    return Start(next(iter(run.results()), None))

@@ -6,10 +6,11 @@ from typing import NamedTuple
 
 from torchtune_neuron.checkpoint.run_folder import RunFolder
 from torchtune_neuron.config.schema import vision_of
+from torchtune_neuron.job.defaults import MOST_CURVE_POINTS
 from torchtune_neuron.job.job import Job
 from torchtune_neuron.job.precision import PRECISIONS
 from torchtune_neuron.planning.plan import Plan, gib
-from torchtune_neuron.training.storage.checkpoints import keeps_best
+from torchtune_neuron.training.storage.checkpoints import keeps_best, keeps_last_step
 from torchtune_neuron.utils.console import log
 from torchtune_neuron.utils.errors import UserError
 
@@ -68,12 +69,15 @@ def _sizes(job: Job, plan: Plan, epochs: int) -> _Sizes:
         results = plan.trained_parameters * size + (model if config.lora.merge else 0)
     if config.export_every_epoch:
         results *= 1 + epochs
+    if keeps_last_step(config):
+        results += checkpoint
     if not config.lora and size != (2 if is_16_bit else 4):  # a copy in the training dtype stays until the export ends
         results += plan.trained_parameters * size
     periods = ((plan.steps, config.save_every_n_steps), (epochs, config.save_every_n_epochs))
     due = sum(total // period for total, period in periods if period)
     if keeps_best(config):  # any validation may be the best so far
-        due += epochs + (plan.steps // config.run_val_every_n_steps if config.run_val_every_n_steps else 0)
+        period = config.run_val_every_n_steps
+        due += epochs + (plan.steps // period if period else MOST_CURVE_POINTS)
     # An old checkpoint is deleted only after the new one is complete.
     most = config.keep_last_n + (2 if keeps_best(config) else 1) if config.keep_last_n else due
     return _Sizes(results, checkpoint, due, most)

@@ -22,6 +22,7 @@ class Result:
     validation: dict[str, float]  # val_loss and the other validation metrics at that step
     run_id: str = ""
     inputs: dict[str, str] = field(default_factory=dict)  # as in `state.json`
+    total_steps: int = 0  # that the run was to train, if that is recorded
 
     def write(self, run: RunFolder) -> None:
         write_json(run.result_file, {"format_version": _FORMAT, **dataclasses.asdict(self)})
@@ -35,7 +36,8 @@ class Result:
             stored = read_json(run.result_file)
             kinds = {"step": int, "validation": dict, "run_id": str, "inputs": dict}
             if stored.get("format_version") == _FORMAT and all(type(stored.get(key)) is kinds[key] for key in kinds):
-                return cls(stored["step"], numbers(stored["validation"]), stored["run_id"], stored["inputs"])
+                total = stored["total_steps"] if type(stored.get("total_steps")) is int else 0
+                return cls(stored["step"], numbers(stored["validation"]), stored["run_id"], stored["inputs"], total)
         step = next(filter(None, (card_counts(folder)[0] for folder in folders)), None)
         return cls(step, validation_at(run, step))
 
@@ -73,3 +75,12 @@ def state_of_finished_run(run: RunFolder) -> TrainerState:
         best_step=result.step,
         is_finished=True,
     )
+
+
+def extended_state(finished: TrainerState, run: RunFolder, total_steps: int) -> TrainerState | None:
+    """Returns the state from which to train a finished run's result further, if `total_steps` are more than it had."""
+    result = Result.of(run)
+    if result is None or result.step is None or total_steps <= (result.total_steps or finished.step):
+        return None
+    planned = result.total_steps or finished.step
+    return dataclasses.replace(finished, step=result.step, total_steps=planned, best_step=None, is_finished=False)

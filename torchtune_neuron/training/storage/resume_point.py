@@ -23,9 +23,7 @@ def find_resume_point(config: Config, folder: RunFolder, group: HostGroup) -> tu
         return start, None
 
     def read_state() -> TrainerState:
-        if checkpoint == folder.adapter and config.resume_from_checkpoint is True:
-            return state_of_finished_run(folder)
-        return TrainerState.read(checkpoint)
+        return state_of_finished_run(RunFolder(checkpoint.parent)) if start.is_result else TrainerState.read(checkpoint)
 
     saved = group.on_main(read_state)
     if checkpoint.parent == folder.path and len(group.disk_leaders) > 1:

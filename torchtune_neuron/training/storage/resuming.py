@@ -12,6 +12,7 @@ from torchtune_neuron.config.schema import Change, Config, DatasetSection, Optim
 from torchtune_neuron.config.typed import field_types, set_key, unstructure
 from torchtune_neuron.data.batches import Batches
 from torchtune_neuron.job.job import Job, Prepared
+from torchtune_neuron.optim.lr_schedule import lr_factor
 from torchtune_neuron.training.storage import older_checkpoints
 from torchtune_neuron.training.storage.state import TrainerState
 from torchtune_neuron.utils.console import log
@@ -88,21 +89,30 @@ def require_allowed(changed: dict[str, Change], config: Config, checkpoint: Path
         )
 
 
-def report_changes(saved: TrainerState, config: Config, batches: Batches, changed: dict[str, Change]) -> None:
-    """Warns about every difference from the saved run that changes the result."""
+def report_changes(saved: TrainerState, config: Config, batches: Batches, changed: dict[str, Change]) -> bool:
+    """Reports every difference from the saved run that changes the result. Returns whether there is one."""
     then, now = (
         _affecting_result(settings) for settings in (_with_defaults(hidden(saved.settings), config), recorded(config))
     )
-    changes = [line for key in now if key in then for line in _differences(key, then[key], now[key])]
-    if saved.total_steps != batches.total_steps:
+    is_extended = saved.step == saved.total_steps < batches.total_steps
+    keys = [key for key in now if key in then and not (is_extended and key in ("epochs", "max_steps"))]
+    changes = [line for key in keys for line in _differences(key, then[key], now[key])]
+    if is_extended:
+        factor = lr_factor(config.lr_scheduler, saved.step + 1, batches.total_steps)
+        log.info(
+            f"Extending the run from {saved.step:,} to {batches.total_steps:,} steps. The learning rate follows the "
+            f"schedule of the longer run, so it goes on at {factor:.0%} of its peak."
+        )
+    elif saved.total_steps != batches.total_steps:
         changes.append(f"the number of steps ({saved.total_steps} then, {batches.total_steps} now)")
     if "dataset" in changed:
         changes.append("the training data")
-    elif saved.data != batches.fingerprint:
+    elif saved.data and saved.data != batches.fingerprint:
         changes.append("the training data's tokens")
     changes += [f"the {kind} that {key} names" for key, kind in changed.items() if key != "dataset"]
     if changes:
         log.warning(f"This will not repeat the saved run exactly, since these changed: {'; '.join(changes)}.")
+    return is_extended or bool(changes)
 
 
 def recorded(config: Config) -> dict[str, Any]:

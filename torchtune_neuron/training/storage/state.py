@@ -33,7 +33,7 @@ class TrainerState:
     best_loss: float | None = None
     validations_since_best: int = 0
     stream: dict[str, Any] | None = None  # the position in a streamed dataset
-    is_finished: bool = False  # only the export is left, after which this checkpoint is deleted
+    is_finished: bool = False  # training has ended, and this checkpoint was saved for the export
 
     def write(self, checkpoint: Path) -> None:
         write_json(
