@@ -45,3 +45,5 @@ def run(arguments: argparse.Namespace) -> None:
     devices = devices if isinstance(config, DistributedConfig) else 1
     plan = Planner(job, workload, backend, devices, backend.planned_strategy(config.hardware, devices)).resolve()
     show(json.dumps(plan.to_json(config), indent=2) if arguments.json else "\n".join(plan.summary(config)))
+    if job.lr_is_provisional and not arguments.json:
+        show("A run lowers this default learning rate if the model's weights turn out to be small.")

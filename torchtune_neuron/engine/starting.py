@@ -10,6 +10,7 @@ from torchtune_neuron.config.hardware import with_profiles
 from torchtune_neuron.config.typed import with_values
 from torchtune_neuron.engine.host import host_memory, use_host_cores
 from torchtune_neuron.engine.kernel_trials import trials_of
+from torchtune_neuron.engine.overview import overview
 from torchtune_neuron.engine.runtime import Runtime
 from torchtune_neuron.job.job import Job, settle_lr
 from torchtune_neuron.kernel_check.comparison import fall_back_if_faulty, is_worth_checking
@@ -52,7 +53,7 @@ def start_runtime(job: Job, workload: Workload, backend: Backend, group: HostGro
     if plan.memory_inputs.cpu_offload:
         use_host_cores(group)
     runtime = Runtime(job, plan, backend, group)
-    for line in plan.summary(job.config):
+    for line in overview(job, plan):
         log.info(line)
     if cache := backend.program_cache():
         log.info(f"Compiled programs are kept in {cache}")

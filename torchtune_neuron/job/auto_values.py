@@ -1,4 +1,4 @@
-"""Resolves the config keys that are unset or `auto`, and logs the defaults that it picks."""
+"""Resolves the config keys that are unset or `auto`."""
 
 import math
 from typing import Literal
@@ -33,23 +33,13 @@ def resolve_batch_size(config: Config, samples: float | None) -> int | None:
     """`samples` is the size of an epoch, if it is known. Returns None if the batch is sized in tokens."""
     if config.global_batch_size or config.global_batch_tokens:
         return config.global_batch_size
-    batch_size = default_batch_size(samples or math.inf, with_lora=bool(config.lora))
-    size = f"{samples:,.0f} samples" if samples else "a large dataset"
-    log.info(f"Default global_batch_size={batch_size}, for {size}")
-    return batch_size
+    return default_batch_size(samples or math.inf, with_lora=bool(config.lora))
 
 
 def resolve_lr(method: Method, regime: Regime, base: ModelSource, lora_spec: LoRASpec | None) -> tuple[float, bool]:
     """Returns the default learning rate, and whether `settle_lr` may lower it."""
     lr = default_lr(method, regime, base.architecture, lora_spec)
-    is_provisional = lr > method.default_lr[regime]
-    reason = {"full": "all weights", "lora": "LoRA", "scratch": "training from scratch"}[regime]
-    if method.lr_follows_width:
-        reason += f" at a hidden size of {base.architecture.hidden_size:,}"
-    if is_provisional:
-        reason += " (lowered later if the weights are small)"
-    log.info(f"Default optimizer.lr={lr:g}, for {reason}")
-    return lr, is_provisional
+    return lr, lr > method.default_lr[regime]
 
 
 def resolve_max_seq_len(config: Config, base: ModelSource) -> int:

@@ -17,6 +17,7 @@ from torchtune_neuron.utils.errors import TuneError, printable
 from torchtune_neuron.utils.redaction import hide
 
 log = logging.getLogger("torchtune_neuron")
+_FIRST_LINE_SECONDS, _MOST_SECONDS_SILENT = 20.0, 600.0
 
 
 def _make_safe(record: logging.LogRecord) -> bool:
@@ -44,15 +45,40 @@ def show(*lines: object, end: str = "\n") -> None:
 
 
 def progress(iterable: Any = None, **options: Any) -> tqdm:
-    """Returns a progress bar that only rank 0 draws. It is redrawn rarely when the output is a file."""
-    in_notebook, bar = "ipykernel" in sys.modules, tqdm
-    if in_notebook and find_spec("ipywidgets"):
-        from tqdm.notebook import tqdm as bar  # type: ignore[no-redef]
-    is_hidden = not _is_rank_zero() or log.level > logging.INFO
-    interval = 0.2 if in_notebook or sys.stderr.isatty() else 10
+    """Returns a progress bar that only rank 0 draws. If the output is a file, it writes a few plain lines instead."""
+    options["disable"] = not _is_rank_zero() or log.level > logging.INFO
     if options.get("desc"):
         options["desc"] = printable(hide(options["desc"]), one_line=True)
-    return bar(iterable, disable=is_hidden, mininterval=interval, dynamic_ncols=not in_notebook, **options)
+    if in_notebook() and find_spec("ipywidgets"):
+        from tqdm.notebook import tqdm as widget
+
+        return widget(iterable, mininterval=0.2, smoothing=0.1, **options)
+    if in_notebook() or sys.stderr.isatty():
+        return tqdm(iterable, mininterval=0.2, smoothing=0.1, dynamic_ncols=not in_notebook(), **options)
+    return _ProgressLines(iterable, file=io.StringIO(), mininterval=1, smoothing=0.1, **options)
+
+
+def in_notebook() -> bool:
+    return "ipykernel" in sys.modules
+
+
+class _ProgressLines(tqdm):
+    """Logs progress as lines, at intervals that grow with the time taken, so that a long job's log stays short."""
+
+    _due, _logged = _FIRST_LINE_SECONDS, 0
+
+    def display(self, msg: str | None = None, pos: int | None = None) -> bool:
+        status = self.format_dict
+        is_last = self.leave and self.n == self.total
+        if msg is None and self.n != self._logged and (status["elapsed"] >= self._due or is_last):
+            self._due = status["elapsed"] + min(max(_FIRST_LINE_SECONDS, status["elapsed"] / 4), _MOST_SECONDS_SILENT)
+            self._logged = self.n
+            count = "{n:,} of {total:,}{unit}" if self.total else "{n:,}{unit}"
+            left = ", {remaining} left" if self.total and not is_last else ""
+            log.info(
+                self.format_meter(**status | {"bar_format": "{desc}: " + count + " in {elapsed}" + left + "{postfix}"})
+            )
+        return False
 
 
 @contextmanager

@@ -95,7 +95,7 @@ class Report:
 
     def announce(self, source: str) -> None:
         for shape, count in self.shapes.items():
-            log.info(f"{source}: {_rows(count)} of {shape}")
+            log.info(f"Data: {source}, {_rows(count)} of {shape}")
         dropped = _lines(self.left_out | self.lost, "dropped")
         for line in _lines(self.skipped, "skipped") + dropped + _lines(self.notes, "kept"):
             log.warning(line)
