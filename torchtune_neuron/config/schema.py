@@ -180,7 +180,7 @@ class OneDeviceSection(Lockable):
     """The keys of `parallel` in a recipe that runs on one device."""
 
     elsewhere: ClassVar[dict[str, str]] = {
-        key.name: "This recipe runs on one device. Use full_finetune_distributed, or remove the key."
+        key.name: "This recipe runs on one device. Use the sft recipe, or remove the key."
         for key in fields(ParallelSection)
     }
 

@@ -11,6 +11,7 @@ from torchtune_neuron.config.component import COMPONENT_KEY, Component
 from torchtune_neuron.utils.errors import UserError, suggest
 
 Section = TypeVar("Section")
+_MOST_UNKNOWN = 60  # keys named in one error; a config from another tool has dozens
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,6 +69,19 @@ def field_types(section: Any) -> dict[str, Any]:
         return {}
     hints = typing.get_type_hints(section, include_extras=True)
     return {field.name: hints[field.name] for field in dataclasses.fields(section) if field.init}
+
+
+def choices_of(expected: Any) -> list[str]:
+    """Returns every value of a type as a user writes it, or nothing if the type also takes free text or numbers."""
+    found: list[str] = []
+    for option in options(expected):
+        if option is bool:
+            found += ["true", "false"]
+        elif get_origin(option) is Literal:
+            found += map(str, get_args(option))
+        elif option is not type(None):
+            return []
+    return found
 
 
 def _is_section(expected: Any) -> bool:
@@ -131,9 +145,11 @@ def _convert(value: Any, expected: Any, key: str) -> Any:
 
 def _section(values: dict[str, Any], section: Any, prefix: str) -> Any:
     known = field_types(section)
-    for name in values:
-        if name not in known:
-            raise UserError(f"Unknown key '{prefix}{name}'. {_remedy(str(name), section)}")
+    if unknown := [name for name in values if name not in known]:
+        lines = [f"Unknown key '{prefix}{name}'. {_remedy(str(name), section)}" for name in unknown[:_MOST_UNKNOWN]]
+        if more := unknown[_MOST_UNKNOWN:]:
+            lines.append(f"{len(more):,} more keys are unknown.")
+        raise UserError("\n".join(lines))
     for field in dataclasses.fields(section):
         if field.name not in values and field.default is field.default_factory is dataclasses.MISSING:
             key = prefix + field.name
