@@ -77,8 +77,22 @@ def _messages(prompt: Any) -> list[dict[str, Any]]:
     return messages
 
 
-def load(model: str | os.PathLike[str], *, device: str = "auto", dtype: str = "auto") -> TextModel:
-    """Loads a Hub id, or the folder of a model, an adapter or a run. Invalid input raises `UserError`."""
-    if not isinstance(model, str | os.PathLike):
-        raise UserError(f"load takes a Hub id or a folder, not {model!r}.")
-    return TextModel(SavedModel(os.fspath(model)).load(device, dtype))
+def load(
+    model: str | os.PathLike[str],
+    *,
+    device: str = "auto",
+    dtype: str = "auto",
+    base_model: str | os.PathLike[str] | None = None,
+) -> TextModel:
+    """Loads a Hub id, a `Result`, or the folder of a model, an adapter or a run. Invalid input raises `UserError`.
+
+    `base_model` says where an adapter's base model is, if it has moved.
+    """
+    return TextModel(saved_model(model, base_model, "load").load(device, dtype))
+
+
+def saved_model(model: Any, base_model: Any, caller: str) -> SavedModel:
+    for name in (model, base_model or ""):
+        if not isinstance(name, str | os.PathLike):
+            raise UserError(f"{caller} takes a Hub id or a folder, not {name!r}.")
+    return SavedModel(os.fspath(model), base_model=base_model and os.fspath(base_model))

@@ -196,7 +196,7 @@ def _models(names: list[str], arguments: argparse.Namespace) -> "tuple[dict[str,
     from torchtune_neuron.evaluation.comparison import short_names
     from torchtune_neuron.generation.loading import SavedModel
 
-    models = [SavedModel(name) for name in names]
+    models = [SavedModel(name, base_model=arguments.base_model) for name in names]
     base = SavedModel(arguments.base) if arguments.base and not arguments.no_base else None
     if not (base or arguments.no_base):
         try:

@@ -3,9 +3,11 @@
 import argparse
 from pathlib import Path
 
+from torchtune_neuron.cli.arguments import add_saved_model
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", help="a Hub id, or the folder of a model, an adapter or a run")
+    add_saved_model(parser)
     parser.add_argument("--format", choices=("gguf",), default="gguf", help="the file format")
     parser.add_argument(
         "--quantize",
@@ -21,4 +23,5 @@ def run(arguments: argparse.Namespace) -> None:
     from torchtune_neuron.exporting.gguf_file import export_gguf
     from torchtune_neuron.generation.loading import SavedModel
 
-    export_gguf(SavedModel(arguments.model), arguments.output.expanduser(), arguments.quantize)
+    saved = SavedModel(arguments.model, base_model=arguments.base_model)
+    export_gguf(saved, arguments.output.expanduser(), arguments.quantize)

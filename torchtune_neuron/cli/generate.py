@@ -40,7 +40,7 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.output and not arguments.file:
         raise UserError("--output is for the answers to --file. Add --file, or remove --output.")
     _resolve_samples(arguments)
-    saved = SavedModel(arguments.model)
+    saved = SavedModel(arguments.model, base_model=arguments.base_model)
     sampling = Sampling(**{name: getattr(arguments, name) for name in ("temperature", "top_k", "top_p", "seed")})
     if arguments.file:
         from torchtune_neuron.cli.generate_file import answer_file

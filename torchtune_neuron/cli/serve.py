@@ -38,7 +38,7 @@ def run(arguments: argparse.Namespace) -> None:
         from torchtune_neuron.serving.preparing import Preparer
         from torchtune_neuron.serving.server import Server
 
-        saved = SavedModel(arguments.model)
+        saved = SavedModel(arguments.model, base_model=arguments.base_model)
         preparer = Preparer(saved, arguments.name or arguments.model, arguments.max_new_tokens)
         loaded = saved.load(arguments.device, arguments.dtype, images=True)
         server = Server(loaded, preparer, key, arguments.max_requests)

@@ -29,7 +29,6 @@ from torchtune_neuron.utils.host_group import HostGroup
 from torchtune_neuron.utils.hub import ModelFiles
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-_ORIGIN = ("model", "model_revision")
 
 
 @dataclass(frozen=True)
@@ -44,7 +43,15 @@ class LoadedModel:
 class SavedModel:
     """A model, an adapter or a run on disk, not yet loaded. For a run's folder, the final model is used."""
 
-    def __init__(self, name: str, revision: str | None = None, chat_format: ChatFormat | None = None) -> None:
+    def __init__(
+        self,
+        name: str,
+        revision: str | None = None,
+        chat_format: ChatFormat | None = None,
+        *,
+        base_model: str | None = None,
+    ) -> None:
+        """`base_model` replaces the recorded location of the model that this one was finetuned from."""
         run = RunFolder(Path(name).expanduser())
         if run.has_settings():
             if not (result := run.result()):
@@ -52,18 +59,17 @@ class SavedModel:
             name = str(result)
         self.files = files = ModelFiles.find(name, revision)
         is_adapter = (files.folder / ADAPTER_CONFIG).is_file() and not (files.folder / "config.json").is_file()
-        self._adapter = StoredAdapter(files) if is_adapter else None
-        self.base = ModelSource(
-            ModelFiles.find(self._adapter.base_name, self._adapter.base_revision) if self._adapter else files
-        )
+        self.adapter = StoredAdapter(files) if is_adapter else None
+        self._base_model = base_model
+        self.base = ModelSource(_base_of(self.adapter, base_model) if self.adapter else files)
         self.run: dict[str, Any] = RunFolder(files.folder.parent).settings()
         self.prompting = Prompting.read(files.folder)  # None for a model that was not trained here
-        self._own = files if not self._adapter or self._adapter.has_tokenizer else self.base.files or files
-        if self._adapter and not self.prompting and self.base.files:
+        self._own = files if not self.adapter or self.adapter.has_tokenizer else self.base.files or files
+        if self.adapter and not self.prompting and self.base.files:
             self.prompting = Prompting.read(self.base.files.folder)
         self.chat_format = chat_format or self.new_chat_format()
-        if self._adapter:
-            self.base = self._adapter.fitted(self.base)
+        if self.adapter:
+            self.base = self.adapter.fitted(self.base)
 
     def new_chat_format(self, template: str | None = None) -> ChatFormat:
         """Returns the format of training, or one with another template. An adapter's image settings come first."""
@@ -91,18 +97,29 @@ class SavedModel:
     def stop_tokens(self) -> frozenset[int]:
         return stop_tokens(self._own.folder, self.chat_format)
 
+    @property
+    def listed_stop_tokens(self) -> list[int]:
+        """The stop tokens in the model's generation config."""
+        return _listed_stop_tokens(self._own.folder)
+
     def weights(self, encoding_device: torch.device | str = "cpu") -> Read:
         """Returns a function that reads the weights, with any adapter merged in."""
-        if not self._adapter:
-            return self.base.read
-        self._adapter.require_base(self.base)
-        return AdaptedWeights(self.base, self._adapter.lora_spec, self._adapter, device=encoding_device).merged
+        return self.adapted_weights(encoding_device).merged if self.adapter else self.base.read
+
+    def adapted_weights(self, encoding_device: torch.device | str = "cpu") -> AdaptedWeights:
+        assert self.adapter is not None
+        self.adapter.require_base(self.base)
+        return AdaptedWeights(self.base, self.adapter.lora_spec, self.adapter, device=encoding_device)
 
     def origin(self) -> "SavedModel | None":
         """Returns the model that this one was finetuned from, if that is recorded. It uses this model's chat format."""
-        adapter = self._adapter
-        name, revision = (adapter.base_name, adapter.base_revision) if adapter else map(self.run.get, _ORIGIN)
-        if not isinstance(name, str):
+        if self.adapter and self.base.files:
+            name, revision = self.base.files.name, self.base.files.revision
+        elif self._base_model:
+            name, revision = self._base_model, None
+        elif isinstance(recorded := self.run.get("model"), str):
+            name, revision = _near(self.files.folder, recorded), self.run.get("model_revision")
+        else:
             return None
         origin = SavedModel(name, revision, self.chat_format)
         origin.prompting = self.prompting
@@ -152,5 +169,30 @@ class SavedModel:
 
 def stop_tokens(folder: Path | None, chat_format: ChatFormat) -> frozenset[int]:
     """Returns the tokens that end an answer: those in the model's generation config, and those its template writes."""
-    listed = as_list(read_json_if_present(folder / GENERATION_CONFIG).get("eos_token_id")) if folder else []
-    return frozenset((*listed, *chat_format.end_tokens))
+    return frozenset((*_listed_stop_tokens(folder), *chat_format.end_tokens))
+
+
+def _listed_stop_tokens(folder: Path | None) -> list[int]:
+    return as_list(read_json_if_present(folder / GENERATION_CONFIG).get("eos_token_id")) if folder else []
+
+
+def _base_of(adapter: StoredAdapter, base_model: str | None) -> ModelFiles:
+    if base_model:
+        return ModelFiles.find(base_model, adapter.base_revision if base_model == adapter.base_name else None)
+    try:
+        return ModelFiles.find(_near(adapter.files.folder, adapter.base_name), adapter.base_revision)
+    except UserError as error:
+        raise UserError(
+            f"Cannot find the base model of the adapter {adapter.files.name}. {error} To say where it is now, add "
+            "--base-model FOLDER_OR_HUB_ID, or base_model= in Python."
+        ) from None
+
+
+def _near(folder: Path, name: str) -> str:
+    """Resolves a model's path that `folder` records: from the working folder, or else from the nearest one above it.
+
+    A relative path starts at the working folder of training, which is rarely today's and is usually above the run.
+    """
+    own = (folder, RunFolder(folder.parent).final)
+    places = [(start / name).resolve() for start in (Path(), folder, *folder.parents)] if name else []
+    return next((str(place) for place in places if (place / "config.json").is_file() and place not in own), name)
