@@ -1,4 +1,4 @@
-# For full_finetune_distributed on 8 H100s. Checked with `tune plan`, but not run on that hardware.
+# For sft on 8 H100s. Checked with `tune plan`, but not run on that hardware.
 model: meta-llama/Llama-3.1-8B-Instruct
 dataset: emozilla/pg19  # whole books
 max_seq_len: 131072

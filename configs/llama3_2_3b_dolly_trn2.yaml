@@ -1,4 +1,4 @@
-# tune run full_finetune_distributed --config llama3_2_3b_dolly_trn2
+# tune run sft --config llama3_2_3b_dolly_trn2
 # This has not run on Trainium. Each tensor-parallel group of 8 spans two chips; AWS's own recipes use groups of 4.
 model: meta-llama/Llama-3.2-3B-Instruct
 dataset: databricks/databricks-dolly-15k

@@ -1,4 +1,4 @@
-# For full_finetune_distributed on 4 nodes of 8 H100s. Checked with `tune plan`, but not run on that hardware.
+# For sft on 4 nodes of 8 H100s. Checked with `tune plan`, but not run on that hardware.
 model: meta-llama/Llama-3.3-70B-Instruct
 dataset: yahma/alpaca-cleaned
 max_seq_len: 4096

@@ -1,4 +1,4 @@
-# For full_finetune_distributed on 8 nodes of 8 H100s. Checked with `tune plan`, but not run on that hardware.
+# For sft on 8 nodes of 8 H100s. Checked with `tune plan`, but not run on that hardware.
 model: Qwen/Qwen3.5-122B-A10B
 dataset: yahma/alpaca-cleaned
 max_seq_len: 4096

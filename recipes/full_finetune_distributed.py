@@ -1,7 +1,7 @@
-"""Finetune on all local devices, or on several nodes with torchrun's flags.
+"""Supervised finetuning, of all weights or with LoRA, on whatever devices there are.
 
-    tune run full_finetune_distributed --config gemma_2b
-    tune run --nnodes 2 --nproc_per_node 8 --rdzv_endpoint HOST:29500 full_finetune_distributed --config llama3_1_70b
+    tune run sft model=HuggingFaceTB/SmolLM2-135M-Instruct dataset=chats.jsonl
+    tune run --nnodes 2 --nproc_per_node 8 --rdzv_endpoint HOST:29500 sft --config llama3_1_70b
 
 The `parallel` keys choose how the model is split. By default, everything is sharded over all devices. The losses are
 the same as on one device. Add a `lora` section to train adapters.

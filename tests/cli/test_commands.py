@@ -61,7 +61,7 @@ def test_cp_overwrites_an_edited_copy_only_when_forced(printed, capsys, tmp_path
     [
         ("run full_finetune_single_devise", f"Did you mean '{SINGLE}'?"),
         (f"run {SINGLE} --config gemma_2b epoch=2", "Did you mean 'epochs'?"),
-        (f"run --nproc_per_node 2 {SINGLE} --config gemma_2b", "Use full_finetune_distributed."),
+        (f"run --nproc_per_node 2 {SINGLE} --config gemma_2b", "Use the sft recipe."),
         (f"run {SINGLE} --model base --dataset a.jsonl", "Write a config key without dashes, as in model=VALUE."),
         (f"run {SINGLE} --max-steps=3", "as in max_steps=VALUE."),
         (f"run {SINGLE} --nproc_per_node 2", "torchrun's flags go before the recipe."),

@@ -30,7 +30,7 @@ def test_the_tutorial(model, tmp_path, monkeypatch, capsys, forked_children):
         main(words) if program == "tune" else runpy.run_path(ROOT / words[0])
         printed[words[0]] = "".join(capsys.readouterr())
     assert re.search(r"\[\[(Billing|Shipping|Accounts|Engineering)<\|im_end\|>\]\]", printed["data"])
-    assert "Default optimizer.lr=0.0003" in printed["run"]
+    assert printed["run"].count("optimizer.lr=") == printed["run"].count("optimizer.lr=0.0003") == 1
     assert printed["run"].count("(expected '") == 3
     assert "macro f1" in printed["eval"]
     assert "Name the team" in (tmp_path / "ollama/Modelfile").read_text()
@@ -47,5 +47,8 @@ def test_the_notebook(model, tmp_path):
     shutil.copy(ROOT / "examples/make_tickets.py", tmp_path)
     notebook = nbformat.reads((ROOT / "examples/tickets.ipynb").read_text().replace(tiny.SMOLLM, model), 4)
     NotebookClient(notebook, resources={"metadata": {"path": tmp_path}}).execute()
+    assert (
+        sum("image/png" in output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", ())) >= 1
+    )
     assert "'macro_f1'" in str(notebook.cells[5].outputs)
     assert (tmp_path / "ollama/tickets.gguf").read_bytes().startswith(b"GGUF")

@@ -13,22 +13,23 @@ from typing import Any
 
 import torch
 
+from torchtune_neuron.api.live_curves import live_curves
 from torchtune_neuron.backends import backend_for
 from torchtune_neuron.checkpoint.run_folder import RunFolder
 from torchtune_neuron.config import Config
 from torchtune_neuron.config.hardware import with_profiles
-from torchtune_neuron.config.loading import SCHEMAS, config_from_python, python_values, read_config
+from torchtune_neuron.config.loading import config_from_python, python_values, read_config
 from torchtune_neuron.config.named_code import names_of, require_importable
 from torchtune_neuron.config.schema import DistributedConfig, as_list
 from torchtune_neuron.config.yaml_files import to_yaml
 from torchtune_neuron.data.in_memory import with_rows_in_files
-from torchtune_neuron.launcher.start import implies_lora, processes_to_start
+from torchtune_neuron.launcher.start import implies_lora, processes_to_start, recipe_for
 from torchtune_neuron.parallel.processes import guest_process_group, is_worker
 from torchtune_neuron.training.recipe import find_recipe, load_recipe, schema_of
 from torchtune_neuron.training.storage import output
 from torchtune_neuron.utils.allocator import return_freed_memory
 from torchtune_neuron.utils.child import TUNE, Child
-from torchtune_neuron.utils.console import quiet, showing_log
+from torchtune_neuron.utils.console import in_notebook, quiet, showing_log
 from torchtune_neuron.utils.errors import Stopped, TuneError, UserError
 
 PathLike = str | os.PathLike[str]
@@ -40,6 +41,10 @@ class Result:
     final: Path | None  # None under `lora.merge=false`
     adapter: Path | None  # None without LoRA
     metrics: list[dict[str, Any]] = field(repr=False)  # the lines of metrics.jsonl
+
+    def __fspath__(self) -> str:
+        """A result stands for its model's folder, wherever a model is named."""
+        return str(self.final or self.adapter or self.output_dir)
 
 
 def finetune(
@@ -67,8 +72,7 @@ def finetune(
         settings["grpo"] = settings["grpo"] | named
     with quiet():
         keys = read_config(DistributedConfig, file, [], values=python_values(settings))[0]
-    by_sections = next((name for name in SCHEMAS if name in keys), "full_finetune_distributed")
-    name = by_sections if recipe is None else os.fspath(recipe)
+    name = recipe_for(keys) if recipe is None else os.fspath(recipe)
     if implies_lora(name) and not keys.get("lora"):
         settings["lora"] = True
     with showing_log():
@@ -80,7 +84,7 @@ def finetune(
         if needs_child:
             for key, names in named.items():
                 require_importable(list(names.values()) if isinstance(names, dict) else as_list(names), f"grpo.{key}")
-        with _output_dir(requested) as folder:
+        with _output_dir(requested) as folder, _curves(RunFolder(folder)):
             if needs_child:
                 _run_in_child(name, requested)
             else:
@@ -120,6 +124,10 @@ def _output_dir(config: Config) -> Iterator[Path]:
     finally:
         with contextlib.suppress(OSError):
             folder.rmdir()
+
+
+def _curves(run: RunFolder) -> contextlib.AbstractContextManager[None]:
+    return live_curves(run) if in_notebook() else contextlib.nullcontext()
 
 
 @contextlib.contextmanager

@@ -7,12 +7,14 @@ import sys
 from collections.abc import Sequence
 from importlib.util import find_spec
 
+import argcomplete
+
 from torchtune_neuron.utils.console import command_line, log
 from torchtune_neuron.utils.version import __version__
 
 _COMMANDS = (
-    "run", "sweep", "data", "plan", "generate", "serve", "eval", "compare", "export", "download", "upload", "ls", "cp",
-    "cat", "validate", "migrate", "doctor",
+    "run", "sweep", "data", "plan", "generate", "serve", "eval", "compare", "export", "merge", "download", "upload",
+    "ls", "cp", "cat", "validate", "migrate", "doctor", "completion",
 )  # fmt: skip
 _ONLY_READING = ("validate", "cat", "migrate")
 
@@ -25,6 +27,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     commands = {name: importlib.import_module(f"{__name__}.{name}") for name in _COMMANDS}
     for name, command in commands.items():
         command.add_arguments(subparsers.add_parser(name, help=command.__doc__, description=command.__doc__))
+    argcomplete.autocomplete(parser)  # exits if the shell is asking for completions
     if not arguments or arguments[0] not in commands:
         parser.parse_args(arguments or ["--help"])
     name, *rest = arguments

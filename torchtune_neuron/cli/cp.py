@@ -29,7 +29,7 @@ def run(arguments: argparse.Namespace) -> None:
         raise UserError(f"'{name}' is not a built-in recipe or config. {suggest(name, known)}")
     source, target = known[alias.name if alias else name], arguments.destination.expanduser()
     if target.is_dir():
-        target /= source.name
+        target /= (alias.name if alias else name) + source.suffix
     elif target.suffix != source.suffix:
         target = target.with_name(target.name + source.suffix)
     if target.exists() and arguments.no_clobber:

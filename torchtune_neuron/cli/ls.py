@@ -12,8 +12,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     print("RECIPES")
+    same_as = {stem: f"The same as {name}." for name, stem in RECIPES.other_names.items()}
     for name, path in RECIPES.built_in().items():
-        summary = path.read_text().partition("\n")[0].strip('"')
+        summary = same_as.get(name) or path.read_text().partition("\n")[0].strip('"')
         print(f"  {name:30}{summary}")
     for title, catalog in (("CONFIGS", CONFIGS), ("HARDWARE PROFILES", PROFILES)):
         names = textwrap.fill(

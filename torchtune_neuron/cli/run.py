@@ -2,13 +2,14 @@
 
 import argparse
 
+from torchtune_neuron.cli.arguments import add_overrides, add_recipe
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "tune run [torchrun flags] RECIPE [--config NAME_OR_FILE] [key=value ...]"
+    parser.usage = "tune run [torchrun flags] [RECIPE] [--config NAME_OR_FILE] [key=value ...]"
     parser.epilog = "With no torchrun flag, a distributed recipe starts on every local device."
-    parser.add_argument("recipe", help="a name from `tune ls`, or a Python file")
-    parser.add_argument("--config", help="a YAML file, or a name from `tune ls`")
-    parser.add_argument("overrides", nargs="*", metavar="key=value", help="config keys to set")
+    add_recipe(parser)
+    add_overrides(parser, "key=value", "config keys to set")
 
 
 def run(arguments: list[str]) -> None:

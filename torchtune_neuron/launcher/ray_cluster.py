@@ -35,9 +35,7 @@ def run_on_ray(recipe: Path, file: str | None, overrides: list[str], config: Con
     if not find_spec("ray"):
         raise UserError("The ray section needs Ray: pip install 'ray[train]'")
     if section.workers > 1 and not isinstance(config, DistributedConfig):
-        raise UserError(
-            f"This recipe runs on one device, and ray.workers is {section.workers}. Use full_finetune_distributed."
-        )
+        raise UserError(f"This recipe runs on one device, and ray.workers is {section.workers}. Use the sft recipe.")
     if not backend.runs_on_ray:
         raise UserError(f"device={backend.name} does not run under the ray section. Start `tune run` on each node.")
     folder = output.choose_output_dir(config)

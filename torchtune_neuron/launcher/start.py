@@ -1,9 +1,11 @@
 """`tune run`: parses the command line and starts the recipe."""
 
+from typing import Any
+
 from torchtune_neuron.backends import Backend, backend_for
 from torchtune_neuron.config import Config, DistributedConfig, load_config, torchtune
 from torchtune_neuron.config.hardware import with_profiles
-from torchtune_neuron.config.loading import read_config
+from torchtune_neuron.config.loading import SCHEMAS, read_config
 from torchtune_neuron.launcher import torchrun
 from torchtune_neuron.parallel.processes import is_worker
 from torchtune_neuron.training.recipe import config_and_overrides, find_recipe, load_recipe, schema_of
@@ -13,7 +15,7 @@ from torchtune_neuron.utils.errors import UserError
 
 def start(arguments: list[str]) -> None:
     """Runs the recipe in this process, under torchrun or on Ray. Under torchrun, each worker calls this again."""
-    flags, name, rest = torchrun.split_arguments(arguments)
+    flags, name, rest = split_command(arguments)
     path = find_recipe(name)
     main = load_recipe(path)
     schema, (file, overrides) = schema_of(main), config_and_overrides(rest)
@@ -22,7 +24,7 @@ def start(arguments: list[str]) -> None:
     with quiet():
         config = with_profiles(load_config(schema, file, overrides))
     if flags and (config.ray or not _is_distributed(name, config)):
-        instead = "Remove the ray section, or the flags." if config.ray else "Use full_finetune_distributed."
+        instead = "Remove the ray section, or the flags." if config.ray else "Use the sft recipe."
         raise UserError(f"{name} cannot take torchrun's flags ({' '.join(flags)}). {instead}")
     backend = backend_for(config.device)
     if config.ray:
@@ -36,6 +38,20 @@ def start(arguments: list[str]) -> None:
         if flags or processes > 1:
             return torchrun.run(flags, [name, *rest], processes, backend)
     main(load_config(schema, file, overrides))
+
+
+def split_command(arguments: list[str]) -> tuple[list[str], str, list[str]]:
+    """Returns torchrun's flags, the recipe and its arguments. If no recipe is named, the config chooses one."""
+    flags, name, rest = torchrun.split_arguments(arguments)
+    return flags, name or recipe_for(read_config(DistributedConfig, *config_and_overrides(rest))[0]), rest
+
+
+def recipe_for(keys: dict[str, Any]) -> str:
+    """Returns the built-in recipe for a config: the one that a section is named after, or else `sft`."""
+    names = [name for name in SCHEMAS if name in keys]
+    if len(names) > 1:
+        raise UserError(f"The config has sections for the recipes {' and '.join(names)}. A run takes one of them.")
+    return names[0] if names else "sft"
 
 
 def implies_lora(recipe: str) -> bool:

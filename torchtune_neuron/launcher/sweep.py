@@ -17,8 +17,8 @@ from torchtune_neuron.config import Config, load_config
 from torchtune_neuron.config.loading import read_config
 from torchtune_neuron.config.yaml_files import read_yaml
 from torchtune_neuron.job.job import Prepared, prepare
-from torchtune_neuron.launcher import torchrun
 from torchtune_neuron.launcher.ranking import Measure, measure_for
+from torchtune_neuron.launcher.start import split_command
 from torchtune_neuron.training.recipe import config_and_overrides, find_recipe, load_recipe, schema_of
 from torchtune_neuron.training.storage import output
 from torchtune_neuron.training.storage.checkpoints import newest_intact
@@ -51,7 +51,7 @@ class Sweep:
 
     def __init__(self, arguments: list[str]) -> None:
         """Builds the grid from the command line. `run` checks each point's config and data before any training."""
-        self._flags, self._recipe, rest = torchrun.split_arguments(arguments)
+        self._flags, self._recipe, rest = split_command(arguments)
         self._file, overrides = config_and_overrides(rest)
         self._schema = schema_of(load_recipe(find_recipe(self._recipe)))
         axes = {word.partition("=")[0]: values for word in overrides if len(values := _alternatives(word)) > 1}
@@ -194,7 +194,7 @@ def _finish_upload(mirror: Mirror, run: RunFolder) -> None:
     result = Result.of(run)
     mirror.claim((result and result.run_id) or uuid.uuid4().hex)
     mirror.send(*run.results())
-    if (spare := newest_intact(run)) and TrainerState.read(spare).is_finished:
+    if (spare := newest_intact(run)) and (state := TrainerState.read(spare)).is_finished and not state.optimizer:
         remove_folder(spare)
 
 

@@ -4,6 +4,7 @@ import logging
 import os
 import signal
 import sys
+from itertools import takewhile
 from typing import Any
 
 from torchtune_neuron.backends import Backend
@@ -31,15 +32,19 @@ def flags_from_environment(flags: list[str], processes: int) -> list[str]:
     return flags or joining
 
 
-def split_arguments(arguments: list[str]) -> tuple[list[str], str, list[str]]:
-    """Splits a command line into torchrun's flags, the recipe, and the remaining arguments."""
+def split_arguments(arguments: list[str]) -> tuple[list[str], str | None, list[str]]:
+    """Splits a command line into torchrun's flags, the recipe if it names one, and the remaining arguments."""
+    before_config = list(takewhile(lambda word: word.partition("=")[0] != "--config", arguments))
     start = 0
-    if arguments[0].startswith("-"):
+    if before_config and arguments[0].startswith("-"):
         from torch.distributed.run import get_args_parser
 
         parser = get_args_parser()
-        parser.prog, parser.usage = "tune run", "tune run [torchrun flags] RECIPE [--config NAME] [key=value ...]"
-        start = len(arguments) - len(parser.parse_args(arguments).training_script_args) - 1
+        parser.prog, parser.usage = "tune run", "tune run [torchrun flags] [RECIPE] [--config NAME] [key=value ...]"
+        # torchrun's parser needs a script after its flags, so it gets a placeholder.
+        start = len(before_config) - len(parser.parse_args([*before_config, "RECIPE"]).training_script_args)
+    if start == len(before_config) or ("=" in arguments[start] and not os.path.isfile(arguments[start])):
+        return arguments[:start], None, arguments[start:]
     return arguments[:start], arguments[start], arguments[start + 1 :]
 
 

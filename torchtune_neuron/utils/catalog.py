@@ -1,6 +1,6 @@
 """The recipes and configs that ship with the package, found by listing their folders."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from torchtune_neuron.utils.errors import UserError, suggest
@@ -15,9 +15,11 @@ class Catalog:
     kind: str
     folder: str
     suffix: str
+    other_names: dict[str, str] = field(default_factory=dict)  # each for the file of the given name
 
     def built_in(self) -> dict[str, Path]:
-        return {path.stem: path for path in sorted((_ROOT / self.folder).glob(f"*{self.suffix}"))}
+        files = {path.stem: path for path in sorted((_ROOT / self.folder).glob(f"*{self.suffix}"))}
+        return {name: files[stem] for name, stem in self.other_names.items()} | files
 
     def find(self, name_or_path: str) -> Path:
         path, built_in = Path(name_or_path).expanduser(), self.built_in()
@@ -30,6 +32,6 @@ class Catalog:
         )
 
 
-RECIPES = Catalog("recipe", "recipes", ".py")
+RECIPES = Catalog("recipe", "recipes", ".py", {"sft": "full_finetune_distributed"})
 CONFIGS = Catalog("config", "configs", ".yaml")
 PROFILES = Catalog("hardware profile", "configs/hardware", ".yaml")
