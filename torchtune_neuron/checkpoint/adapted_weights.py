@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from torchtune_neuron.checkpoint.adapter import StoredAdapter, adapter_shapes
+from torchtune_neuron.checkpoint.on_grid import STORED_DTYPE, grid_of
 from torchtune_neuron.checkpoint.reading import Region
 from torchtune_neuron.checkpoint.rounding import Reader
 from torchtune_neuron.checkpoint.source import ModelSource
@@ -42,7 +43,14 @@ class AdaptedWeights:
     @property
     def merged(self) -> Reader:
         """Reads the base tensors with the adapter merged in, in fp32."""
+        if self._lora_spec.rounding:
+            return Reader(self._rounded, lambda name, dtype: None)
         return Reader(self._merged, self._seed_for_merging)
+
+    @property
+    def dtype(self) -> torch.dtype | None:
+        """The dtype in which to store the merged model, if not the base model's."""
+        return STORED_DTYPE if self._lora_spec.rounding else None
 
     def _seed_for_loading(self, name: str, dtype: torch.dtype) -> int | None:
         return self._base.read.rounding_seed(name, dtype) if name in self._base.shapes else None
@@ -91,6 +99,15 @@ class AdaptedWeights:
                     weight[token - tokens.start] = embedding
         return weight[(slice(None), *region[1:])]
 
+    def _rounded(self, name: str, region: Region) -> Tensor:
+        """Reads a merged tensor on the grid that it was trained through."""
+        rounding, weight = self._lora_spec.rounding, self._merged(name, region[:1])
+        assert rounding is not None
+        if grid := grid_of(self._base, name, rounding):
+            # Unlike a linear layer, an embedding casts its trained rows to the compute dtype before it rounds them.
+            weight = grid.rounded(weight if name in self._base.linear_layers else weight.to(rounding.dtype))
+        return weight[(slice(None), *region[1:])]
+
     def _experts_update(self, module: str, layer: StackedLinear, rows: slice) -> Tensor:
         """Returns what the experts' adapters add to these rows of the stacked expert weights."""
         count = layer.projection.experts
@@ -103,6 +120,8 @@ class AdaptedWeights:
 
     def _frozen(self, name: str, rows: Region) -> Tensor:
         """Reads rows of a base tensor in fp32, with the quantization error that the adapter is trained against."""
+        if rounding := self._lora_spec.rounding:
+            return self._base.read.for_dtype(rounding.dtype)(name, rows).to(rounding.dtype).float()
         weight = self._base.read(name, rows)
         if self._lora_spec.base_format.is_exact or name not in self._base.linear_layers:
             return weight.float()

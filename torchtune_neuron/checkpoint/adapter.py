@@ -5,6 +5,7 @@ import re
 from functools import cached_property
 from pathlib import Path
 
+import torch
 from torch import Tensor
 
 from torchtune_neuron.checkpoint.peft_options import (
@@ -19,6 +20,7 @@ from torchtune_neuron.models.heads import head_of_adapter
 from torchtune_neuron.models.names import EMBEDDING, PEFT_PREFIX, TRAINED_ROWS, text_module, vision_name
 from torchtune_neuron.modules.architecture import EXPERTS_TARGET
 from torchtune_neuron.modules.experts.stacked import StackedLinear
+from torchtune_neuron.modules.formats.grids import GRIDS, Rounding
 from torchtune_neuron.modules.formats.table import format_of, setting_of
 from torchtune_neuron.modules.lora import HEAD_TARGET, LoRASpec
 from torchtune_neuron.utils.console import log
@@ -29,6 +31,7 @@ from torchtune_neuron.utils.record_names import ADAPTER_RECORD
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _FORMAT_VERSION = 1
+_ROUNDING_DTYPES = {str(dtype): dtype for dtype in (torch.float32, torch.bfloat16, torch.float16)}
 
 
 class StoredAdapter:
@@ -92,9 +95,18 @@ class StoredAdapter:
             base_format=format_of(
                 self._record.get("quantize_base", False), f"quantize_base in {self.files.folder / ADAPTER_RECORD}"
             ),
+            rounding=self._rounding(),
             tokens=tuple(next(iter(tokens.values())) if isinstance(tokens, dict) else tokens),
             adapts_vision=self.adapts_vision,
         )
+
+    def _rounding(self) -> Rounding | None:
+        if not (name := self._record.get("qat")):
+            return None
+        dtype = _ROUNDING_DTYPES.get(str(self._record.get("qat_dtype")))
+        if str(name) not in GRIDS or dtype is None:
+            raise UserError(f"{self.files.folder / ADAPTER_RECORD} has an unknown qat or qat_dtype.")
+        return Rounding(GRIDS[name], dtype)
 
     def fitted(self, base: ModelSource) -> ModelSource:
         """Returns the base model with the vocabulary size, the output head and the tower that this adapter needs."""
@@ -213,6 +225,8 @@ def write_adapter_config(folder: Path, lora_spec: LoRASpec, base: ModelSource, s
         config["trainable_token_indices"] = tokens if base.architecture.tied else both
     write_json(folder / ADAPTER_CONFIG, config)
     record = {"fingerprint": base.fingerprint, "vocab_size": base.architecture.vocab_size, "seed": seed}
+    if rounding := lora_spec.rounding:
+        record |= {"qat": rounding.grid.name, "qat_dtype": str(rounding.dtype)}
     if lora_spec.adapts_vision:
         record["adapts_vision"] = True
     write_json(

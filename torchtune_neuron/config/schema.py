@@ -241,6 +241,7 @@ class Config(Lockable):
     lr_scheduler: ScheduleSection = field(default_factory=ScheduleSection)
     clip_grad_norm: Positive | None = 1.0
     lora: LoRASection | None = None
+    qat: Literal["q4_0", "q5_0"] | None = None
     freeze: str | list[str] = field(default_factory=list)
     router_loss_weight: NonNegative = 0.0
     vision: VisionSection = field(default_factory=VisionSection)

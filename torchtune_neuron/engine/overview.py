@@ -13,6 +13,8 @@ def overview(job: Job, plan: Plan) -> list[str]:
     training += [
         f"{key}={size}" for key in ("global_batch_size", "global_batch_tokens") if (size := getattr(config, key))
     ]
+    if job.rounding:
+        training.append(f"qat={job.rounding.grid.name}")
     if (lr := getattr(config.optimizer, "lr", None)) is not None:
         training.append(f"optimizer.lr={lr:g}")
 

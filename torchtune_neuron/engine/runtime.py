@@ -18,6 +18,7 @@ from torchtune_neuron.forest.packing import PackedBatch
 from torchtune_neuron.job.job import Job
 from torchtune_neuron.job.precision import PRECISIONS
 from torchtune_neuron.modules import TransformerDecoder
+from torchtune_neuron.modules.qat import apply_rounding
 from torchtune_neuron.parallel.forests import forest_on_device
 from torchtune_neuron.parallel.strategies import placement_for
 from torchtune_neuron.planning.plan import Plan
@@ -49,7 +50,14 @@ class Runtime:
                 self.lora_spec = with_trained_tokens(job, job.lora_spec, resumed)
             else:
                 find_untrained(job)
-        return assemble(job.base, self.config, self.plan, self.lora_spec, job.selection)
+        return self.assembled()
+
+    def assembled(self) -> TransformerDecoder:
+        """Returns another model like the one that `build_model` returned."""
+        model = assemble(self.job.base, self.config, self.plan, self.lora_spec, self.job.selection)
+        if self.job.rounding:
+            apply_rounding(model, self.job.rounding)
+        return model
 
     def place(self, model: TransformerDecoder) -> None:
         """Shards a model as planned, and allocates its parameters on the devices."""

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from torchtune_neuron.engine.assembly import assemble
 from torchtune_neuron.engine.frozen_tower import keep_frozen_outputs
 from torchtune_neuron.engine.runtime import Runtime
 from torchtune_neuron.generation.loading import stop_tokens
@@ -15,6 +14,7 @@ from torchtune_neuron.generation.request import Request, SamplingModel
 from torchtune_neuron.generation.sampler import Completion, Sampler
 from torchtune_neuron.generation.sampling import Sampling
 from torchtune_neuron.modules import TransformerDecoder
+from torchtune_neuron.modules.qat import rounded_once
 from torchtune_neuron.parallel.placement import frozen_vision
 
 _SPARE_BYTES = 1 << 27  # for the KV cache when the plan reserves none; less than a pass frees
@@ -26,7 +26,7 @@ class TrainedSampler:
     def __init__(self, runtime: Runtime, model: TransformerDecoder) -> None:
         job, backend = runtime.job, runtime.backend
         self._runtime, self._model = runtime, model
-        self._twin = assemble(job.base, runtime.config, runtime.plan, runtime.lora_spec, job.selection).eval()
+        self._twin = runtime.assembled().eval()
         backend.tune(self._twin, backend.tuned_classes(is_compiled=False))
         self._twin.vocabulary = backend.vocabulary(is_compiled=False)
         if runtime.tower_cache and frozen_vision(model):
@@ -55,7 +55,7 @@ class TrainedSampler:
             self._twin, runtime.backend, self.stop_tokens, tokenizer.vocab_size, tokenizer.decode, runtime.plan.compile
         )
         model = model._replace(context=max(self._twin.architecture.max_seq_len, runtime.plan.packer.max_seq_len))
-        with self._borrowed_weights():
+        with self._borrowed_weights(), rounded_once(self._twin):
             yield Sampler(model, runtime.plan.memory.cache or _SPARE_BYTES, runtime.plan.packer.tokens_per_pass)
 
     @contextmanager

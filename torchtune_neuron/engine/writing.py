@@ -9,6 +9,7 @@ import torch
 from torchtune_neuron.checkpoint.adapter import ADAPTER_WEIGHTS, StoredAdapter, write_adapter_config
 from torchtune_neuron.checkpoint.merging import write_merged
 from torchtune_neuron.checkpoint.model_files import write_model
+from torchtune_neuron.checkpoint.on_grid import STORED_DTYPE, on_grid
 from torchtune_neuron.checkpoint.rounding import round_stochastically
 from torchtune_neuron.checkpoint.weight_map import Shard, WeightMap
 from torchtune_neuron.checkpoint.writing import Part
@@ -34,12 +35,12 @@ class ModelWriter:
 
     @property
     def final_dtype(self) -> torch.dtype:
-        return self._runtime.job.base.dtype or self.trained_dtype
+        return STORED_DTYPE if self._runtime.job.rounding else self._runtime.job.base.dtype or self.trained_dtype
 
     @property
     def exports_as_trained(self) -> bool:
         """Whether a checkpoint's weights are byte-identical to the final model's."""
-        return all(dtype == self.trained_dtype for dtype in self._final_dtypes().values())
+        return not self._runtime.job.rounding and set(self._final_dtypes().values()) == {self.trained_dtype}
 
     def shards(self) -> dict[str, Shard]:
         """Returns this process's shards of the tensors that `write` writes."""
@@ -79,7 +80,9 @@ class ModelWriter:
         else:
             shapes = self.weight_map.shapes
             dtypes = dict.fromkeys(shapes, self.trained_dtype) if as_trained else self._final_dtypes()
-            write_model(folder, base, shapes, self._rounded(shards, dtypes), dtypes, runtime.group)
+            is_on_grid = runtime.job.rounding and not as_trained
+            parts = self._on_grid(shards) if is_on_grid else self._rounded(shards, dtypes)
+            write_model(folder, base, shapes, parts, dtypes, runtime.group)
         self.write_sidecars(folder, self.trained_dtype if as_trained else self.final_dtype, summary)
 
     def write_sidecars(self, folder: Path, dtype: torch.dtype, summary: str) -> None:
@@ -101,5 +104,13 @@ class ModelWriter:
         for name, region, values in self.weight_map.parts(shards):
             yield name, region, round_stochastically(values, dtypes[name], self._rounding_seed, name, region)
 
+    def _on_grid(self, shards: dict[str, Shard]) -> Iterator[Part]:
+        job = self._runtime.job
+        assert job.rounding is not None
+        for name, region, values in self.weight_map.parts(shards):
+            yield name, region, on_grid(job.base, name, values, job.rounding)
+
     def _final_dtypes(self) -> dict[str, torch.dtype]:
+        if self._runtime.job.rounding:
+            return dict.fromkeys(self.weight_map.shapes, STORED_DTYPE)
         return self._runtime.job.base.dtypes(self.weight_map.shapes, self.trained_dtype)

@@ -24,10 +24,10 @@ def merge(name: str, base_model: str | None, output: Path) -> None:
     saved = SavedModel(name, base_model=base_model)
     if saved.adapter is None:
         raise UserError(f"{name} is a whole model, so there is nothing to merge. Name an adapter, or a LoRA run.")
-    base, dtype = saved.base, saved.base.dtype or torch.float32
-    _require_room(output := output.resolve(), base.architecture.parameters * dtype.itemsize)
     saved.adapter.require_only_text_model()
-    weights = saved.adapted_weights()
+    base, weights = saved.base, saved.adapted_weights()
+    dtype = weights.dtype or base.dtype or torch.float32
+    _require_room(output := output.resolve(), base.architecture.parameters * dtype.itemsize)
     sidecars = SidecarFiles(base, saved.chat_format, saved.listed_stop_tokens, saved.prompting or Prompting())
     with atomic_folder(output, group := HostGroup()) as partial:
         sidecars.write(partial, dtype, "A LoRA adapter, merged into its base model by torchtune-neuron.")

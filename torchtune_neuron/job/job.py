@@ -39,8 +39,10 @@ from torchtune_neuron.job.models import (
     with_needed_vocabulary,
 )
 from torchtune_neuron.job.prompting import starting_format, trained_prompting
+from torchtune_neuron.job.qat import configured_rounding
 from torchtune_neuron.job.selection import Selection
 from torchtune_neuron.job.vision import seeing_like, with_needed_vision
+from torchtune_neuron.modules.formats.grids import Rounding
 from torchtune_neuron.modules.lora import LoRASpec
 from torchtune_neuron.tokenizers import ChatFormat
 from torchtune_neuron.utils.console import log
@@ -67,7 +69,8 @@ class Job:
     prompting: Prompting  # the prompt format, which is saved with every model that the job writes
     first_adapter: StoredAdapter | None  # the adapter that `lora.init_from` names
     lora_spec: LoRASpec | None
-    # These three come from the keys `freeze`, `fp8` and `router_loss_weight`, unless the recipe redeclares those keys.
+    # These four come from `qat`, `freeze`, `fp8` and `router_loss_weight`, unless the recipe redeclares those keys.
+    rounding: Rounding | None
     selection: Selection
     fp8: bool
     router_loss_weight: float
@@ -199,7 +202,9 @@ def _job(
         "dtype": resolve_dtype(config, start.auto_dtype),
     }
     lora_spec = configured_lora_spec(config, base.architecture, start.first_adapter, method) if config.lora else None
+    rounding = configured_rounding(config, values["dtype"], base.architecture, lora_spec)
     if lora_spec:
+        lora_spec = replace(lora_spec, rounding=rounding)
         values |= {"lora.rank": lora_spec.rank, "lora.alpha": lora_spec.alpha}
         values |= {"lora.targets": list(lora_spec.targets), "lora.dora": lora_spec.dora}
     lr_is_provisional = False
@@ -221,6 +226,7 @@ def _job(
         prompting=prompting,
         first_adapter=start.first_adapter,
         lora_spec=lora_spec,
+        rounding=rounding,
         selection=Selection.of(config, base, lora_spec),
         fp8=bool(built_in_value(config, "fp8")),
         router_loss_weight=built_in_value(config, "router_loss_weight") or 0.0,

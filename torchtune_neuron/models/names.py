@@ -8,6 +8,7 @@ import re
 from collections.abc import Mapping
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+LAYER_EMBEDDING = "model.embed_tokens_per_layer.weight"  # Gemma 4's second embedding matrix
 SCORE = "score.weight"
 PEFT_PREFIX = "base_model.model."
 TRAINED_ROWS = "token_adapter.trainable_tokens_delta"  # despite its name, it contains the rows themselves

@@ -5,11 +5,15 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from torchtune_neuron.modules.formats.grids import Rounding
 from torchtune_neuron.modules.linear import local, random_matrix
 from torchtune_neuron.modules.weight_specs import Renamed, WeightSpec
 
 
 class Embedding(nn.Module):
+    rounding: Rounding | None = None  # set by quantization-aware training
+    kept_matrix: Tensor | None = None  # see `rounded_once`
+
     def __init__(self, vocab_size: int, hidden_size: int, std: float = 0.02) -> None:
         super().__init__()
         self.vocab_size = vocab_size
@@ -23,6 +27,18 @@ class Embedding(nn.Module):
 
     def forward(self, ids: Tensor) -> Tensor:
         """Looks up the tokens' embeddings. Tokens in another process's shard get zeros."""
+        rows = self._rows(ids)
+        return self.rounding.apply(rows).to(rows.dtype) if self.rounding else rows
+
+    def matrix(self) -> Tensor:
+        """Returns this process's shard of the matrix, with any adapter and any trained rows merged in."""
+        return self.rounded_matrix() if self.rounding else self._merged_matrix()
+
+    def rounded_matrix(self) -> Tensor:
+        assert self.rounding is not None
+        return self.rounding.apply(self._merged_matrix()) if self.kept_matrix is None else self.kept_matrix
+
+    def _rows(self, ids: Tensor) -> Tensor:
         weight = local(self.weight)
         if len(self.tokens) == self.vocab_size:
             rows = nn.functional.embedding(ids, weight)
@@ -36,8 +52,7 @@ class Embedding(nn.Module):
         chosen = (ids[..., None] == tokens).to(rows.dtype)  # [b, n, trained tokens]
         return rows * (1 - chosen.sum(-1, keepdim=True)) + chosen @ trained.to(rows.dtype)
 
-    def matrix(self) -> Tensor:
-        """Returns this process's shard of the matrix, with any adapter and any trained rows merged in."""
+    def _merged_matrix(self) -> Tensor:
         weight = local(self.weight)
         if len(weight) > len(self.tokens):
             weight = weight[: len(self.tokens)]

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from torchtune_neuron.modules.architecture import Architecture
+from torchtune_neuron.modules.formats.grids import Rounding
 from torchtune_neuron.modules.layer_specs import LayerSpec
 from torchtune_neuron.modules.linear import Linear, local, random_matrix
 from torchtune_neuron.modules.mlp import ACTIVATIONS
@@ -12,6 +13,8 @@ from torchtune_neuron.modules.norm import RMSNorm
 
 class LayerInputs(nn.Module):
     """Computes every layer's input, from a second embedding matrix and from the token's main embedding."""
+
+    rounding: Rounding | None = None  # of the table, set by quantization-aware training
 
     def __init__(self, architecture: Architecture) -> None:
         super().__init__()
@@ -26,6 +29,7 @@ class LayerInputs(nn.Module):
     def forward(self, tokens: Tensor, embedded: Tensor) -> tuple[Tensor, ...]:
         """Returns a tensor for each layer, [b, n, width]."""
         rows = nn.functional.embedding(tokens, local(self.table), padding_idx=self.slot_token)
+        rows = self.rounding.apply(rows) if self.rounding else rows
         looked_up = rows.to(embedded.dtype).unflatten(-1, (-1, self.width))
         projected = (self.projection(embedded) * embedded.shape[-1] ** -0.5).unflatten(-1, (-1, self.width))
         return (torch.add(self.norm(projected), looked_up, alpha=self.width**0.5) * 0.5**0.5).unbind(2)

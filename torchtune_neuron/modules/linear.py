@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from itertools import accumulate
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from torchtune_neuron.modules.formats.grids import Rounding
 from torchtune_neuron.modules.formats.table import PLAIN
 from torchtune_neuron.modules.formats.weight_format import WeightFormat
 from torchtune_neuron.modules.layer_specs import Projection
@@ -36,6 +37,8 @@ class Linear(nn.Module):
 
     splits_by_offsets = False  # split with `tensor_split` instead of `split`; a backend may set it
     cuts: tuple[int, ...] = ()  # the widths into which the output of a single part is split
+    rounding: Rounding | None = None  # set by quantization-aware training
+    kept_matrix: Tensor | None = None  # see `rounded_once`
 
     def __init__(self, inputs: int, parts: dict[str, int], *, bias: bool = False, std: float = 0.02) -> None:
         super().__init__()
@@ -55,7 +58,11 @@ class Linear(nn.Module):
         bias = None if self.bias is None else self.own(self.bias).to(x.dtype)
         if bias is not None and self.bias_share != 1:
             bias = bias * self.bias_share
-        parts = [part.unflatten(0, x.shape[:-1]) for part in self._adapted_parts(x.flatten(0, -2), bias)]
+        if self.rounding:  # the adapters are inside the rounded matrix
+            parts = self._split(nn.functional.linear(x.flatten(0, -2), self._weight_as(x.dtype), bias), 1)
+        else:
+            parts = self._adapted_parts(x.flatten(0, -2), bias)
+        parts = [part.unflatten(0, x.shape[:-1]) for part in parts]
         if self.cuts:
             return self._cut(parts[0], self.cuts, -1)
         return parts if len(parts) > 1 else parts[0]
@@ -74,6 +81,17 @@ class Linear(nn.Module):
     def part_matrix(self, index: int) -> Tensor:
         """Returns the weight of one projection, in fp32."""
         return self.format.matrix([self.part_of(tensor, index) for tensor in self.stored()], torch.float32)
+
+    def rounded_matrix(self) -> Tensor:
+        """Returns the weight with its adapters merged in, rounded as quantization-aware training does."""
+        assert self.rounding is not None
+        if self.kept_matrix is not None:
+            return self.kept_matrix
+        weight, adapters = self.own(self.weight), cast(dict[str, Any], self.adapters)
+        if not adapters:
+            return self.rounding.apply(weight)
+        changes = [adapters[name].change(self) if name in adapters else None for name in self.parts]
+        return torch.cat(list(map(self.rounding.apply, self._split(weight, 0), changes)))
 
     def set_format(self, weight_format: WeightFormat) -> None:
         """Replaces a plain weight by a format's tensors, which must then be loaded.
@@ -113,6 +131,8 @@ class Linear(nn.Module):
         return y if bias is None else y + bias
 
     def _weight_as(self, dtype: torch.dtype) -> Tensor:
+        if self.rounding:
+            return self.rounded_matrix().to(dtype)
         if self.format.keeps_matrix:
             return self.format.matrix(self.stored(), dtype)
         # Without the checkpoint, the compiler would keep the decoded matrix for backward.

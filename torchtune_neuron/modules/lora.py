@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from torchtune_neuron.modules.decoder import TransformerDecoder
 from torchtune_neuron.modules.experts.stacked import StackedLinear, StackedLoRA
+from torchtune_neuron.modules.formats.grids import Rounding
 from torchtune_neuron.modules.formats.table import PLAIN
 from torchtune_neuron.modules.formats.weight_format import WeightFormat
 from torchtune_neuron.modules.linear import Linear, local
@@ -23,6 +24,7 @@ class LoRASpec:
     dropout: float = 0.0
     dora: bool = False
     base_format: WeightFormat = PLAIN  # the format of the frozen weights in the blocks' linear layers
+    rounding: Rounding | None = None  # with quantization-aware training, of each weight with its adapter merged in
     tokens: tuple[int, ...] = ()  # tokens whose rows in the embedding and the output head are trained
     adapts_vision: bool = False  # the linear layers of the vision tower and the projector get adapters too
 
@@ -57,6 +59,10 @@ class LoRA(nn.Module):
         # The gain is near 1, where bf16 is coarse, so only its difference from 1 is rounded.
         excess = (base.own(self.magnitude).float() / norms - 1).to(y.dtype)
         return torch.addcmul(y, y if bias is None else y - base.part_of(bias, index), excess)
+
+    def change(self, base: Linear) -> Tensor:
+        """Returns what the adapter adds to this process's shard of the weight, in fp32."""
+        return base.own(self.b).float() @ (local(self.a).float() * self.scale)
 
     def needs_own_pass(self) -> bool:
         """Whether the adapter does more than add `b @ a` to the weight."""

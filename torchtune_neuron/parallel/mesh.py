@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from torchtune_neuron.config.schema import Config, parallel_of
+from torchtune_neuron.config.schema import Config, built_in_value, parallel_of
 from torchtune_neuron.modules import Architecture
+from torchtune_neuron.modules.formats.grids import BLOCK
 from torchtune_neuron.modules.formats.table import configured_format
 from torchtune_neuron.utils.errors import UserError
 
@@ -89,8 +90,10 @@ def tensor_degrees(config: Config, architecture: Architecture, devices: int) -> 
         if not architecture.splits_by_heads:
             return False
         kv_heads, allowed = architecture.num_kv_heads, config.hardware.tensor_degrees
-        widths = (architecture.projections[name][1] for name in ("o_proj", "down_proj"))
+        widths = [architecture.projections[name][1] for name in ("o_proj", "down_proj")]
         splits_quantization_block = not all(configured_format(config).can_split(width, degree) for width in widths)
+        if built_in_value(config, "qat"):
+            splits_quantization_block |= any(width % BLOCK == 0 and width // degree % BLOCK > 0 for width in widths)
         return (
             not (devices % degree or architecture.num_heads % degree)
             and not any(layer.mlp.width % degree for layer in architecture.layers if layer.mlp)

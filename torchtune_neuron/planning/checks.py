@@ -22,6 +22,8 @@ def check_settings(job: Job, backend: Backend, devices: int, strategy: Strategy,
         )
     if config.dtype == "fp16" and not backend.trains_in_fp16:
         raise UserError(f"dtype=fp16 is not supported on device={backend.name}. Use dtype=bf16 or mixed.")
+    if backend.is_static and job.rounding:
+        raise UserError(f"qat has not been made to work on device={backend.name}. Use a CPU or a GPU, or remove it.")
     if backend.is_static and config.activation_offloading:
         raise UserError(f"activation_offloading is for GPUs, and does not work on device={backend.name}. Remove it.")
     if config.steps_in_backward and (devices > 1 or backend.is_static):

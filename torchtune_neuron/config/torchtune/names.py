@@ -17,7 +17,10 @@ RECIPE_ALIASES = {
     "knowledge_distillation_distributed": "distill",
 }
 _MISSING = {
-    "qat|quantize": "quantization-aware training (QAT) or torchao's quantizers. For a 4-bit base, use QLoRA",
+    "qat|quantize": (
+        "torchtune's quantization-aware training (QAT) or torchao's quantizers, whose formats we do not export. Use "
+        "the matching config without a quantizer, and add qat=q4_0. Then `tune export` writes GGUF or w4a16"
+    ),
     "ppo|grpo": "PPO, or torchtune's configs for GRPO. Use the grpo recipe, or dpo for preference data",
     "vision": "vision models",
     "eval": "evaluation configs. Use `tune eval`",

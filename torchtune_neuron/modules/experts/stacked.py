@@ -34,6 +34,8 @@ class StackedLinear(Linear):
             y = _DecodingGroupedMatmul.apply(
                 x, ends, self.is_transposed, self.is_tuned, self.format.name, self.inputs, *self.stored()
             )
+        if self.rounding:  # the adapters are inside the rounded matrix
+            return y
         for adapter in self.adapters.values():
             y = adapter(x, y, ends, self.is_tuned)
         return y
@@ -50,10 +52,20 @@ class StackedLoRA(nn.Module):
         self.b = nn.Parameter(torch.empty(projection.outputs, rank * projection.experts))
 
     def forward(self, x: Tensor, y: Tensor, ends: Tensor, is_tuned: bool) -> Tensor:
-        a = local(self.a).unflatten(0, (self._experts, -1))[self.held].flatten(0, 1)
-        b = local(self.b).unflatten(1, (-1, self._experts)).permute(2, 1, 0)[self.held].flatten(0, 1)
+        a, b = (matrices.flatten(0, 1) for matrices in self._held_matrices())
         low = _GroupedMatmul.apply(x, a.to(x.dtype), ends, False, is_tuned) * self.scale
         return y + _GroupedMatmul.apply(low, b.to(x.dtype).contiguous(), ends, True, is_tuned)
+
+    def change(self, base: StackedLinear) -> Tensor:
+        """Returns what the adapters add to the weights of this process's experts, in fp32."""
+        a, b = self._held_matrices()
+        change = b.float().mT @ (a.float() * self.scale)
+        return (change.mT if base.is_transposed else change).flatten(0, 1)
+
+    def _held_matrices(self) -> tuple[Tensor, Tensor]:
+        """Returns A, [experts, rank, inputs], and the transpose of B, [experts, rank, outputs]."""
+        a = local(self.a).unflatten(0, (self._experts, -1))
+        return a[self.held], local(self.b).unflatten(1, (-1, self._experts)).permute(2, 1, 0)[self.held]
 
 
 def _matmul(x: Tensor, weight: Tensor, ends: Tensor, is_transposed: bool, is_tuned: bool) -> Tensor:

@@ -70,7 +70,8 @@ def _projected(x: Tensor, parent: nn.Module, fused_name: str, names: Sequence[st
 
 def _linear(x: Tensor, layer: Any) -> Sequence[Tensor]:
     """Returns each of a linear layer's projections."""
-    if type(layer) is not NativeLinear or layer.format is not PLAIN or layer.adapters or layer.weight.dtype != x.dtype:
+    is_plain = type(layer) is NativeLinear and layer.format is PLAIN and not (layer.adapters or layer.rounding)
+    if not is_plain or layer.weight.dtype != x.dtype:
         return [y] if isinstance(y := layer(x), Tensor) else y
     weight, bias = layer.weight, layer.bias
     if x.dtype == torch.float32 and x.shape[0] in FEW_ROWS:

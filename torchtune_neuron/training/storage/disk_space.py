@@ -56,7 +56,7 @@ def _sizes(job: Job, plan: Plan, epochs: int) -> _Sizes:
     config, stored = job.config, job.base.architecture.hf_config
     size = 4 if config.lora else PRECISIONS[config.dtype][0].itemsize
     checkpoint = plan.trained_parameters * size * (1 if config.save_only_model else 3)
-    is_16_bit = "16" in str(stored.get("dtype") or stored.get("torch_dtype"))
+    is_16_bit = "16" in str(stored.get("dtype") or stored.get("torch_dtype")) and not job.rounding
     vision = job.base.architecture.vision
     parameters = job.base.architecture.parameters + (
         vision.tower_parameters + vision.projector_parameters if vision else 0
@@ -71,7 +71,8 @@ def _sizes(job: Job, plan: Plan, epochs: int) -> _Sizes:
         results *= 1 + epochs
     if keeps_last_step(config):
         results += checkpoint
-    if not config.lora and size != (2 if is_16_bit else 4):  # a copy in the training dtype stays until the export ends
+    if not config.lora and (job.rounding or size != (2 if is_16_bit else 4)):
+        # A copy of the weights as they are trained stays until the export ends.
         results += plan.trained_parameters * size
     periods = ((plan.steps, config.save_every_n_steps), (epochs, config.save_every_n_epochs))
     due = sum(total // period for total, period in periods if period)
