@@ -34,7 +34,7 @@ def evaluate(
         config = config_from_python(Config, None, given)
         apply_template_keys(saved, config)
         held_out = read_like(saved, config, saved)
-        saved.cover(held_out.largest_token)
+        saved = saved.for_data(held_out)
         limit = structure(limit, Count | None, "limit")
         thought_tokens = structure(thought_tokens, Natural, "thought_tokens")
         return scoring.evaluate(

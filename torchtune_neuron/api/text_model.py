@@ -6,7 +6,8 @@ from typing import Any
 
 from torchtune_neuron.config.typed import Count, Natural, NonNegative, Share, structure
 from torchtune_neuron.data.readers.rows import BadRow
-from torchtune_neuron.data.shapes.messages import read_messages
+from torchtune_neuron.data.shapes.image_loader import ImageLoader
+from torchtune_neuron.data.shapes.prompts import read_prompt
 from torchtune_neuron.data.shapes.tools import read_tools
 from torchtune_neuron.generation.answering import complete, encode_prompt, text_of
 from torchtune_neuron.generation.loading import LoadedModel, SavedModel
@@ -26,6 +27,7 @@ class TextModel:
         self,
         prompts: Sequence[Prompt] | Prompt,
         *,
+        images: Any = None,
         max_new_tokens: int = 512,
         temperature: float = 0.0,
         top_k: int | None = None,
@@ -38,6 +40,9 @@ class TextModel:
         """Returns an answer for each prompt. A prompt is text or a list of messages. A temperature of 0 is greedy.
 
         `system` defaults to the system prompt used in training. `raw` continues the text without a chat template.
+
+        An image is a path, bytes or a Pillow image. `images` is one image for every prompt, a list of them for a single
+        prompt, or a list with an entry for each prompt: an image, a list of images, or None.
         """
         sampling = Sampling(
             temperature=structure(temperature, NonNegative, "temperature"),
@@ -46,10 +51,13 @@ class TextModel:
             seed=structure(seed, Natural | None, "seed"),
         )
         limit, loaded = structure(max_new_tokens, Count, "max_new_tokens"), self._loaded
-        encoded = []
-        for number, prompt in enumerate(_listed(prompts)):
+        listed, loader, encoded = _listed(prompts), ImageLoader(), []
+        for number, (prompt, own) in enumerate(zip(listed, _images_of_each(images, len(listed)), strict=True)):
             try:
-                given = prompt if raw and isinstance(prompt, str) else _messages(prompt)
+                is_raw = raw and isinstance(prompt, str)
+                if is_raw and own:
+                    raise BadRow("an image needs the chat template, so it cannot be combined with raw=True")
+                given = prompt if is_raw else read_prompt(_plain(prompt), own, loader)
                 encoded.append(encode_prompt(loaded, given, read_tools(tools), system))
             except (BadRow, UserError) as problem:
                 raise UserError(f"Prompt {number}: {str(problem).rstrip('.')}.") from None
@@ -69,12 +77,34 @@ def _listed(prompts: Any) -> list[Any]:
     return [listed] if listed and isinstance(listed[0], Mapping) else listed
 
 
-def _messages(prompt: Any) -> list[dict[str, Any]]:
-    prompt = prompt.tolist() if hasattr(prompt, "tolist") else prompt  # pandas stores a list as an array
-    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else read_messages(prompt, "prompt")
-    if not messages:
-        raise BadRow("it has no message")
-    return messages
+def _plain(prompt: Any) -> Any:
+    return prompt.tolist() if hasattr(prompt, "tolist") else prompt  # pandas stores a list as an array
+
+
+def _images_of_each(images: Any, prompts: int) -> list[list[Any]]:
+    if not _holds_several(images):
+        return [_as_images(images)] * prompts
+    entries = list(images)
+    if len(entries) == prompts:
+        return list(map(_as_images, entries))
+    if prompts == 1 or not entries:
+        return [entries] * prompts
+    raise UserError(
+        f"There are {prompts} prompts, but images has {len(entries)} entries. Give one for each prompt: an image, "
+        "a list of images, or None."
+    )
+
+
+def _as_images(entry: Any) -> list[Any]:
+    if _holds_several(entry):
+        return list(entry)
+    return [] if entry is None else [entry]
+
+
+def _holds_several(value: Any) -> bool:
+    """Whether this is a list or a column. An array of pixels is not, and is refused later as one image."""
+    is_iterable = hasattr(value, "__iter__") and getattr(value, "ndim", 1) == 1
+    return is_iterable and not isinstance(value, str | bytes | Mapping | set | frozenset)
 
 
 def load(
@@ -88,7 +118,7 @@ def load(
 
     `base_model` says where an adapter's base model is, if it has moved.
     """
-    return TextModel(saved_model(model, base_model, "load").load(device, dtype))
+    return TextModel(saved_model(model, base_model, "load").load(device, dtype, images=True))
 
 
 def saved_model(model: Any, base_model: Any, caller: str) -> SavedModel:

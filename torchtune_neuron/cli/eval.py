@@ -82,6 +82,7 @@ def run(arguments: argparse.Namespace) -> None:
         require_same_rows(datasets)
     if arguments.answers not in (None, "-"):
         require_free("--answers", Path(arguments.answers), datasets.values(), models.values())
+    fitted = {name: model.for_data(datasets[name]) if datasets else model for name, model in models.items()}
     results: dict[str, dict[str, Any]] = {name: {} for name in models}
     answers: list[str] = []
     options = [word for word in map(as_override, words) if not word.startswith("dataset=")]
@@ -93,8 +94,7 @@ def run(arguments: argparse.Namespace) -> None:
     # Scores are stored under their options, and a column mapping that is borrowed from another model counts as one.
     options += {_as_option(reader): None for name, reader in readers.items() if reader is not finetuned[name]}
     for name, model in models.items():
-        model.cover(datasets[name].largest_token if datasets else 0)
-        loaded = model.load(arguments.device, arguments.dtype)
+        loaded = fitted[name].load(arguments.device, arguments.dtype)
         if rewards:
             results[name], lines = rewards[name].measure(loaded)
             answers += [json_line({"model": name, **line}) for line in lines]

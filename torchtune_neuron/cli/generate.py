@@ -3,10 +3,14 @@
 import argparse
 import sys
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 from torchtune_neuron.cli.arguments import add_model, number
 from torchtune_neuron.utils.console import log
 from torchtune_neuron.utils.errors import UserError, printable
+
+if TYPE_CHECKING:
+    from torchtune_neuron.tokenizers.template import Message
 
 _MOST_SAMPLES = 4096
 
@@ -14,6 +18,7 @@ _MOST_SAMPLES = 4096
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model(parser)
     parser.add_argument("prompt", nargs="?", help="the question; leave it out to chat, one typed line per turn")
+    parser.add_argument("--image", action="append", default=[], help="an image for the first question; repeatable")
     parser.add_argument("--file", nargs="+", help="a dataset of prompts, and any key=value for reading it")
     parser.add_argument("--output", help="the file for the answers to --file (default: standard output)")
     parser.add_argument("--samples", type=number(int, 1, _MOST_SAMPLES), default=1, help="keep the best of this many")
@@ -39,6 +44,10 @@ def run(arguments: argparse.Namespace) -> None:
         )
     if arguments.output and not arguments.file:
         raise UserError("--output is for the answers to --file. Add --file, or remove --output.")
+    if arguments.image and arguments.file:
+        raise UserError("--image is for a typed question. With --file, give the file an 'image' or 'images' column.")
+    if arguments.image and arguments.raw:
+        raise UserError("--image needs the chat template, so it cannot be combined with --raw.")
     _resolve_samples(arguments)
     saved = SavedModel(arguments.model, base_model=arguments.base_model)
     sampling = Sampling(**{name: getattr(arguments, name) for name in ("temperature", "top_k", "top_p", "seed")})
@@ -47,10 +56,13 @@ def run(arguments: argparse.Namespace) -> None:
 
         answer_file(saved, sampling, arguments)
         return
+    if arguments.image:  # so that a bad image is refused before the weights load
+        saved = saved.with_vision()
+        saved.chat_format.render(_asking(arguments.prompt or "", arguments.image), prompt=True)
     loaded = saved.load(arguments.device, arguments.dtype)
-    messages = []
+    messages: list[Message] = []
     for question in [arguments.prompt] if arguments.prompt is not None else _typed_lines():
-        messages.append({"role": "user", "content": question})
+        messages += _asking(question, [] if messages else arguments.image)
         prompt = encode_prompt(loaded, question if arguments.raw else messages, system=arguments.system)
         answer = ""
         for piece in stream_answer(loaded, prompt, arguments.max_new_tokens, sampling):
@@ -58,6 +70,16 @@ def run(arguments: argparse.Namespace) -> None:
             print(printable(piece) if sys.stdout.isatty() else piece, end="", flush=True)
         print()
         messages.append({"role": "assistant", "content": answer})
+
+
+def _asking(question: str, images: list[str]) -> "list[Message]":
+    from torchtune_neuron.data.readers.rows import BadRow
+    from torchtune_neuron.data.shapes.prompts import read_prompt
+
+    try:
+        return read_prompt(question, images)
+    except BadRow as problem:
+        raise UserError(f"--image: {str(problem).rstrip('.')}.") from None
 
 
 def _resolve_samples(arguments: argparse.Namespace) -> None:

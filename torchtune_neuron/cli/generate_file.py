@@ -40,8 +40,7 @@ def answer_file(saved: SavedModel, sampling: Sampling, arguments: argparse.Names
         return islice(every_row, dataset.parts[0].store.report.rows)
 
     scorer = _scorer(saved, rows(), arguments) if arguments.reward else None
-    saved.cover(dataset.largest_token)
-    answerer = _Answerer(saved.load(arguments.device, arguments.dtype), scorer)
+    answerer = _Answerer(saved.for_data(dataset).load(arguments.device, arguments.dtype), scorer)
     index_of = {row: index for index, row in enumerate(dataset.rows.tolist())}
     remaining, cut_off = rows(), 0
     with (

@@ -9,7 +9,7 @@ from typing import Any
 
 from torchtune_neuron.config.row_kinds import RowKind
 from torchtune_neuron.config.schema import Config, DatasetSection
-from torchtune_neuron.data.encoding.method_rows import ends_in_the_start_of_an_answer
+from torchtune_neuron.data.encoding.method_rows import ends_in_the_start_of_an_answer, with_parts, without_bytes
 from torchtune_neuron.data.options import encoder_for, sections_of
 from torchtune_neuron.data.readers.rows import BadRow, Row, Unreadable
 from torchtune_neuron.data.readers.sources import open_source
@@ -22,7 +22,7 @@ from torchtune_neuron.data.shapes.marks import LeftOut
 from torchtune_neuron.data.shapes.messages import holds_messages
 from torchtune_neuron.data.shapes.shape_reader import ShapeReader
 from torchtune_neuron.tokenizers import ChatFormat
-from torchtune_neuron.tokenizers.image_parts import content_parts
+from torchtune_neuron.tokenizers.image_parts import content_parts, sources_of
 from torchtune_neuron.tokenizers.message_form import ObjectResult
 from torchtune_neuron.tokenizers.template import Message
 
@@ -91,6 +91,9 @@ def _asked(number: int, row: Row, shapes: ShapeReader, section: DatasetSection) 
     asked.columns = {name: value for name, value in columns.items() if name != "prompt"}
     if name or expected is not None:
         asked.columns["answer"] = expected
+    if isinstance(example, Chat) and (sources := sources_of(example.messages)):  # as rewards get them in GRPO
+        asked.prompt = list(map(with_parts, example.messages))
+        asked.columns = without_bytes(asked.columns) | {"images": [str(source.file()) for source in sources]}
     return asked
 
 

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from torchtune_neuron.checkpoint.prompting import Prompting
 from torchtune_neuron.config import Config
 from torchtune_neuron.config.row_kinds import Rows
-from torchtune_neuron.config.schema import as_list
+from torchtune_neuron.config.schema import as_list, vision_of
 from torchtune_neuron.data.dataset import Dataset
 from torchtune_neuron.data.preparing import prepare_data
 from torchtune_neuron.evaluation.coverage import require_enough_rows
@@ -14,7 +14,9 @@ from torchtune_neuron.utils.console import log
 from torchtune_neuron.utils.errors import UserError
 
 # Every top-level key that an error about the data can suggest must be here.
-_DATA_KEYS = ("dataset", "max_seq_len", "on_bad_row", "max_lost_share", "chat_template", "chat_template_kwargs")
+_DATA_KEYS = (
+    "dataset", "max_seq_len", "on_bad_row", "max_lost_share", "chat_template", "chat_template_kwargs", "vision",
+)  # fmt: skip
 # Setting an option also keeps these options of the run from being applied, since they would conflict with it.
 _CONFLICTS = {"format": ("columns", "prompt_style"), "columns": ("format",), "prompt_style": ("format",)}
 
@@ -25,13 +27,16 @@ def require_data_keys(keys: Collection[str], command: str) -> None:
 
 
 def apply_template_keys(model: SavedModel, config: Config) -> None:
-    """Makes `model` use the config's `chat_template` and `chat_template_kwargs`, if they are set."""
+    """Makes `model` use the config's `chat_template`, `chat_template_kwargs` and `vision.max_tokens`, if set."""
+    if (vision := vision_of(config)).train_tower:
+        raise UserError("vision.train_tower is for training. Remove it.")
     if config.chat_template:
         log.warning(
             f"The model is prompted with chat_template={config.chat_template}. "
             "It may answer badly if it was trained with another template."
         )
-        model.chat_format = model.new_chat_format(config.chat_template)
+    if config.chat_template or vision.max_tokens:
+        model.chat_format = model.new_chat_format(config.chat_template, vision.max_tokens)
     if config.chat_template_kwargs:
         chat_format = model.chat_format
         model.chat_format = chat_format.with_defaults(chat_format.system_prompt, config.chat_template_kwargs)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from torchtune_neuron.data.encoding.placing import encode_with_images
 from torchtune_neuron.forest import Forest, Sample, TokenSequence
 from torchtune_neuron.forest.sample import PlacedImage
 from torchtune_neuron.generation.forests import host_forest, to_device
@@ -14,6 +15,7 @@ from torchtune_neuron.generation.loading import LoadedModel
 from torchtune_neuron.generation.request import Request, SamplingModel
 from torchtune_neuron.generation.sampler import Completion, Sampler
 from torchtune_neuron.generation.sampling import Sampling
+from torchtune_neuron.tokenizers.image_parts import sources_of
 from torchtune_neuron.tokenizers.template import Message
 from torchtune_neuron.utils.errors import UserError
 from torchtune_neuron.utils.seeds import derive_seed
@@ -34,15 +36,24 @@ def encode_prompt(
 ) -> Prompt:
     """Tokenizes a chat up to the start of the answer, or a plain text to be continued.
 
-    `system` replaces the model's default system prompt, and "" removes it.
+    `system` replaces the model's default system prompt, and "" removes it. A chat's images must have been loaded, as
+    `read_prompt` does.
     """
     chat_format = loaded.chat_format if system is None else loaded.chat_format.with_defaults(system)
     tokenizer, context = chat_format.tokenizer, loaded.model.architecture.max_seq_len
-    opening = tokenizer.named_tokens["bos_token"] if tokenizer.adds_bos else ""
-    text = opening + prompt if isinstance(prompt, str) else chat_format.render(prompt, tools, prompt=True)
-    if not 0 < len(ids := tokenizer.encode(text)) < context:
-        raise UserError(f"The prompt has {len(ids):,} tokens, but this model needs between 1 and {context - 1:,}.")
-    return Prompt(ids)
+    if isinstance(prompt, str):
+        encoded = Prompt(tokenizer.encode((tokenizer.named_tokens["bos_token"] if tokenizer.adds_bos else "") + prompt))
+    elif sources_of(prompt) and loaded.model.vision is None:
+        raise UserError(loaded.image_refusal)
+    else:
+        encoded = Prompt(*encode_with_images(chat_format, prompt, tools))
+    if not 0 < (length := len(encoded.ids)) < context:
+        in_images = sum(each.image.tokens for each in encoded.images)
+        advice = f" Its images take {in_images:,} of them, so give fewer or smaller images." if in_images else ""
+        raise UserError(
+            f"The prompt has {length:,} tokens, but this model needs between 1 and {context - 1:,}.{advice}"
+        )
+    return encoded
 
 
 def complete(

@@ -18,6 +18,7 @@ from torchtune_neuron.checkpoint.sidecars import GENERATION_CONFIG
 from torchtune_neuron.checkpoint.source import ModelSource
 from torchtune_neuron.checkpoint.weight_map import Shard, WeightMap
 from torchtune_neuron.config.schema import as_list
+from torchtune_neuron.data.dataset import Dataset
 from torchtune_neuron.generation.kernel_trial import forward_trial
 from torchtune_neuron.generation.recent_features import RecentFeatures
 from torchtune_neuron.kernel_check.comparison import fall_back_if_faulty, is_worth_checking
@@ -71,10 +72,11 @@ class SavedModel:
         if self.adapter:
             self.base = self.adapter.fitted(self.base)
 
-    def new_chat_format(self, template: str | None = None) -> ChatFormat:
+    def new_chat_format(self, template: str | None = None, max_image_tokens: int | None = None) -> ChatFormat:
         """Returns the format of training, or one with another template. An adapter's image settings come first."""
         chat_format = (self.prompting or Prompting()).chat_format(load_tokenizer(self._own.folder), template)
-        return chat_format.with_images_of([files.folder for files in (self.files, self.base.files) if files])
+        folders = [files.folder for files in (self.files, self.base.files) if files]
+        return chat_format.with_images_of(folders, max_image_tokens)
 
     def cover(self, token: int) -> None:
         """Makes `load` enlarge the embedding if it lacks `token`, as it may lack a tokenizer's last tokens."""
@@ -87,6 +89,12 @@ class SavedModel:
         seeing = copy(self)
         seeing.base = self.base.with_vision()
         return seeing
+
+    def for_data(self, dataset: Dataset) -> "SavedModel":
+        """Returns this model with what a dataset needs: an embedding for each token, and a tower for any images."""
+        fitted = self.with_vision() if dataset.has_images else copy(self)
+        fitted.cover(dataset.largest_token)
+        return fitted
 
     @property
     def dataset_options(self) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from torchtune_neuron.engine import Engine
 from torchtune_neuron.engine.objectives import Objective
 from torchtune_neuron.engine.step import Step
 from torchtune_neuron.forest import Sample, TokenSequence
+from torchtune_neuron.generation.image_names import image_names
 from torchtune_neuron.generation.request import Request
 from torchtune_neuron.generation.sampler import Completion
 from torchtune_neuron.generation.sampling import Sampling
@@ -61,7 +62,7 @@ class StudentRollouts:
         for prompt, seed in zip(prompts, seeds, strict=True):
             ids = prompt.sequences[0].inputs.tolist()
             limit = min(self._distill.max_new_tokens, self._run.longest_sequence - len(ids))
-            requests.append(Request(ids, limit, [seed]))
+            requests.append(Request(ids, limit, [seed], images=prompt.sequences[0].images))
         groups = engine.sampler.complete(requests, Sampling(temperature=self._distill.temperature))
         return [completion for (completion,) in groups]
 
@@ -72,15 +73,16 @@ class StudentRollouts:
             "row": int(self._run.data.train.rows[prompt.index]),
             "completion": self._run.job.chat_format.tokenizer.decode(generated),
             "stop_reason": completion.ending,
+            **image_names(prompt.sequences[0].images),
             "prompt_ids": prompt.sequences[0].inputs.tolist(),
             "completion_ids": completion.tokens,
         }
 
 
 def _completed(prompt: Sample, completion: Completion) -> Sample:
-    ids = prompt.sequences[0].inputs
+    ids, images = prompt.sequences[0].inputs, prompt.sequences[0].images
     weights = np.r_[np.zeros(len(ids)), np.ones(len(completion.tokens))]
-    return replace(prompt, sequences=[TokenSequence(np.r_[ids, completion.tokens], weights)])
+    return replace(prompt, sequences=[TokenSequence(np.r_[ids, completion.tokens], weights, images=images)])
 
 
 def _summary(completions: Sequence[Completion]) -> dict[str, float]:

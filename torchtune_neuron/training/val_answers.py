@@ -6,6 +6,7 @@ import numpy as np
 
 from torchtune_neuron.engine import Engine
 from torchtune_neuron.forest.sample import Exchange, PlacedImage
+from torchtune_neuron.generation.image_names import image_names
 from torchtune_neuron.generation.request import Request
 from torchtune_neuron.generation.sampler import Completion
 from torchtune_neuron.generation.sampling import Sampling
@@ -45,8 +46,8 @@ class ValidationAnswers:
             self._log.restart_after(step - 1)
         lines = []
         for row, exchange, answered in zip(self._rows, self._exchanges, answers, strict=True):
-            prompt_text = chat_format.tokenizer.decode(exchange.prompt.tolist())
-            lines.append({"step": step, "row": row, "prompt": prompt_text, **answered.record()})
+            asked = {"prompt": chat_format.tokenizer.decode(exchange.prompt.tolist()), **image_names(exchange.images)}
+            lines.append({"step": step, "row": row, **asked, **answered.record()})
             log.info(f"  row {row}: {_shown(answered)} (expected {answered.expected.text[:_SHOWN_CHARACTERS]!r})")
         self._log.append(lines)
 

@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 
 from torchtune_neuron.config.method_configs import GRPOSection
+from torchtune_neuron.data.encoding.placing import place_images
+from torchtune_neuron.data.shapes.prompts import read_prompt
 from torchtune_neuron.generation.sampler import Completion, Sampler
 from torchtune_neuron.generation.sampling import Sampling
 from torchtune_neuron.tokenizers import ChatFormat
@@ -110,9 +112,11 @@ class Arena:
             )
         if not text:
             return prompt
-        messages = [*earlier, last | {"content": last["content"] + text}]
+        added_text = text if isinstance(last["content"], str) else [{"type": "text", "text": text}]
+        messages = [*earlier, last | {"content": last["content"] + added_text}]
+        chat = kept["system"] + (read_prompt(messages) if prompt.sequence.images else messages)
         tools = self._toolboxes[kept["environment"]].schemas
-        rendered = self._format.render(kept["system"] + messages, tools, prompt=True, variables=kept["variables"])
+        rendered = self._format.render(chat, tools, prompt=True, variables=kept["variables"])
         ids = self._format.tokenizer.encode(rendered)
         if (added := len(ids) - len(prompt.sequence.inputs)) > self._settings.max_reset_tokens:
             raise UserError(
@@ -124,5 +128,6 @@ class Arena:
                 f"After {where} the prompt has {len(ids):,} tokens, which leaves no room within "
                 f"max_seq_len={self._max_seq_len}. Return less text, or raise max_seq_len."
             )
-        sequence = replace(prompt.sequence, tokens=np.r_[ids, 0], weights=np.r_[np.zeros(len(ids)), 1])
+        images = place_images(ids, [each.image for each in prompt.sequence.images], self._format)
+        sequence = replace(prompt.sequence, tokens=np.r_[ids, 0], weights=np.r_[np.zeros(len(ids)), 1], images=images)
         return prompt._replace(sequence=sequence, given=messages)

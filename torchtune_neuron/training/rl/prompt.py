@@ -26,8 +26,9 @@ class Prompt(NamedTuple):
         )
 
     def request(self, max_new_tokens: int, max_seq_len: int, sampling: Sampling) -> Request:
-        ids = self.sequence.inputs
-        return Request(ids.tolist(), min(max_new_tokens, max_seq_len - len(ids)), self.seeds, sampling)
+        ids, images = self.sequence.inputs, self.sequence.images
+        return Request(ids.tolist(), min(max_new_tokens, max_seq_len - len(ids)), self.seeds, sampling, images=images)
 
     def rollout(self, completion: Completion, text: str) -> Rollout:
-        return Rollout(self.row, self.sequence.inputs, completion, text, self.given, self.columns)
+        ids, images = self.sequence.inputs, self.sequence.images
+        return Rollout(self.row, ids, completion, text, self.given, self.columns, images=images)

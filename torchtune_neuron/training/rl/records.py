@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from torchtune_neuron.generation.image_names import image_names
 from torchtune_neuron.training.rl.rollout import Rollout
 
 HELD_OUT_METRICS = ("reward", "completion_length", "turns", "tools/call_frequency", "tools/failure_frequency")
@@ -38,6 +39,7 @@ def line_of(rollout: Rollout, reward: float, **numbers: float) -> dict[str, Any]
         **numbers,
         "stop_reason": rollout.stop_reason,
         "messages": rollout.messages,
+        **image_names(rollout.images),
         "prompt_ids": rollout.prompt_ids.tolist(),
         "completion_ids": rollout.completion_ids,
         "completion_mask": rollout.completion_mask,

@@ -11,6 +11,10 @@ from typing import Any
 import torch
 
 from torchtune_neuron.config.named_code import described, find_code, is_given
+from torchtune_neuron.data.encoding.placing import place_images
+from torchtune_neuron.data.shapes.image_loader import ImageLoader
+from torchtune_neuron.data.shapes.prompts import read_prompt
+from torchtune_neuron.forest import Sample
 from torchtune_neuron.forest.passes import cut_into_passes
 from torchtune_neuron.forest.sample import before_padding
 from torchtune_neuron.generation.answering import on_device
@@ -109,19 +113,24 @@ class Reward:
 
 
 def _reward_model(name: str, device: str, dtype: str) -> Callable[..., list[float]]:
-    loaded = SavedModel(name).load(device, dtype, scores=True)
+    loaded = SavedModel(name).load(device, dtype, scores=True, images=True)
     padding = loaded.model.architecture.hf_config.get("pad_token_id")
+
+    def sample_of(index: int, prompt: Any, completion: Any, loader: ImageLoader) -> Sample:
+        if isinstance(prompt, str):
+            prompt, completion = [{"role": "user", "content": prompt}], [{"role": "assistant", "content": completion}]
+        elif any(isinstance(message["content"], list) for message in prompt):  # only one with images has parts
+            if loaded.model.vision is None:
+                raise UserError(f"A prompt has an image, which the reward model cannot see. {loaded.image_refusal}")
+            prompt = read_prompt(prompt, loader=loader)
+        chat_format = loaded.chat_format
+        ids = before_padding(chat_format.tokenizer.encode(chat_format.render(prompt + completion)), padding)
+        return prompt_sample(index, ids, place_images(ids, chat_format.images_of(prompt), chat_format))
 
     @torch.no_grad()
     def score(prompts: list[Any], completions: list[Any]) -> list[float]:
-        chats = (
-            [{"role": "user", "content": prompt}, {"role": "assistant", "content": completion}]
-            if isinstance(prompt, str)
-            else prompt + completion
-            for prompt, completion in zip(prompts, completions, strict=True)
-        )
-        encode, render = loaded.chat_format.tokenizer.encode, loaded.chat_format.render
-        samples = [prompt_sample(n, before_padding(encode(render(chat)), padding)) for n, chat in enumerate(chats)]
+        loader, chats = ImageLoader(), zip(prompts, completions, strict=True)
+        samples = [sample_of(index, prompt, completion, loader) for index, (prompt, completion) in enumerate(chats)]
         scores = [0.0] * len(prompts)
         for part in cut_into_passes(samples, TOKENS_PER_PASS):
             forest = on_device(loaded, part)

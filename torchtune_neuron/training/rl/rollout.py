@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from torchtune_neuron.forest import Sample, TokenSequence
+from torchtune_neuron.forest.sample import PlacedImage
 from torchtune_neuron.generation.sampler import Completion
 from torchtune_neuron.tokenizers.replies import Reply
 from torchtune_neuron.tokenizers.template import Message
@@ -36,6 +37,7 @@ class Rollout:
     columns: dict[str, Any]
     notes: dict[str, Any] = field(default_factory=dict)  # extra fields for its line in rollouts.jsonl
     transcript: Transcript | None = None  # only with tools or an environment
+    images: tuple[PlacedImage, ...] = ()  # those of the prompt
 
     @property
     def completion_ids(self) -> list[int]:
@@ -63,4 +65,5 @@ class Rollout:
     def sample(self, weight: float = 1.0, **values: Any) -> Sample:
         """Returns a sample that trains on the sampled tokens. Each of `values` is one number, or one per such token."""
         weights = np.r_[np.zeros(len(self.prompt_ids)), np.where(self.completion_mask, weight, 0)]
-        return Sample([TokenSequence(np.r_[self.prompt_ids, self.completion_ids], weights, values=values)])
+        tokens = np.r_[self.prompt_ids, self.completion_ids]
+        return Sample([TokenSequence(tokens, weights, values=values, images=self.images)])
