@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.support import tiny
+from tests.support import real, tiny
 from tests.support.running import train
 from tests.support.sequences import prepared
 from tests.support.vision_models import VISION_FAMILIES, hf_inputs, hf_processor, image_chat, picture
@@ -70,6 +70,34 @@ def test_tokens_and_pixels_equal_those_of_transformers(vision_of, tmp_path, fami
     pictures = [picture(seed, *size) for seed, size in enumerate(SIZES)]
     samples = samples_of(model=vision_of(family), dataset=rows_of(tmp_path, pictures))
     assert_same_as_transformers(family, samples, hf_processor(vision_of(family)), pictures)
+
+
+@pytest.mark.parametrize(
+    ("family", "template"),
+    [
+        ("idefics3", "smolvlm"),
+        ("qwen2_5_vl", "qwen2_5_vl"),
+        ("qwen3_vl", "qwen3_vl"),
+        ("qwen3_5", "qwen3_5_nothink"),
+        ("gemma3", "gemma3"),
+        ("gemma4", "gemma4"),
+        ("mistral3", "mistral_medium_3_5"),
+    ],
+)
+def test_with_a_stock_template_each_answer_follows_the_prompt_of_transformers(vision_of, tmp_path, family, template):
+    model = shutil.copytree(vision_of(family), tmp_path / "model")
+    shutil.copy(real.packaged("trl", f"chat_templates/{template}.jinja"), model / "chat_template.jinja")
+    messages = [{"role": "system", "content": "hen"}, *image_chat("cat", "dog", images=2)]
+    messages += image_chat("cow", "pig")
+    messages[3]["content"].reverse()
+    pictures = [picture(seed, *size) for seed, size in enumerate(SIZES[:3])]
+    rows_of(tmp_path, pictures)
+    rows = tiny.write_rows(tmp_path / "chat.jsonl", [{"messages": messages, "images": ["0.png", "1.png", "2.png"]}])
+    (sample,), processor = samples_of(model=model, dataset=rows), hf_processor(model)
+    for exchange, end, count in zip(sample.exchanges(), (2, 4), (2, 3), strict=True):
+        theirs = hf_inputs(processor, messages[:end], pictures[:count], add_generation_prompt=True)
+        assert exchange.prompt.tolist() == theirs["input_ids"][0].tolist()
+        assert [placed.image.source.width for placed in exchange.images] == [own.width for own in pictures[:count]]
 
 
 @pytest.mark.parametrize("family", CAPS)

@@ -151,6 +151,7 @@ def test_a_row_is_never_cut_within_an_image(read):
         (PLAIN | {"image": "0.png"}, r"0\.png does not exist.* dataset\.image_folder"),
         (PLAIN | {"image": "rows.jsonl"}, "not an image in a known format"),
         (PLAIN | {"image": URL[:400]}, "damaged or incomplete"),
+        (PLAIN | {"Photo": "pictures/0.pmg"}, "does not exist"),
         (PLAIN | {"image": 7}, "must be a path"),
         (sharegpt("<image><image>cat") | {"image": FIRST}, "2 placeholders for images, but 1 image"),
         ({"messages": image_chat("cat", "dog"), "images": [FIRST, SECOND]}, "1 placeholder for images, but 2 images"),
@@ -257,6 +258,20 @@ def test_tables_of_datasets_with_a_broken_image(read, folder, monkeypatch):
     for source in (*sources, loaded, loaded | {"dataset__streaming": True, "max_steps": 1}):
         assert summary(read(**source, on_bad_row="skip")) == ["(4)cat[dog]", "(6)cat[dog]"]
     assert table[0]["images"][0].size == (37, 26)  # the user's own table still decodes
+
+
+def test_a_hub_dataset_reads_its_own_downloads_and_no_other_file(read, folder, monkeypatch):
+    def from_the_hub(file):
+        table = datasets.Dataset.from_list([PLAIN | {"image": str(file)}]).cast_column("image", datasets.Image())
+        monkeypatch.setattr(datasets, "load_dataset", lambda *arguments, **options: table)
+        return summary(read(dataset="org/pictures", dataset__revision="main"))
+
+    (folder / "private.png").write_bytes(png(1))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(folder / "pictures"))
+    assert from_the_hub(folder / FIRST) == ["(0)cat[dog]"]
+    for file in (folder / "private.png", folder / "pictures" / ".." / "private.png"):
+        with pytest.raises(UserError, match="may name no file on this machine"):
+            from_the_hub(file)
 
 
 def test_pillow_images_from_python(read, folder, monkeypatch):

@@ -81,9 +81,9 @@ def files_of_split(folder: Path, split: str, held_out: HeldOut | None) -> list[P
         log.info(f"{folder}: using split '{split}': {_listed(kept)}")
     if others := sorted(set(names).difference(chosen)):
         log.info(f"{folder}: these files are not in split '{split or 'train'}', and are left out: {_listed(others)}")
-    if any(format_of(file) != "text" for file in kept):  # rows may name the images
-        files = [file for file in files if not is_image_name(file.name)]
-    if others := sorted(set(files).difference(others, kept)):
+    if images := [file for file in files if is_image_name(file.name)]:
+        log.info(f"{folder}: these images are read only if a row names them: {_listed(images)}")
+    if others := sorted(set(files).difference(others, kept, images)):
         log.info(f"{folder}: these files are not read as data: {_listed(others)}")
     return [folder / file for file in kept]
 

@@ -66,8 +66,8 @@ def _with_empty_parts(messages: list[Message], count: int) -> list[Message]:
     first = next((index for index, message in enumerate(messages) if message["role"] == "user"), None)
     if first is None:
         raise BadRow("the row has an image, but no user's message to put it in")
-    opened = messages[first] | {"content": IMAGE_MARK * count + messages[first]["content"], "images": [{}] * count}
-    return [*messages[:first], opened, *messages[first + 1 :]]
+    opening: Message = {"content": IMAGE_MARK * count + messages[first]["content"], "images": [{}] * count}
+    return [*messages[:first], messages[first] | opening, *messages[first + 1 :]]
 
 
 def is_empty_part(part: Any) -> bool:

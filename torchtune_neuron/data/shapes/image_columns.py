@@ -19,7 +19,9 @@ _IMAGES = re.compile(r"(?:image|img)s?(?:_?(\d+))?")
 _LINKS = re.compile(r"(?:image|img)s?_?(bytes|base64|data|path|file|file_?name|name|url)s?")
 _LINK_ORDER = ("bytes", "base64", "data", "path", "file", "filename", "name", "url")
 # These count only if their cell looks like an image.
-_LIKELY = re.compile(r"((photo|picture|pic|scan|screenshot)s?_?)?(file_?name|file_?path|file|path|url)?s?(_?\d+)?")
+_PICTURES = ("photo", "picture", "pic", "scan", "screenshot")
+_LIKELY = re.compile(rf"(({'|'.join(_PICTURES)})s?_?)?(file_?name|file_?path|file|path|url)?s?(_?\d+)?")
+_FILE_NAME = re.compile(r".*\w\.[A-Za-z]{2,4}\s*")
 _SEPARATOR = re.compile(r"\s*[\n;|,]\s*")
 
 
@@ -49,7 +51,7 @@ class ImageColumns:
         if not any(names := self._names_of(tuple(values))):
             return None
         certain, links, likely = ([name for name in group if not _is_empty(values[name])] for group in names)
-        likely = [name for name in likely if self._takes_images and _looks_like_images(values[name])]
+        likely = [name for name in likely if _is_meant_as_images(name, values[name])]
         columns = certain or links[:1] or likely
         unnumbered = [name for name in columns if not name.rstrip()[-1].isdigit()]
         if len(unnumbered) > 1 and len({repr(self.images_in(values, [name])) for name in unnumbered}) > 1:
@@ -106,6 +108,13 @@ def _entries(value: Any, column: str) -> list[Any]:
         elif len(value) < 10_000 and all(map(is_image_name, names := _SEPARATOR.split(value.strip("\n;|, ")))):
             value = names
     return list(value) if isinstance(value, list) else [value]
+
+
+def _is_meant_as_images(name: str, value: Any) -> bool:
+    """In a column of pictures any file name counts, so that a PDF or a mistyped name is reported, and not left out."""
+    if plain_name(name).startswith(_PICTURES) and isinstance(value, str) and _FILE_NAME.fullmatch(value[-300:]):
+        return True
+    return _looks_like_images(value)
 
 
 def _looks_like_images(value: Any) -> bool:
