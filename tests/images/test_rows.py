@@ -151,7 +151,7 @@ def test_a_row_is_never_cut_within_an_image(read):
         (PLAIN | {"image": "0.png"}, r"0\.png does not exist.* dataset\.image_folder"),
         (PLAIN | {"image": "rows.jsonl"}, "not an image in a known format"),
         (PLAIN | {"image": URL[:400]}, "damaged or incomplete"),
-        (PLAIN | {"Photo": "pictures/0.pmg"}, "does not exist"),
+        (PLAIN | {"Photo": "IMG_0001"}, "does not exist"),
         (PLAIN | {"image": 7}, "must be a path"),
         (sharegpt("<image><image>cat") | {"image": FIRST}, "2 placeholders for images, but 1 image"),
         ({"messages": image_chat("cat", "dog"), "images": [FIRST, SECOND]}, "1 placeholder for images, but 2 images"),
@@ -200,6 +200,8 @@ def test_a_column_of_another_name_is_not_ignored_in_silence(read):
 
 def test_paths_are_relative_to_the_data_file_or_to_image_folder(read, folder, monkeypatch):
     assert summary(read(PLAIN | {"image": "3.png"}, dataset__image_folder=folder / "pictures")) == ["(3)cat[dog]"]
+    (folder / "cafe\u0301.png").write_bytes(png(4))
+    assert summary(read(PLAIN | {"image": "caf\u00e9.png"})) == ["(4)cat[dog]"]
     for seed in (1, 2):  # the same rows, under the same relative name
         (own := folder / str(seed)).mkdir()
         (own / "a.png").write_bytes(png(seed))

@@ -18,10 +18,9 @@ _IMAGES = re.compile(r"(?:image|img)s?(?:_?(\d+))?")
 # These count only if there is no column of the first kind, beside which they say where its image came from.
 _LINKS = re.compile(r"(?:image|img)s?_?(bytes|base64|data|path|file|file_?name|name|url)s?")
 _LINK_ORDER = ("bytes", "base64", "data", "path", "file", "filename", "name", "url")
-# These count only if their cell looks like an image.
+# These count only for a model that takes images.
 _PICTURES = ("photo", "picture", "pic", "scan", "screenshot")
 _LIKELY = re.compile(rf"(({'|'.join(_PICTURES)})s?_?)?(file_?name|file_?path|file|path|url)?s?(_?\d+)?")
-_FILE_NAME = re.compile(r".*\w\.[A-Za-z]{2,4}\s*")
 _SEPARATOR = re.compile(r"\s*[\n;|,]\s*")
 
 
@@ -111,10 +110,8 @@ def _entries(value: Any, column: str) -> list[Any]:
 
 
 def _is_meant_as_images(name: str, value: Any) -> bool:
-    """In a column of pictures any file name counts, so that a PDF or a mistyped name is reported, and not left out."""
-    if plain_name(name).startswith(_PICTURES) and isinstance(value, str) and _FILE_NAME.fullmatch(value[-300:]):
-        return True
-    return _looks_like_images(value)
+    """In a column of pictures any cell counts, so that a PDF or a mistyped name is reported, and not left out."""
+    return plain_name(name).startswith(_PICTURES) or _looks_like_images(value)
 
 
 def _looks_like_images(value: Any) -> bool:

@@ -2,6 +2,7 @@
 
 import os
 import re
+import unicodedata
 from collections.abc import Callable
 from functools import lru_cache
 from pathlib import Path
@@ -76,9 +77,13 @@ def path_in(folder: Path, text: str) -> Path:
     """Returns the file that a cell names, as it may be written on any system."""
     if text.startswith("file://"):
         text = unquote(text.removeprefix("file://"))
-    if "\\" in text and not os.path.exists(folder / text):
-        text = text.replace("\\", "/")
-    return (folder / (os.path.expanduser(text) if text.startswith("~/") else text)).absolute()
+    if text.startswith("~/"):
+        text = os.path.expanduser(text)
+    if not os.path.exists(folder / text):
+        # macOS may write an accent as a character of its own, in a file's name or in a cell.
+        names = [unicodedata.normalize(form, text.replace("\\", "/")) for form in ("NFC", "NFD")]
+        text = next((name for name in names if os.path.exists(folder / name)), names[0])
+    return (folder / text).absolute()
 
 
 def reference_in(holder: dict[Any, Any]) -> Any:

@@ -79,5 +79,8 @@ class RowImages:
             raise Refused(f"{problem}. To download the images, set vision.fetch_urls=true.") from None
         except BadRow as problem:
             if str(problem).endswith("does not exist.") and not self.folder:
-                raise BadRow(f"{problem} If the images are in another folder, set {self._key}.image_folder") from None
+                raise BadRow(
+                    f"{problem} If the images are in another folder, set {self._key}.image_folder. If "
+                    f"the column has no images, set {ignore_override(self._key, 'NAME')}"
+                ) from None
             raise
