@@ -57,6 +57,7 @@ def folder_with(folder, names, **contents):
         ([*ADAPTER, "adapter_model.bin"], SINGLE),
         (TWO, ADAPTER),
         ([*SINGLE, *TEMPLATES, "special_tokens_map.json"], [*SINGLE, "tokenizer_config.json"]),
+        ([*SINGLE, "processor_config.json"], [*SINGLE, "preprocessor_config.json"]),
     ],
 )
 def test_one_commit_replaces_the_older_model_and_keeps_the_rest(hub, tmp_path, old, new):

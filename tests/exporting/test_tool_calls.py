@@ -10,11 +10,12 @@ from typing import NamedTuple
 
 import pytest
 
-from tests.support import tiny
+from tests.support import real, tiny
 from tests.support.programs import llama_server, needs, ollama_server
 from tests.support.running import train
 from tests.support.sequences import prepared
 from tests.support.templated import model_with, prompts_of
+from tests.support.vision_models import write_vision_model
 from torchtune_neuron import export
 from torchtune_neuron.generation.loading import SavedModel
 from torchtune_neuron.tokenizers.template import TemplateRefusal
@@ -30,8 +31,9 @@ def tool(name, description, properties, required, **others):
 
 def calling(*calls, **others):
     """Returns a turn with calls, and their results."""
-    listed = [{"type": "function", "function": {"name": name, "arguments": given}} for name, given in calls]
-    results = [{"role": "tool", "name": name, "tool_name": name, "content": 'é "1" <\n2'} for name, _ in calls]
+    listed = [{"id": name, "type": "function", "function": {"name": name, "arguments": given}} for name, given in calls]
+    named = [dict.fromkeys(("name", "tool_name", "tool_call_id"), name) for name, _ in calls]
+    results = [{"role": "tool", "content": 'é "1" <\n2', **names} for names in named]
     return [{"role": "assistant", "content": "", "tool_calls": listed, **others}, *results]
 
 
@@ -63,6 +65,7 @@ CHATS = [
     [*QUESTION, *calling(FEED, content="I will.")],
     [*QUESTION, *calling(FEED, reasoning_content="So."), *ANSWER, *QUESTION, *calling(FEED, reasoning_content="Hm.")],
 ]
+_QWEN3_5 = {"linear_value_head_dim": 8, "max_position_embeddings": 4096}
 TEMPLATES = ["qwen2_5", "qwen3", "qwen3_5_nothink", "qwen3_5_think", "llama3_1", "mistral_medium_3_5", "gptoss"]
 TEMPLATES += ["olmo3_instruct", "lfm2_2_5", "gemma4_v10"]
 
@@ -98,18 +101,18 @@ def with_thinking(messages):
 def exported(request, model_of, tmp_path_factory):
     """A model that is overfitted to one episode. With chatml, its own template is SmolLM2's, which has no tools."""
     template, folder = request.param, tmp_path_factory.mktemp("tools")
-    base = model_with("smollm2" if template == "chatml" else template, model_of, folder / "base")
+    if template == "qwen3_5_nothink":  # with a tower, so that the exported template also handles images
+        base = write_vision_model(folder / "base", "qwen3_5", text=_QWEN3_5)
+        (base / "chat_template.jinja").write_text(real.template(template))
+    else:
+        base = model_with("smollm2" if template == "chatml" else template, model_of, folder / "base")
     settings = {"chat_template_date": "2001-02-03"} | ({"chat_template": "chatml"} if template == "chatml" else {})
     other = tiny.write_rows(folder / "other.jsonl", [{"messages": QUESTION + ANSWER, "tools": [OTHER_TRAINED_TOOL]}])
     train(folder / "first", model=base, dataset=other, max_steps=1, **settings)
     rows = [{"messages": messages, "tools": TOOLS} for messages in (EPISODE[:2], EPISODE)]
     settings = {"model": folder / "first/final", "dataset": tiny.write_rows(folder / "rows.jsonl", rows)}
-    train(
-        folder / "run",
-        epochs=50 if template == "chatml" else 120,
-        optimizer__lr=0.02 if template == "chatml" else 0.01,
-        **settings,
-    )
+    epochs, lr = (120, 0.01) if template.startswith(("qwen3_5", "gemma4")) else (50, 0.02)
+    train(folder / "run", epochs=epochs, optimizer__lr=lr, **settings)
     final = shutil.copytree(folder / "run/final", folder / "elsewhere/model")
     ids = prompts_of(prepared(**settings, dataset__train_on="last").data.train)
     return Exported(template, export(final, folder / "model.gguf", quantize="f32"), SavedModel(str(final)), ids)

@@ -1,7 +1,7 @@
 """Learns how a chat template lays out a chat, by rendering chats whose texts are markers.
 
-A chat is a row of slots: questions, answers, thoughts, results, and the names, keys and values of calls. A layout has
-the text that the template writes between each two kinds of slot.
+A chat is a row of slots: questions, images, answers, thoughts, results, and the names, keys and values of calls. A
+layout has the text that the template writes between each two kinds of slot.
 """
 
 import re
@@ -15,11 +15,12 @@ Render = Callable[[list[Message]], str]
 
 # The text between two slots may contain these. `CALLED` stands for the name in the latest call.
 SYSTEM, TOOLS, CALLED = "Zq7systemZq7", "Zq7toolsZq7", "Zq7calledZq7"
+IMAGES = "image_slots"  # the key of a probe's message that lists the markers of the images before its text
 _MARK, _CALL_ID = r"7007\d\d7007", "Zq7callid"
 _OPTIONAL = ("thought", "plan", "remark")  # a template may leave these out
 
 # In a probe, each word is a message: Q is a question, A an answer, and a digit a call with that many arguments. Before
-# these, t adds reasoning (a "thought" before an answer, a "plan" before a call), and r adds a remark.
+# these, t adds reasoning (a "thought" before an answer, a "plan" before a call), r adds a remark, and i adds an image.
 _PLAIN = ("Q", "Q A Q", "Q A Q A Q", "Q A Q A Q A Q")
 _CALLS = ("0", "1", "2")
 
@@ -34,6 +35,7 @@ def _with_turns(turns: Iterable[str], answers: Iterable[str] = ("A",)) -> list[s
 _GROUPS = {
     "chats": _PLAIN,
     "greetings": ("A Q", "A Q A Q"),
+    "images": ("iQ", "iiQ", "iiQ A iiQ A iiQ"),
     "thoughts": ("Q tA Q", "Q tA Q tA Q"),
     "calls": _with_turns(_CALLS),
     "several calls": _with_turns(("01", "10")),
@@ -63,11 +65,12 @@ class Probe:
             self.messages.append({"role": "system", "content": self._changes.get("system", str)(SYSTEM)})
         asked, questions = 0, words.count("Q")
         for word in words.split():
-            if word == "Q":
+            if "Q" in word:
                 asked += 1
                 places = {(True, True): "only", (True, False): "first", (False, True): "last"}
                 self._place = places.get((asked == 1, asked == questions), "")
-                self.messages.append({"role": "user", "content": self._slot("question")})
+                images = {IMAGES: [self._slot("image") for _ in word[:-1]]} if "i" in word else {}
+                self.messages.append({"role": "user", "content": self._slot("question"), **images})
                 self._place = "now" if asked == questions else ""
             else:
                 self._add_turn(word)

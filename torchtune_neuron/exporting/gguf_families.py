@@ -2,21 +2,20 @@
 
 import math
 import re
-from collections.abc import Iterator
-from typing import ClassVar, cast
+from typing import Any, ClassVar, cast
 
 import gguf
 import torch
 from gguf import MODEL_ARCH, GGUFWriter
 from torch import Tensor
 
+from torchtune_neuron.exporting.gguf_tensors import Tensors
+from torchtune_neuron.models.hf_config import rope_parameters
 from torchtune_neuron.modules import Architecture, RoPE
 from torchtune_neuron.modules.layer_specs import ConvSpec, DeltaSpec
 from torchtune_neuron.modules.rope import NO_ROPE, YarnRoPE
 from torchtune_neuron.utils.console import log
 from torchtune_neuron.utils.errors import UserError
-
-Tensors = Iterator[tuple[str, Tensor]]
 
 
 class Conversion:
@@ -27,8 +26,9 @@ class Conversion:
     has_windows = False
     names: ClassVar[dict[str, str]] = {}  # llama.cpp's names for a layer's tensors that gguf's name map lacks
 
-    def __init__(self, arch: MODEL_ARCH, model: Architecture) -> None:
-        self.arch, self.model = arch, model
+    def __init__(self, arch: MODEL_ARCH, model: Architecture, tower: dict[str, Any]) -> None:
+        """`tower` is a multimodal model's `vision_config`."""
+        self.arch, self.model, self.tower = arch, model, tower
         self.attention = next((spec for spec in model.attentions if not spec.window), model.attentions[0])
         self.rope = next((spec.rope for spec in (self.attention, *model.attentions) if spec.rope.dim), NO_ROPE)
         self.experts = next((layer.experts for layer in model.layers if layer.experts), None)
@@ -253,7 +253,31 @@ class _LFM2(Conversion):
         return super().tensors(name, values.squeeze(1) if values.dim() == 3 else values)
 
 
-class _Qwen35(Conversion):
+class _Qwen25VL(Conversion):
+    def describe_rope(self, writer: GGUFWriter) -> None:
+        super().describe_rope(writer)
+        sections = rope_parameters(self.model.hf_config).get("mrope_section", [16, 24, 24])
+        writer.add_rope_dimension_sections([*sections, 0])
+
+
+class _InterleavedMRoPE(Conversion):
+    def describe_rope(self, writer: GGUFWriter) -> None:
+        """llama.cpp would not turn the slowest frequencies of uneven sections at all, even for text.
+
+        With even ones, they follow an image's rows and columns instead of its start, which hardly moves them.
+        """
+        super().describe_rope(writer)
+        pairs = self.rope.dim // 2
+        writer.add_rope_dimension_sections([(pairs + 2) // 3, (pairs + 1) // 3, pairs // 3, 0])
+
+
+class _Qwen3VL(_InterleavedMRoPE):
+    def describe(self, writer: GGUFWriter) -> None:
+        super().describe(writer)
+        writer.add_num_deepstack_layers(len(self.tower.get("deepstack_visual_indexes", (8, 16, 24))))
+
+
+class _Qwen35(_InterleavedMRoPE):
     names: ClassVar = {
         "post_attention_layernorm.weight": "post_attention_norm.weight",
         "linear_attn.dt_bias": "ssm_dt.bias",
@@ -268,7 +292,7 @@ class _Qwen35(Conversion):
 
     def describe(self, writer: GGUFWriter) -> None:
         super().describe(writer)
-        delta, layers, pairs = self.delta, self.model.layers, self.rope.dim // 2
+        delta, layers = self.delta, self.model.layers
         self.require(delta.key_dim == delta.value_dim, "linear-attention keys and values of different sizes")
         is_linear = [layer.mixer == delta for layer in layers]
         writer.add_full_attention_interval(self.period(is_linear, "linear-attention layers"))
@@ -277,8 +301,6 @@ class _Qwen35(Conversion):
         writer.add_ssm_group_count(delta.key_heads)
         writer.add_ssm_time_step_rank(delta.value_heads)
         writer.add_ssm_inner_size(delta.value_heads * delta.value_dim)
-        # Multimodal RoPE's sections. For text, all three get the same position.
-        writer.add_rope_dimension_sections([(pairs + 2) // 3, (pairs + 1) // 3, pairs // 3, 0])
         if self.experts and layers[0].mlp:
             writer.add_expert_shared_feed_forward_length(layers[0].mlp.width)
 
@@ -318,6 +340,8 @@ _CONVERSIONS: dict[str, tuple[type[Conversion], MODEL_ARCH]] = {
     "qwen2": (Conversion, MODEL_ARCH.QWEN2),
     "qwen3": (Conversion, MODEL_ARCH.QWEN3),
     "qwen3_moe": (Conversion, MODEL_ARCH.QWEN3MOE),
+    "qwen2_5_vl_text": (_Qwen25VL, MODEL_ARCH.QWEN2VL),
+    "qwen3_vl_text": (_Qwen3VL, MODEL_ARCH.QWEN3VL),
     "qwen3_5_text": (_Qwen35, MODEL_ARCH.QWEN35),
     "qwen3_5_moe_text": (_Qwen35, MODEL_ARCH.QWEN35MOE),
     "qwen3_next": (_Qwen35, MODEL_ARCH.QWEN3NEXT),
@@ -331,7 +355,8 @@ _CONVERSIONS: dict[str, tuple[type[Conversion], MODEL_ARCH]] = {
 }
 
 
-def conversion_for(model: Architecture) -> Conversion:
+def conversion_for(model: Architecture, wrapper: dict[str, Any] | None) -> Conversion:
+    """`wrapper` is the whole config of a multimodal model."""
     kind = str(model.hf_config.get("model_type"))
     if not model.head.writes_text:
         raise UserError(f"{model.head.description.capitalize()} cannot generate text, and has no GGUF form.")
@@ -339,4 +364,4 @@ def conversion_for(model: Architecture) -> Conversion:
         known = ", ".join(name.removesuffix("_text") for name in _CONVERSIONS)
         raise UserError(f"{kind.removesuffix('_text')} models cannot be exported as GGUF. These can: {known}.")
     conversion, arch = _CONVERSIONS[kind]
-    return conversion(arch, model)
+    return conversion(arch, model, (wrapper or {}).get("vision_config") or {})

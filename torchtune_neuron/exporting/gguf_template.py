@@ -4,6 +4,7 @@ import json
 import re
 from typing import Any
 
+from torchtune_neuron.exporting.gguf_image_parts import with_images
 from torchtune_neuron.exporting.trained_tools import as_llama_cpp_passes
 from torchtune_neuron.tokenizers import ChatFormat, Tokenizer
 from torchtune_neuron.tokenizers.exported_template import literal, reads
@@ -18,7 +19,9 @@ def gguf_templates(chat_format: ChatFormat, tools: list[Any]) -> dict[str, str]:
     templates = chat_format.exported_templates()
     markers = stripping_tokens(chat_format.tokenizer)
     return {
-        name: _undoing_defaults(chat_format, source) + _restoring(tools) + _with_stripping(_portable(source), markers)
+        name: _undoing_defaults(chat_format, source)
+        + _restoring(tools)
+        + _with_stripping(with_images(_portable(source), chat_format), markers)
         for name, source in templates.items()
     }
 

@@ -36,6 +36,7 @@ _SPLITTERS = {
     (_by_case("(?i:'s|'t|'re|'ve|'m|'ll|'d)?", r"\p{N}{1,3}"),): "gpt-4o",
 }
 _SPACE = "▁"
+_GEMMA4_QUOTE = '<|"|>'  # llama.cpp would drop it from a reply as a control token, and then fail to parse the call
 Pieces = dict[int, tuple[str, float, TokenType]]
 
 
@@ -51,7 +52,8 @@ def add_vocabulary(writer: GGUFWriter, saved: SavedModel) -> None:
         raise UserError(f"{tokenizer.file} has no GGUF form. GGUF needs a BPE tokenizer.json or a SentencePiece model.")
     for text, token in tokenizer.whole_tokens.items():
         if token not in pieces or pieces[token][2] != TokenType.UNKNOWN:
-            pieces[token] = text, 0.0, TokenType.CONTROL if text in tokenizer.special_tokens else TokenType.USER_DEFINED
+            is_hidden = text in tokenizer.special_tokens and text != _GEMMA4_QUOTE
+            pieces[token] = text, 0.0, TokenType.CONTROL if is_hidden else TokenType.USER_DEFINED
     padded = (pieces.get(token, (f"[PAD{token}]", 0.0, TokenType.UNUSED)) for token in range(vocab_size))
     texts, scores, kinds = zip(*padded, strict=True)
     writer.add_token_list(texts)

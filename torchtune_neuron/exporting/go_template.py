@@ -70,7 +70,8 @@ class GoTemplate:
     def text(self) -> str:
         is_role = "eq $message.Role {}".format
         start = ('$before := "start"', '$called := ""', '$begun := ""', "$first := -1", "$last := -1")
-        question = self._slot("question", "$message.Content")
+        question = action("$rest := $message.Content") + loop("$message.Images", self._image())
+        question += self._slot("question", "$rest")
         places = {"true true": " only", "true false": " first", "false true": " last"}
         where = switch("(print (eq $i $first) (eq $i $last))", {k: _at(v) for k, v in places.items()}, _at(""))
         # Ollama shortens a long chat by dropping messages from its start, which may leave part of a turn.
@@ -97,7 +98,7 @@ class GoTemplate:
                         {
                             "user": where + question,
                             "assistant": choice("$message.ToolCalls", self._calls(), self._answer()),
-                            "tool": self._slot("result", "$message.Content"),
+                            "tool": choice("$message.Images", _UNKNOWN, self._slot("result", "$message.Content")),
                         },
                     ),
                 ),
@@ -110,6 +111,15 @@ class GoTemplate:
             return ""
         writers = json_writer("json"), json_writer("python", as_python=True), json_writer("escaped", is_text=True)
         return self._tools.definitions() + "".join(writers)
+
+    def _image(self) -> str:
+        """Ollama puts a tag such as `[img-0]` before the text for each image, unless the text has `[img]` for it."""
+        if "images" not in self._plain[0].learned:
+            return failure("in Ollama this model takes no images")
+        is_at_start = 'and (gt (len $rest) 5) (eq (slice $rest 0 5) "[img-")'
+        take = action("$char := slice $rest 0 1") + action("$rest = slice $rest 1") + action("$char")
+        tag = loop("len $rest", take, choice('eq $char "]"', action("break")))
+        return choice(is_at_start, self._slot("image") + tag)
 
     def _answer(self) -> str:
         """An answer that ends the chat is one for the model to continue."""

@@ -3,13 +3,18 @@
 from pathlib import Path
 from typing import Any
 
+import PIL.Image
+
+from torchtune_neuron.exporting.chat_layout import IMAGES
 from torchtune_neuron.exporting.gguf_template import stripped_around, stripping_tokens
 from torchtune_neuron.exporting.gguf_vocabulary import opening_token
 from torchtune_neuron.exporting.go_template import GoTemplate
 from torchtune_neuron.exporting.tool_notes import announce_gemma4_tools, announce_template_tools
 from torchtune_neuron.exporting.trained_tools import trained_tools
 from torchtune_neuron.generation.loading import SavedModel
+from torchtune_neuron.images import ImageSource
 from torchtune_neuron.tokenizers import ChatFormat
+from torchtune_neuron.tokenizers.image_parts import IMAGE_MARK
 from torchtune_neuron.tokenizers.json_tokenizer import JsonTokenizer
 from torchtune_neuron.tokenizers.template import Message, TemplateRefusal
 from torchtune_neuron.utils.console import log
@@ -29,16 +34,23 @@ def require_replaceable(modelfile: Path) -> None:
         raise UserError(f"{modelfile} is your own file, and would be overwritten. Export to another folder.")
 
 
-def modelfile_text(gguf_name: str, saved: SavedModel) -> str:
+def modelfile_text(gguf_name: str, saved: SavedModel, mmproj_name: str | None) -> str:
     """Returns the Modelfile. If Ollama cannot prompt as training did, it has only comments, so Ollama refuses it."""
     chat_format = saved.chat_format
-    has_renderer = str(saved.base.architecture.hf_config.get("model_type")).startswith("gemma4")
+    kind, tools = str((saved.base.wrapper or saved.base.architecture.hf_config).get("model_type")), trained_tools(saved)
+    # Ollama 0.24 fails on the other families' mmproj files or misreads them. It also repeats BOS at each image.
+    takes_images = bool(mmproj_name) and kind == "idefics3" and not opening_token(chat_format)
     try:
-        prompting = (_gemma4_renderer if has_renderer else _template)(chat_format, trained_tools(saved))
+        if kind.startswith("qwen3_vl"):
+            raise NotForOllama("it runs Qwen3-VL only from a file that it converted itself")
+        is_gemma4 = kind.startswith("gemma4")
+        prompting = _gemma4_renderer(chat_format, tools) if is_gemma4 else _template(chat_format, tools, takes_images)
     except NotForOllama as reason:
         log.warning(refusal := f"{gguf_name} is for llama.cpp only, and Ollama will refuse its Modelfile: {reason}.")
         return f"{_FIRST_LINE}\n# {refusal}\n"
-    lines = [_FIRST_LINE, f"FROM ./{gguf_name}", *prompting]
+    if mmproj_name and not takes_images:
+        log.warning("In Ollama this model takes only text, since Ollama cannot run its mmproj file as it was trained.")
+    lines = [_FIRST_LINE, f"FROM ./{gguf_name}", *([f"FROM ./{mmproj_name}"] if takes_images else []), *prompting]
     stops = (chat_format.tokenizer.decode([token]) for token in sorted(saved.stop_tokens))
     lines += [f'PARAMETER stop "{text}"' for text in stops if text and text.isprintable() and '"' not in text]
     lines += [f"PARAMETER num_ctx {_context(saved)}"]
@@ -53,11 +65,12 @@ def _context(saved: SavedModel) -> int:
     return min(wanted, max(saved.base.architecture.max_seq_len, longest or 0))
 
 
-def _template(chat_format: ChatFormat, known_tools: list[Any]) -> list[str]:
+def _template(chat_format: ChatFormat, known_tools: list[Any], takes_images: bool) -> list[str]:
     markers, opening = stripping_tokens(chat_format.tokenizer), opening_token(chat_format)
 
     def render(messages: list[Message], tools: list[Any] | None) -> str:
-        return stripped_around(chat_format.render(messages, tools, prompt=True), markers).removeprefix(opening)
+        text = _rendered(chat_format, messages, tools, takes_images)
+        return stripped_around(text, markers).removeprefix(opening)
 
     template = GoTemplate(render, known_tools)
     if not template.writes_chats:
@@ -66,6 +79,26 @@ def _template(chat_format: ChatFormat, known_tools: list[Any]) -> list[str]:
     parser = [f"PARSER {template.parser}"] if template.parser else []
     # The template itself contains the exact system prompt, so the SYSTEM line may be absent.
     return [f'TEMPLATE """{template.text()}"""', *parser, *_system_line(chat_format)]
+
+
+def _rendered(chat_format: ChatFormat, messages: list[Message], tools: list[Any] | None, takes_images: bool) -> str:
+    """Returns the prompt of a probe, with a marker in place of all the tokens of each image."""
+    marks = [mark for message in messages for mark in message.get(IMAGES, ())]
+    if not marks:
+        return chat_format.render(messages, tools, prompt=True)
+    if not takes_images:
+        raise TemplateRefusal("it has images")
+    source = ImageSource.from_pillow(PIL.Image.new("RGB", (1, 1)))
+
+    def with_images(message: Message) -> Message:
+        if not (count := len(message.get(IMAGES, ()))):
+            return message
+        return {"role": "user", "content": IMAGE_MARK * count + message["content"], "images": [source] * count}
+
+    text = chat_format.render([with_images(message) for message in messages], tools, prompt=True)
+    for mark in marks:
+        text = text.replace(chat_format.require_image_processor().prepare(source).text, mark, 1)
+    return text
 
 
 def _system_line(chat_format: ChatFormat) -> list[str]:

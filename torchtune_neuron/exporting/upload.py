@@ -23,6 +23,7 @@ _PROMPT_FILES = re.compile(
     r"chat_template\.(jinja|json)|additional_chat_templates/[^/]+\.jinja|tokenizer\.model(\.v\d+)?|merges\.txt|vocab\.txt"
     r"|(tokenizer|tokenizer_config|special_tokens_map|added_tokens|vocab|tekken|generation_config|prompting)\.json"
 )
+_PROCESSOR_FILES = re.compile(r"((video_)?pre)?processor_config\.json")
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
@@ -93,4 +94,6 @@ def _superseded(present: list[str], new: Collection[str], *, contains_base: bool
         kinds.append(_MODEL_FILES)
     if any(name.startswith("tokenizer") and _PROMPT_FILES.fullmatch(name) for name in new):
         kinds.append(_PROMPT_FILES)
+    if _MODEL_FILES in kinds or any(map(_PROCESSOR_FILES.fullmatch, new)):
+        kinds.append(_PROCESSOR_FILES)
     return [name for name in present if name not in new and any(kind.fullmatch(name) for kind in kinds)]

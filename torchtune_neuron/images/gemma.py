@@ -65,6 +65,10 @@ class Gemma4Processor(ImageProcessor):
     def fewest_tokens(self) -> int:
         return _BUDGETS[0]
 
+    @property
+    def token_range(self) -> tuple[int, int]:
+        return self._budget, self._budget
+
     def _capped(self, max_tokens: int) -> dict[str, Any]:
         return {"max_soft_tokens": min(self._budget, max(budget for budget in _BUDGETS if budget <= max_tokens))}
 

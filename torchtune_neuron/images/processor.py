@@ -65,6 +65,18 @@ class ImageProcessor(ABC):
         """The text for an image where the chat template does not know images."""
         return self.placeholder
 
+    @property
+    def mean_and_std(self) -> tuple[list[float], list[float]]:
+        """For each channel, what turns a level from 0 to 1 into the value that the tower takes."""
+        std = 1 / (self._levels[:, -1] - self._levels[:, 0])
+        return (-self._levels[:, 0] * std).tolist(), std.tolist()
+
+    @property
+    def token_range(self) -> tuple[int, int]:
+        """The areas, in tokens, to which small images are enlarged and large ones are shrunk."""
+        largest = self.layout(_LONGEST_SIDE, _LONGEST_SIDE)
+        return 1, len(largest.tile_sizes) * largest.grid[0] * largest.grid[1]
+
     @cached_property
     def fingerprint(self) -> str:
         """Hashes everything that affects an image's layout, pixels and text."""

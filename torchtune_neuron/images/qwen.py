@@ -39,6 +39,10 @@ class QwenProcessor(ImageProcessor):
     def fewest_tokens(self) -> int:
         return 4
 
+    @property
+    def token_range(self) -> tuple[int, int]:
+        return max(self._smallest // self._cell**2, 1), max(self._largest // self._cell**2, 1)
+
     def _capped(self, max_tokens: int) -> dict[str, Any]:
         largest = max_tokens * self._cell**2
         if largest >= self._largest:

@@ -103,7 +103,7 @@ class ChatFormat(Lockable):
         """Returns a copy with the image processor of the first of `folders` that has one, capped at `max_tokens`."""
         other = copy.copy(self)
         other._image_folders, other._max_image_tokens = list(folders), max_tokens
-        for name in ("_found_processor", "_image_form"):
+        for name in ("_found_processor", "image_form"):
             vars(other).pop(name, None)
         if max_tokens:
             other.require_image_processor()
@@ -139,7 +139,7 @@ class ChatFormat(Lockable):
             return str(error)
 
     @cached_property
-    def _image_form(self) -> ImageForm:
+    def image_form(self) -> ImageForm:
         def render(messages: list[Message]) -> str:
             return self._templates["default"].render(messages, variables=self.variables)
 
@@ -161,8 +161,8 @@ class ChatFormat(Lockable):
         if self.system_prompt and not (messages and messages[0]["role"] == "system"):
             messages = [{"role": "system", "content": self.system_prompt}, *messages]
         images, processor = self.images_of(messages), self.image_processor
-        if processor and (images or self._image_form.needs_parts):
-            messages = [self._image_form.apply(message, processor) for message in messages]
+        if processor and (images or self.image_form.needs_parts):
+            messages = [self.image_form.apply(message, processor) for message in messages]
         variables = self.variables | (variables or {})
         text = self._templates[name].render(messages, tools, prompt=prompt, variables=variables)
         return expanded(text, images, processor) if processor and images else text
