@@ -64,20 +64,26 @@ class Rank:
         self._batch, runtime = run.training_batch(run.batches.batch(1).samples), run.runtime
         forests = list(runtime.forests(self._batch))
         runtime.forests = lambda batch: iter(forests)
-        self.model = assemble(run.job.base, run.config, run.plan, run.job.lora_spec, run.job.selection)
-        with mock.patch.object(self.model, "_apply"):
-            run.place(self.model)
+        self.model = self._placed(assemble(run.job.base, run.config, run.plan, run.job.lora_spec, run.job.selection))
+        frozen = (assemble(source, run.config, run.plan, frozen=True) for source in run.job.frozen_models.values())
+        self.frozen_models, self.objective = [self._placed(model.eval()) for model in frozen], token_loss
         with mode:
-            self.model.to_empty(device="cpu")
-            self.model.tie_weights()
             self._engine = Engine(runtime, self.model)
             self.optimizer = self._engine.optimizer
+
+    def _placed(self, model):
+        with mock.patch.object(model, "_apply"):
+            self.run.place(model)
+        with self._mode:
+            model.to_empty(device="cpu")
+            model.tie_weights()
+        return model
 
     def step(self, watching=None):
         with self._mode, watching or nullcontext():
             step = self._engine.step(self._batch, number=1)
             for forest in step.passes():
-                step.backward(token_loss(self.model, forest))
+                step.backward(self.objective(self.model, forest))
             step.update()
         return step
 
@@ -87,8 +93,9 @@ class Rank:
             self.step()  # DTensor first runs each new operator on unsharded fake tensors, which would count
         tracker = Tracker()
         state = [tensor for kind in self.optimizer.state.values() for tensor in kind.values()]
+        frozen = [weight for model in self.frozen_models for weight in model.parameters()]
         with self._mode:
-            tracker.track_external(*self.model.parameters(), *state)
+            tracker.track_external(*self.model.parameters(), *frozen, *state)
         self.step(tracker)
         return tracker.get_tracker_snapshot("peak")[torch.device("cpu")]["Total"]
 

@@ -51,11 +51,13 @@ class Backend(ABC):
     pass_overhead = 512
     largest_useful_pass = 16_384  # in tokens; a larger pass is no faster per token
     logits_per_chunk = 1 << 26
+    chunk_divisor_with_teacher = 1  # shrinks the chunks of a loss that holds many tensors of a chunk's size
     # Generation runs this many tokens before the host reads them. Above 1, every token also has the same shapes.
     tokens_between_waits = 1
     most_sequences = 256  # the most that generate at once
     optimizer_slice = 1 << 24  # how many elements the optimizer updates at once
     reserved_bytes = 1 << 30  # of a device's memory, for its runtime and for fragmentation
+    process_bytes = 0  # what `peak_memory` usually counts besides tensors
 
     device: torch.device
 

@@ -38,6 +38,8 @@ class Method:
     default_lr: Mapping[str, float]  # for "full", "lora" and "scratch"
     lr_follows_width: bool = False  # if so, `default_lr` is for Llama 3 8B's hidden size, and rises for smaller ones
     frozen_models: Mapping[str, FrozenModel] = field(default_factory=dict)
+    logit_copies: int = 7  # with a frozen model: how many fp32 tensors the size of a chunk's logits the loss holds
+    reward_models: tuple[str, ...] = ()  # each is loaded whole, on a device that also trains
     reference: str | None = None  # a model whose weights are loaded into the trained one for reference forwards
     # Extra forwards over each sample. They run once per run, or at every step if `generation` or
     # `keeps_starting_weights` is set.

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, replace
 from typing import ClassVar, Literal
 
 from torchtune_neuron.config.method import Agent, FrozenModel, Generation, Method
+from torchtune_neuron.config.named_code import is_given
 from torchtune_neuron.config.read_only import Lockable
 from torchtune_neuron.config.schema import DatasetSection, DistributedConfig, as_list
 from torchtune_neuron.config.typed import BelowOne, Count, NonNegative, Positive, Share, require_used
@@ -86,6 +87,7 @@ class DistillConfig(DistributedConfig):
             method,
             rows="questions",
             lr_follows_width=False,  # at supervised training's rate, a small student moves away from its teacher
+            logit_copies=4,
             generation=Generation(1, self.distill.max_new_tokens),
             reference_forwards=1,  # for sampling
         )
@@ -130,6 +132,11 @@ class GRPOSection(Lockable):
             )
 
     @property
+    def reward_models(self) -> tuple[str, ...]:
+        forms = (name.partition(":") for name in as_list(self.rewards) if not is_given(name, "grpo.rewards"))
+        return tuple(folder for kind, _, folder in forms if kind == "model" and folder)
+
+    @property
     def agent(self) -> Agent | None:
         named = self.environment
         environments = tuple(named.items()) if isinstance(named, dict) else ((None, named),) if named else ()
@@ -163,6 +170,7 @@ class GRPOConfig(DistributedConfig):
                 self.grpo.max_reset_tokens if self.grpo.environment else 0,
             ),
             agent=self.grpo.agent,
+            reward_models=self.grpo.reward_models,
             updates_per_step=self.grpo.updates_per_rollout,
             keeps_starting_weights=bool(self.grpo.beta),
             reference_forwards=2 if self.grpo.beta else 1,  # sampling counts as one, and the KL term needs another

@@ -83,6 +83,7 @@ def compile_and_recompute(
 ) -> None:
     """Applies the backend's kernels, compilation and activation checkpointing to a model that is on its devices."""
     _tune_modules(model, config, backend, fp8=fp8)
+    model.logits_per_chunk = plan.memory_inputs.logits_per_chunk
     if backend.is_static:
         model.selects_early = False
 
@@ -129,7 +130,6 @@ def _tune_modules(model: TransformerDecoder, config: Config, backend: Backend, *
     backend.tune(model, classes)
     if type(model.vocabulary) is Vocabulary:
         model.vocabulary = backend.vocabulary(is_compiled=is_compiled)
-    model.logits_per_chunk = backend.logits_per_chunk
 
 
 def _with_own_seed(backend: Backend, function: Callable[..., Tensor], *arguments: Any) -> Tensor:

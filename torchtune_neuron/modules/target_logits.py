@@ -9,12 +9,14 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from torchtune_neuron.forest import Targets
+from torchtune_neuron.utils.allocator import return_freed_memory
 from torchtune_neuron.utils.errors import UserError
 
 # fp16 cannot represent numbers below 6e-8, and the gradient with respect to a well-predicted token's logits is that
 # small. The loss scale is not known yet, so the gradient is multiplied by this gain before it is rounded, and the
 # matmuls that use it accumulate in fp32.
 _FP16_GAIN = 2.0**14
+_LARGE_CHUNK_BYTES = 1 << 22
 
 
 class Vocabulary:
@@ -101,6 +103,10 @@ class TargetLogits:
         differentiate = torch.is_grad_enabled()
 
         def score(logits: Tensor, tokens: Tensor, place: slice) -> tuple[Any, Tensor | None, Tensor | float]:
+            if logits.is_cpu and logits.nbytes >= _LARGE_CHUNK_BYTES:
+                # glibc seldom fits an aligned tensor into the hole that an equal one left, so each chunk's temporaries
+                # would take new pages.
+                return_freed_memory()
             capped = soft_cap(logits, self.cap)
             whole = self.vocabulary.gather(capped).float().requires_grad_(differentiate)
             with torch.set_grad_enabled(differentiate):
@@ -111,6 +117,7 @@ class TargetLogits:
             if _has_other_leaves(total, whole):
                 raise _OtherLeaves
             grad_logits = self.vocabulary.own(torch.autograd.grad(total, whole)[0])
+            values = _detached(values)  # their graph refers to the logits, and would keep every chunk's in memory
             grad_logits = grad_logits * _cap_derivative(capped, self.cap) if self.cap else grad_logits
             if logits.dtype != torch.float16:
                 return values, grad_logits.to(logits.dtype), 1.0
@@ -158,7 +165,7 @@ class TargetLogits:
         weights = self.targets.weight
         values, *gradients = self._sweep(score, self._needs(self.hidden), weights if self._needs(self.head) else None)
         named = [value if isinstance(value, dict) else {"loss": value} for value in values]
-        sums = {name: (self._joined([chunk[name].detach() for chunk in named]) * weights).sum() for name in named[0]}
+        sums = {name: (self._joined([chunk[name] for chunk in named]) * weights).sum() for name in named[0]}
         sums["loss"] = _Summed.apply(sums["loss"], self.hidden, self.head, weights, gradients)
         return sums if isinstance(values[0], dict) else sums["loss"]
 
@@ -199,6 +206,10 @@ class TargetLogits:
 
 class _OtherLeaves(Exception):
     """Raised when a `per_target` function depends on a trainable tensor other than the logits."""
+
+
+def _detached(values: Sums) -> Sums:
+    return {name: value.detach() for name, value in values.items()} if isinstance(values, dict) else values.detach()
 
 
 def _has_other_leaves(value: Tensor, leaf: Tensor) -> bool:

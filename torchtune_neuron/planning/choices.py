@@ -13,6 +13,7 @@ from torchtune_neuron.config.schema import OptimizerSection, parallel_of, uses_m
 from torchtune_neuron.forest import Sample
 from torchtune_neuron.forest.packing import Packer
 from torchtune_neuron.forest.passes import distinct_images, slots_needed, trained_tokens
+from torchtune_neuron.generation.loading import SavedModel
 from torchtune_neuron.job.job import Job
 from torchtune_neuron.job.precision import PRECISIONS
 from torchtune_neuron.modules.cache_size import CacheShape
@@ -45,6 +46,7 @@ class Choices:
         self._job, self._config, self._workload = job, job.config, workload
         self._backend, self._strategy, self._compiles = backend, strategy, compiles
         self._passes = cache(lambda packer: [packer.pack(step).passes for step in workload.steps])
+        self._reward_models = tuple(SavedModel(name).base.architecture for name in job.method.reward_models)
 
     def on(self, mesh: MeshShape) -> Iterator[Choice]:
         config = self._config
@@ -162,6 +164,8 @@ class Choices:
         inputs = MemoryInputs(
             architecture=model,
             frozen_models=tuple(source.architecture for source in job.frozen_models.values()),
+            logit_copies=job.method.logit_copies if job.frozen_models else 0,
+            reward_models=self._reward_models,
             frozen=job.selection.frozen,
             has_one_moment=uses_muon(config),
             lora_spec=job.lora_spec,
@@ -183,7 +187,8 @@ class Choices:
             scores_at_once=bool(shape),
             kernels=backend.kernels(is_compiled=self._compiles),
             is_fp16=config.dtype == "fp16",
-            logits_per_chunk=backend.logits_per_chunk,
+            logits_per_chunk=backend.logits_per_chunk
+            // (backend.chunk_divisor_with_teacher if job.frozen_models else 1),
             optimizer_slice=backend.optimizer_slice,
             starting_weights=copies_take if job.method.keeps_starting_weights else None,
             cache_bytes=self.cache_bytes(1),

@@ -41,6 +41,7 @@ class Plan:
     memory_inputs: MemoryInputs
     memory: Memory
     budget: int | None  # bytes that tensors may take on a device, if known
+    process_bytes: int  # what a run's `peak_memory` counts besides tensors
     host_memory: int  # bytes that one device offloads
     copied: int  # bytes of weights and gradients that a pass copies between the host and one device
     trained_parameters: int
@@ -114,6 +115,8 @@ class Plan:
             text += "; each gradient is applied and freed as soon as it is computed"
         elif memory.all_gradients > memory.gradients:
             text += f"; gradients grow to {gib(memory.all_gradients)} later, as activations are freed"
+        if self.process_bytes:
+            text += f"; the whole process takes about {gib(memory.peak + self.process_bytes)}"
         if self.host_memory:
             offloaded = ["weights, gradients and optimizer state"] if self.memory_inputs.cpu_offload else []
             if config.activation_offloading:
@@ -132,6 +135,7 @@ class Plan:
         config = self.render(config)
         return {
             "peak_memory": self.memory.peak,
+            "process_memory": self.memory.peak + self.process_bytes,
             "memory": self.memory.parts,
             "all_gradients": self.memory.all_gradients,
             "cache": self.memory.cache,

@@ -263,6 +263,7 @@ class Planner:
             memory_inputs=inputs,
             memory=estimate(inputs),
             budget=budget,
+            process_bytes=self._backend.process_bytes,
             host_memory=host_bytes(inputs),
             copied=round(copied_bytes(inputs)) if inputs.cpu_offload else 0,
             trained_parameters=self._trained,

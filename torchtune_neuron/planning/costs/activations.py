@@ -1,5 +1,8 @@
 """Estimates the bytes that each layer keeps for backward, and the temporary bytes that its backward allocates."""
 
+from dataclasses import replace
+
+from torchtune_neuron.modules import Architecture
 from torchtune_neuron.modules.layer_specs import LayerSpec
 from torchtune_neuron.modules.mixer import FP32
 from torchtune_neuron.planning.costs.memory_inputs import MemoryInputs
@@ -34,6 +37,13 @@ def kept_activations(inputs: MemoryInputs) -> tuple[float, float]:
         in_norm = 0 if has_fused_norm else rows * (_norm_backward(inputs) - feed_forward)
         most = max(most, total + rows * again + max(in_mixer, in_norm, _feed_forward_backward(inputs, layer, rows)))
     return total, max(0, most - total)
+
+
+def frozen_forward_bytes(inputs: MemoryInputs, model: Architecture, tokens: int) -> float:
+    """Returns the most that a model's forward holds without a gradient: the stream, and half of one block."""
+    own = replace(inputs, architecture=model, lora_spec=None, score_bytes=0)
+    halves = (half(own, layer) for layer in set(model.layers) for half in (_mixer, _feed_forward))
+    return tokens * (2 * stream_bytes(own) + max(halves))
 
 
 def _mixer(inputs: MemoryInputs, layer: LayerSpec) -> float:

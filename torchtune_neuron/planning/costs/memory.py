@@ -8,12 +8,19 @@ of the dtype that layers compute in.
 from dataclasses import replace
 from typing import NamedTuple
 
+from torchtune_neuron.generation.sampler import TOKENS_PER_PASS
 from torchtune_neuron.modules.decoder import chunk_of
 from torchtune_neuron.modules.mixer import FP32
-from torchtune_neuron.planning.costs.activations import kept_activations
+from torchtune_neuron.planning.costs.activations import frozen_forward_bytes, kept_activations
 from torchtune_neuron.planning.costs.memory_inputs import MemoryInputs
 from torchtune_neuron.planning.costs.vision import VisionBytes, VisionCounts, whole_bytes
-from torchtune_neuron.planning.costs.weights import Counts, Sizes, frozen_shard_bytes, frozen_working_bytes
+from torchtune_neuron.planning.costs.weights import (
+    Counts,
+    Sizes,
+    frozen_embedding_bytes,
+    frozen_shard_bytes,
+    frozen_working_bytes,
+)
 
 
 class Memory(NamedTuple):
@@ -55,12 +62,12 @@ def estimate_stage(inputs: MemoryInputs) -> Memory:
     model, mesh, narrow = inputs.architecture, inputs.mesh, inputs.compute_size
     counts, sizes = Counts.of(inputs), Sizes.of(inputs)
     weights, gradients, state = (0, 0, 0) if inputs.cpu_offload else sizes[:3]
-    weights += whole_bytes(inputs)
+    weights += whole_bytes(inputs) + _reward_weights(inputs)
     if inputs.starting_weights == "device":
         weights += sizes.gradients
     for frozen_model in inputs.frozen_models:
         weights += 0 if inputs.cpu_offload else frozen_shard_bytes(inputs, frozen_model)
-        weights += frozen_working_bytes(inputs, frozen_model) if inputs.is_fsdp else 0
+        weights += frozen_embedding_bytes(inputs, frozen_model) if inputs.is_fsdp else 0
 
     head_gradient, casts = _head_gradient(inputs, counts), _casts(inputs, counts)
     held_embeddings = held_block = reducing = 0.0
@@ -96,9 +103,11 @@ def estimate_stage(inputs: MemoryInputs) -> Memory:
         )
     at_the_end = (all_gradients, ending)
     in_update = (head_gradient if inputs.steps_in_backward else gradients, _update(inputs, counts))
-    generating = sizes.sampled_copy + inputs.cache_bytes + max(in_backward, images.in_forward)
+    in_prefill = max(in_backward, frozen_forward_bytes(inputs, model, inputs.tokens), images.in_forward)
+    generating = sizes.sampled_copy + inputs.cache_bytes + in_prefill
     in_sampling = (0, generating if inputs.cache_bytes else 0)
     points = [in_head, in_block, in_reduction, in_first_block, at_the_end, in_update, in_sampling]
+    points += [(earlier, _teacher_forward(inputs)), (0, _reward_forward(inputs))]
     if inputs.images:
         # The images are encoded before any block runs, and their backward comes after that of the first block.
         gathered_blocks = 0 if inputs.reshards or inputs.passes == 1 else counts.blocks * held_block
@@ -139,12 +148,33 @@ def _estimate_fetching(inputs: MemoryInputs) -> Memory:
         (weights, in_flight, kept + in_backward),
         (weights, at_the_end + (copies + 1) * of_block, 0),
         (weights, at_the_end if images.in_backward else 0, max(images.in_forward, images.in_backward)),
-        (teachers, 0, in_backward),
+        (teachers, 0, max(in_backward, _teacher_forward(inputs))),
+        (0, 0, _reward_forward(inputs)),
     ]
     if inputs.cache_bytes:
         points.append((sizes.sampled_copy, 0, inputs.cache_bytes + in_backward))
     weights, gradients, activations = max(points, key=sum)
-    return Memory(*map(round, (weights, gradients, 0, activations, 0, inputs.cache_bytes)))
+    return Memory(*map(round, (weights + _reward_weights(inputs), gradients, 0, activations, 0, inputs.cache_bytes)))
+
+
+def _teacher_forward(inputs: MemoryInputs) -> float:
+    """A teacher's activations can exceed those of a small student, above all if the student recomputes its own."""
+    tokens = inputs.tokens // inputs.mesh.context
+    most = 0.0
+    for model in inputs.frozen_models:
+        blocks = frozen_working_bytes(inputs, model) - frozen_embedding_bytes(inputs, model) if inputs.is_fsdp else 0
+        most = max(most, blocks + frozen_forward_bytes(inputs, model, tokens))
+    return most
+
+
+def _reward_weights(inputs: MemoryInputs) -> float:
+    return inputs.compute_size * sum(model.parameters for model in inputs.reward_models)
+
+
+def _reward_forward(inputs: MemoryInputs) -> float:
+    """One device scores the completions of all ranks, in passes of its own size."""
+    tokens = min(TOKENS_PER_PASS, inputs.tokens * inputs.passes * inputs.mesh.data_ranks)
+    return max((frozen_forward_bytes(inputs, model, tokens) for model in inputs.reward_models), default=0)
 
 
 def _gathered_share(inputs: MemoryInputs) -> float:
@@ -182,13 +212,14 @@ def _head(inputs: MemoryInputs) -> float:
     rows = 4 * inputs.targets / inputs.mesh.context
     if inputs.mesh.context > 1:  # all slots are gathered, and then the targets are selected
         rows += inputs.tokens + inputs.targets
+    copies += inputs.targets * narrow * sum(frozen.hidden_size for frozen in inputs.frozen_models)
     return logits * _bytes_per_logit(inputs) + rows * model.hidden_size * narrow + copies
 
 
 def _bytes_per_logit(inputs: MemoryInputs) -> float:
     narrow = inputs.compute_size
-    if inputs.frozen_models:
-        return 8 * FP32
+    if inputs.logit_copies:
+        return inputs.logit_copies * FP32 + (narrow if narrow < FP32 else 0)
     if inputs.kernels == "compiled" and inputs.mesh.tensor == 1:
         return 2 * narrow  # the logits and their gradient
     is_plain_softmax = not (inputs.architecture.logit_cap or inputs.is_fp16)

@@ -24,6 +24,8 @@ class PassImages(NamedTuple):
 class MemoryInputs:
     architecture: Architecture
     frozen_models: tuple[Architecture, ...] = ()
+    logit_copies: int = 0  # in fp32, that a loss with a frozen model holds at once
+    reward_models: tuple[Architecture, ...] = ()
     lora_spec: LoRASpec | None = None
     frozen: Frozen
     has_one_moment: bool = False  # Muon keeps one state tensor for a block's weight, where AdamW keeps two

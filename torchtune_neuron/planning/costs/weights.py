@@ -85,8 +85,12 @@ def frozen_shard_bytes(inputs: MemoryInputs, model: Architecture) -> float:
 
 def frozen_working_bytes(inputs: MemoryInputs, model: Architecture) -> float:
     """Returns what a sharded or offloaded frozen model has on the device while it runs: embeddings and two blocks."""
+    return frozen_embedding_bytes(inputs, model) + 2 * inputs.compute_size * model.block_parameters / inputs.mesh.tensor
+
+
+def frozen_embedding_bytes(inputs: MemoryInputs, model: Architecture) -> float:
     outside = model.parameters - sum(linear.weights for _, linear in model.linear_layers)
-    return inputs.compute_size * (outside + 2 * model.block_parameters) / inputs.mesh.tensor
+    return inputs.compute_size * outside / inputs.mesh.tensor
 
 
 def _block_parameters(model: Architecture, degree: int) -> float:
