@@ -2,15 +2,19 @@
 
 import json
 import random
-from functools import cache
+import re
+from functools import cache, reduce
+from itertools import takewhile
 
 import jsonschema
 import numpy as np
 import pytest
+import tokenizers
 
 from tests.support import real, tiny
 from tests.tokenizers.test_replies import ONE_OF_EACH, QUESTION, written
 from torchtune_neuron.generation.loading import SavedModel
+from torchtune_neuron.serving import limits
 from torchtune_neuron.serving.preparing import Preparer
 from torchtune_neuron.serving.refusal import Refusal
 from torchtune_neuron.tokenizers.replies import Call
@@ -31,17 +35,21 @@ TOOLS = [
     for name in ("order", "order_now")
 ]
 FORMAT = {"type": "json_schema", "json_schema": {"name": "order", "schema": ORDER}}
+SPECIAL = re.compile(r"<[|｜][^<>\s]*>|<\w+\|>|</?(?:think|tool_call)>|\[/?[A-Z_]{4,}\]")  # as in the real tokenizers
 ARGUMENTS = {"count": 3, "note": "a b", "size": "7"}
-THINKING = dict.fromkeys(("reasoning_content", "thinking"), "Say {, or <tool_call>?")
+THINKING = dict.fromkeys(("reasoning_content", "thinking"), "Say {, or <b>?")
 
 
 @pytest.fixture(scope="module")
 def asking(model_of, tmp_path_factory):
-    config = json.loads((model_of() / "config.json").read_text()) | {"max_position_embeddings": 8192}
+    config = json.loads((model_of() / "config.json").read_text()) | {"max_position_embeddings": 1 << 17}
 
     @cache
     def for_template(name):
         tiny.write_tokenizer(folder := tmp_path_factory.mktemp(name), real.template(name))
+        backend = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+        backend.add_special_tokens(sorted(set(SPECIAL.findall(real.template(name)))))
+        backend.save(str(folder / "tokenizer.json"))
         (folder / "config.json").write_text(json.dumps(config))
         (folder / "model.safetensors").symlink_to(model_of() / "model.safetensors")
         saved = SavedModel(str(folder))
@@ -64,7 +72,11 @@ def allowed_by(guide):
 def accepts(saved, prepared, text):
     """Whether the grammar allows a text, up to any stop token in it, and then a stop."""
     tokens = saved.chat_format.tokenizer.encode_continuation(text)
-    guide = prepared.guide.after(tokens[: min(map(tokens.index, saved.stop_tokens & {*tokens}), default=None)])
+    guide = prepared.guide.after([])
+    for token in takewhile(lambda token: token not in saved.stop_tokens, tokens):
+        if token not in allowed_by(guide):
+            return False
+        guide.advance(token)
     return not guide.error and bool(saved.stop_tokens & {*allowed_by(guide)})
 
 
@@ -135,3 +147,37 @@ def test_what_a_syntax_cannot_enforce_is_refused(asking):
         asking("llama3_1")[1](tools=TOOLS, response_format=FORMAT)
     with pytest.raises(Refusal, match="no way to write a tool call"):
         asking("smollm2")[1](tools=TOOLS)
+
+
+@pytest.mark.parametrize("file", [real.MISTRAL_V1, pytest.param(real.LLAMA3, marks=pytest.mark.long)])
+def test_json_is_guided_with_a_tokenizer_that_has_no_json_file(model_of, tmp_path, file):
+    real.with_tokenizer(model_of(), tmp_path, file)
+    (tmp_path / "model.safetensors").symlink_to(model_of() / "model.safetensors")
+    saved, value = SavedModel(str(tmp_path)), {"a b": "é 🦩</s> x<|eot_id|>"}
+    body = {
+        "messages": QUESTION,
+        "response_format": {"type": "json_schema", "json_schema": {"schema": {"const": value}}},
+    }
+    prepared = Preparer(saved, "tiny", 9).prepare(json.dumps(body).encode())
+    assert json.loads(random_reply(saved, prepared, random.Random(0), "").answer) == value
+
+
+def test_the_deepest_grammars_within_the_limits_do_not_overflow_the_stack(asking):
+    def forced(name, **parameters):
+        return asking(name)[1](
+            tools=[{"type": "function", "function": {"name": "f", "parameters": parameters}}], tool_choice="required"
+        )
+
+    def link(index):
+        return reduce(lambda inner, _: {"items": inner}, range(48), {"$ref": f"#/$defs/{index + 1}"})
+
+    count = limits.SCHEMA_OBJECTS // 50
+    assert forced(
+        "qwen3",
+        properties={"a": link(0)},
+        **{"$defs": {str(index): link(index) for index in range(1, count)} | {str(count): {}}},
+    ).guide
+    names = [f"{index:x}" for index in range(limits.SCHEMA_OBJECTS - 3)]
+    assert forced("qwen3_5_think", properties={name: {"type": "null"} for name in names}, required=names).guide
+    with pytest.raises(Refusal, match="limit of 2,000 objects"):
+        forced("qwen3_5_think", properties=dict.fromkeys([*names, "x"], True))

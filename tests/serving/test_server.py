@@ -203,6 +203,7 @@ BAD = [
     (schema(type="array", uniqueItems=True, **{"x-guidance": {"lenient": True}}), "cannot be enforced"),
     (schema(**{"$ref": "other.json"}), "must start with #"),
     (schema(**{"$ref": "#/$defs/d0", "$defs": CHAIN}), "cannot be enforced"),
+    (schema(pattern="a?" * 501), "limit of 128 patterns, of 1,000 characters"),
     (schema(description="x" * limits.SCHEMA_BYTES), "larger than the limit"),
 ]
 

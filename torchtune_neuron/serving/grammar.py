@@ -5,18 +5,20 @@ is made part of the lexeme that follows it.
 """
 
 import json
-import re
 from collections.abc import Collection, Iterator
 from typing import Any
 
 from torchtune_neuron.serving import limits
 from torchtune_neuron.serving.protocol import ChatRequest, Function
 from torchtune_neuron.serving.refusal import Refusal
+from torchtune_neuron.serving.schema_limits import require_within_limits
 from torchtune_neuron.tokenizers.base import any_of
 from torchtune_neuron.tokenizers.reply_calls import CallReader, Pairs
 from torchtune_neuron.tokenizers.reply_markers import NAME, pieces
 from torchtune_neuron.tokenizers.unfinished_replies import Layout
 
+# Where only one text can follow, llguidance would otherwise choose its tokens, and may spell a special token in pieces.
+_OPTIONS = '%llguidance {"no_forcing": true}'
 _ANY, _SPACE = "/(?s:.*)/", r"/[ \n]{0,2}/"
 _TYPES = ["string", "number", "boolean", "null", "array", "object"]
 _RULES = {  # the keywords that can restrict a string or an object
@@ -49,7 +51,9 @@ class Grammar:
         """`stop_texts` are the stop tokens. One of them follows whatever the grammar describes."""
         self._request, self._layout, self._stop_texts = request, layout, stop_texts
         self._names: dict[tuple[str, str, str], str] = {}
+        self._size = 0
         schema, calls = request.response_format.answer_schema, layout.calls if request.callable else None
+        require_within_limits([schema or {}, *(function.parameters for function in request.callable)])
         replies = [f"{self._first_call(calls)} {self._other_calls(calls)}"] if calls else []
         if schema is not None and not request.must_call:
             if calls and not calls.opening.strip():
@@ -58,14 +62,16 @@ class Grammar:
                     "With response_format, set tool_choice to none or required.",
                     "response_format",
                 )
-            _require_usable(schema, "response_format")
             replies.append(f"{self._opening(layout.answer_opening)} {self._json(schema, is_strict=True)}")
         elif calls and not request.must_call:
             replies += self._free_answers(calls)
-        start = f"start: {self._reasoning()} ({' | '.join(replies)})"
+        start = f"{_OPTIONS}\nstart: {self._reasoning()} ({' | '.join(replies)})"
         self.text = "\n".join([start, *(f"{name}{how}: {body}" for (_, how, body), name in self._names.items())])
 
     def _named(self, prefix: str, how: str, body: str) -> str:
+        self._size += len(body)
+        if self._size > limits.GRAMMAR_CHARACTERS:
+            raise Refusal(f"The schemas need a grammar past the limit of {limits.GRAMMAR_CHARACTERS:,} characters.")
         return self._names.setdefault((prefix, how, body), f"{prefix}{len(self._names)}")
 
     def _rule(self, body: str) -> str:
@@ -121,7 +127,6 @@ class Grammar:
     def _any_call(self, calls: CallReader, heads: list[str], space: str) -> str:
         spelling, options = calls.syntax.spelling, []
         for function in self._request.callable:
-            _require_usable(function.parameters, "tools")
             schema = (function.parameters or _NO_ARGUMENTS) | {"type": "object"}
             pairs = spelling.pairs
             arguments = self._pairs(function, pairs) if pairs else self._json(schema, function.strict)
@@ -151,7 +156,8 @@ class Grammar:
         for option in _options(function, schema):
             if option.get("type") != "string" or pairs.around_string is None:
                 before, after = pairs.around_json
-                yield f"{_literal(key + before)} {self._json(option | definitions, function.strict)} {_literal(after)}"
+                own = option | definitions if "$ref" in json.dumps(option) else option
+                yield f"{_literal(key + before)} {self._json(own, function.strict)} {_literal(after)}"
                 continue
             _require_known(function, option, {"enum"})
             before, after = pairs.around_string
@@ -203,13 +209,6 @@ def _require_known(function: Function, schema: dict[str, Any], enforced: set[str
             "Remove it, or set strict to false.",
             "tools",
         )
-
-
-def _require_usable(schema: dict[str, Any], param: str) -> None:
-    if len(text := json.dumps(schema)) > limits.SCHEMA_BYTES:
-        raise Refusal(f"A schema in {param} is larger than the limit of {limits.SCHEMA_BYTES:,} bytes.", param)
-    if re.search(r'(?<!\\)"\$ref": "[^#]', text):
-        raise Refusal(f"A $ref in {param} must start with #. No other file or address is opened.", param)
 
 
 def _literal(text: str) -> str:

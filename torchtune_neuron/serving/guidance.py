@@ -1,6 +1,8 @@
 """Keeps a completion within a grammar, with llguidance's token masks."""
 
+import threading
 from collections.abc import Collection, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
@@ -9,6 +11,9 @@ from torchtune_neuron.serving.refusal import Refusal
 from torchtune_neuron.tokenizers import Tokenizer
 
 _LIMITS = LLParserLimits(verbose_errors=False)
+# llguidance compiles a chain of rules recursively, and an overflow of its stack would end the process.
+_STACK_BYTES = 256 << 20
+_stack_size_lock = threading.Lock()
 
 
 class Guide:
@@ -54,6 +59,15 @@ class Guidance:
         return LLTokenizer(TokenizerWrapper(self._vocabulary), eos_token=self._stop_tokens)
 
     def guide(self, grammar: str) -> Guide:
+        with ThreadPoolExecutor(1) as thread, _stack_size_lock:
+            usual = threading.stack_size(_STACK_BYTES)
+            try:
+                compiled = thread.submit(self._compile, grammar)
+            finally:
+                threading.stack_size(usual)
+        return compiled.result()
+
+    def _compile(self, grammar: str) -> Guide:
         matcher = LLMatcher(self._tokenizer, LLMatcher.grammar_from_lark(grammar), log_level=0, limits=_LIMITS)
         if not matcher.is_error():
             matcher.compute_bitmask()  # some schemas turn out to be too complex only now
@@ -74,12 +88,6 @@ class _Vocabulary:
 
     def __init__(self, tokenizer: Tokenizer, tokens: list[bytes], special_token_ids: list[int]) -> None:
         self._tokenizer, self.tokens, self.special_token_ids = tokenizer, tokens, special_token_ids
-        self._special = set(special_token_ids)
 
     def __call__(self, text: bytes) -> list[int]:
-        """Encodes text that the grammar forces. Where that spells a hidden token, it is encoded as plain text."""
-        encode, ids = self._tokenizer.encode_continuation, []
-        for token in encode(text.decode()):
-            spelled = self.tokens[token].decode() if token in self._special else ""
-            ids += encode(spelled[0]) + encode(spelled[1:]) if spelled else [token]
-        return ids
+        return self._tokenizer.encode_continuation(text.decode())
