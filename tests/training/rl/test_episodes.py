@@ -82,6 +82,13 @@ class Steady(Till):
     def get_reward(self):
         return self.total
 
+class Counting(Steady):
+    resets = 0
+
+    def reset(self, **row):
+        Counting.resets += 1
+        return "x" * 20 * Counting.resets
+
 class Hanging(Till):
     calls = 0
 
@@ -455,6 +462,15 @@ def test_reset_adds_its_text_to_the_last_message_whatever_its_role(job, tmp_path
         assert prompt.startswith(json.dumps([*expected, {"role": "assistant"}])[:-2])
 
 
+def test_texts_of_reset_that_differ_or_outgrow_the_plan_are_trained_with_a_warning(job, tmp_path, caplog):
+    (metrics,) = train(tmp_path, **job("Counting", max_reset_tokens=2, max_new_tokens=60), tokens_per_pass=512)
+    assert len({len(line["prompt_ids"]) for line in rollouts(tmp_path)}) == 12
+    assert max(len(line["prompt_ids"]) for line in rollouts(tmp_path)) > 512
+    assert metrics["grad_norm"] > 0
+    assert metrics["sampler_gap"] < 1e-4
+    assert (caplog.text.count("different texts"), caplog.text.count("Raise grpo.max_reset_tokens")) == (1, 1)
+
+
 def test_rows_with_one_prompt_stay_different_tasks(job, tmp_path):
     rows = tiny.write_rows(tmp_path / "rows.jsonl", [{"prompt": "Play.", "level": level} for level in range(4)])
     lines = train(tmp_path / "run", **job("Needy") | {"dataset": rows, "dataset_val": 0.25})
@@ -482,7 +498,6 @@ def test_the_plan_counts_the_tool_list_and_the_text_of_reset(job, capsys):
         (None, {"tools": ["add"]}, {}, "FILE.py:NAME"),
         (None, {"tools": [], "max_turns": 2}, {}, "max_turns needs grpo.tools"),
         ("Till", {}, {"dataset": ..., "max_steps": ...}, "Set max_steps"),
-        ("Till", {"max_reset_tokens": 2}, {}, r"Till.reset on row 0 returned \d+ tokens.*max_reset_tokens=2"),
         ("Undescribed", {}, {}, "Undescribed.close cannot be a tool, because it has no docstring"),
         ("Needy", {}, {}, "Needy.reset needs 'level', but no row has that column"),
         ("Silent", {}, {"dataset": ...}, "returned no text, and the row has no prompt"),

@@ -42,7 +42,7 @@ class Arena:
         )
         self._runner, self._pool = ToolRunner(settings), EnvironmentPool(self._toolboxes, self._uses_threads)
         self._reset_columns: dict[str, None] = {}
-        self._has_warned = False
+        self._warned_of: set[str] = set()
         self.environments: list[Any] = []  # the instance of each episode that was played last
         for toolbox in self._toolboxes.values():
             if toolbox.schemas:
@@ -93,13 +93,18 @@ class Arena:
             worker = environment.worker if environment else Worker(self._uses_threads)
             variables = prompt.episode["variables"]
             yield Episode(place, rollout, transcript, request, toolbox, variables, environment, worker, context)
-        if len(by_text) > 1 and not self._has_warned:
-            self._has_warned = True
-            log.warning(
+        if len(by_text) > 1:
+            self._warn_once(
+                "different texts",
                 f"{toolbox.environment_type.__name__}.reset gave the episodes of one group different texts, so their "
                 "rewards compare tasks as well as answers. Draw a task from the row, or with the functions of random, "
-                "numpy.random or torch, which are seeded for each group."
+                "numpy.random or torch, which are seeded for each group.",
             )
+
+    def _warn_once(self, kind: str, message: str) -> None:
+        if kind not in self._warned_of:
+            self._warned_of.add(kind)
+            log.warning(message)
 
     def _after_reset(self, prompt: Prompt, text: str, environment: str) -> Prompt:
         """Returns the prompt with what `reset` returned at the end of its last message."""
@@ -119,9 +124,10 @@ class Arena:
         rendered = self._format.render(chat, tools, prompt=True, variables=kept["variables"])
         ids = self._format.tokenizer.encode(rendered)
         if (added := len(ids) - len(prompt.sequence.inputs)) > self._settings.max_reset_tokens:
-            raise UserError(
-                f"{where} returned {added:,} tokens, but memory was planned for "
-                f"grpo.max_reset_tokens={self._settings.max_reset_tokens}. Raise that, and resume the run."
+            self._warn_once(
+                "long text",
+                f"{where} returned {added:,} tokens, so the run may need more memory than it planned. Raise "
+                f"grpo.max_reset_tokens from {self._settings.max_reset_tokens}.",
             )
         if len(ids) >= self._max_seq_len:
             raise UserError(
