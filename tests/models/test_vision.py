@@ -20,6 +20,7 @@ from tests.support.vision_models import (
     write_vision_model,
 )
 from torchtune_neuron import UserError
+from torchtune_neuron.backends.cpu import CPU
 from torchtune_neuron.checkpoint.building import build_model
 from torchtune_neuron.checkpoint.source import ModelSource
 from torchtune_neuron.checkpoint.weight_map import Shard, WeightMap
@@ -148,6 +149,30 @@ def test_a_frozen_tower_takes_few_tiles_at_once_and_gives_the_same(folder_of, fa
     apart = model.vision.encode(images, torch.float32)
     assert apart.shape == (sum(image.tokens for image in images), model.architecture.vision.output_width)
     torch.testing.assert_close(apart, together)
+
+
+@pytest.mark.parametrize("trains", [False, True])
+@pytest.mark.parametrize("family", ["idefics3", "qwen2_5_vl", "gemma4", "mistral3"])
+def test_the_cpus_kernels_give_the_same_loss_and_gradients(folder_of, family, trains):
+    plain, tuned, backend = our_model(folder_of(family)), our_model(folder_of(family)), CPU()
+    backend.tune(tuned, backend.tuned_classes(is_compiled=False))
+    forest, results = build_forest(encoded(folder_of(family), ROWS[3:])[1]), []
+    for model in (plain, tuned):
+        if not trains:
+            model.vision.tower.requires_grad_(False)
+        loss = token_loss(model, forest)
+        results.append((loss, gradients(model.vision, loss)))
+    torch.testing.assert_close(*results, atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize("weights", [torch.float32, torch.bfloat16], ids=["mixed", "bf16"])
+@every_family
+def test_features_in_bf16_are_near_those_in_fp32(folder_of, family, weights):
+    model = our_model(folder_of(family)).vision
+    images = [load_image_processor(folder_of(family)).prepare(ImageSource.from_pillow(WIDE))]
+    exact, found = model.features(images, torch.float32), model.to(weights).features(images, torch.bfloat16)
+    assert found.dtype == torch.bfloat16
+    assert (found - exact).norm() < 0.05 * exact.norm()
 
 
 @pytest.mark.parametrize("family", ["idefics3", "qwen3_vl", "gemma4"])

@@ -15,7 +15,7 @@ from torchtune_neuron.modules.attention.step_check import relative_error
 from torchtune_neuron.modules.layer_specs import AttentionSpec
 from torchtune_neuron.modules.mixer import AttendingMixer
 from torchtune_neuron.modules.rope import RoPE, Rotation
-from torchtune_neuron.native import layers, library
+from torchtune_neuron.native import layers, library, tower
 from torchtune_neuron.optim import adamw
 
 pytestmark = pytest.mark.usefixtures("each_vector_width")
@@ -51,6 +51,23 @@ def test_rms_norm(width, dtype):
         torch.randn(2, 41, width + 5).to(dtype)[..., :width],
         torch.randn(width),
     )
+
+
+@each_dtype
+@pytest.mark.parametrize(("patches", "kv_heads", "head_dim"), [(1, 4, 6), (101, 2, 72), (549, 1, 10)])
+def test_a_towers_attention(patches, kv_heads, head_dim, dtype):
+    q, k, v = (3 * torch.randn(2, patches, 4 + 2 * kv_heads, head_dim)).to(dtype).split([4, kv_heads, kv_heads], 2)
+    by_head = (x.double().transpose(1, 2) for x in (q, k, v))
+    expected = functional.scaled_dot_product_attention(*by_head, scale=0.3, enable_gqa=True).transpose(1, 2)
+    tolerance = (1e-5 if dtype == torch.float32 else 1e-2) * expected.abs().max().item()
+    torch.testing.assert_close(tower.full_attention(q, k, v, 0.3).double(), expected, rtol=0, atol=tolerance)
+
+
+@each_dtype
+def test_a_towers_activation(dtype):
+    x = (4 * torch.randn(300, 77)).to(dtype)
+    expected = functional.gelu(x.double(), approximate="tanh").to(dtype)
+    torch.testing.assert_close(tower.activate(x, layers.GELU_TANH), expected)
 
 
 @each_dtype

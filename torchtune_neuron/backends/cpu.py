@@ -25,6 +25,8 @@ from torchtune_neuron.modules.tuned.in_place import InPlaceAttention, InPlaceMLP
 from torchtune_neuron.modules.tuned.lora import FusedLoRALinear
 from torchtune_neuron.modules.tuned.native import NativeAttention, NativeLinear, NativeMLP, NativeNorm, NativeVocabulary
 from torchtune_neuron.modules.tuned.native_block import NativeBlock
+from torchtune_neuron.modules.tuned.native_tower import NativeTowerAttention, NativeTowerMLP
+from torchtune_neuron.modules.vision.block import TowerAttention, TowerMLP
 from torchtune_neuron.native import library
 from torchtune_neuron.native.attention import TILE
 from torchtune_neuron.utils import allocator, spinning
@@ -102,7 +104,7 @@ class CPU(Backend):
             return {Linear: FusedLoRALinear}
         if library.is_available():
             layers = {Linear: NativeLinear, GatedMLP: NativeMLP, Attention: NativeAttention, RMSNorm: NativeNorm}
-            return {Block: NativeBlock, **layers}
+            return {Block: NativeBlock, TowerAttention: NativeTowerAttention, TowerMLP: NativeTowerMLP, **layers}
         return {Linear: FusedLoRALinear, GatedMLP: InPlaceMLP, Attention: InPlaceAttention, RMSNorm: InPlaceNorm}
 
     def vocabulary(self, *, is_compiled: bool) -> Vocabulary:

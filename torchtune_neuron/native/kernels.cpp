@@ -3,3 +3,4 @@
 #include "attention.h"
 #include "layers.h"
 #include "step_attention.h"
+#include "tower.h"

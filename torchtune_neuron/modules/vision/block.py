@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import scaled_dot_product_attention
 
 from torchtune_neuron.modules.mlp import ACTIVATIONS
 from torchtune_neuron.modules.rope import Rotation
@@ -65,12 +66,14 @@ class TowerAttention(nn.Module):
         """Attends within each group of patches. The arguments and the result are [patches, heads, head_dim]."""
         lengths, mixed = [span.groups * span.size for span in spans], []
         for span, *parts in zip(spans, *(x.split(lengths) for x in (q, k, v)), strict=True):
-            queries, keys, values = (part.unflatten(0, span).transpose(1, 2) for part in parts)
-            heads = nn.functional.scaled_dot_product_attention(
-                queries, keys, values, scale=self.scale, enable_gqa=q.shape[1] != k.shape[1]
-            )
-            mixed.append(heads.transpose(1, 2).flatten(0, 1))
+            mixed.append(self._attend_in_groups(*(part.unflatten(0, span) for part in parts)).flatten(0, 1))
         return joined(mixed)
+
+    def _attend_in_groups(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        """The arguments and the result are [groups, patches, heads, head_dim]."""
+        q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+        mixed = scaled_dot_product_attention(q, k, v, scale=self.scale, enable_gqa=q.shape[1] != k.shape[1])
+        return mixed.transpose(1, 2)
 
 
 class TowerMLP(nn.Module):
@@ -79,12 +82,18 @@ class TowerMLP(nn.Module):
         self.gate_proj = _linear(spec, "gate_proj", width, spec.mlp_width) if spec.is_gated else None
         self.up_proj = _linear(spec, "up_proj", width, spec.mlp_width)
         self.down_proj = _linear(spec, "down_proj", spec.mlp_width, width)
-        self.activation = ACTIVATIONS[spec.activation]()
+        self.activation_name, self.activation = spec.activation, ACTIVATIONS[spec.activation]()
 
     def forward(self, x: Tensor) -> Tensor:
         if self.gate_proj is None:
-            return self.down_proj(self.activation(self.up_proj(x)))
-        return self.down_proj(self.activation(self.gate_proj(x)) * self.up_proj(x))
+            return self.down_proj(self._activated(self.up_proj(x)))
+        return self.down_proj(self._gated(self.gate_proj(x), self.up_proj(x)))
+
+    def _activated(self, up: Tensor) -> Tensor:
+        return self.activation(up)
+
+    def _gated(self, gate: Tensor, up: Tensor) -> Tensor:
+        return self.activation(gate) * up
 
 
 def _linear(spec: TowerBlockSpec, name: str, inputs: int, outputs: int) -> VisionLinear:
