@@ -41,8 +41,8 @@ class Tower(nn.Module):
     def forward(self, tiles: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
         """Returns a row for each cell of each tile: the last block's output, followed by those that DeepStack reads.
 
-        `tiles` are each [3, height, width], on the host. Layers compute in `dtype`. The residual stream is wider if
-        the weights are.
+        `tiles` are each [3, height, width], on the host. Layers compute in `dtype`. The residual stream is fp32,
+        unless both the weights and the layers are bf16.
         """
         spec, patches = self.spec, cut_into_patches(tiles, self.spec)
         x, rotation = self._embedded(patches, dtype), None
@@ -59,7 +59,7 @@ class Tower(nn.Module):
 
     def _embedded(self, patches: Patches, dtype: torch.dtype) -> Tensor:
         x = self.patch_proj(self.pixel_norm(to_device(patches.pixels, self.device), dtype))
-        x = self.patch_norm(x.to(torch.promote_types(dtype, self.patch_proj.weight.dtype)))
+        x = self.patch_norm(x if dtype == self.patch_proj.weight.dtype == torch.bfloat16 else x.float())
         return self.first_norm(x + self.positions(patches.grids).to(x.dtype) if self.positions else x)
 
     def _cells(self, x: Tensor) -> Tensor:
