@@ -46,7 +46,7 @@ class CPU(Backend):
     chunk_divisor_with_teacher = 4  # within a chunk, the heap grows to about twice the size of its live tensors
     optimizer_slice = 1 << 19  # fits the CPU's cache
     reserved_bytes = 3 << 30  # for the operating system, and for heap fragmentation
-    process_bytes = 600 << 20  # Python, torch's libraries, and holes in the heap
+    process_bytes = 700 << 20  # Python, torch's libraries, and holes in the heap
 
     def local_devices(self) -> int:
         return 1

@@ -42,16 +42,14 @@ def answered_row(values: dict[str, Any], mapped: Collection[str]) -> dict[str, A
     row, answer = prompt_row(values, mapped), as_text(values["answer"])
     if "text" in row:
         return row | {"text": as_text(row["text"]) + answer}
-    message = {"role": "assistant", "content": answer}
+    message: dict[str, Any] = {"role": "assistant", "content": answer}
     if not is_blank(calls := values.get("tool_calls")):
         message["tool_calls"] = calls
     if holds_messages(row["prompt"]) and isinstance(prompt := as_structure(row["prompt"], "prompt"), list):
         *earlier, last = prompt
         if isinstance(last, dict) and last.get("role") == "assistant":  # the model continued this message
-            return row | {
-                "prompt": earlier,
-                "answer": [last | message | {"content": as_text(last["content"]) + answer}],
-            }
+            whole = last | message | {"content": as_text(last["content"]) + answer}
+            return row | {"prompt": earlier, "answer": [whole]}
     return row | {"answer": [message]}
 
 
