@@ -169,6 +169,7 @@ class Choices:
             frozen=job.selection.frozen,
             has_one_moment=uses_muon(config),
             lora_spec=job.lora_spec,
+            rounds_weights=bool(job.rounding),
             trained_size=trained.itemsize,
             compute_size=computing.itemsize,
             state_size=2 if is_8_bit else None,

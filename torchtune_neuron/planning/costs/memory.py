@@ -188,8 +188,9 @@ def _gathered_share(inputs: MemoryInputs) -> float:
 
 
 def _casts(inputs: MemoryInputs, counts: Counts) -> float:
-    """Returns the bytes of the weights' copies in the compute dtype that autograd keeps."""
-    if inputs.trained_size == inputs.compute_size or inputs.lora_spec or inputs.is_fsdp or inputs.shards_only_state:
+    """Returns the bytes of the weights' copies that autograd keeps: rounded ones, or those in the compute dtype."""
+    needs_no_cast = inputs.trained_size == inputs.compute_size or inputs.lora_spec or inputs.is_fsdp
+    if (needs_no_cast or inputs.shards_only_state) and not inputs.rounds_weights:
         return 0
     blocks = 1 if inputs.checkpointing is True else counts.blocks
     in_vision = 0 if inputs.checkpointing else VisionCounts.of_trained_model(inputs).sharded

@@ -27,6 +27,7 @@ class MemoryInputs:
     logit_copies: int = 0  # in fp32, that a loss with a frozen model holds at once
     reward_models: tuple[Architecture, ...] = ()
     lora_spec: LoRASpec | None = None
+    rounds_weights: bool = False  # quantization-aware training
     frozen: Frozen
     has_one_moment: bool = False  # Muon keeps one state tensor for a block's weight, where AdamW keeps two
     trained_size: int  # bytes of a trained weight

@@ -57,6 +57,7 @@ class Sizes(NamedTuple):
             state -= (trained - _trained_embeddings(inputs, counts)) * size
         # Generation borrows the weights if they are whole, on the device, and already in the compute dtype.
         sampled_copy = computed if inputs.is_fsdp or inputs.cpu_offload or computed != weights else 0
+        sampled_copy += (blocks * block + counts.embedding) * narrow if inputs.rounds_weights else 0
         if not inputs.shards_only_state:
             weights, gradients, state = (total / mesh.weight_shards for total in (weights, gradients, state))
         else:
