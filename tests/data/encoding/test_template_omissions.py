@@ -13,6 +13,7 @@ from tests.support.tiny import chat
 from torchtune_neuron import UserError, export
 from torchtune_neuron.config.schema import DatasetSection
 from torchtune_neuron.data.encoding.encoder import Encoder, EncodingOptions
+from torchtune_neuron.data.readers.rows import Row
 from torchtune_neuron.data.shapes.shape_reader import ShapeReader
 from torchtune_neuron.tokenizers import ChatFormat
 from torchtune_neuron.tokenizers.loading import load_tokenizer
@@ -69,7 +70,7 @@ class Trial:
         """The ids before each trained answer, and the answer's text."""
         options = EncodingOptions(9999, train_on, False)
         encoder = Encoder(self.format, ShapeReader(DatasetSection(source="rows", **section)), options)
-        samples, found = encoder.samples([(0, ("line 1", json.loads(json.dumps(row))))]), []
+        samples, found = encoder.samples([(0, Row("line 1", json.loads(json.dumps(row))))]), []
         self.report = encoder.report
         for sequence in (each for sample in samples for each in sample.sequences):
             ids, trained = sequence.tokens.tolist(), [*(sequence.weights > 0), False]
@@ -238,7 +239,7 @@ def test_the_token_that_ends_a_call_stays_text_in_an_answer(trial):
         sample.sequences
         for sample in Encoder(
             found.format, ShapeReader(DatasetSection(source="rows")), EncodingOptions(999, "assistant", False)
-        ).samples([(0, ("line 1", {"messages": chat("Q", "Write <|call|> or <|end|> there.")}))])
+        ).samples([(0, Row("line 1", {"messages": chat("Q", "Write <|call|> or <|end|> there.")}))])
     ]
     trained = sequence.tokens[sequence.targets].tolist()
     assert "Write <|call|> or <|end|> there.<|return|>" in found.theirs.decode(trained)
