@@ -267,3 +267,21 @@ def test_the_spec_counts_the_parameters_and_flops(folder_of, family):
         model.features([image], torch.float32)
     expected = model.spec.tower_flops(image.tile_sizes) + model.spec.projector_flops(image.tokens)
     assert counter.get_total_flops() == pytest.approx(expected, rel=0.02)
+
+
+@pytest.mark.parametrize("family", ["idefics3", "qwen3_vl", "qwen2_5_vl", "gemma4", "gemma4_moe", "mistral3"])
+def test_the_spec_counts_what_a_trained_tower_keeps_for_backward(folder_of, family):
+    model, backend, kept = our_model(folder_of(family)).vision, CPU(), {}
+    backend.tune(model, backend.tuned_classes(is_compiled=False))
+    image = load_image_processor(folder_of(family)).prepare(ImageSource.from_pillow(picture(0, 48, 40)))
+
+    def keep(tensor):
+        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+        output = model.encode([image], torch.float32)
+    weights = {each.untyped_storage().data_ptr() for each in model.parameters()}
+    assert output.requires_grad
+    measured = sum(size for address, size in kept.items() if address not in weights)
+    assert model.spec.tower_kept_bytes(image.tile_sizes, 4) == pytest.approx(measured, rel=0.1)
