@@ -21,9 +21,12 @@ def kept_activations(inputs: MemoryInputs) -> tuple[float, float]:
     halves = {layer: (_mixer(inputs, layer), _feed_forward(inputs, layer)) for layer in set(reached)}
     in_mixers = {layer: _mixer_backward(inputs, layer) for layer in halves}
     total, most = inputs.tokens * stream, 0.0
-    for layer in reached:
+    selects_early = inputs.is_last and inputs.mesh.context == 1 and not inputs.scores_at_once
+    for index, layer in enumerate(reached, inputs.frozen.first_layers):
         mixer, feed_forward = halves[layer]
         rows = inputs.targets if inputs.mesh.context == 1 and model.runs_on_targets_only(layer) else inputs.tokens
+        if selects_early and index == model.selecting_layer:  # its feed-forward half runs on the targets alone
+            feed_forward *= min(1, inputs.targets / rows)
         if inputs.checkpointing is True:
             kept, again = 0 if inputs.offloads_activations else stream, mixer + feed_forward
         else:

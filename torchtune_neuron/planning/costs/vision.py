@@ -72,13 +72,16 @@ class VisionBytes(NamedTuple):
             working = max(tower.tower_working_bytes(images.largest, narrow) for tower in towers)
             outputs = narrow * features * (spec.feature_width if inputs.lora_spec else spec.output_width)
             return cls(kept, working + outputs, 0) if inputs.lora_spec else cls(kept, working + outputs, in_projector)
-        recomputes = bool(inputs.checkpointing)
+        tower, recomputes = spec.tower, bool(inputs.checkpointing)
+        patches = scale * sum(map(tower.patches, images.tiles))
+        # The residual stream has the dtype of the weights. A block keeps it twice, or once if it is recomputed.
+        stream = narrow if inputs.lora_spec or inputs.is_fsdp else inputs.trained_size
+        streams = tower.width * patches * (1 + len(tower.blocks) * (1 if recomputes else 2))
         at_the_peak = scale * spec.tower_kept_bytes(images.tiles, narrow, recomputes=recomputes)
-        patches, tower = scale * sum(map(spec.tower.patches, images.tiles)), spec.tower
-        kept = narrow * patches * (tower.patch_inputs + (1 + len(tower.blocks)) * tower.width)
-        kept = (kept if recomputes else at_the_peak) + narrow * features * numbers
-        gradients = narrow * patches * 2 * (tower.width + max((block.mlp_width for block in tower.blocks), default=0))
-        return cls(kept, 0, at_the_peak + gradients)
+        at_the_peak += streams * (stream - narrow)
+        kept = streams * stream + narrow * patches * tower.patch_inputs if recomputes else at_the_peak
+        gradients = patches * (stream * tower.width + narrow * max((b.mlp_width for b in tower.blocks), default=0))
+        return cls(kept + narrow * features * numbers, 0, at_the_peak + gradients)
 
 
 def pass_flops(spec: VisionSpec, images: Sequence[Image], *, trains_tower: bool, is_lora: bool) -> float:
