@@ -116,12 +116,11 @@ def _weights(run: Run, name: str) -> Read:
             return with_adapter(base, adapter.lora_spec, adapter).merged.for_dtype(
                 PRECISIONS[run.config.dtype].computed
             )
-        if any(
-            getattr(adapter.lora_spec, key) != getattr(lora_spec, key) for key in ("rank", "alpha", "targets", "dora")
-        ):
+        keys = "rank", "alpha", "targets", "dora", "adapts_vision"
+        if any(getattr(adapter.lora_spec, key) != getattr(lora_spec, key) for key in keys):
             raise UserError(
-                f"dpo.reference: the adapter {name} must have this run's rank, alpha and targets. "
-                "Match them, or name a model with that adapter merged in."
+                f"dpo.reference: the adapter {name} must have this run's rank, alpha and targets, and the same "
+                "vision.train_tower. Match them, or name a model with that adapter merged in."
             )
         return with_adapter(base, lora_spec, adapter).read
     other = ModelSource(files)
