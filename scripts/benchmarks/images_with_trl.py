@@ -37,7 +37,8 @@ class Clock(transformers.TrainerCallback):
 dtype = {"fp32": torch.float32, "bf16": torch.bfloat16}[job["dtype"]]
 model = transformers.AutoModelForImageTextToText.from_pretrained(job["model"], dtype=dtype, attn_implementation="sdpa")
 model.model.vision_model.requires_grad_(False)
-processor = transformers.AutoProcessor.from_pretrained(job["model"], do_image_splitting=False)
+processor = transformers.AutoProcessor.from_pretrained(job["model"])
+processor.image_processor.size.longest_edge = processor.image_processor.max_image_size["longest_edge"]  # one tile
 arguments = trl.SFTConfig(
     job["output"],
     per_device_train_batch_size=job["micro_batch"],
