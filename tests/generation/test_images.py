@@ -2,6 +2,7 @@
 
 import json
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cache
 from unittest import mock
 
@@ -22,9 +23,11 @@ from tests.support.vision_models import (
     write_vision_model,
 )
 from torchtune_neuron import UserError, evaluate, load
+from torchtune_neuron.backends import backend_for
 from torchtune_neuron.cli import main
 from torchtune_neuron.data.shapes.prompts import read_prompt
 from torchtune_neuron.generation.answering import complete, encode_prompt
+from torchtune_neuron.generation.kernel_trial import forward_trial
 from torchtune_neuron.generation.loading import SavedModel
 from torchtune_neuron.generation.request import Request, SamplingModel
 from torchtune_neuron.generation.sampler import Sampler
@@ -190,6 +193,17 @@ def test_only_the_most_recent_features_are_kept(folder_of):
             with tower_runs(loaded.model) as runs:
                 loaded.model.vision.features([image], torch.float32)
             assert len(runs) == expected
+
+
+def test_the_kernel_check_notices_attention_that_does_not_see_ahead(folder_of):
+    trial = forward_trial(SavedModel(str(folder_of("gemma3"))).with_vision().base, torch.float32, None)
+    (backend := backend_for("cpu")).start(with_process_group=False)
+    (sound,), attention = trial.run(backend, False).values(), backend.attention
+    with mock.patch.object(
+        backend, "attention", lambda forest, *rest: attention(replace(forest, span_start=None), *rest)
+    ):
+        (faulty,) = trial.run(backend, False).values()
+    assert (faulty - sound).norm() > 0.01 * sound.norm()
 
 
 def on_a_gpu(folder, compiles):

@@ -10,7 +10,7 @@ from torchtune_neuron.checkpoint.building import build_model
 from torchtune_neuron.checkpoint.source import ModelSource
 from torchtune_neuron.generation.forests import host_forest, to_device
 from torchtune_neuron.kernel_check.comparison import Trial, condensed
-from torchtune_neuron.kernel_check.probe import fill_probe, probe_architecture, probe_samples
+from torchtune_neuron.kernel_check.probe import fill_probe, probe_architecture, probe_samples, with_probe_span
 from torchtune_neuron.modules import TargetLogits
 
 _MEMORY = 4 << 30  # no kernel is compiled for the vocabulary or an MLP's width here, so the probe can be small
@@ -32,6 +32,7 @@ def _forward(
     if in_fp32:
         model.float().compute_dtype = None
     backend.tune(model, backend.tuned_classes(is_compiled=False))
-    forest = to_device(host_forest(probe_samples(architecture, architecture.max_seq_len), backend), model, backend)
+    on_host = with_probe_span(host_forest(probe_samples(architecture, architecture.max_seq_len), backend))
+    forest = to_device(on_host, model, backend)
     outputs = condensed(model(forest, TargetLogits.log_probs if architecture.head.writes_text else TargetLogits.scores))
     return {"the model's outputs": outputs - outputs.mean()}
