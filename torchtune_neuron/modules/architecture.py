@@ -7,7 +7,7 @@ from typing import Any, Literal
 from torchtune_neuron.modules.head import Head, TokenHead
 from torchtune_neuron.modules.layer_specs import LayerSpec
 from torchtune_neuron.modules.mixer import AttendingSpec, Projection
-from torchtune_neuron.modules.vision.specs import VisionSpec
+from torchtune_neuron.modules.vision_specs import VisionSpec
 
 EXPERTS_TARGET = "experts"
 

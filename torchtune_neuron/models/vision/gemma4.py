@@ -4,7 +4,7 @@ from torchtune_neuron.models.hf_config import HFConfig, count, require
 from torchtune_neuron.models.vision.shared import named, read_blocks, read_rope_base
 from torchtune_neuron.modules import Architecture
 from torchtune_neuron.modules.vision.layers import LIMITS
-from torchtune_neuron.modules.vision.specs import GridRoPE, PositionSpec, ProjectorSpec, TowerSpec, VisionSpec
+from torchtune_neuron.modules.vision_specs import GridRoPE, PositionSpec, ProjectorSpec, TowerSpec, VisionSpec
 
 _SHARED = {"patch_size": 16, "pooling_kernel_size": 3, "rms_norm_eps": 1e-6}
 _DEFAULTS = _SHARED | {

@@ -5,12 +5,13 @@ from typing import Any
 from torchtune_neuron.models.hf_config import HFConfig, count, read_activation, require
 from torchtune_neuron.models.vision.shared import named, read_blocks, read_rope_base
 from torchtune_neuron.modules import Architecture
-from torchtune_neuron.modules.vision.specs import GridRoPE, ProjectorSpec, TowerSpec, VisionSpec
+from torchtune_neuron.modules.vision_specs import GridRoPE, ProjectorSpec, TowerSpec, VisionSpec
 
 _DEFAULTS = {
     "hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 24, "num_attention_heads": 16,
     "patch_size": 16, "hidden_act": "gelu",
 }  # fmt: skip
+_OUTER_DEFAULTS: HFConfig = {"spatial_merge_size": 2, "projector_hidden_act": "gelu"}
 _PROJECTOR = {"merge_proj": "patch_merger.merging_layer", "up_proj": "linear_1", "out_proj": "linear_2"}
 _NAMES = (
     named("tower", "vision_tower", {"patch_proj": "patch_conv", "first_norm": "ln_pre"})
@@ -20,10 +21,8 @@ _NAMES = (
 
 
 def read_mistral3(config: HFConfig, text: Architecture) -> VisionSpec:
-    config, given = (
-        {"spatial_merge_size": 2, "projector_hidden_act": "gelu"} | config,
-        _DEFAULTS | config["vision_config"],
-    )
+    given = _DEFAULTS | config["vision_config"]
+    config = _OUTER_DEFAULTS | config
     require(config, "vision_feature_layer", -1)
     activation: Any = read_activation(config["projector_hidden_act"])
     tower = TowerSpec(

@@ -7,7 +7,7 @@ from typing import Any
 from torchtune_neuron.models.hf_config import HFConfig, count, require, rope_parameters
 from torchtune_neuron.models.vision.shared import named, read_blocks, read_rope_base
 from torchtune_neuron.modules import Architecture
-from torchtune_neuron.modules.vision.specs import GridRoPE, PositionSpec, ProjectorSpec, TowerSpec, VisionSpec
+from torchtune_neuron.modules.vision_specs import GridRoPE, PositionSpec, ProjectorSpec, TowerSpec, VisionSpec
 from torchtune_neuron.utils.errors import UserError
 
 _SHARED = {"num_heads": 16, "spatial_merge_size": 2, "temporal_patch_size": 2, "out_hidden_size": 3584}

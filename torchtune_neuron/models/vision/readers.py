@@ -7,7 +7,7 @@ from torchtune_neuron.models.family import reading
 from torchtune_neuron.models.hf_config import HFConfig, require
 from torchtune_neuron.models.vision import gemma4, pixtral, qwen, siglip
 from torchtune_neuron.modules import Architecture
-from torchtune_neuron.modules.vision.specs import VisionSpec
+from torchtune_neuron.modules.vision_specs import VisionSpec
 
 
 class VisionFamily(NamedTuple):

@@ -3,7 +3,7 @@
 from typing import Any
 
 from torchtune_neuron.models.hf_config import HFConfig, count, layer_count, read_activation, require
-from torchtune_neuron.modules.vision.specs import TowerBlockSpec
+from torchtune_neuron.modules.vision_specs import TowerBlockSpec
 from torchtune_neuron.utils.errors import UserError
 
 
@@ -13,7 +13,7 @@ def read_blocks(tower: HFConfig, **options: Any) -> tuple[TowerBlockSpec, ...]:
     width, heads = count(tower, "hidden_size"), count(tower, "num_attention_heads")
     if "head_dim" not in options and width % heads:
         raise UserError(f"a width of {width} cannot be divided among {heads} attention heads")
-    usual = {
+    usual: dict[str, Any] = {
         "num_heads": heads,
         "num_kv_heads": heads,
         "head_dim": width // heads,

@@ -5,7 +5,7 @@ import math
 from torchtune_neuron.models.hf_config import HFConfig, count
 from torchtune_neuron.models.vision.shared import named, read_blocks
 from torchtune_neuron.modules import Architecture
-from torchtune_neuron.modules.vision.specs import PositionSpec, ProjectorSpec, TowerSpec, VisionSpec
+from torchtune_neuron.modules.vision_specs import PositionSpec, ProjectorSpec, TowerSpec, VisionSpec
 from torchtune_neuron.utils.errors import UserError
 
 _DEFAULTS = {

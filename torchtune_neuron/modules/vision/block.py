@@ -11,7 +11,7 @@ from torchtune_neuron.modules.mlp import ACTIVATIONS
 from torchtune_neuron.modules.rope import Rotation
 from torchtune_neuron.modules.vision.layers import VisionLinear, build_norm
 from torchtune_neuron.modules.vision.patches import Span, joined
-from torchtune_neuron.modules.vision.specs import TowerBlockSpec, TowerSpec
+from torchtune_neuron.modules.vision_specs import TowerBlockSpec, TowerSpec
 
 
 class TowerBlock(nn.Module):

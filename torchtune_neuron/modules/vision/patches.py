@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchtune_neuron.modules.vision.specs import TowerSpec
+from torchtune_neuron.modules.vision_specs import TowerSpec
 
 
 class Span(NamedTuple):

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torchtune_neuron.modules.linear import local, random_matrix
 from torchtune_neuron.modules.rope import RoPE, Rotation
 from torchtune_neuron.modules.vision.patches import Grid, joined
-from torchtune_neuron.modules.vision.specs import GridRoPE, PositionSpec
+from torchtune_neuron.modules.vision_specs import GridRoPE, PositionSpec
 from torchtune_neuron.utils.errors import UserError
 from torchtune_neuron.utils.transfers import to_device
 

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from torchtune_neuron.modules.mlp import ACTIVATIONS
 from torchtune_neuron.modules.vision.layers import TransposedLinear, VisionLinear, build_norm
 from torchtune_neuron.modules.vision.patches import joined
-from torchtune_neuron.modules.vision.specs import VisionSpec
+from torchtune_neuron.modules.vision_specs import VisionSpec
 
 
 class Projector(nn.Module):

@@ -10,7 +10,7 @@ from torchtune_neuron.modules.vision.block import TowerBlock
 from torchtune_neuron.modules.vision.layers import VisionLinear, build_norm
 from torchtune_neuron.modules.vision.patches import Patches, cut_into_patches, joined
 from torchtune_neuron.modules.vision.positions import LearnedPositions, grid_rotation
-from torchtune_neuron.modules.vision.specs import TowerSpec
+from torchtune_neuron.modules.vision_specs import TowerSpec
 from torchtune_neuron.utils.transfers import to_device
 
 

@@ -11,8 +11,8 @@ from torchtune_neuron.images.image import Image
 from torchtune_neuron.modules.vision.layers import VisionLinear
 from torchtune_neuron.modules.vision.patches import joined
 from torchtune_neuron.modules.vision.projector import Projector
-from torchtune_neuron.modules.vision.specs import PATCHES_AT_ONCE, VisionSpec
 from torchtune_neuron.modules.vision.tower import Tower
+from torchtune_neuron.modules.vision_specs import PATCHES_AT_ONCE, VisionSpec
 
 
 class Features(NamedTuple):

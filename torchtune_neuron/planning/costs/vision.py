@@ -10,8 +10,8 @@ from torch import nn
 from torchtune_neuron.images import Image
 from torchtune_neuron.modules.linked import FIXED
 from torchtune_neuron.modules.lora import LoRASpec
-from torchtune_neuron.modules.vision.specs import VisionSpec
 from torchtune_neuron.modules.vision.vision import Vision
+from torchtune_neuron.modules.vision_specs import VisionSpec
 from torchtune_neuron.planning.costs.memory_inputs import MemoryInputs
 
 
