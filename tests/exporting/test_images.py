@@ -243,7 +243,6 @@ def test_the_real_smolvlm_reads_a_picture_in_llama_cpp(tmp_path, capsys):
         answer = post("v1/chat/completions", messages=with_urls(messages, [image]), temperature=0, max_tokens=12)
     messages[0]["content"][0]["text"] += "\n\n"  # which llama.cpp adds
     count, expected = reference(folder)[1](messages, [image])
-    print(f"The ten likeliest tokens differ by at most {distance(theirs, expected):.3f}")
     assert their_count == count
     assert distance(theirs, expected) < 0.1
     assert "cat" in answer["choices"][0]["message"]["content"].lower()

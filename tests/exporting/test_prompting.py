@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import urllib.error
 from typing import NamedTuple
 
 import pytest
@@ -70,6 +71,7 @@ CASES = [pytest.param(case, id=str(case), marks=[] if case in QUICK else [pytest
 
 
 class Trained(NamedTuple):
+    template: str
     final: os.PathLike
     rows_file: os.PathLike
     requests: list  # pairs of the messages before an answer, and their tools
@@ -90,7 +92,7 @@ def trained(request, model_of, tmp_path_factory):
     }
     train(folder / "run", max_steps=1, **settings)
     final = shutil.copytree(folder / "run/final", folder / "elsewhere/model")
-    return Trained(final, folder / "rows.jsonl", requests, prompts_of(prepared(**settings).data.train))
+    return Trained(case.template, final, folder / "rows.jsonl", requests, prompts_of(prepared(**settings).data.train))
 
 
 def test_our_own_commands(trained):
@@ -134,6 +136,10 @@ def test_ollama(trained, ollama, tmp_path):
     with ollama(tmp_path / "Modelfile") as ask:
         for (messages, tools), ids in zip(trained.requests, trained.ids, strict=True):
             body = {"messages": messages, "tools": tools}
+            if tools and trained.template == "lfm2":  # which lists tools, but cannot write a call
+                with pytest.raises(urllib.error.HTTPError, match="400"):
+                    ask(**body)
+                continue
             text = ask(**body, _debug_render_only=True)["_debug_info"]["rendered_template"]
             assert text.removeprefix("<bos>") == tokenizer.decode(ids).removeprefix("<bos>")
             assert ask(**body, options={"num_predict": 1})["prompt_eval_count"] == len(ids)

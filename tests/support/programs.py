@@ -8,6 +8,7 @@ import subprocess
 import time
 import urllib.request
 from contextlib import contextmanager
+from functools import partial
 
 import pytest
 
@@ -80,5 +81,10 @@ def ollama_server(folder):
         finally:
             ask(messages=[], keep_alive=0)
 
-    with serving(["ollama", "serve"], lambda: call(f"http://{host}/api/version"), folder / "log", env=variables):
-        yield created
+    is_ready = partial(call, f"http://{host}/api/version")
+    with serving(["ollama", "serve"], is_ready, folder / "log", env=variables) as server:
+        try:
+            yield created
+        finally:  # if it were killed, the process that runs its model would live on
+            server.terminate()
+            server.wait(30)
