@@ -82,7 +82,8 @@ def write_image_rows(folder, rows=ROWS, as_record=lambda row: {"messages": row.m
 
 def is_tower(name):
     """Whether a parameter of transformers' model belongs to the vision tower, and not to the projector or the text."""
-    return bool(re.search(r"\.(vision_model|vision_tower|visual|vision_embedder)\.", name)) and "merger" not in name
+    is_projector = "merger" in name or "embedding_projection" in name
+    return bool(re.search(r"\.(vision_model|vision_tower|visual|embed_vision)\.", name)) and not is_projector
 
 
 class Peer:
