@@ -74,7 +74,9 @@ def train(method, rows, output, arguments):
 
 def divergences(student, rows, output, arguments):
     """Returns the reverse KL on the student's own answers to `rows`, and the forward KL on the rows' answers."""
-    (unused := rows.with_name("unused.jsonl")).write_text('{"prompt": "A run needs a training row."}\n')
+    # A run needs training rows, and sizes its cache for one step of them.
+    unused = rows.with_name("unused.jsonl")
+    unused.write_text("".join(json.dumps({"prompt": str(number)}) + "\n" for number in range(arguments.held_out)))
     settings = [f"model={student}", f"dataset={unused}", f"dataset_val={rows}", f"output_dir={output}", "dtype=fp32"]
     settings += [f"distill.teacher={arguments.teacher}", "distill.on_policy=true", "max_seq_len=512"]
     settings += [f"distill.max_new_tokens={arguments.tokens}", f"global_batch_size={arguments.held_out}"]
