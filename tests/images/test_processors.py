@@ -87,7 +87,9 @@ def test_tokens_and_pixels_equal_those_of_transformers(vision_of, tmp_path, fami
 def test_with_a_stock_template_each_answer_follows_the_prompt_of_transformers(vision_of, tmp_path, family, template):
     model = shutil.copytree(vision_of(family), tmp_path / "model")
     shutil.copy(real.packaged("trl", f"chat_templates/{template}.jinja"), model / "chat_template.jinja")
-    messages = [{"role": "system", "content": "hen"}, *image_chat("cat", "dog", images=2)]
+    # We pass text as a string. Gemma 4's template adds a space to a system prompt that is a list of parts.
+    system = "hen" if family == "gemma4" else [{"type": "text", "text": "hen"}]
+    messages = [{"role": "system", "content": system}, *image_chat("cat", "dog", images=2)]
     messages += image_chat("cow", "pig")
     messages[3]["content"].reverse()
     pictures = [picture(seed, *size) for seed, size in enumerate(SIZES[:3])]

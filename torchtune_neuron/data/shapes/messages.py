@@ -146,11 +146,12 @@ def _read_message(given: Any) -> list[Message]:
     if role == "tool" and "call_id" in fields:
         fields["tool_call_id"] = fields.pop("call_id")
 
-    attached = [image for key in spellings.IMAGE_KEYS if key in fields for image in _as_list(fields.pop(key))]
+    keys = [key for key in spellings.IMAGE_KEYS if key in fields]
+    attached = [{"image": image, "message_key": key} for key in keys for image in _as_list(fields.pop(key))]
     blocks = _read_blocks(content, role)
     if attached:
         blocks["text"].insert(0, IMAGE_MARK * len(attached))
-    if images := [{"image": image} for image in attached] + blocks["image"]:
+    if images := attached + blocks["image"]:
         fields["images"] = images
     calls = (read_calls(calls) if calls else []) + blocks["call"]
     if calls and role != "assistant":

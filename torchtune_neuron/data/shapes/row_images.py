@@ -33,7 +33,9 @@ class RowImages:
         chats = chats_of(example)
         parts = [part for chat in chats for message in chat.messages for part in message.get("images", ())]
         if parts and self._refusal:
-            raise BadRow(f"a message has an image. {self._refusal}")
+            key = parts[0].get("message_key")
+            ignoring = f" To ignore its key '{key}', set {ignore_override(self._key, key)}" if key else ""
+            raise BadRow(f"a message has an image. {self._refusal}{ignoring}")
         if not found or not found.columns:
             return
         if parts and not found.is_certain and not any(map(is_empty_part, parts)):
