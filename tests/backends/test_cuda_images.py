@@ -6,7 +6,7 @@ import torch
 from tests.support import simulated_gpu
 from tests.support.image_runs import write_image_rows
 from tests.support.running import DISTRIBUTED, assert_same_run, column, train
-from tests.support.simulated_gpu import on_gpu
+from tests.support.simulated_gpu import attention, on_gpu
 from tests.support.vision_models import write_vision_model
 
 long = pytest.mark.long
@@ -14,6 +14,12 @@ pytestmark = pytest.mark.skipif(
     not (torch.cuda.is_available() or simulated_gpu.is_possible()), reason=simulated_gpu.NEEDS
 )
 WIDE = {"hidden_size": 64, "head_dim": 32, "num_attention_heads": 2, "num_key_value_heads": 1, "intermediate_size": 64}
+
+
+@long
+def test_flex_attention_lets_an_image_see_ahead_in_forward_and_backward():
+    (errors,) = on_gpu("l4", attention.errors, (32, torch.float32, 100, None, True))
+    assert max(errors) < 1e-4
 
 
 @long

@@ -1,5 +1,6 @@
 """Runs the CUDA backend's attention by itself on a simulated GPU."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -27,16 +28,21 @@ def _forward_and_backward(attend, layer, inputs, grad_out):
     return [tensor.detach().cpu().double() for tensor in (out, *torch.autograd.grad(out, leaves, grad_out))]
 
 
-def _on_gpu(head_dim, dtype, window=None, cap=None):
+def _on_gpu(head_dim, dtype, window=None, cap=None, sees_ahead=False):
     forest = _forest()
+    if sees_ahead:  # like an image that fills one tile and reaches into the next
+        span_start = torch.arange(512)[None]
+        span_start[0, :135] = 0
+        forest = replace(forest, span_start=span_start)
     layer = SimpleNamespace(
-        sinks=None, cap=cap, window=window, scale=head_dim**-0.5, repeats_kv_heads=False, sees_ahead=False
+        sinks=None, cap=cap, window=window, scale=head_dim**-0.5, repeats_kv_heads=False, sees_ahead=sees_ahead
     )
     generator = torch.Generator().manual_seed(0)
     drawn = [
         torch.randn(1, 512, heads, head_dim, generator=generator).to(dtype).transpose(1, 2) for heads in (2, 1, 1, 2)
     ]
-    attend = FlexAttention(forest.positions.cuda(), forest.subtree_end.cuda(), [window], CUDA().capability)
+    moved = forest.map(lambda tensor: tensor.cuda())
+    attend = FlexAttention(moved.positions, moved.subtree_end, [window], CUDA().capability, moved.span_start)
     *inputs, grad_out = (tensor.cuda() for tensor in drawn)
     return forest, layer, drawn, _forward_and_backward(attend, layer, inputs, grad_out)
 
@@ -47,7 +53,8 @@ def errors(*cases):
     for case in cases:
         forest, layer, drawn, ours = _on_gpu(*case)
         *inputs, grad_out = (tensor.double() for tensor in drawn)
-        expected = _forward_and_backward(DenseAttention(forest.positions, forest.subtree_end), layer, inputs, grad_out)
+        dense = DenseAttention(forest.positions, forest.subtree_end, forest.span_start)
+        expected = _forward_and_backward(dense, layer, inputs, grad_out)
         found.append([((a - b).norm() / b.norm()).item() for a, b in zip(ours, expected, strict=True)])
     return found
 
