@@ -11,10 +11,10 @@ import transformers
 from tests.support import real, tiny
 from tests.support.running import train
 from tests.support.sequences import prepared
+from tests.support.templated import read_to_score
 from tests.support.tiny import chat
 from torchtune_neuron import UserError, export, load
 from torchtune_neuron.cli import main
-from torchtune_neuron.cli.data_files import read_dataset
 from torchtune_neuron.generation.loading import SavedModel
 
 
@@ -85,8 +85,8 @@ def test_held_out_rows_lose_their_system_message_only_if_training_rows_did(model
     assert systems(prepared(**settings, dataset_val=held_out).data.validation, model_of()) == expected
     train(tmp_path / "run", max_steps=1, **settings)
     saved = SavedModel(str(tmp_path / "run"))
-    assert systems(read_dataset("eval", saved, saved, [held_out]), model_of()) == expected
-    assert systems(read_dataset("eval", SavedModel(str(model_of())), saved, [held_out]), model_of()) == expected
+    assert systems(read_to_score(saved, held_out), model_of()) == expected
+    assert systems(read_to_score(saved, held_out, base=SavedModel(str(model_of()))), model_of()) == expected
 
 
 def test_validation_rows_are_formatted_like_training_rows(model_of, tmp_path):

@@ -13,10 +13,10 @@ from tests.support import tiny
 from tests.support.programs import llama_server, needs, ollama_server
 from tests.support.running import train
 from tests.support.sequences import prepared
-from tests.support.templated import model_with, prompts_of
+from tests.support.templated import model_with, prompts_of, read_to_score
 from tests.support.tiny import chat
 from torchtune_neuron import Engine, export
-from torchtune_neuron.cli.data_files import read_dataset, read_prompts
+from torchtune_neuron.cli.data_files import read_prompts
 from torchtune_neuron.generation.answering import encode_prompt
 from torchtune_neuron.generation.loading import SavedModel
 
@@ -99,7 +99,7 @@ def test_our_own_commands(trained):
     saved, file = SavedModel(str(trained.final)), str(trained.rows_file)
     loaded = saved.load("cpu", "fp32")
     assert [encode_prompt(loaded, *each).ids for each in trained.requests] == trained.ids
-    assert prompts_of(read_dataset("eval", saved, saved, [file])) == trained.ids
+    assert prompts_of(read_to_score(saved, file)) == trained.ids
     assert prompts_of(read_prompts(saved, [file])[0]) == trained.ids
     assert prompts_of(prepared(model=trained.final, dataset=file).data.train) == trained.ids
     with Engine.open(trained.final, device="cpu", dtype="fp32") as engine:

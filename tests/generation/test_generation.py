@@ -174,7 +174,7 @@ def test_lm_eval_scores_equal_those_of_its_own_transformers_model(overfitted, tm
         (["{rows}", "--answers", "{link}"], "is a file that this command reads"),
         (["{folder}", "--answers", "{rows}"], "is a file that this command reads"),
         (["{rows}", "--answers", "{rows}", "--no-generate"], "cannot be combined with --no-generate"),
-        (["{rows}", "{link}"], "folders of models and one file"),
+        (["{rows}", "{link}"], "A file is named twice"),
         (["some/model", "{rows}"], "add --base MODEL"),
     ],
 )

@@ -6,6 +6,9 @@ import shutil
 import tokenizers
 
 from tests.support import real, tiny
+from torchtune_neuron.evaluation.evaluator import Evaluator
+from torchtune_neuron.evaluation.exam import Options
+from torchtune_neuron.evaluation.lineup import Lineup
 
 MARKERS = {
     "gemma3": ["<start_of_turn>", "<end_of_turn>"],
@@ -63,3 +66,9 @@ def model_with(template, model_of, folder):
 
 def prompts_of(dataset):
     return [dataset[index].last_exchange()[0].tolist() for index in range(len(dataset))]
+
+
+def read_to_score(saved, file, base=None):
+    """Returns the dataset that `tune eval` reads for a model, or for its `base`."""
+    evaluator = Evaluator(Lineup({"model": saved}, base), {"file": {"dataset": str(file)}}, Options(generates=False))
+    return evaluator.datasets("base" if base else "model")[0]

@@ -67,7 +67,7 @@ def finetune(
     settings = {key: value for key, value in (("model", model), ("dataset", dataset)) if value is not None} | settings
     file = None if config is None else os.fspath(config)
     settings |= {key: with_rows_in_files(settings[key], key) for key in ("dataset", "dataset_val") if key in settings}
-    named = _names_of_code(settings["grpo"]) if isinstance(settings.get("grpo"), dict) else {}
+    named = names_of_code(settings["grpo"]) if isinstance(settings.get("grpo"), dict) else {}
     if named:
         settings["grpo"] = settings["grpo"] | named
     with quiet():
@@ -97,7 +97,7 @@ def finetune(
     return Result(folder, final, adapter, list(run.metrics.lines()))
 
 
-def _names_of_code(grpo: dict[str, Any]) -> dict[str, Any]:
+def names_of_code(grpo: dict[str, Any]) -> dict[str, Any]:
     """Returns the keys that may hold functions or classes, with names in place of those."""
     named: dict[str, Any] = {}
     for key in grpo.keys() & {"rewards", "tools"}:

@@ -4,42 +4,57 @@ import os
 from pathlib import Path
 from typing import Any
 
+from torchtune_neuron.api.finetuning import names_of_code
 from torchtune_neuron.api.text_model import saved_model
-from torchtune_neuron.config import Config
-from torchtune_neuron.config.loading import config_from_python
+from torchtune_neuron.config import GRPOConfig
+from torchtune_neuron.config.loading import python_values, read_config
 from torchtune_neuron.config.typed import Count, Natural, structure
 from torchtune_neuron.data.in_memory import with_rows_in_files
-from torchtune_neuron.evaluation import scoring
-from torchtune_neuron.evaluation.held_out import apply_template_keys, read_like, require_data_keys
+from torchtune_neuron.evaluation.evaluator import Evaluator
+from torchtune_neuron.evaluation.exam import Options
+from torchtune_neuron.evaluation.held_out import require_data_keys
+from torchtune_neuron.evaluation.lineup import Lineup
 from torchtune_neuron.exporting.gguf_file import export_gguf
 from torchtune_neuron.utils.console import showing_log
+from torchtune_neuron.utils.errors import UserError
 
 
 def evaluate(
     model: str | os.PathLike[str],
     dataset: Any,
     *,
+    reward: Any = None,
+    generate: bool = True,
     limit: int | None = None,
-    thought_tokens: int = scoring.THOUGHT_TOKENS,
+    thought_tokens: int = Options.thought_tokens,
     device: str = "auto",
     dtype: str = "auto",
     base_model: str | os.PathLike[str] | None = None,
     **settings: Any,
 ) -> dict[str, Any]:
-    """Scores a model on held-out data, read like its training data. The result has the keys of `tune eval --json`."""
-    require_data_keys(settings, "evaluate")
-    given = {"model": "unused", "dataset": with_rows_in_files(dataset, "dataset"), **settings}
+    """Scores a model on held-out data, read like its training data. The result has the keys of `tune eval --json`.
+
+    `reward` is a function, a name as in `grpo.rewards`, or a list of those. The default is a GRPO run's own rewards,
+    and False turns those off.
+    """
+    require_data_keys(settings.keys() - {"grpo"}, "evaluate")
+    if not isinstance(grpo := settings.pop("grpo", None) or {}, dict):
+        raise UserError(f"grpo must be a dict, such as {{'group_size': 4}}, not {grpo!r}.")
+    grpo = grpo | ({"rewards": reward} if reward else {})
+    given = {"dataset": with_rows_in_files(dataset, "dataset"), **settings}
+    given |= {"grpo": grpo | names_of_code(grpo)} if grpo else {}
     with showing_log():
-        saved = saved_model(model, base_model, "evaluate")
-        config = config_from_python(Config, None, given)
-        apply_template_keys(saved, config)
-        held_out = read_like(saved, config, saved)
-        saved = saved.for_data(held_out)
-        limit = structure(limit, Count | None, "limit")
-        thought_tokens = structure(thought_tokens, Natural, "thought_tokens")
-        return scoring.evaluate(
-            saved.load(device, dtype), held_out, limit=limit, thought_tokens=thought_tokens
-        ).summary()
+        lineup = Lineup({"model": saved_model(model, base_model, "evaluate")})
+        options = Options(
+            device=device,
+            dtype=dtype,
+            limit=structure(limit, Count | None, "limit"),
+            thought_tokens=structure(thought_tokens, Natural, "thought_tokens"),
+            generates=structure(generate, bool, "generate"),
+            uses_rewards=reward is not False,
+        )
+        asked = read_config(GRPOConfig, None, [], values=python_values(given))[0]
+        return Evaluator(lineup, {"dataset": asked}, options).score("model")[0]["dataset"].summary()
 
 
 def export(

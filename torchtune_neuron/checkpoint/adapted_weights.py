@@ -56,7 +56,8 @@ class AdaptedWeights:
         return self._base.read.rounding_seed(name, dtype) if name in self._base.shapes else None
 
     def _seed_for_merging(self, name: str, dtype: torch.dtype) -> int | None:
-        assert self._adapter is not None
+        if self._adapter is None:
+            return self._seed_for_loading(name, dtype)
         base, module, stored = self._base, PEFT_PREFIX + name.removesuffix(".weight"), self._adapter.tensors.shapes
         if f"{module}.lora_A.weight" not in stored and f"{module}.{TRAINED_ROWS}" not in stored:
             return self._seed_for_loading(name, dtype)
@@ -78,10 +79,11 @@ class AdaptedWeights:
         return self._new(name)[region] if name.startswith(PEFT_PREFIX) else self._base.read(name, region)
 
     def _merged(self, name: str, region: Region) -> Tensor:
-        assert self._adapter is not None
         module, rows = name.removesuffix(".weight"), region[:1]
         is_fully_trained = name in self._base.architecture.head.stored_names
         weight = self.read(name, rows).float() if is_fully_trained else self._frozen(name, rows)
+        if self._adapter is None:  # a new adapter changes nothing
+            return weight[(slice(None), *region[1:])]
         is_adapted = f"{PEFT_PREFIX}{module}.lora_A.weight" in self._adapter.tensors.shapes
         if is_adapted and isinstance(layer := self._base.linear_layers.get(name), StackedLinear):
             weight = weight + self._experts_update(module, layer, rows[0] if rows else slice(None))

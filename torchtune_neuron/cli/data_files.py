@@ -56,13 +56,6 @@ def open_output(name: str | None) -> Iterator[TextIO]:
         raise UserError(f"Cannot write {name}: {error.strerror}.") from None
 
 
-def read_dataset(command: str, model: "SavedModel", finetuned: "SavedModel", words: list[str]) -> "Dataset":
-    """Reads a dataset for `model` as `finetuned` read its training data, except where `words` override that."""
-    from torchtune_neuron.evaluation.held_out import read_like
-
-    return read_like(finetuned, _data_config(command, model, words), model)
-
-
 def read_prompts(model: "SavedModel", words: list[str]) -> "tuple[Dataset, Config]":
     """Reads a dataset's prompts as `model` read them in training. Also returns the config that they were read with."""
     from torchtune_neuron.evaluation.held_out import read_like

@@ -1,5 +1,6 @@
 """Loads a typed config from a YAML file and `key=value` overrides."""
 
+import copy
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
@@ -30,6 +31,11 @@ def load_config(schema: type[AnyConfig], file: str | None = None, overrides: Seq
 def config_from_python(schema: type[AnyConfig], file: str | None, settings: Mapping[str, Any]) -> AnyConfig:
     """Like `load_config`, with Python values in place of overrides."""
     return _typed(schema, file, *read_config(schema, file, [], values=python_values(settings)))
+
+
+def typed_config(schema: type[AnyConfig], asked: dict[str, Any]) -> AnyConfig:
+    """Returns a new config with values that `read_config` returned."""
+    return _typed(schema, None, copy.deepcopy(asked), [])
 
 
 def python_values(value: Any, key: str = "") -> Any:

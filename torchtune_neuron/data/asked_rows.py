@@ -40,9 +40,9 @@ class AskedRow:
     is_continued: bool = True  # whether the answer continues a text or a message, and so has no parts of its own
 
 
-def asked_rows(config: Config, kind: RowKind, chat_format: ChatFormat) -> Iterator[AskedRow]:
-    """Yields every row of the config's one dataset, including those that have no usable prompt."""
-    ((section, key),) = sections_of(config, "dataset")
+def asked_rows(config: Config, kind: RowKind, chat_format: ChatFormat, part: int = 0) -> Iterator[AskedRow]:
+    """Yields every row of one of the config's datasets, including those that have no usable prompt."""
+    section, key = sections_of(config, "dataset")[part]
     shapes = encoder_for(section, key, config, chat_format, config.max_seq_len or 1, kind).shapes
     source = open_source(section, chat_format.tokenizer, held_out=True, to_score=True)
     for number, row in source.rows(shapes.is_header, lambda reason, place: None):
@@ -58,7 +58,7 @@ def _asked(number: int, row: Row, shapes: ShapeReader, section: DatasetSection) 
     try:
         example, layout = shapes.load(row)
     except (BadRow, LeftOut):
-        return AskedRow(number, _renamed(columns, _TAKEN))
+        return AskedRow(number, renamed(columns, _TAKEN))
     example = example.chosen if isinstance(example, Pair) else example
     asked, others, own = AskedRow(number, {}), dict(columns), None
     if isinstance(example, Chat):
@@ -74,7 +74,7 @@ def _asked(number: int, row: Row, shapes: ShapeReader, section: DatasetSection) 
     elif isinstance(example, str):
         asked.prompt, asked.kept = example, {"text": example}
     else:  # token ids, whose prompt the caller can decode
-        others = _renamed(others, ("text",))
+        others = renamed(others, ("text",))
 
     name = shapes.answer_column(columns)
     expected = columns.get(name or "")
@@ -87,7 +87,7 @@ def _asked(number: int, row: Row, shapes: ShapeReader, section: DatasetSection) 
     if own and own != {"role": "assistant", "content": expected}:
         asked.kept["expected_message"] = _as_json(own)
     others = {name: value for name, value in others.items() if name not in asked.kept or asked.kept[name] != value}
-    asked.kept |= _renamed(others, (*_TAKEN, *asked.kept, "prompt"))
+    asked.kept |= renamed(others, (*_TAKEN, *asked.kept, "prompt"))
     asked.columns = {name: value for name, value in columns.items() if name != "prompt"}
     if name or expected is not None:
         asked.columns["answer"] = expected
@@ -104,7 +104,7 @@ def _beside_the_chat(columns: dict[str, Any], chat: Chat, layout: ColumnMap, sec
         replaced.add("prompt")
     others = {name: value for name, value in columns.items() if name not in replaced}
     is_system_read = layout.columns.get("system") == "system" and section.system_prompt is None
-    return others if is_system_read else _renamed(others, ("system",))
+    return others if is_system_read else renamed(others, ("system",))
 
 
 def _chat_columns(chat: Chat, cell: Any, system: Any) -> dict[str, Any]:
@@ -134,12 +134,12 @@ def _place_of(image: Path | bytes) -> str:
     return str(image) if isinstance(image, Path) else f"data:;base64,{base64.b64encode(image).decode()}"
 
 
-def _renamed(columns: dict[str, Any], taken: tuple[str, ...]) -> dict[str, Any]:
+def renamed(columns: dict[str, Any], taken: tuple[str, ...]) -> dict[str, Any]:
     """Puts `source_` before each name that is taken."""
-    renamed: dict[str, Any] = {}
+    kept: dict[str, Any] = {}
     for name, value in columns.items():
         new = name
         while plain_name(new) in taken or (new != name and new in columns):
             new = f"source_{new}"
-        renamed[new] = value
-    return renamed
+        kept[new] = value
+    return kept

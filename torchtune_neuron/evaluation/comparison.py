@@ -10,7 +10,7 @@ from typing import Any
 
 from torchtune_neuron.checkpoint.run_folder import RunFolder
 from torchtune_neuron.checkpoint.step_log import numbers
-from torchtune_neuron.evaluation.tables import score_cell, score_names, table
+from torchtune_neuron.evaluation.tables import score_cell, score_label, score_names, table
 from torchtune_neuron.training.curves import HIGHER_IS_BETTER, Curve, curve_of, draw_curves, judged_by
 from torchtune_neuron.training.storage.result import Result
 from torchtune_neuron.utils.console import log
@@ -64,9 +64,7 @@ class RunRecord:
             found["lowest val_loss"] = f"{validated[best]:.4f} at {best}"
         for data, scores in self.scores.items():
             names = (name for name in score_names([scores]) if name != "perplexity")
-            found |= {
-                f"{name.replace('_', ' ')} on {data.removeprefix(common)}": score_cell(scores, name) for name in names
-            }
+            found |= {f"{score_label(name)} on {data.removeprefix(common)}": score_cell(scores, name) for name in names}
         return found
 
 
@@ -76,7 +74,9 @@ def record_scores(folder: Path, source: str, options: list[str], scores: dict[st
     stored, path = _stored_scores(file), Path(source).expanduser().resolve()
     data = hide(" ".join([str(path) if path.exists() else source, *sorted(options)]))
     entries = stored or {}
-    entries[data] = entries.get(data, {}) | scores | {"folder": str(path.parent)}
+    earlier, measured = entries.get(data, {}), {name: value for name, value in scores.items() if value is not None}
+    intervals = earlier.get("intervals", {}) | scores.get("intervals", {})
+    entries[data] = scores | earlier | measured | {"intervals": intervals, "folder": str(path.parent)}
     try:
         if stored is None:
             aside = file.rename(file.with_name(f"{file.name}.damaged-{time.strftime('%Y%m%d-%H%M%S')}"))

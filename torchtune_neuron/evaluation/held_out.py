@@ -60,6 +60,8 @@ def read_like(finetuned: SavedModel, config: Config, model: SavedModel, rows: Ro
                 setattr(section, name, value)
     variables = {**prompting.chat_template_kwargs, **config.chat_template_kwargs}
     chat_format = model.chat_format.with_defaults(prompting.system_prompt, variables)
+    if rows == "scored pairs":
+        chat_format = chat_format.with_padding(model.base.architecture.hf_config.get("pad_token_id"))
     max_seq_len = config.max_seq_len or model.base.architecture.max_seq_len
     dataset = prepare_data(config, chat_format, max_seq_len, rows, to_score=True).train
     if not dataset.kind.only_prompts:

@@ -1,7 +1,7 @@
 """95% confidence intervals: how far a score could move on other rows from the same source."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -25,7 +25,21 @@ def bootstrap(score: Callable[[np.ndarray], float], count: int, highest: float =
     return [max(0.0, value - _Z * spread), min(highest, value + _Z * spread)]
 
 
+def share(outcomes: Sequence[bool], samples: Sequence[int] | None = None) -> tuple[float, list[float]]:
+    """Returns the share of true outcomes and its interval. A sample's outcomes are resampled together."""
+    groups = np.arange(len(outcomes)) if samples is None else np.unique(samples, return_inverse=True)[1]
+    counts, right = np.bincount(groups), np.bincount(groups, outcomes)
+
+    def fraction(rows: np.ndarray) -> float:
+        return float(right[rows].sum() / counts[rows].sum())
+
+    interval = bootstrap(fraction, len(counts), highest=1.0) if counts.max() > 1 else wilson(right.sum(), len(counts))
+    return fraction(np.arange(len(counts))), list(map(float, interval))
+
+
 def of_mean(mean: float, values: np.ndarray) -> list[float]:
     """Returns the interval of a mean of any sign, from the standard error of the independent values behind it."""
+    if np.isin(values, (0, 1)).all():
+        return wilson(float(values.sum()), len(values))
     half = _Z * float(values.std(ddof=1)) / math.sqrt(len(values))
     return [mean - half, mean + half]

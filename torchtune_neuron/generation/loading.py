@@ -23,6 +23,7 @@ from torchtune_neuron.generation.kernel_trial import forward_trial
 from torchtune_neuron.generation.recent_features import RecentFeatures
 from torchtune_neuron.kernel_check.comparison import fall_back_if_faulty, is_worth_checking
 from torchtune_neuron.modules import TransformerDecoder
+from torchtune_neuron.modules.lora import LoRASpec
 from torchtune_neuron.tokenizers import ChatFormat, load_tokenizer
 from torchtune_neuron.utils.errors import UserError
 from torchtune_neuron.utils.files import read_json_if_present
@@ -62,6 +63,7 @@ class SavedModel:
         is_adapter = (files.folder / ADAPTER_CONFIG).is_file() and not (files.folder / "config.json").is_file()
         self.adapter = StoredAdapter(files) if is_adapter else None
         self._base_model = base_model
+        self.frozen_as: LoRASpec | None = None  # if set, the weights are quantized as they are under such adapters
         self.base = ModelSource(_base_of(self.adapter, base_model) if self.adapter else files)
         self.run: dict[str, Any] = RunFolder(files.folder.parent).settings()
         self.prompting = Prompting.read(files.folder)  # None for a model that was not trained here
@@ -97,6 +99,11 @@ class SavedModel:
         return fitted
 
     @property
+    def writes_text(self) -> bool:
+        """Whether this is a language model, and not a reward model."""
+        return self.base.architecture.head.writes_text
+
+    @property
     def dataset_options(self) -> dict[str, Any]:
         """The dataset options that converted the model's training rows into chats."""
         return self.prompting.row_options if self.prompting else {}
@@ -112,6 +119,8 @@ class SavedModel:
 
     def weights(self, encoding_device: torch.device | str = "cpu") -> Read:
         """Returns a function that reads the weights, with any adapter merged in."""
+        if self.frozen_as:
+            return AdaptedWeights(self.base, self.frozen_as, None, device=encoding_device).merged
         return self.adapted_weights(encoding_device).merged if self.adapter else self.base.read
 
     def adapted_weights(self, encoding_device: torch.device | str = "cpu") -> AdaptedWeights:
@@ -129,6 +138,13 @@ class SavedModel:
             name, revision = _near(self.files.folder, recorded), self.run.get("model_revision")
         else:
             return None
+        return self._asked_alike(name, revision)
+
+    def related(self, recorded: str) -> "SavedModel":
+        """Returns another model that this one's run names, such as its reference. It uses this model's chat format."""
+        return self._asked_alike(_near(self.files.folder, recorded, ADAPTER_CONFIG), None)
+
+    def _asked_alike(self, name: str, revision: str | None) -> "SavedModel":
         origin = SavedModel(name, revision, self.chat_format)
         origin.prompting = self.prompting
         origin.cover(min(self.base.architecture.vocab_size, self.chat_format.tokenizer.vocab_size) - 1)
@@ -196,11 +212,12 @@ def _base_of(adapter: StoredAdapter, base_model: str | None) -> ModelFiles:
         ) from None
 
 
-def _near(folder: Path, name: str) -> str:
+def _near(folder: Path, name: str, *other_marks: str) -> str:
     """Resolves a model's path that `folder` records: from the working folder, or else from the nearest one above it.
 
     A relative path starts at the working folder of training, which is rarely today's and is usually above the run.
     """
     own = (folder, RunFolder(folder.parent).final)
     places = [(start / name).resolve() for start in (Path(), folder, *folder.parents)] if name else []
-    return next((str(place) for place in places if (place / "config.json").is_file() and place not in own), name)
+    models = (place for place in places if any((place / mark).is_file() for mark in ("config.json", *other_marks)))
+    return next((str(place) for place in models if place not in own), name)

@@ -14,6 +14,7 @@ from torchtune_neuron.tokenizers import ChatFormat
 from torchtune_neuron.tokenizers.replies import Reply, ReplyReader
 
 _PROMPT_END = 256  # how many of a prompt's last tokens are decoded, to see whether it opens a reasoning block
+_CALL_TOKENS = 256  # more room for a response that is cut off inside a tool call
 
 # Takes prompts, the limit of each, and the images of each.
 Complete = Callable[[list[Any], list[int], list[tuple[PlacedImage, ...]]], list[Completion]]
@@ -23,6 +24,7 @@ class Answered(NamedTuple):
     expected: Reply
     generated: Reply
     is_cut_off: bool
+    has_broken_call: bool = False  # the response starts a tool call that does not parse
 
     @property
     def is_right(self) -> bool:
@@ -68,26 +70,29 @@ class Answerer:
             rests = self._complete(begun, list(more.values()), [images[index] for index in more])
             for index, rest in zip(more, rests, strict=True):
                 completions[index] = Completion(completions[index].tokens + rest.tokens, ending=rest.ending)
-        return [
-            Answered(
-                self.read(prompt, expected.tolist()),
-                self.read(prompt, completion.tokens),
-                completion.ending == "length",
-            )
-            for (prompt, expected, _), completion in zip(exchanges, completions, strict=True)
-        ]
+        return list(map(self._answered, exchanges, completions))
+
+    def _answered(self, exchange: Exchange, completion: Completion) -> Answered:
+        expected = self.read(exchange.prompt, exchange.answer.tolist())
+        generated = self.read(exchange.prompt, completion.tokens)
+        # If the expected answer itself looks like the start of a call, as a JSON object may, that says nothing.
+        is_broken = self._reader.has_broken_call(generated) and not self._reader.has_broken_call(expected)
+        return Answered(expected, generated, completion.ending == "length", is_broken)
 
     def _more_room(self, prompt: np.ndarray, completion: Completion, thought_tokens: int) -> int:
         """Returns how many more tokens a truncated response gets.
 
-        That is enough to finish its reasoning, or to make up for the answer tokens that its reasoning used.
+        That is enough to finish its reasoning, or its tool call, or to make up for the tokens that it reasoned in.
         """
         if completion.ending != "length" or not completion.tokens:
             return 0
         text, prompt_end = self._texts(prompt, completion.tokens)
         if self._reader.is_thinking(text, prompt_end):
             return thought_tokens + len(completion.tokens)
-        return len(completion.tokens) if self._reader.read(text, prompt_end).text != text.strip() else 0
+        reply = self._reader.read(text, prompt_end)
+        if self._reader.has_broken_call(reply):
+            return _CALL_TOKENS + len(completion.tokens)
+        return len(completion.tokens) if reply.text != text.strip() else 0
 
     def _texts(self, prompt: np.ndarray, tokens: Sequence[int]) -> tuple[str, str]:
         reply = self._decode([token for token in tokens if token not in self._stop_tokens])

@@ -26,7 +26,7 @@ from torchtune_neuron.tools.threads import call
 from torchtune_neuron.training.rl import built_in_rewards
 from torchtune_neuron.utils.errors import UserError, suggest
 
-_BUILT_IN = ("exact_match", "last_number", "valid_json")
+BUILT_IN = ("exact_match", "last_number", "valid_json")
 _FORMS = "A reward can also be FILE.py:FUNCTION, MODULE:FUNCTION, regex:PATTERN or model:FOLDER."
 
 
@@ -38,10 +38,10 @@ class Reward:
     @classmethod
     def find(cls, name: str, device: str, dtype: str) -> "Reward":
         kind, _, rest = name.partition(":")
-        if name in _BUILT_IN:
+        if name in BUILT_IN:
             return cls(name, getattr(built_in_rewards, name))
         if not rest:
-            raise UserError(f"grpo.rewards: there is no reward '{name}'. {suggest(name, _BUILT_IN)} {_FORMS}")
+            raise UserError(f"grpo.rewards: there is no reward '{name}'. {suggest(name, BUILT_IN)} {_FORMS}")
         if kind not in ("model", "regex") or is_given(name, "grpo.rewards"):
             return cls(name, find_code(name, "grpo.rewards"))
         if kind == "model":
@@ -54,7 +54,7 @@ class Reward:
     @property
     def judges_answers(self) -> bool:
         """Whether the function takes parsed `Reply` objects. Other rewards get completions in TRL's format."""
-        return any(self.function is getattr(built_in_rewards, name) for name in _BUILT_IN)
+        return any(self.function is getattr(built_in_rewards, name) for name in BUILT_IN)
 
     @property
     def short_name(self) -> str:

@@ -18,6 +18,7 @@ from torchtune_neuron.forest import Sample
 from torchtune_neuron.generation.loading import stop_tokens
 from torchtune_neuron.generation.sampling import Sampling
 from torchtune_neuron.training.rl.arena import Arena
+from torchtune_neuron.training.rl.own_code import record_code
 from torchtune_neuron.training.rl.prompt import Prompt
 from torchtune_neuron.training.rl.records import HELD_OUT_METRICS, line_of, summary
 from torchtune_neuron.training.rl.rollout import Rollout
@@ -113,6 +114,8 @@ class Rollouts:
             self._scorer = Scorer(names, run.job.chat_format, run.config.device, dtype, grpo.reward_weights)
             columns = (name for prompt in prompts for name in prompt.columns)
             self._scorer.require_columns(columns, has_environments=bool(grpo.environment))
+        if run.group.is_main:
+            record_code(run.folder.path, vars(grpo))
 
     def _prompt(self, sample: Sample, step: int, place: int) -> Prompt:
         run, data = self._run, self._run.data

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -32,9 +32,10 @@ class Scorer:
         device: str,
         dtype: str,
         weights: Sequence[float] | None = None,
+        find: Callable[[str, str, str], Reward] = Reward.find,
     ) -> None:
         """Loads the rewards. `device` and `dtype` are for reward models."""
-        self._rewards = [Reward.find(name, device, dtype) for name in names]
+        self._rewards = [find(name, device, dtype) for name in names]
         self._weights = list(weights or [1.0] * len(names))
         self._decode, self.reader = chat_format.tokenizer.decode, TurnReader(chat_format)
         self._columns: dict[str, None] = {}
