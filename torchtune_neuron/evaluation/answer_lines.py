@@ -38,7 +38,8 @@ def with_rows(
     lines: list[Line], first: dict[str, Any], config: Config, dataset: Dataset, chat_format: ChatFormat
 ) -> Iterator[dict[str, Any]]:
     """Yields the lines in the order of their rows. Each starts with the columns of `first`."""
-    places, rows = {line.place for line in lines}, {}
+    places = {line.place for line in lines}
+    rows: dict[Place, AskedRow] = {}
     for number, part in enumerate(dataset.parts):
         every_row = islice(asked_rows(config, dataset.kind, chat_format, number), part.store.report.rows)
         wanted = (row for row in every_row if (number, row.number) in places)

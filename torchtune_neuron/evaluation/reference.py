@@ -6,6 +6,8 @@ from torchtune_neuron.checkpoint.adapter import ADAPTER_CONFIG, StoredAdapter
 from torchtune_neuron.checkpoint.run_folder import RunFolder
 from torchtune_neuron.config.method_configs import DPOSection
 from torchtune_neuron.generation.loading import SavedModel
+from torchtune_neuron.training.storage.inputs import weights_digest
+from torchtune_neuron.training.storage.result import Result
 from torchtune_neuron.utils.console import log
 from torchtune_neuron.utils.errors import TuneError, UserError
 from torchtune_neuron.utils.hub import ModelFiles
@@ -22,6 +24,8 @@ def reference_of(model: SavedModel) -> SavedModel | None:
             raise UserError("The run rounded its reference's weights as it went, and they were not saved.")
         if not (reference := model.related(str(name)) if name else model.origin()):
             raise UserError("The run does not record it.")
+        key = "dpo.reference" if dpo.get("reference") else "lora.init_from" if name else "model"
+        _require_unchanged(reference, model, key)
         if adapter and not reference.adapter:
             reference.frozen_as = adapter.lora_spec
         return reference
@@ -31,6 +35,14 @@ def reference_of(model: SavedModel) -> SavedModel | None:
             f"base model has moved, add --base-model. {error}"
         )
         return None
+
+
+def _require_unchanged(reference: SavedModel, model: SavedModel, key: str) -> None:
+    """Compares the reference with the digest that the run recorded under `key`. The first release recorded none."""
+    result = Result.of(RunFolder(model.files.folder.parent))
+    stored = reference.adapter.tensors if reference.adapter else reference.base.stored
+    if result and key in result.inputs and result.inputs[key] != weights_digest(stored):
+        raise UserError(f"{reference.files.name} does not have the weights that the run used.")
 
 
 def _section(model: SavedModel, name: str) -> dict[str, Any]:

@@ -56,7 +56,7 @@ def score_names(results: list[dict[str, Any]]) -> list[str]:
 
 def _flat(scores: dict[str, Any]) -> dict[str, Any]:
     """Returns the scores with an entry for each field, named as its interval is."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in scores.items():
         has_fields = name == "fields" and isinstance(value, dict)
         flat |= {_FIELD + field: accuracy for field, accuracy in value.items()} if has_fields else {name: value}
