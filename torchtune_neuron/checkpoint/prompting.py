@@ -26,6 +26,7 @@ class Prompting:
     context_is_for_rewards: bool = False  # whether a row's `context` or `input` column was kept out of the prompt
     longest_sequence: Count | None = None  # in tokens, over all stages of training
     tools: list[Any] = field(default_factory=list)  # the schemas of training, which servers pass on only in part
+    labels: list[str] = field(default_factory=list)  # the answers of training, if they were class labels
 
     @classmethod
     def read(cls, folder: Path) -> "Prompting | None":

@@ -23,6 +23,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--output", help="the file for the answers to --file (default: standard output)")
     parser.add_argument("--samples", type=number(int, 1, _MOST_SAMPLES), default=1, help="keep the best of this many")
     parser.add_argument("--reward", nargs="+", action="extend", help="what scores the answers, as in grpo.rewards")
+    parser.add_argument("--classify", action="store_true", help="give each label's probability, and generate nothing")
+    parser.add_argument("--labels", nargs="+", action="extend", help="for --classify (default: those of training)")
     parser.add_argument("--system", help="a system prompt (default: the one that the model was trained with)")
     parser.add_argument("--raw", action="store_true", help="continue the text, without a chat template")
     parser.add_argument("--max-new-tokens", type=number(int, 1), default=512, help="per answer (default: 512)")
@@ -48,9 +50,15 @@ def run(arguments: argparse.Namespace) -> None:
         raise UserError("--image is for a typed question. With --file, give the file an 'image' or 'images' column.")
     if arguments.image and arguments.raw:
         raise UserError("--image needs the chat template, so it cannot be combined with --raw.")
+    _check_classify(arguments)
     _resolve_samples(arguments)
     saved = SavedModel(arguments.model, base_model=arguments.base_model)
     sampling = Sampling(**{name: getattr(arguments, name) for name in ("temperature", "top_k", "top_p", "seed")})
+    if arguments.file and arguments.classify:
+        from torchtune_neuron.cli.classify import classify_file
+
+        classify_file(saved, arguments)
+        return
     if arguments.file:
         from torchtune_neuron.cli.generate_file import answer_file
 
@@ -59,9 +67,15 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.image:  # so that a bad image is refused before the weights load
         saved = saved.with_vision()
         saved.chat_format.render(_asking(arguments.prompt or "", arguments.image), prompt=True)
+    questions = [arguments.prompt] if arguments.prompt is not None else _typed_lines()
+    if arguments.classify:
+        from torchtune_neuron.cli.classify import classify_questions
+
+        classify_questions(saved, (_asking(question, arguments.image) for question in questions), arguments)
+        return
     loaded = saved.load(arguments.device, arguments.dtype)
     messages: list[Message] = []
-    for question in [arguments.prompt] if arguments.prompt is not None else _typed_lines():
+    for question in questions:
         messages += _asking(question, [] if messages else arguments.image)
         prompt = encode_prompt(loaded, question if arguments.raw else messages, system=arguments.system)
         answer = ""
@@ -80,6 +94,17 @@ def _asking(question: str, images: list[str]) -> "list[Message]":
         return read_prompt(question, images)
     except BadRow as problem:
         raise UserError(f"--image: {str(problem).rstrip('.')}.") from None
+
+
+def _check_classify(arguments: argparse.Namespace) -> None:
+    if arguments.labels and not arguments.classify:
+        raise UserError("--labels is for --classify. Add --classify, or remove --labels.")
+    defaults = {"raw": False, "samples": 1, "reward": None, "temperature": None, "top_k": None, "top_p": 1}
+    given = [name for name, default in defaults.items() if getattr(arguments, name) != default]
+    if arguments.classify and given:
+        raise UserError(
+            f"--classify generates no text, so it has no use for --{given[0].replace('_', '-')}. Remove it."
+        )
 
 
 def _resolve_samples(arguments: argparse.Namespace) -> None:

@@ -27,29 +27,40 @@ from torchtune_neuron.utils.files import json_line
 _ANSWERS_AT_ONCE = 4096
 
 
+class PromptFile:
+    """The prompts of --file. Reading them also checks --output."""
+
+    def __init__(self, saved: SavedModel, arguments: argparse.Namespace) -> None:
+        system = [] if arguments.system is None else [f"dataset.system_prompt={json.dumps(arguments.system)}"]
+        self.dataset, self._config = read_prompts(saved, ["max_lost_share=1", *arguments.file, *system])
+        self._chat_format = saved.chat_format
+        self.index_of = {row: index for index, row in enumerate(self.dataset.rows.tolist())}  # of the usable rows
+        self.output = None if arguments.output == "-" else arguments.output
+        if self.output is not None:
+            require_free("--output", Path(self.output), [self.dataset], [saved])
+
+    def rows(self) -> Iterator[AskedRow]:
+        every_row = asked_rows(self._config, self.dataset.kind, self._chat_format)
+        return islice(every_row, self.dataset.parts[0].store.report.rows)
+
+    def prompt_of(self, row: int) -> TokenSequence:
+        return self.dataset[self.index_of[row]].sequences[0]
+
+
 def answer_file(saved: SavedModel, sampling: Sampling, arguments: argparse.Namespace) -> None:
     """Writes one line per row, in order. A row without a usable prompt gets a warning and a null answer."""
-    system = [] if arguments.system is None else [f"dataset.system_prompt={json.dumps(arguments.system)}"]
-    dataset, config = read_prompts(saved, ["max_lost_share=1", *arguments.file, *system])
-    is_file = arguments.output not in (None, "-")
-    if is_file:
-        require_free("--output", Path(arguments.output), [dataset], [saved])
-
-    def rows() -> Iterator[AskedRow]:
-        every_row = asked_rows(config, dataset.kind, saved.chat_format)
-        return islice(every_row, dataset.parts[0].store.report.rows)
-
-    scorer = _scorer(saved, rows(), arguments) if arguments.reward else None
+    file = PromptFile(saved, arguments)
+    dataset = file.dataset
+    scorer = _scorer(saved, file.rows(), arguments) if arguments.reward else None
     answerer = _Answerer(saved.for_data(dataset).load(arguments.device, arguments.dtype), scorer)
-    index_of = {row: index for index, row in enumerate(dataset.rows.tolist())}
-    remaining, cut_off = rows(), 0
+    remaining, cut_off = file.rows(), 0
     with (
-        open_output(arguments.output if is_file else None) as output,
+        open_output(file.output) as output,
         progress(total=len(dataset) * arguments.samples, desc="Answering", unit=" answers") as bar,
     ):
         while window := list(islice(remaining, _ANSWERS_AT_ONCE // arguments.samples)):
-            usable = [row for row in window if row.number in index_of]
-            prompts = [dataset[index_of[row.number]].sequences[0] for row in usable]
+            usable = [row for row in window if row.number in file.index_of]
+            prompts = [file.prompt_of(row.number) for row in usable]
             for row, prompt in zip(usable, prompts, strict=True):
                 if row.prompt is None:  # it was given as token ids
                     row.prompt = row.kept["text"] = saved.chat_format.tokenizer.decode(prompt.inputs.tolist())

@@ -64,8 +64,7 @@ def tokenize_rows(
         raise UserError(f"tokenize has no option '{unused[0]}'. {suggest(unused[0], _ROW_OPTIONS)}")
     section = structure({"source": "rows", **options}, DatasetSection, "dataset")
     encoder = encoder_for(section, "dataset", config, chat_format, config.max_seq_len or 1, ROW_KINDS["chats or pairs"])
-    lines = enumerate(_as_json_line(row, f"row {number}") for number, row in enumerate(_plain_rows(rows)))
-    samples = encoder.samples((number, Row(f"row {number}", json.loads(line), Path())) for number, line in lines)
+    samples = encoder.samples(numbered_rows(rows))
     encoder.report.refuse_if_too_few("The input", max_lost_share_of(section, config))
     encoder.report.announce("The input")
     if (
@@ -73,6 +72,13 @@ def tokenize_rows(
     ) >= vocab_size:
         raise unknown_token(chat_format.tokenizer.decode([largest]))
     return samples
+
+
+def numbered_rows(rows: Iterable[Any]) -> Iterator[tuple[int, Row]]:
+    """Yields the rows as a file of them would give them. Their paths are relative to the current folder."""
+    for number, values in enumerate(_plain_rows(rows)):
+        place = f"row {number}"
+        yield number, Row(place, json.loads(_as_json_line(values, place)), Path())
 
 
 def _plain_rows(rows: Iterable[Any]) -> Iterator[Any]:

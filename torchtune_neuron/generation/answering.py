@@ -27,7 +27,7 @@ class Prompt(NamedTuple):
 
 
 def on_device(loaded: LoadedModel, samples: Sequence[Sample]) -> Forest:
-    _require_known_tokens(loaded, [sequence.tokens for sample in samples for sequence in sample.sequences])
+    require_known_tokens(loaded, [sequence.tokens for sample in samples for sequence in sample.sequences])
     return to_device(host_forest(samples, loaded.backend), loaded.model, loaded.backend)
 
 
@@ -124,7 +124,7 @@ def _requests(
     A prompt's seed is derived from its own tokens and images, so other prompts do not affect its answer. Each repeat of
     a prompt gets a different seed.
     """
-    _require_known_tokens(loaded, prompts)
+    require_known_tokens(loaded, prompts)
     seed, context = (
         secrets.randbits(63) if sampling.seed is None else sampling.seed,
         loaded.model.architecture.max_seq_len,
@@ -138,7 +138,7 @@ def _requests(
     return requests
 
 
-def _require_known_tokens(loaded: LoadedModel, sequences: Sequence[Any]) -> None:
+def require_known_tokens(loaded: LoadedModel, sequences: Sequence[Any]) -> None:
     largest = max((int(np.max(ids, initial=0)) for ids in sequences), default=0)
     if largest >= loaded.model.architecture.vocab_size:
         text = loaded.chat_format.tokenizer.decode([largest])

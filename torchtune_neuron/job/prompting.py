@@ -12,6 +12,7 @@ from torchtune_neuron.config.schema import Config, as_list, vision_of
 from torchtune_neuron.data.dataset import Data
 from torchtune_neuron.data.encoding.report import MAX_TOOLS_RECORDED
 from torchtune_neuron.data.shared_defaults import shared_row_options
+from torchtune_neuron.job.trained_labels import trained_labels
 from torchtune_neuron.tokenizers import ChatFormat, load_tokenizer
 from torchtune_neuron.tokenizers.loading import tokenizer_folder
 from torchtune_neuron.utils.console import log
@@ -55,12 +56,13 @@ def _inherited_prompting(config: Config, folders: list[Path]) -> Prompting:
         chat_template_date=config.chat_template_date or earlier.chat_template_date,
         longest_sequence=earlier.longest_sequence,
         tools=earlier.tools,
+        labels=earlier.labels,
     )
 
 
 def trained_prompting(start: Prompting, config: Config, data: Data | None, longest_sequence: int) -> Prompting:
     """Returns the record of the prompt format to save with the trained model."""
-    prompting = replace(start, longest_sequence=max(longest_sequence, start.longest_sequence or 0))
+    prompting = replace(start, longest_sequence=max(longest_sequence, start.longest_sequence or 0), labels=[])
     if data:
         prompting = replace(
             prompting,
@@ -69,6 +71,7 @@ def trained_prompting(start: Prompting, config: Config, data: Data | None, longe
             chat_template_kwargs=data.chat_format.variables,
             context_is_for_rewards=data.train.kind.for_rewards,
             tools=_recorded_tools(data, start.tools),
+            labels=trained_labels(data, start),
             **shared_row_options(as_list(config.dataset)),
         )
     _refuse_secrets("The system prompt", prompting.system_prompt)

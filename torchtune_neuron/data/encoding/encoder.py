@@ -158,9 +158,16 @@ class Encoder:
             sides = [self._render_chat(example, notes)]
         for rendered in chain.from_iterable(sides):
             require_utf8(rendered.text)
+        for chat in chats_of(example)[:1]:  # of a pair, the chosen side
+            self._note_answers(chat)
         for note in sorted(notes):
             self.report.note(note, place)
         return Pending(number, place, example, sides)
+
+    def _note_answers(self, chat: Chat) -> None:
+        if self.report.answers is not None:
+            bare = self._renderer.markers.without_ends(chat)
+            self.report.note_answers(bare, last_only=self.options.train_on == "last")
 
     def _require_known_ids(self, ids: list[int]) -> None:
         if outside := [token for token in ids if not 0 <= token < self._tokenizer.vocab_size]:

@@ -71,6 +71,8 @@ class PromptEncoder(Encoder):
             answer = None if _is_empty(last_answer) else last_answer
         if isinstance(answer, str) and is_spreadsheet_error(answer):
             raise BadRow(f"its answer is the spreadsheet error {answer.strip()}")
+        if answer is not None:
+            self.report.note_answer(str(answer) if isinstance(answer, str | int) else None)
         columns = {key: None if isinstance(value, Unreadable) else value for key, value in columns.items()}
         return columns if name is None and last_answer is None else columns | {"answer": answer}
 
@@ -132,6 +134,8 @@ class LabelledEncoder(Encoder):
             side = 0 if is_good else 1
             sides[side] = self._render_chat(chat, notes)
             require_utf8(sides[side][-1].text)
+            if is_good:
+                self._note_answers(chat)
         for note in sorted(notes):
             self.report.note(note, place)
         return Pending(number, place, example, sides)

@@ -5,8 +5,11 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
+from torchtune_neuron.data.encoding.class_labels import MOST_LABELS, could_be_a_label
+from torchtune_neuron.data.encoding.turns import trained_turns
 from torchtune_neuron.data.shapes.examples import Chat
 from torchtune_neuron.data.shapes.labels import LabelCounts, check_label, label_problem, no_labels
+from torchtune_neuron.data.shapes.messages import split_reasoning
 from torchtune_neuron.utils.console import log
 from torchtune_neuron.utils.errors import UserError
 
@@ -42,6 +45,8 @@ class Report:
     variables: dict[str, list[Any]] = field(default_factory=dict)
     replaces_system_prompts: bool = False
     tools: list[Any] = field(default_factory=list)  # the different tools, until there are too many to record
+    # How often each answer occurs, or None once they cannot be class labels.
+    answers: dict[str, int] | None = field(default_factory=dict)
     # If only the start of a stream was read: the estimated number of rows in the whole stream, or 0 if unknown.
     estimated_rows: float | None = None
 
@@ -71,6 +76,24 @@ class Report:
             _add_distinct(self.tools, tool, MAX_TOOLS_RECORDED + 1)
         self.replaces_system_prompts |= chat.lost_its_system_prompt
         self.has_chats = True
+
+    def note_answers(self, chat: Chat, *, last_only: bool) -> None:
+        """Counts a chat's trained answers. One with reasoning or tool calls is no class label."""
+        for message in (chat.messages[index] for index in trained_turns(chat, last_only)):
+            if self.answers is None:
+                return
+            reasoning, answer = split_reasoning(message)
+            is_bare = not (reasoning.strip() or message.keys() & {"tool_calls", "function_calls"})
+            self.note_answer(answer if is_bare else None)
+
+    def note_answer(self, answer: str | None) -> None:
+        """Counts an answer. None stands for one that is more than a text."""
+        if answer is None or not could_be_a_label(answer):
+            self.answers = None
+        elif answer.strip() and self.answers is not None:
+            self.answers[answer] = self.answers.get(answer, 0) + 1
+            if len(self.answers) > MOST_LABELS:
+                self.answers = None
 
     def note_images(self, digests: list[str]) -> None:
         self.images += 1
