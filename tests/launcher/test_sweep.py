@@ -7,6 +7,7 @@ import shutil
 import signal
 import subprocess
 import time
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -16,8 +17,9 @@ from sklearn.metrics import f1_score
 from tests.support import tiny
 from tests.support.running import SINGLE, assert_same_run, column, command, environment, metrics, overrides, train
 from torchtune_neuron.cli import main
+from torchtune_neuron.data.encoding.class_labels import are_labels
 from torchtune_neuron.evaluation.intervals import bootstrap, wilson
-from torchtune_neuron.evaluation.labels import Labels, are_labels
+from torchtune_neuron.evaluation.labels import Labels
 from torchtune_neuron.launcher.sweep import _alternatives
 
 
@@ -103,8 +105,8 @@ def test_macro_f1_and_the_interval_equal_scikit_learns_and_scipys(seed):
     right = np.array(expected) == np.array(generated)
     assert wilson(right.sum(), 80) == pytest.approx(binomtest(right.sum(), 80).proportion_ci(method="wilson"), abs=1e-6)
     assert bootstrap(lambda rows: right[rows].mean(), 80) == pytest.approx(wilson(right.sum(), 80), abs=0.025)
-    assert are_labels(expected)
-    assert not are_labels([str(number) for number in range(80)])
+    assert are_labels(Counter(expected))
+    assert not are_labels(Counter(map(str, range(80))))
 
 
 def test_validation_answers_are_those_of_the_model_and_survive_a_resume(model_of, chats, tmp_path, capsys):

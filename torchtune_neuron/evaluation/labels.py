@@ -6,14 +6,7 @@ from typing import Any
 
 import numpy as np
 
-_LONGEST_LABEL, _FEWEST_REPEATS, _LISTED = 80, 1.5, 5
-
-
-def are_labels(answers: Sequence[str]) -> bool:
-    """Returns whether the answers look like class labels: short single lines that repeat."""
-    classes = set(answers)
-    is_short = all(len(label) <= _LONGEST_LABEL and "\n" not in label for label in classes)
-    return is_short and 1 < len(classes) <= len(answers) / _FEWEST_REPEATS
+_LISTED = 5
 
 
 class Labels:

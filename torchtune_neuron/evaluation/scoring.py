@@ -1,6 +1,7 @@
 """Scores a language model against the answers of held-out data, with the measures that those answers call for."""
 
 import math
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import islice
@@ -10,11 +11,13 @@ import numpy as np
 import torch
 
 from torchtune_neuron.data.dataset import Dataset
+from torchtune_neuron.data.encoding.class_labels import are_labels
 from torchtune_neuron.evaluation.calls import call_measures, judge_calls
+from torchtune_neuron.evaluation.confidence import label_measures
 from torchtune_neuron.evaluation.coverage import unscored_rows
 from torchtune_neuron.evaluation.fields import field_measures, judge_object
 from torchtune_neuron.evaluation.intervals import bootstrap
-from torchtune_neuron.evaluation.labels import Labels, are_labels
+from torchtune_neuron.evaluation.labels import Labels
 from torchtune_neuron.evaluation.measures import Measures
 from torchtune_neuron.evaluation.preferences import Preferences, of_policy, pairs_in, sums_by_answer
 from torchtune_neuron.evaluation.turns import Turn
@@ -92,6 +95,7 @@ def evaluate(
         offers_tools = any(part.store.report.tools for part in dataset.parts)
         scores.has_tools = offers_tools or any(turn.answered.expected.calls for turn in scores.turns)
         scores.measures.update(_response_measures(scores))
+        scores.measures.update(label_measures(loaded, dataset, scores.turns, scores.labels))
     if len(pairs := pairs_in(dataset, count)):
         scores.preferences = of_policy(pairs, log_probs[pairs], lengths[pairs], reference)
         scores.measures.update(scores.preferences.measures())
@@ -122,7 +126,7 @@ def _labels_of(dataset: Dataset, answerer: Answerer) -> list[str]:
         answerer.read(each.prompt, each.answer.tolist()) for each in islice(exchanges, _TURNS_CHECKED_FOR_LABELS)
     )
     texts = [reply.text for reply in expected if not reply.calls]
-    return sorted(set(texts)) if are_labels(texts) else []
+    return sorted(set(texts)) if are_labels(Counter(texts)) else []
 
 
 def _response_measures(scores: Scores) -> Measures:

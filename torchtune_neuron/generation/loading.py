@@ -40,6 +40,7 @@ class LoadedModel:
     chat_format: ChatFormat
     stop_tokens: frozenset[int]
     image_refusal: str = "The model was loaded without its vision tower."  # the reason, if `model.vision` is None
+    labels: tuple[str, ...] = ()  # the class labels of training
 
 
 class SavedModel:
@@ -102,6 +103,11 @@ class SavedModel:
     def writes_text(self) -> bool:
         """Whether this is a language model, and not a reward model."""
         return self.base.architecture.head.writes_text
+
+    @property
+    def labels(self) -> tuple[str, ...]:
+        """The answers of training, if they were class labels."""
+        return tuple(self.prompting.labels) if self.prompting else ()
 
     @property
     def dataset_options(self) -> dict[str, Any]:
@@ -188,7 +194,7 @@ class SavedModel:
         model.vocabulary = backend.vocabulary(is_compiled=False)
         if model.vision:
             model.vision.features = RecentFeatures(model.vision)  # type: ignore[method-assign]
-        return LoadedModel(model, backend, self.chat_format, self.stop_tokens)
+        return LoadedModel(model, backend, self.chat_format, self.stop_tokens, labels=self.labels)
 
 
 def stop_tokens(folder: Path | None, chat_format: ChatFormat) -> frozenset[int]:

@@ -8,20 +8,12 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import torch
-
 from torchtune_neuron.config.named_code import described, find_code, is_given
-from torchtune_neuron.data.encoding.placing import place_images
 from torchtune_neuron.data.shapes.image_loader import ImageLoader
 from torchtune_neuron.data.shapes.prompts import read_prompt
-from torchtune_neuron.forest import Sample
-from torchtune_neuron.forest.passes import cut_into_passes
-from torchtune_neuron.forest.sample import before_padding
-from torchtune_neuron.generation.answering import on_device
-from torchtune_neuron.generation.forests import prompt_sample
+from torchtune_neuron.generation.answering import Prompt
 from torchtune_neuron.generation.loading import SavedModel
-from torchtune_neuron.generation.sampler import TOKENS_PER_PASS
-from torchtune_neuron.modules import TargetLogits
+from torchtune_neuron.generation.reward_scores import encode_scored, reward_scores
 from torchtune_neuron.tools.threads import call
 from torchtune_neuron.training.rl import built_in_rewards
 from torchtune_neuron.utils.errors import UserError, suggest
@@ -114,30 +106,19 @@ class Reward:
 
 def _reward_model(name: str, device: str, dtype: str) -> Callable[..., list[float]]:
     loaded = SavedModel(name).load(device, dtype, scores=True, images=True)
-    padding = loaded.model.architecture.hf_config.get("pad_token_id")
 
-    def sample_of(index: int, prompt: Any, completion: Any, loader: ImageLoader) -> Sample:
+    def encode(prompt: Any, completion: Any, loader: ImageLoader) -> Prompt:
         if isinstance(prompt, str):
             prompt, completion = [{"role": "user", "content": prompt}], [{"role": "assistant", "content": completion}]
         elif any(isinstance(message["content"], list) for message in prompt):  # only one with images has parts
             if loaded.model.vision is None:
                 raise UserError(f"A prompt has an image, which the reward model cannot see. {loaded.image_refusal}")
             prompt = read_prompt(prompt, loader=loader)
-        chat_format = loaded.chat_format
-        ids = before_padding(chat_format.tokenizer.encode(chat_format.render(prompt + completion)), padding)
-        return prompt_sample(index, ids, place_images(ids, chat_format.images_of(prompt), chat_format))
+        return encode_scored(loaded, loaded.chat_format, prompt + completion)
 
-    @torch.no_grad()
     def score(prompts: list[Any], completions: list[Any]) -> list[float]:
         loader, chats = ImageLoader(), zip(prompts, completions, strict=True)
-        samples = [sample_of(index, prompt, completion, loader) for index, (prompt, completion) in enumerate(chats)]
-        scores = [0.0] * len(prompts)
-        for part in cut_into_passes(samples, TOKENS_PER_PASS):
-            forest = on_device(loaded, part)
-            values = forest.sum_by_answer(loaded.model(forest, TargetLogits.scores))[:, 0].tolist()
-            for sample, value in zip(part, values, strict=True):
-                scores[sample.index] = value
-        return scores
+        return reward_scores(loaded, [encode(prompt, completion, loader) for prompt, completion in chats])
 
     return score
 
