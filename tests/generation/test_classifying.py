@@ -212,7 +212,7 @@ def test_a_later_stage_keeps_the_labels_only_for_the_same_task(run, tmp_path, ro
         {"messages": tiny.chat(row["prompt"], f"<think>slow</think>{row['completion']}")} if "reasoning" in row else row
         for row in rows
     ]
-    job = prepared(model=run / "final", dataset=tiny.write_rows(tmp_path / "rows.jsonl", rows)).job
+    job = prepared(model=run / "final", dataset=tiny.write_rows(tmp_path / "rows.jsonl", rows))
     assert job.prompting.labels == expected
 
 
@@ -230,7 +230,7 @@ def test_a_released_record_has_no_labels():
         ("red", ["cat", " "], "answer is empty"),
         ("red", ["cat", "cat<|im_end|>"], "are the same"),
         (["red", tiny.chat("red", "cat")], LABELS, "Text 1: it already ends with an answer"),
-        ("red" + " red" * 300, ["cat", "~" * 300], "With the longest label"),
+        ("red" + " red" * 150, ["cat", "~" * 300], "With the longest label"),
         ([{"text": "red"}], LABELS, "must have a question"),
     ],
     ids=range(9),

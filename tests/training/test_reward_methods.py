@@ -136,7 +136,7 @@ def test_a_reward_model_loads_in_transformers_resumes_and_serves_grpo(model_of, 
             [line["reward"]] * len(models), abs=1e-4
         )
     with pytest.raises(UserError, match="a reward model"):
-        load(run)
+        load(run).generate("red")
     with pytest.raises(UserError, match="Only the reward_model recipe"):
         train(tmp_path / "sft", model=run / "final", dataset=pairs)
 
