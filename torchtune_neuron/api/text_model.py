@@ -12,6 +12,7 @@ from torchtune_neuron.data.readers.rows import BadRow
 from torchtune_neuron.data.shapes.image_loader import ImageLoader
 from torchtune_neuron.data.shapes.prompts import read_prompt
 from torchtune_neuron.data.shapes.tools import read_tools
+from torchtune_neuron.generation.answering import Prompt as Encoded
 from torchtune_neuron.generation.answering import complete, encode_prompt, text_of
 from torchtune_neuron.generation.classifying import classify, label_tokens, ranked, require_room
 from torchtune_neuron.generation.loading import LoadedModel, SavedModel
@@ -87,19 +88,19 @@ class TextModel:
         A text is a question or a list of messages. `texts` may instead be rows, which are read as in training.
         `labels` defaults to those of training. `images` and `system` are as in `generate`.
         """
-        loaded, prompts = self._language_model(), []
+        loaded = self._language_model()
         tokens = label_tokens(loaded.chat_format, loaded.labels, labels, "labels=[...]")
-        if not _is_table(texts) and hasattr(texts, "__next__"):
-            texts = list(texts)  # type: ignore[arg-type]
+        texts = list(texts) if isinstance(texts, Iterator) else texts
         if (rows := _as_rows(texts)) is None:
             listed, loader = _listed(texts), ImageLoader()
             pairs = zip(listed, _images_of_each(images, len(listed)), strict=True)
             chats = (read_prompt(_plain(text), own, loader) for text, own in pairs)
-            encoded: Iterator[Any] = (encode_prompt(loaded, _unanswered(chat), system=system) for chat in chats)
+            encoded: Iterator[Encoded] = (encode_prompt(loaded, _unanswered(chat), system=system) for chat in chats)
         elif images is None:
             encoded = prompts_of_rows(loaded, self._prompting, rows, system)
         else:
             raise UserError("images= is for questions and chats. Give rows an 'image' or 'images' column.")
+        prompts: list[Encoded] = []
         while True:
             with _naming(f"Text {len(prompts)}"):
                 if (prompt := next(encoded, None)) is None:
