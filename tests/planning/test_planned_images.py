@@ -128,7 +128,8 @@ def test_later_epochs_cost_a_frozen_tower_nothing_if_its_outputs_fit_the_disk(jo
     job = job_of("idefics3")
     one, kept, not_kept = plan("one"), plan("kept", epochs=3), plan("not kept", epochs=3, vision__cache_gib=0)
     assert not_kept.flops == pytest.approx(3 * one.flops, rel=0.01)
-    assert kept.flops < 1.2 * one.flops
+    once = one.memory_inputs.architecture.vision.tower_flops([(512, 512)] * 8 * 5)
+    assert not_kept.flops - kept.flops == pytest.approx(2 * once, rel=0.01)
     assert "60.0 MiB" in kept.notes[0]  # 8 images of 5 tiles, each with 1,024 patches of 768 numbers
     assert "keeps 0%" in not_kept.notes[0]
 
