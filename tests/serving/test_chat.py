@@ -2,6 +2,7 @@
 
 import json
 from typing import Literal
+from unittest import mock
 
 import jsonschema
 import openai
@@ -16,7 +17,9 @@ from tests.support.serving import HELLO, parts_of, serving
 from torchtune_neuron import load
 from torchtune_neuron.checkpoint.prompting import Prompting
 from torchtune_neuron.generation.loading import SavedModel
+from torchtune_neuron.generation.sampler import Completion
 from torchtune_neuron.serving.preparing import Preparer
+from torchtune_neuron.tools import schema_of
 
 ADD = {"type": "object", "properties": {"a": {"type": "integer"}}, "required": ["a"]}
 TOOLS = [{"type": "function", "function": {"name": name, "parameters": ADD}} for name in ("add", "sub")]
@@ -158,6 +161,45 @@ def test_tool_choice_makes_a_random_model_call(served):
 def prompt_of(folder, messages, **options):
     body = json.dumps({"messages": messages, **options}).encode()
     return Preparer(SavedModel(str(folder)), "tiny", 9).prepare(body).sampler_request.prompt
+
+
+def test_a_tool_of_training_is_shown_to_the_model_as_transformers_shows_it(folder):
+    from transformers import AutoTokenizer
+
+    def double(a: int) -> int:
+        """Doubles.
+
+        Args:
+            a: A number.
+        """
+
+    expected = AutoTokenizer.from_pretrained(folder).apply_chat_template(HELLO, [double], add_generation_prompt=True)
+    assert "return" in schema_of(double)["function"]
+    assert list(prompt_of(folder, HELLO, tools=[schema_of(double)])) == expected["input_ids"]
+
+
+def test_results_that_come_back_in_another_order_stay_with_their_calls(folder):
+    calls = [{"id": id, "function": {"name": "add", "arguments": "{}"}} for id in "zxy"]
+    asked = [*HELLO, {"role": "assistant", "tool_calls": calls}]
+    first, second, third = ({"role": "tool", "tool_call_id": id, "content": f"Result {id}"} for id in "zxy")
+    prompt = prompt_of(folder, [*asked, third, first, second, *HELLO], tools=TOOLS)
+    text = SavedModel(str(folder)).chat_format.tokenizer.decode(prompt)
+    assert text.index("Result z") < text.index("Result x") < text.index("Result y") < text.rindex("red cat")
+
+
+@pytest.mark.parametrize("reasons", [False, True])
+def test_only_a_model_that_reasons_by_itself_can_be_led_into_reasoning_before_its_json(served, folder, reasons):
+    preparer = Preparer(SavedModel(str(folder)), "tiny", 9)
+    encode = served.loaded.chat_format.tokenizer.encode_continuation
+    free_reply = Completion(encode("<think>\nHm" if reasons else "<tool_call>"))
+    preparer.probe_reasoning(lambda: mock.Mock(complete=lambda requests: [[free_reply]]))
+    body = json.dumps({"messages": HELLO, "response_format": {"type": "json_object"}}).encode()
+    assert bool(preparer.prepare(body).guide.after(encode("<")).error) != reasons
+
+
+def test_a_model_that_never_reasons_starts_its_json_at_once(served):
+    choices = served.ask(response_format={"type": "json_object"}, n=16, seed=0, max_tokens=6).choices
+    assert [choice.message.content[:1] for choice in choices] == ["{"] * 16
 
 
 def test_a_special_token_that_a_client_types_stays_text(served, folder):

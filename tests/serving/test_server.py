@@ -153,6 +153,12 @@ def calling(arguments):
     return {"messages": [*HELLO, {"role": "assistant", "tool_calls": [call]}]}
 
 
+def answering(*ids):
+    calls = [{"id": id, "function": {"name": "f", "arguments": "{}"}} for id in "xy"]
+    results = [{"role": "tool", "tool_call_id": id, "content": "1"} for id in ids]
+    return {"messages": [*HELLO, {"role": "assistant", "tool_calls": calls}, *results]}
+
+
 def tool(**parameters):
     return {"tools": [{"type": "function", "function": {"name": "f", "parameters": parameters}}]}
 
@@ -175,6 +181,10 @@ BAD = [
     ({"messages": [{"role": "user", "content": [{"type": "input_audio"}]}]}, "input_audio"),
     (calling("{oops"), "`arguments` in the call of f is not valid JSON"),
     (calling("[1]"), "must be a JSON object"),
+    (answering("y"), "one result for each call"),
+    (answering("x", "z"), "one result for each call"),
+    ({"messages": [{"role": "user", "content": 5}]}, "must be a string or a list of parts"),
+    ({"tools": [{"type": "function", "function": {"name": "f", "input_schema": {}}}]}, "and no 'parameters'"),
     ({"model": "other"}, "The model here is 'tiny'"),
     ({"n": 17}, "n: .* 16"),
     ({"max_tokens": 0}, "max_tokens: "),

@@ -2,6 +2,7 @@
 
 import re
 import secrets
+from itertools import groupby
 from typing import Any
 
 import jinja2
@@ -58,6 +59,7 @@ class Prompts:
 
     def _chat(self, request: ChatRequest, tools: list[Any] | None) -> Chat:
         given = [message.model_dump(exclude_none=True) for message in request.messages]
+        _require_a_result_for_each_call(given)
         urls = [[part["image_url"]["url"] for part in message["content"] if "image_url" in part] for message in given]
         if sum(map(len, urls)) > limits.IMAGES:
             raise Refusal(f"The request has more than the limit of {limits.IMAGES} images.", "messages")
@@ -141,6 +143,22 @@ class Prompts:
     def _too_long(self, length: str) -> Refusal:
         message = f"The prompt has {length}, and leaves no room in the model's context of {self._context:,} tokens."
         return Refusal(message, "messages", code="context_length_exceeded")
+
+
+def _require_a_result_for_each_call(messages: list[Message]) -> None:
+    """Most templates write no ids, so with a result missing, the others would seem to answer the wrong calls."""
+    for are_results, run in groupby(range(len(messages)), lambda index: messages[index]["role"] == "tool"):
+        if not are_results:
+            continue
+        first, *_ = places = list(run)
+        asked = [call["id"] for call in messages[first - 1].get("tool_calls", ())] if first else []
+        answered = [messages[place]["tool_call_id"] for place in places]
+        if sorted(asked) != sorted(answered):
+            raise Refusal(
+                f"The results from messages.{first} on answer the calls {answered!r:.200}, but the message before "
+                f"them makes the calls {asked!r:.200}. Send one result for each call, with its tool_call_id.",
+                "messages",
+            )
 
 
 def _code_of(chat_format: ChatFormat) -> str:

@@ -55,6 +55,8 @@ class ImagePart(_Object):
 
 
 def _as_parts(content: Any) -> Any:
+    if not isinstance(content, str | list):
+        raise ValueError("it must be a string or a list of parts")
     return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
@@ -111,9 +113,19 @@ class FunctionName(_Object):
 
 
 class Function(FunctionName):
+    """Other keys, such as the `return` that transformers writes, go to the chat template, as they do in training."""
+
+    model_config = pydantic.ConfigDict(extra="allow")
+
     description: str = ""
     parameters: dict[str, Any] = {}
     strict: bool = False
+
+    @model_validator(mode="after")
+    def _has_no_misnamed_parameters(self) -> Self:
+        if "parameters" not in self.model_fields_set and (others := sorted(set(self.model_extra or ()) - {"return"})):
+            raise ValueError(f"it has {others[0]!r} and no 'parameters'. Put the arguments' schema under 'parameters'")
+        return self
 
 
 class Tool(_Object):

@@ -17,6 +17,7 @@ _GRACE_SECONDS = 2  # for clients to read their last message
 
 class Server:
     def __init__(self, loaded: LoadedModel, preparer: Preparer, key: str | None, max_requests: int) -> None:
+        preparer.probe_reasoning(partial(sampler_for, loaded))
         self._scheduler = Scheduler(partial(sampler_for, loaded))
         self._http = _Http(App(preparer, self._scheduler, key, max_requests))
 

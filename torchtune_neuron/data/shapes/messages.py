@@ -77,6 +77,7 @@ def read_messages(value: Any, column: str, ignored: frozenset[str] = frozenset()
                     read.append(message)
         except BadRow as problem:
             raise BadRow(f"message {number}: {problem}") from None
+    _sort_results(read)
     return read
 
 
@@ -100,6 +101,18 @@ def split_reasoning(message: Message) -> tuple[str, str]:
             if closed and (block.lstrip().startswith(opening) or (opening == "<think>" and opening not in block)):
                 return block.lstrip().removeprefix(opening).strip("\n"), rest.lstrip("\n")
     return message.get("reasoning_content", "").strip("\n"), content
+
+
+def _sort_results(messages: list[Message]) -> None:
+    """Puts a turn's results in the order of its calls. Most templates write no ids, and pair them by place."""
+    for start, message in enumerate(messages, 1):
+        if len(calls := message.get("tool_calls", ())) < 2:
+            continue
+        results = [each for each in messages[start : start + len(calls)] if each["role"] == "tool"]
+        by_id = {str(result.get("tool_call_id")): result for result in results}
+        ids = [str(call.get("id")) for call in calls]
+        if sorted(ids) == sorted(by_id):
+            messages[start : start + len(calls)] = [by_id[id] for id in ids]
 
 
 def _without(given: Any, ignored: frozenset[str]) -> Any:
