@@ -165,6 +165,13 @@ def test_a_student_comes_closer_to_its_teacher(model_of, chats, tmp_path):
     assert column(lines, "kl")[-1] < 0.8 * column(lines, "kl")[0]
 
 
+def test_an_adapter_as_the_teacher_is_refused_with_a_remedy_for_the_teacher(model_of, chats, tmp_path):
+    (teacher := tmp_path / "adapter").mkdir()
+    (teacher / "adapter_config.json").write_text("{}")
+    with pytest.raises(UserError, match=r"The teacher .* is an adapter.*tune merge"):
+        train(tmp_path / "run", "distill", model=model_of(), dataset=chats, distill={"teacher": str(teacher)})
+
+
 def test_a_teacher_with_another_vocabulary_is_refused(model_of, chats, tmp_path):
     teacher = tiny.write_model(tmp_path / "teacher", "llama")
     content = json.loads((teacher / "tokenizer.json").read_text())

@@ -76,6 +76,10 @@ def frozen_model(role: str, keys: FrozenModel, config: Config, tokenizer: Tokeni
     if tokenizer is None:
         return sized_model(name, revision)
     files = ModelFiles.find(name, revision)
+    if (files.folder / "adapter_config.json").is_file() and not (files.folder / "config.json").is_file():
+        raise UserError(
+            f"The {role} {files.name} is an adapter. Name its run's final folder, or make one with tune merge."
+        )
     model, theirs, size = ModelSource(files), load_tokenizer(files.folder), tokenizer.vocab_size
     probe = [*range(0, size, max(1, size // 2000)), *tokenizer.whole_tokens.values()]
     if theirs.vocab_size != size or any(tokenizer.decode([token]) != theirs.decode([token]) for token in probe):

@@ -66,6 +66,8 @@ def _methods(kind: type | None) -> list[str]:
 
 
 def _schema(function: Callable[..., Any], name: str, key: str) -> Schema:
+    if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+        raise UserError(f"{key}: {name} cannot be a tool, because it yields. Make it return its result.")
     try:
         return schema_of(function)
     except NotDescribable as problem:

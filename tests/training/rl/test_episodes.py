@@ -123,6 +123,15 @@ class Silent(Till):
     def reset(self, **row):
         pass
 
+class Gym(Till):
+    def reset(self, **row):
+        return "Start.", {}
+
+class Yielding(Till):
+    def more(self):
+        """Counts."""
+        yield 1
+
 class Unscored:
     def reset(self, **row):
         pass
@@ -492,7 +501,7 @@ def test_the_plan_counts_the_tool_list_and_the_text_of_reset(job, capsys):
 @pytest.mark.parametrize(
     ("environment", "grpo", "settings", "message"),
     [
-        (None, {}, {"chat_template": ...}, "chat_template=chatml"),
+        (None, {}, {"chat_template": ...}, "^The chat template .* does not write tool calls. Set chat_template=chatml"),
         (None, {}, {"dataset": ...}, "dataset is missing"),
         (None, {"tools": ["os:system"]}, {}, "standard library"),
         (None, {"tools": ["add"]}, {}, "FILE.py:NAME"),
@@ -501,6 +510,8 @@ def test_the_plan_counts_the_tool_list_and_the_text_of_reset(job, capsys):
         ("Undescribed", {}, {}, "Undescribed.close cannot be a tool, because it has no docstring"),
         ("Needy", {}, {}, "Needy.reset needs 'level', but no row has that column"),
         ("Silent", {}, {"dataset": ...}, "returned no text, and the row has no prompt"),
+        ("Gym", {}, {}, "Gym.reset returned .* It must return the text"),
+        ("Yielding", {}, {}, "Yielding.more cannot be a tool, because it yields"),
         ("Unscored", {}, {}, "Nothing scores the episodes of Unscored"),
         ("Tilt", {}, {}, "no class 'Tilt'. Did you mean 'Till'"),
     ],

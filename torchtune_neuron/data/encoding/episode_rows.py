@@ -1,14 +1,17 @@
 """Encodes the prompts of episodes. They list the tools, and an environment's `reset` may add text to them later."""
 
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Any
 
 from torchtune_neuron.data.encoding.encoder import Pending
 from torchtune_neuron.data.encoding.method_rows import PromptEncoder, with_parts, without_bytes
+from torchtune_neuron.data.encoding.omissions import USE_CHATML
 from torchtune_neuron.data.encoding.store import IDENTITY
 from torchtune_neuron.data.readers.rows import BadRow, Row
 from torchtune_neuron.data.shapes.examples import Chat
-from torchtune_neuron.utils.errors import suggest
+from torchtune_neuron.tokenizers.replies import ReplyReader
+from torchtune_neuron.utils.errors import UserError, suggest
 
 _MARK = "Zq7resetZq7"  # a message that lets a prompt pass as not empty, since `reset` will write its text
 
@@ -22,6 +25,8 @@ class EpisodeEncoder(PromptEncoder):
         row = values if isinstance(values, dict) else {}
         environment = self._environment_of(row, self.options.tools)
         self._tools = self.options.tools[environment]
+        if self._tools and not self._reads_calls:  # no row is at fault
+            raise UserError(f"The chat template ({self._format.description}) does not write tool calls. {USE_CHATML}.")
         stand_in = self._with_stand_in(row) if self.options.has_environment and row is values else None
         pending = super()._render(number, given._replace(values=stand_in or values))
         if not isinstance(chat := pending.example, Chat):
@@ -43,6 +48,10 @@ class EpisodeEncoder(PromptEncoder):
             # Rows with one prompt can be different tasks. A row that has nothing else gets its task from `reset`.
             extra[IDENTITY] = number if stand_in and row.keys() <= {"prompt", "environment"} else row
         return pending
+
+    @cached_property
+    def _reads_calls(self) -> bool:
+        return ReplyReader(self._format).reads_calls
 
     @staticmethod
     def _environment_of(row: dict[str, Any], tools: Mapping[str | None, Any]) -> str | None:

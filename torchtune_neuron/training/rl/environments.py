@@ -37,7 +37,12 @@ class Environment:
         with _seeded(seed):
             task = self.worker.submit(partial(self.instance.reset, **copy.deepcopy(row)))
             text = _result(task, f"{self.name}.reset failed on row {number}")
-        return "" if text is None else text_of(text, f"{self.name}.reset")
+        if not (text is None or isinstance(text, str) or _is_blocks(text)):
+            raise UserError(
+                f"{self.name}.reset returned {text!r:.60} on row {number}. It must return the text to add to the "
+                "prompt, or None."
+            )
+        return text_of(text, f"{self.name}.reset") if text else ""
 
     def start_scoring(self) -> Task:
         return self.worker.submit(self.instance.get_reward)
@@ -85,6 +90,10 @@ def require_reset_arguments(kind: Any, columns: Iterable[str]) -> None:
             raise UserError(
                 f"{kind.__name__}.reset needs '{name}', but no row has that column. {suggest(name, columns)}"
             )
+
+
+def _is_blocks(value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(block, dict) and "type" in block for block in value)
 
 
 def _result(task: Task, failure: str) -> Any:
