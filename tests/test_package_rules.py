@@ -40,11 +40,11 @@ def test_only_run_folder_spells_the_names_of_a_runs_files():
         if " " not in node.value and spells.search(node.value)
     }
     assert {("checkpoint/run_folder.py", "final"), ("checkpoint/run_folder.py", "step_")} <= found
-    # Chat formats and the names of data files use the word "final", and torchtune's state dicts the key "adapter".
+    # Chat formats and the names of data files use the word "final", and other tools and an argument "adapter".
     others = {
         (file, text) for file, text in found if not (text == "final" and file.startswith(("data/", "tokenizers/")))
     }
-    others.discard(("checkpoint/hf_checkpointer.py", "adapter"))
+    others -= {(file, "adapter") for file in ("checkpoint/hf_checkpointer.py", "config/trl_keys.py", "cli/merge.py")}
     others.discard(("data/token_cache.py", ".lock"))  # the suffix of the cache's own lock files
     assert {(file, text) for file, text in others if file != "checkpoint/run_folder.py"} == set()
 

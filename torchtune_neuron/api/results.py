@@ -14,7 +14,7 @@ from torchtune_neuron.evaluation.evaluator import Evaluator
 from torchtune_neuron.evaluation.exam import Options
 from torchtune_neuron.evaluation.held_out import require_data_keys
 from torchtune_neuron.evaluation.lineup import Lineup
-from torchtune_neuron.exporting.gguf_file import export_gguf
+from torchtune_neuron.exporting.exports import export_model
 from torchtune_neuron.utils.console import showing_log
 from torchtune_neuron.utils.errors import UserError
 
@@ -61,10 +61,14 @@ def export(
     model: str | os.PathLike[str],
     output: str | os.PathLike[str],
     *,
-    quantize: str = "q8_0",
+    quantize: str | None = None,
+    format: str = "gguf",
+    measure: bool = True,
+    draft_head: bool = True,
     base_model: str | os.PathLike[str] | None = None,
 ) -> Path:
-    """Writes a model as a GGUF file, with a Modelfile for Ollama beside it. Returns the GGUF file's path."""
+    """Writes a model as a GGUF file, with a Modelfile for Ollama beside it, or as a w4a16 folder. Returns its path."""
     with showing_log():
-        export_gguf(saved_model(model, base_model, "export"), file := Path(output).expanduser(), quantize)
-    return file
+        saved, path = saved_model(model, base_model, "export"), Path(output).expanduser()
+        export_model(saved, path, format, quantize, measures=measure, with_draft_head=draft_head)
+    return path

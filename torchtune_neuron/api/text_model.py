@@ -12,6 +12,7 @@ from torchtune_neuron.data.readers.rows import BadRow
 from torchtune_neuron.data.shapes.image_loader import ImageLoader
 from torchtune_neuron.data.shapes.prompts import read_prompt
 from torchtune_neuron.data.shapes.tools import read_tools
+from torchtune_neuron.exporting.gguf_reading import open_model
 from torchtune_neuron.generation.answering import Prompt as Encoded
 from torchtune_neuron.generation.answering import complete, encode_prompt, text_of
 from torchtune_neuron.generation.classifying import classify, label_tokens, ranked, require_room
@@ -241,4 +242,4 @@ def saved_model(model: Any, base_model: Any, caller: str) -> SavedModel:
     for name in (model, base_model or ""):
         if not isinstance(name, str | os.PathLike):
             raise UserError(f"{caller} takes a Hub id or a folder, not {name!r}.")
-    return SavedModel(os.fspath(model), base_model=base_model and os.fspath(base_model))
+    return open_model(os.fspath(model), base_model and os.fspath(base_model))

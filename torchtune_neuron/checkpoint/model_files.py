@@ -27,7 +27,7 @@ def write_model(
     places = {}
     shapes = {name: shape for name, shape in shapes.items() if name not in base.tower_constants}  # which are copied
     for name, shape in shapes.items():
-        places[name], listed = _stored_as(base, name, shape)
+        places[name], listed = stored_as(base, name, shape)
         rows = shape[0] // len(places[name])
         headers |= dict.fromkeys(places[name], Header((rows, *shape[1:]), dtypes[name], listed))
 
@@ -47,7 +47,7 @@ def write_model(
     write_tensors(folder / WEIGHT_FILES[0], headers, written, is_main=group.is_main)
 
 
-def _stored_as(base: ModelSource, name: str, shape: tuple[int, ...]) -> tuple[list[str], tuple[int, ...] | None]:
+def stored_as(base: ModelSource, name: str, shape: tuple[int, ...]) -> tuple[list[str], tuple[int, ...] | None]:
     """Returns the stored tensors that make up a canonical tensor, and their shape if the files give them another."""
     if base.stored and vision_name(name):
         names = base.stored.sources[name]

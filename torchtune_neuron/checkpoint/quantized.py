@@ -1,4 +1,4 @@
-"""Dequantizes weights that are stored in FP8, MXFP4 or bitsandbytes' 4-bit formats.
+"""Dequantizes weights that are stored in FP8, MXFP4, W4A16 or bitsandbytes' 4-bit formats.
 
 Reading such a weight returns fp32 values. Its stored dtype is reported as bf16, so exports are written in bf16.
 """
@@ -31,6 +31,10 @@ def dequantized(stored: dict[str, Entry], settings: dict[str, Any], origin: obje
             elif name.endswith("_blocks") and entry.dtype == torch.uint8:
                 weight = name.removesuffix("_blocks")
                 entries[weight] = _mxfp4(entries.pop(name), entries.pop(f"{weight}_scales"))
+            elif name.endswith(".weight_packed") and entry.dtype == torch.int32:
+                weight = name.removesuffix("_packed")
+                entries.pop(f"{weight}_shape", None)
+                entries[weight] = _w4a16(entries.pop(name), entries.pop(f"{weight}_scale"))
             elif state := _BNB_STATE.fullmatch(name):
                 metadata = json.loads(entries.pop(name).read(()).numpy().tobytes())
                 kinds = ["absmax", "quant_map"]
@@ -84,6 +88,21 @@ def _mxfp4(blocks: Entry, scales: Entry) -> Entry:
         return values.mul_((scales.read(region).float() - 127).exp2()[..., None]).flatten(2).mT
 
     return _entry((experts, count * size * 2, outputs), rows)
+
+
+def _w4a16(packed: Entry, scales: Entry) -> Entry:
+    """Decodes compressed-tensors' 4-bit integers. Each is stored plus 8, low nibble first, with a scale per group."""
+    height, width = packed.shape[0], 8 * packed.shape[-1]
+    if len(scales.shape) != 2 or scales.shape[0] != height or width % scales.shape[1]:
+        raise ValueError(f"its scales are {list(scales.shape)} and its codes {list(packed.shape)}")
+
+    def rows(start: int, stop: int) -> Tensor:
+        levels, region = torch.arange(-8.0, 8.0), (slice(start, stop),)
+        codes = packed.read(region).contiguous().view(torch.uint8)
+        values = _unpacked(codes, torch.cartesian_prod(levels, levels).flip(1)).view(len(codes), scales.shape[1], -1)
+        return values.mul_(scales.read(region).float()[..., None]).flatten(1)
+
+    return _entry((height, width), rows)
 
 
 def _bitsandbytes(codes: Entry, parts: dict[str, Entry], metadata: dict[str, Any]) -> Entry:

@@ -155,6 +155,11 @@ class RunFolder:
         return self.path / ".result.json"
 
     @property
+    def sample_file(self) -> Path:
+        """A few of the run's rows, for `tune export`."""
+        return self.path / ".sample.safetensors"
+
+    @property
     def scores_file(self) -> Path:
         """The result's scores, which `tune eval` writes."""
         return self.path / "scores.json"
@@ -186,6 +191,7 @@ class RunFolder:
             self.reference_file,
             self.curves_file,
             self.result_file,
+            self.sample_file,
             *map(self.logger_id_file, ("wandb", "mlflow")),
         ]
 

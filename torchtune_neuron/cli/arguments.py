@@ -45,7 +45,7 @@ def config_of(arguments: argparse.Namespace) -> "Config":
 
 
 def add_saved_model(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", help="a Hub id, or the folder of a model, an adapter or a run")
+    parser.add_argument("model", help="a Hub id, a GGUF file, or the folder of a model, an adapter or a run")
     parser.add_argument("--base-model", help="where an adapter's base model now is: a folder or a Hub id")
 
 

@@ -50,6 +50,7 @@ def run(arguments: argparse.Namespace) -> None:
     from torchtune_neuron.evaluation.lineup import Lineup, names_a_model
     from torchtune_neuron.evaluation.measures import Measures
     from torchtune_neuron.evaluation.tables import score_report
+    from torchtune_neuron.exporting.gguf_reading import open_model
 
     others = [word for word in arguments.data if names_a_model(word)]
     words = [word for word in arguments.data if word not in others]
@@ -64,7 +65,10 @@ def run(arguments: argparse.Namespace) -> None:
 
         tasks = arguments.tasks.split(",")
         manager = harness.task_manager(tasks, arguments.include_path)
-    lineup = Lineup.of([arguments.model, *others], arguments.base, not arguments.no_base, arguments.base_model)
+    names = [arguments.model, *others]
+    models = [open_model(name, arguments.base_model) for name in names]
+    base = open_model(arguments.base) if arguments.base and not arguments.no_base else None
+    lineup = Lineup.of(names, models, base, has_base=not arguments.no_base)
     options = Options(
         device=arguments.device,
         dtype=arguments.dtype,

@@ -35,8 +35,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    from torchtune_neuron.exporting.gguf_reading import open_model
     from torchtune_neuron.generation.answering import encode_prompt, stream_answer
-    from torchtune_neuron.generation.loading import SavedModel
     from torchtune_neuron.generation.sampling import Sampling
 
     if arguments.file and (arguments.prompt is not None or arguments.raw):
@@ -52,7 +52,7 @@ def run(arguments: argparse.Namespace) -> None:
         raise UserError("--image needs the chat template, so it cannot be combined with --raw.")
     _check_classify(arguments)
     _resolve_samples(arguments)
-    saved = SavedModel(arguments.model, base_model=arguments.base_model)
+    saved = open_model(arguments.model, arguments.base_model)
     sampling = Sampling(**{name: getattr(arguments, name) for name in ("temperature", "top_k", "top_p", "seed")})
     if arguments.file and arguments.classify:
         from torchtune_neuron.cli.classify import classify_file

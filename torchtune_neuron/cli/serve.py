@@ -28,17 +28,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    from torchtune_neuron.exporting.gguf_reading import open_model
+
     if missing := [name for name in _PACKAGES if not find_spec(name)]:
         raise UserError(f"tune serve needs {missing[0]}, which is in the extra `serve`: pip install '.[serve]'")
     from torchtune_neuron.serving.access import KEY_VARIABLE, listen
 
     key = (os.environ.get(KEY_VARIABLE) or None) if arguments.api_key is None else arguments.api_key
     with listen(arguments.host, arguments.port, key) as listener:
-        from torchtune_neuron.generation.loading import SavedModel
         from torchtune_neuron.serving.preparing import Preparer
         from torchtune_neuron.serving.server import Server
 
-        saved = SavedModel(arguments.model, base_model=arguments.base_model)
+        saved = open_model(arguments.model, arguments.base_model)
         preparer = Preparer(saved, arguments.name or arguments.model, arguments.max_new_tokens)
         loaded = saved.load(arguments.device, arguments.dtype, images=True)
         server = Server(loaded, preparer, key, arguments.max_requests)

@@ -23,12 +23,9 @@ class Lineup:
     base: SavedModel | None = None
 
     @classmethod
-    def of(cls, names: list[str], base_name: str | None, has_base: bool, base_model: str | None) -> "Lineup":
-        """`base_name` is the model to compare with. `base_model` says where an adapter's base model now is."""
-        models = [SavedModel(name, base_model=base_model) for name in names]
-        base = None
-        if has_base:
-            base = SavedModel(base_name) if base_name else _common_origin(models)
+    def of(cls, names: list[str], models: list[SavedModel], base: SavedModel | None, *, has_base: bool) -> "Lineup":
+        """`base` is the model to compare with. By default, it is the one that the models started from."""
+        base = (base or _common_origin(models)) if has_base else None
         headings = short_names(names) if len(names) > 1 else ["finetuned" if base else "model"]
         return cls({"./base" if x == "base" else x: model for x, model in zip(headings, models, strict=True)}, base)
 
@@ -47,8 +44,10 @@ class Lineup:
 
 
 def names_a_model(word: str) -> bool:
-    """Returns whether `word` is the folder of a run, a model or an adapter. It may be too long to be a path."""
-    folder = Path(expanduser(word))
+    """Returns whether `word` is a GGUF file, or the folder of a run, a model or an adapter."""
+    if word.lower().endswith(".gguf") and "=" not in word:
+        return True
+    folder = Path(expanduser(word))  # which may be too long to be a path, as `isfile` allows
     return any(map(isfile, (RunFolder(folder).settings_file, *(folder / mark for mark in _MODEL_FILES))))
 
 

@@ -24,6 +24,8 @@ class Conversion:
     interleaves_rope = False  # llama.cpp rotates adjacent pairs of an attention head's values, where we pair its halves
     reads_rope_factors = False  # llama.cpp reads a tensor with a scaling factor for each RoPE frequency
     has_windows = False
+    reads_draft_head = False
+    has_draft_head = False  # set by the caller, if the file is to have one
     names: ClassVar[dict[str, str]] = {}  # llama.cpp's names for a layer's tensors that gguf's name map lacks
 
     def __init__(self, arch: MODEL_ARCH, model: Architecture, tower: dict[str, Any]) -> None:
@@ -33,7 +35,7 @@ class Conversion:
         self.rope = next((spec.rope for spec in (self.attention, *model.attentions) if spec.rope.dim), NO_ROPE)
         self.experts = next((layer.experts for layer in model.layers if layer.experts), None)
         self.window = next(filter(None, model.windows), None)
-        self._name_map = gguf.get_tensor_name_map(arch, model.num_layers)
+        self._name_map = gguf.get_tensor_name_map(arch, model.num_layers + 1)
 
     def describe(self, writer: GGUFWriter) -> None:
         model, context = self.model, self.model.max_seq_len
@@ -43,7 +45,9 @@ class Conversion:
             log.warning(f"llama.cpp has no sliding window for this family, so the context is {self.window:,} tokens.")
             context = self.window
         writer.add_context_length(context)
-        writer.add_block_count(model.num_layers)
+        writer.add_block_count(model.num_layers + 1 if self.has_draft_head else model.num_layers)
+        if self.has_draft_head:
+            writer.add_nextn_predict_layers(1)
         writer.add_vocab_size(model.vocab_size)
         writer.add_embedding_length(model.hidden_size)
         writer.add_head_count(model.num_heads)
@@ -108,6 +112,8 @@ class Conversion:
     def name_of(self, name: str) -> str:
         if (inner := re.fullmatch(r"model\.layers\.(\d+)\.(.+)", name)) and inner[2] in self.names:
             return f"blk.{inner[1]}.{self.names[inner[2]]}"
+        if inner and inner[2].startswith("nextn."):
+            return f"blk.{inner[1]}.{inner[2]}"
         found = self._name_map.get_name(name, try_suffixes=(".weight", ".bias"))
         self.require(found is not None, f"the tensor {name}")
         return str(found)
@@ -283,6 +289,10 @@ class _Qwen35(_InterleavedMRoPE):
         "linear_attn.dt_bias": "ssm_dt.bias",
         "linear_attn.A_log": "ssm_a",
     }
+
+    @property
+    def reads_draft_head(self) -> bool:  # type: ignore[override]
+        return self.arch != MODEL_ARCH.QWEN3NEXT
 
     @property
     def delta(self) -> DeltaSpec:

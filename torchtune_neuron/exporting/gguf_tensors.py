@@ -13,13 +13,15 @@ from torch import Tensor
 from torchtune_neuron.checkpoint.reading import Read
 from torchtune_neuron.checkpoint.rounding import for_dtype
 from torchtune_neuron.exporting import q8_0
+from torchtune_neuron.modules.formats.grids import EMBEDDING_GRID, GRIDS
 from torchtune_neuron.utils.console import progress
 from torchtune_neuron.utils.errors import UserError
 
 Kind = gguf.GGMLQuantizationType
 Tensors = Iterator[tuple[str, Tensor]]
 
-KINDS = {"q8_0": Kind.Q8_0, "f16": Kind.F16, "bf16": Kind.BF16, "f32": Kind.F32}
+KINDS = {name: Kind[name.upper()] for name in (*GRIDS, "f16", "bf16", "f32")}
+_EMBEDDINGS = ("token_embd.weight", "per_layer_token_embd.weight", "output.weight")
 _NARROW_FLOATS = {Kind.F16: torch.float16, Kind.BF16: torch.bfloat16}
 # llama.cpp reads these in fp32 only.
 _KEPT_WIDE = ("ffn_gate_inp", "conv", ".bias", "per_layer_model_proj", "patch_embd", "position_embd")
@@ -34,10 +36,9 @@ class Converter(Protocol):
         """Yields the GGUF tensors that one of our canonical tensors becomes."""
 
 
-def start_header(architecture: str, name: str, quantize: str) -> gguf.GGUFWriter:
+def start_header(architecture: str, name: str) -> gguf.GGUFWriter:
     writer = gguf.GGUFWriter(None, architecture)
     writer.add_name(name)
-    writer.add_file_type(gguf.LlamaFileType["ALL_F32" if quantize == "f32" else f"MOSTLY_{quantize.upper()}"])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     return writer
 
@@ -52,6 +53,7 @@ class PlannedFile:
         self._kinds: dict[str, Kind] = {}
         self._dtypes: dict[str, torch.dtype] = {}  # the dtype to which each of the model's tensors is rounded
         self.size = 0
+        header.add_file_type(gguf.LlamaFileType["ALL_F32" if quantize == "f32" else f"MOSTLY_{quantize.upper()}"])
         for source, name, tensor in self._converted(lambda name: torch.empty(shapes[name], device="meta")):
             kind = self._kinds[name] = _kind_of(name, tensor, KINDS[quantize])
             self._dtypes[source] = _NARROW_FLOATS.get(kind, torch.float32)
@@ -84,6 +86,8 @@ class PlannedFile:
 def _kind_of(name: str, tensor: Tensor, asked: Kind) -> Kind:
     if tensor.dim() < 2 or any(part in name for part in _KEPT_WIDE):
         return Kind.F32
+    if name in _EMBEDDINGS and asked.name.lower() in GRIDS:
+        asked = KINDS[EMBEDDING_GRID.name]
     return Kind.F16 if tensor.shape[-1] % gguf.GGML_QUANT_SIZES[asked][0] else asked
 
 

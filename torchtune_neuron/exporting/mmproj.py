@@ -63,7 +63,7 @@ class Mmproj:
 
     def plan(self, name: str, quantize: str) -> PlannedFile:
         quantize = "f16" if quantize == "q8_0" else quantize  # a tower is small, and sensitive to rounding
-        self.describe(header := start_header("clip", name, quantize))
+        self.describe(header := start_header("clip", name))
         return PlannedFile(header, self, self.shapes, quantize)
 
     def describe(self, writer: GGUFWriter) -> None:

@@ -5,6 +5,7 @@ import torch
 from torch import Tensor
 
 from torchtune_neuron.checkpoint.rounding import Noise, nearest_is_biased, to_integers
+from torchtune_neuron.modules.formats.grids import GRIDS
 
 _BLOCK, _LARGEST_CODE = 32, 127
 _SAMPLE = 1 << 18  # elements
@@ -15,7 +16,10 @@ def needs_stochastic_rounding(rows: Tensor) -> bool:
 
     Other weights keep their update, and stochastic rounding would only double their squared error.
     """
-    blocks = rows[:: max(1, rows.numel() // _SAMPLE)].reshape(-1, _BLOCK).abs()
+    sample = rows[:: max(1, rows.numel() // _SAMPLE)]
+    if GRIDS["q8_0"].holds(sample):  # it was trained on this grid
+        return False
+    blocks = sample.reshape(-1, _BLOCK).abs()
     largest = blocks.amax(1, keepdim=True)
     return nearest_is_biased((blocks / largest * _LARGEST_CODE)[blocks < largest])
 

@@ -14,7 +14,7 @@ from torchtune_neuron.checkpoint.building import build_model
 from torchtune_neuron.checkpoint.prompting import Prompting
 from torchtune_neuron.checkpoint.reading import Read
 from torchtune_neuron.checkpoint.run_folder import RunFolder
-from torchtune_neuron.checkpoint.sidecars import GENERATION_CONFIG
+from torchtune_neuron.checkpoint.sidecars import GENERATION_CONFIG, SidecarFiles
 from torchtune_neuron.checkpoint.source import ModelSource
 from torchtune_neuron.checkpoint.weight_map import Shard, WeightMap
 from torchtune_neuron.config.schema import as_list
@@ -118,10 +118,10 @@ class SavedModel:
     def stop_tokens(self) -> frozenset[int]:
         return stop_tokens(self._own.folder, self.chat_format)
 
-    @property
-    def listed_stop_tokens(self) -> list[int]:
-        """The stop tokens in the model's generation config."""
-        return _listed_stop_tokens(self._own.folder)
+    def sidecars(self) -> SidecarFiles:
+        """Returns the files that accompany a copy of the model's weights."""
+        stops = _listed_stop_tokens(self._own.folder)
+        return SidecarFiles(self.base, self.chat_format, stops, self.prompting or Prompting())
 
     def weights(self, encoding_device: torch.device | str = "cpu") -> Read:
         """Returns a function that reads the weights, with any adapter merged in."""

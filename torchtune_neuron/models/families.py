@@ -73,16 +73,32 @@ def quantization_of(config: HFConfig) -> HFConfig:
     return found if isinstance(found, dict) else {"quant_method": found}
 
 
+def _is_w4a16(quantization: HFConfig) -> bool:
+    """Whether these are compressed-tensors' settings for symmetric 4-bit weights, and for nothing else."""
+    groups = quantization.get("config_groups")
+    if quantization.get("format") != "pack-quantized" or not isinstance(groups, dict):
+        return False
+    if quantization.get("transform_config") or quantization.get("sparsity_config"):
+        return False
+    wanted = {"num_bits": 4, "type": "int", "symmetric": True}.items()
+    return all(
+        isinstance(group, dict)
+        and not group.get("input_activations")
+        and wanted <= (group.get("weights") or {}).items()
+        for group in groups.values()
+    )
+
+
 def _require_readable(config: HFConfig, origin: str) -> None:
     if not (quantization := quantization_of(config)):
         return
     is_8_bit = quantization.get("load_in_8bit")
     method = quantization.get("quant_method", "bitsandbytes" if quantization.get("load_in_4bit") else None)
-    if method not in _QUANTIZED or is_8_bit:
+    if (method not in _QUANTIZED and not _is_w4a16(quantization)) or is_8_bit:
         name = method or "an unknown method"
         if is_8_bit:
             name = f"8-bit {name}"
         raise UserError(
-            f"{origin}: the weights are quantized by {name}, but only FP8, MXFP4 and 4-bit bitsandbytes can be read. "
-            "Use the original model, with lora.quantize_base=true."
+            f"{origin}: the weights are quantized by {name}, but only FP8, MXFP4, W4A16 and 4-bit bitsandbytes can be "
+            "read. Use the original model, with lora.quantize_base=true."
         )

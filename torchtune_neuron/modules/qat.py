@@ -12,8 +12,10 @@ from torchtune_neuron.modules.linear import Linear
 def apply_rounding(model: TransformerDecoder, rounding: Rounding) -> None:
     for layer in _linear_layers(model):
         layer.rounding = rounding
-    for table in (*model.embeddings(), *filter(None, [model.layer_inputs])):
-        table.rounding = rounding.of_embeddings
+    for embedding in model.embeddings():
+        embedding.rounding = rounding.of_embeddings
+    if model.layer_inputs:
+        model.layer_inputs.rounding = rounding.of_embeddings
 
 
 @contextmanager

@@ -2,14 +2,18 @@
 
 import signal
 import weakref
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import NoReturn
 
+import numpy as np
+
 from torchtune_neuron.checkpoint.folders import remove_folder
+from torchtune_neuron.checkpoint.sample_rows import MOST_ROWS, write_sample
 from torchtune_neuron.data.steps import Batch
 from torchtune_neuron.engine import Engine
 from torchtune_neuron.engine.objectives import Objective
 from torchtune_neuron.engine.step import LossScale, Per, Step
+from torchtune_neuron.forest import TokenSequence
 from torchtune_neuron.forest.packing import PackedBatch
 from torchtune_neuron.job.defaults import curve_period
 from torchtune_neuron.modules import TransformerDecoder
@@ -182,12 +186,27 @@ class Trainer:
         self._saver.save_final(step, spare if step == state.step else None, keeps_scores=is_same_model)
         if run.group.is_disk_leader:
             result.write(run.folder)
+            self._write_sample()
         self._saver.mirror(*run.folder.result_folders)
         if spare and not keeps_last_step(run.config):
             if run.group.is_disk_leader:
                 remove_folder(spare)
             checkpoints.newest = None
         state.is_finished = False
+
+    def _write_sample(self) -> None:
+        run = self._run
+        rows = run.data.validation or run.data.train
+        # In a random order, since the limits may end the sample early and the rows may be sorted.
+        chosen = np.random.default_rng(0).choice(len(rows), min(MOST_ROWS, len(rows)), replace=False)
+        sequences: Iterable[TokenSequence] = (
+            sequence for index in chosen for sequence in rows[int(index)].sequences if not sequence.rejected
+        )
+        if run.job.method.generation:  # its rows are prompts, whose one target is a placeholder
+            sequences = (
+                TokenSequence(each.inputs, np.zeros(len(each.inputs)), images=each.images) for each in sequences
+            )
+        write_sample(run.folder.sample_file, sequences, "validation" if run.data.validation else "training")
 
     def _record_last(self, step: Step) -> None:
         """Records the step at which the recipe left the loop.
