@@ -10,8 +10,9 @@ from scipy.stats import binomtest
 from sklearn.metrics import accuracy_score, confusion_matrix
 
 from tests.support import real, tiny
-from tests.support.running import train
+from tests.support.running import their_model, train
 from torchtune_neuron import evaluate
+from torchtune_neuron.cli import main
 
 
 def lines_of(file):
@@ -97,12 +98,60 @@ def test_a_turn_is_written_with_the_messages_before_it(model_of, tmp_path, score
     assert found == [[0, 7, chat[:1], "Fig", True], [0, 7, chat[:3], "Plum", False], [1, 8, "cat", "Fig", True]]
 
 
+def their_log_probs(folder, rows):
+    """Returns the summed log-probabilities of the chosen and the rejected answers, and their lengths."""
+    from trl.trainer.utils import selective_log_softmax
+
+    tokenizer, model, found = transformers.AutoTokenizer.from_pretrained(folder), their_model(folder), []
+    for messages in (tiny.chat(row["prompt"], row[side]) for row in rows for side in ("chosen", "rejected")):
+        start = len(tokenizer.apply_chat_template(messages[:-1], add_generation_prompt=True)["input_ids"])
+        ids = torch.tensor([tokenizer.apply_chat_template(messages)["input_ids"][:-1]])
+        values = selective_log_softmax(model(ids).logits[:, start - 1 : -1], ids[:, start:])
+        found.append([values.sum().item(), values.numel()])
+    return torch.tensor(found).view(-1, 2, 2).unbind(-1)
+
+
 @pytest.fixture(scope="module")
 def held_out(tmp_path_factory):
     """Pairs of which a few go against what training prefers."""
     rows = tiny.pair_rows(24, seed=5)
     rows[::8] = [row | {"chosen": row["rejected"], "rejected": row["chosen"]} for row in rows[::8]]
     return tiny.write_rows(tmp_path_factory.mktemp("pairs") / "held_out.jsonl", rows)
+
+
+def test_a_chain_of_stages_is_scored_on_several_files(model_of, chats, pairs, held_out, tmp_path, scored, says, capsys):
+    sft, dpo, rows = tmp_path / "sft", tmp_path / "dpo", lines_of(held_out)
+    train(sft, model=model_of(), dataset=chats, max_steps=2)
+    last = train(dpo, "dpo", model=sft / "final", dataset=pairs, dataset_val=held_out, max_steps=1, val_answers=0)[-1]
+    by_file = scored(sft, dpo, chats, held_out, "--json", "--no-generate")
+    assert [list(each) for each in by_file.values()] == [["base", "sft", "dpo"]] * 2
+    assert by_file[str(chats)]["sft"] == scored(sft, chats, "--json", "--no-generate")["finetuned"]
+    scores = by_file[str(held_out)]
+
+    (before, lengths), (after, _) = (their_log_probs(run / "final", rows) for run in (sft, dpo))
+    ways = {"reference": after - before, "sum": after, "mean": after / lengths, "mean before": before / lengths}
+    right = {name: int((values[:, 0] > values[:, 1]).sum()) for name, values in ways.items()}
+    assert right["mean"] != right["sum"]
+    says(lambda prompt: "cat")
+    scored(dpo, held_out, "--no-base", "--answers", tmp_path / "answers.jsonl")
+    margins = [line["preference_margin"] for line in lines_of(tmp_path / "answers.jsonl")]
+    assert margins == pytest.approx((-ways["reference"].diff()).flatten().tolist(), abs=1e-3)
+    assert scores["dpo"]["preference_accuracy"] == right["reference"] / 24 == pytest.approx(last["val_accuracy"])
+    assert scores["dpo"]["intervals"]["preference_accuracy"] == wilson(right["reference"], 24)
+    assert scores["dpo"]["likelihood_accuracy"] == right["mean"] / 24
+    assert scores["sft"]["preference_accuracy"] == right["mean before"] / 24
+    assert scores["dpo"]["loss"] == pytest.approx(-after[:, 0].sum().item() / lengths[:, 0].sum().item(), rel=1e-4)
+
+    table = scored(sft, dpo, chats, held_out, "--no-generate")
+    assert re.match(rf" +base +sft +dpo\n{chats}\n  samples +22 +22 +22\n.*\n{held_out}\n", table, re.DOTALL)
+    assert "Preference accuracy of base, sft: by mean log-probability per token." in table
+    main(["compare", str(sft), str(dpo), "--output", str(tmp_path / "picture")])
+    assert re.search(rf"preference accuracy on \S+ .*  {right['reference'] / 24:.1%} \(", capsys.readouterr().out)
+
+    (sft / "final").rename(sft / "moved")
+    assert evaluate(dpo, held_out, generate=False)["preference_by"] == "likelihood"
+    assert evaluate(dpo, held_out, generate=False, base_model=sft / "moved")["preference_by"] == "reference"
+    assert evaluate(dpo, held_out, generate=False, base_model=model_of())["preference_by"] == "likelihood"
 
 
 @pytest.mark.parametrize("variant", ["qlora", "named reference", "earlier adapter", "simpo"])

@@ -3,6 +3,7 @@
 import json
 import shlex
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -110,3 +111,20 @@ def test_python_functions_are_rewards(model_of, tmp_path):
     scores = evaluate(result, ROWS)
     assert (scores["reward"], scores["not_rewarded"]) == (3, 1)
     assert evaluate(result, ROWS, reward=lambda bonus: [-each for each in bonus])["reward"] == -2.5
+
+
+def test_a_runs_module_is_used_only_while_its_name_finds_the_same_file(model_of, tmp_path, monkeypatch):
+    for folder in (tmp_path / "own", tmp_path / "other"):
+        (folder / "judges").mkdir(parents=True)
+        (folder / "judges/__init__.py").touch()
+        (folder / "judges/sums.py").write_text(CODE)
+    monkeypatch.syspath_prepend(tmp_path / "own")
+    file = tiny.write_rows(tmp_path / "rows.jsonl", [row | {"completion": "cat"} for row in ROWS])
+    grpo = {"rewards": "judges.sums:summed", **SHORT}
+    train(tmp_path / "run", "grpo", model=model_of(), dataset=file, max_steps=1, grpo=grpo)
+    del sys.modules["judges"], sys.modules["judges.sums"]
+    with monkeypatch.context() as changed:
+        changed.syspath_prepend(tmp_path / "other")
+        assert "reward" not in evaluate(tmp_path / "run", file)
+        assert "judges" not in sys.modules
+    assert evaluate(tmp_path / "run", file)["reward"] > 0
