@@ -17,6 +17,8 @@ from tests.support.peft_checks import assert_all_agree, with_adapter
 from tests.support.running import assert_same_run, column, tensors, their_model, train
 from tests.support.sequences import gradients, prepared, summed_loss
 from torchtune_neuron import UserError
+from torchtune_neuron.checkpoint.untrained import untrained_tokens
+from torchtune_neuron.generation.loading import SavedModel
 from torchtune_neuron.modules import Linear
 from torchtune_neuron.modules.formats import nf4
 from torchtune_neuron.modules.lora import LoRA, LoRASpec
@@ -191,6 +193,18 @@ def test_untrained_chat_markers_are_trained_or_refused(model_of, tmp_path, caplo
     assert tokenizer.decode(their_model(tmp_path / "run/final").generate(**prompt, max_new_tokens=20)[0]).endswith(
         "red dog<|im_end|>"
     )
+
+
+@pytest.mark.parametrize(("moved", "is_trained"), [(0.03, True), (0.0, False)])
+def test_a_marker_that_has_moved_from_the_reserved_tokens_counts_as_trained(model_of, tmp_path, moved, is_trained):
+    """SmolVLM's <end_of_utterance> has its own output row, and an input row within 3% of the reserved tokens'."""
+    base = shutil.copytree(model_of(), tmp_path / "base")
+    stored = tensors(base)
+    table = stored["model.embed_tokens.weight"]
+    table[3] = table[330] + moved * table[3]
+    save_file({name: each.clone() for name, each in stored.items()}, base / "model.safetensors", {"format": "pt"})
+    saved = SavedModel(str(base))
+    assert untrained_tokens(saved.base, saved.chat_format.tokenizer, [2, 3]) == ([] if is_trained else [3])
 
 
 def test_an_adapter_for_another_base_is_refused(model_of, chats, tmp_path):

@@ -10,6 +10,8 @@ from torchtune_neuron.tokenizers import Tokenizer
 
 _NEAR_ZERO = 1e-3  # relative to the norm of an ordinary embedding
 _ALIKE = 0.999  # cosine similarity. Tokens that are never targets all get the same gradient, and end up alike.
+# The same, for an input embedding that is not also an output. Finetuning may barely move one that started as a copy.
+_EQUAL = 0.99999
 _MOST_COMPARED = 1024
 
 
@@ -23,13 +25,13 @@ def untrained_tokens(base: ModelSource, tokenizer: Tokenizer, used: Sequence[int
     peers = {token for token in tokenizer.whole_tokens.values() if token < size}
     peers.update(range(tokenizer.vocab_size, size))  # ids that only pad the embedding matrix
     compared = [*candidates, *sorted(peers - set(candidates))[:_MOST_COMPARED]]
-    matrices = (EMBEDDING, HEAD) if HEAD in base.stored.shapes else (EMBEDDING,)
-    for name in matrices:
+    limits = {EMBEDDING: _EQUAL, HEAD: _ALIKE} if HEAD in base.stored.shapes else {EMBEDDING: _ALIKE}
+    for name, limit in limits.items():
         matrix = base.stored.read(name)
         ordinary_norm = matrix[:: max(1, size // 256)].float().norm(dim=1).median()
         vectors = matrix[compared].float()
         unit = torch.nn.functional.normalize(vectors, dim=1)
         similarity = (unit[: len(candidates)] @ unit.T).fill_diagonal_(0).amax(1)
-        suspect = (vectors[: len(candidates)].norm(dim=1) < _NEAR_ZERO * ordinary_norm) | (similarity > _ALIKE)
+        suspect = (vectors[: len(candidates)].norm(dim=1) < _NEAR_ZERO * ordinary_norm) | (similarity > limit)
         found.update(token for token, is_suspect in zip(candidates, suspect.tolist(), strict=True) if is_suspect)
     return sorted(found)
