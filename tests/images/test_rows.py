@@ -10,11 +10,13 @@ from collections import Counter
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from zipfile import ZipFile
 
 import datasets
 import numpy as np
 import openpyxl
 import pytest
+from openpyxl.drawing.image import Image as PastedImage
 
 from tests.support import tiny
 from tests.support.running import overrides, train
@@ -193,9 +195,21 @@ def test_a_column_of_another_name_is_not_ignored_in_silence(read):
     with pytest.raises(UserError, match="'Receipt' has an image") as error:
         read(row := PLAIN | {"Receipt": FIRST}, on_bad_row="skip")
     assert summary(read(row, more=advised(error))) == ["(0)cat[dog]"]
-    assert summary(read(PLAIN | {"source": "elsewhere.png"})) == ["cat[dog]"]
+    with pytest.raises(UserError, match="'Receipt' has an image"):  # which is in another folder
+        read(PLAIN | {"Receipt": "Scan 3.png"})
+    for source in ("https://example.org/a.png", "It was typed up from the page in the file a.png"):
+        assert summary(read(PLAIN | {"source": source})) == ["cat[dog]"]
     with pytest.raises(UserError, match=r"columns\.images is 'Recipe', but no row"):
         read(PLAIN, dataset__columns={"images": "Recipe"})
+
+
+@pytest.mark.parametrize("column", ["back", "scan"])
+def test_a_further_image_in_another_column_is_not_ignored_in_silence(read, column):
+    with pytest.raises(UserError, match=f"'{column}' has a further image") as error:
+        read(row := PLAIN | {"image": FIRST, column: "pictures/1.png"}, on_bad_row="skip")
+    assert summary(read(row, more=advised(error))) == ["(0)cat[dog]"]
+    for origin in (FIRST, "elsewhere.png"):
+        assert summary(read(PLAIN | {"image": URL, column: origin})) == ["(0)cat[dog]"]
 
 
 def test_paths_are_relative_to_the_data_file_or_to_image_folder(read, folder, monkeypatch):
@@ -219,6 +233,30 @@ def test_spreadsheets(read, folder):
     book.save(folder / "a.xlsx")
     for name in ("a.csv", "a.xlsx"):
         assert summary(read(dataset=folder / name)) == ["(0)cat[dog]", "cow[hen]"]
+
+
+@pytest.mark.parametrize(
+    "cell",
+    [None, '<c r="C3" t="e" vm="1"><v>#VALUE!</v></c>', '<c r="C3" t="str"><f>_xlfn.DISPIMG("ID_1",1)</f><v>a</v></c>'],
+    ids=["floating", "Excel", "WPS"],
+)
+def test_pictures_that_are_pasted_into_a_workbook_are_refused(read, folder, cell):
+    book = openpyxl.Workbook()
+    for row in (["Our receipts"], ["Question", "Answer", "Receipt"], ["cat", "dog", 7]):
+        book.active.append(row)
+    book.active.add_image(PastedImage(folder / FIRST), "D1")  # a logo
+    book.create_sheet().add_image(PastedImage(folder / FIRST), "C3")
+    book.save(folder / "logo.xlsx")
+    assert summary(read(dataset=folder / "logo.xlsx")) == ["cat[dog]"]
+    if cell:
+        with ZipFile(folder / "logo.xlsx") as old, ZipFile(folder / "a.xlsx", "w") as new:
+            for name in old.namelist():
+                new.writestr(name, re.sub(rb'<c r="C3".*?</c>', cell.encode(), old.read(name)))
+    else:
+        book.active.add_image(PastedImage(folder / FIRST), "C3")
+        book.save(folder / "a.xlsx")
+    with pytest.raises(UserError, match=r"has pasted pictures.* put its name in a column"):
+        read(dataset=folder / "a.xlsx", on_bad_row="skip")
 
 
 @pytest.mark.parametrize("header", ["file_name,text", "file_name,label", "image,caption"])
@@ -260,6 +298,24 @@ def test_tables_of_datasets_with_a_broken_image(read, folder, monkeypatch):
     for source in (*sources, loaded, loaded | {"dataset__streaming": True, "max_steps": 1}):
         assert summary(read(**source, on_bad_row="skip")) == ["(4)cat[dog]", "(6)cat[dog]"]
     assert table[0]["images"][0].size == (37, 26)  # the user's own table still decodes
+
+
+def test_classes_are_trained_by_name(read, folder):
+    def table_with(*names):
+        classes = datasets.ClassLabel(names=list(names))
+        features = datasets.Features({"image": datasets.Image(), "label": classes, "also": [classes]})
+        columns = {"image": list(map(picture, range(3))), "label": [1, 0, -1], "also": [[0, 1], [0], [1]]}
+        return datasets.Dataset.from_dict(columns, features)
+
+    settings = {"dataset__format": {"prompt": "{also}", "completion": "{label}"}, "on_bad_row": "skip"}
+    for dog, hen in (("dog", "hen"), ("red", "blue")):  # the numbers are the same, but the cached tokens are not
+        (table := table_with(dog, hen)).to_parquet(folder / "a.parquet")
+        table.save_to_disk(folder / "saved")
+        for source in (folder / "a.parquet", folder / "saved", with_rows_in_files(table, "dataset")):
+            assert summary(read(dataset=source, **settings)) == [
+                f'(0)["{dog}","{hen}"{hen}]',  # `summary` joins adjacent brackets
+                f'(1)["{dog}"{dog}]',
+            ]
 
 
 def test_a_hub_dataset_reads_its_own_downloads_and_no_other_file(read, folder, monkeypatch):

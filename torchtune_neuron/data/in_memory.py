@@ -15,6 +15,7 @@ from torchtune_neuron.config.typed import field_types, structure
 from torchtune_neuron.data.options import encoder_for, max_lost_share_of, unknown_token
 from torchtune_neuron.data.readers.arrow_images import with_encoded_images
 from torchtune_neuron.data.readers.arrow_source import without_nulls
+from torchtune_neuron.data.readers.class_names import class_columns, with_class_names
 from torchtune_neuron.data.readers.image_files import as_image_part
 from torchtune_neuron.data.readers.rows import Row
 from torchtune_neuron.data.readers.sources import in_memory_rows_folder
@@ -88,7 +89,8 @@ def _plain_rows(rows: Iterable[Any]) -> Iterator[Any]:
             raise UserError(f"Two columns of the DataFrame have the same name: {names}. Rename one.")
         return (dict(zip(names, row, strict=True)) for row in rows.itertuples(index=False, name=None))
     if hasattr(rows, "with_format"):
-        return map(without_nulls, with_encoded_images(rows).with_format(None))
+        classes = class_columns(getattr(rows, "features", None))
+        return (without_nulls(with_class_names(row, classes)) for row in with_encoded_images(rows).with_format(None))
     return iter(rows)
 
 

@@ -9,15 +9,19 @@ from torchtune_neuron.images.source import MAX_BYTES
 
 
 def image_columns(table: Any) -> list[str]:
-    return [name for name, feature in (table.features or {}).items() if any(_image_features(feature))]
+    import datasets
+
+    return [name for name, feature in (table.features or {}).items() if any(features_of_kind(feature, datasets.Image))]
 
 
 def with_encoded_images(table: Any) -> Any:
     """Returns a view of the table in which each image is an object with `bytes` or a `path`."""
+    import datasets
+
     if not image_columns(table):
         return table
     view = table.with_format(None)
-    for feature in _image_features(view.info.features):
+    for feature in features_of_kind(view.info.features, datasets.Image):
         feature.decode = False
     return view
 
@@ -51,13 +55,12 @@ def _is_from_the_hub(path: str) -> bool:
     return all(name.startswith("zip://") for name in archives) and (is_download or file.startswith("hf://datasets/"))
 
 
-def _image_features(feature: Any) -> Iterator[Any]:
-    import datasets
-
-    if isinstance(feature, datasets.Image):
+def features_of_kind(feature: Any, kind: type) -> Iterator[Any]:
+    """Yields the features of one class, at any depth."""
+    if isinstance(feature, kind):
         yield feature
     elif isinstance(feature, dict | list):
         for inner in feature.values() if isinstance(feature, dict) else feature:
-            yield from _image_features(inner)
+            yield from features_of_kind(inner, kind)
     elif hasattr(feature, "feature"):  # a list
-        yield from _image_features(feature.feature)
+        yield from features_of_kind(feature.feature, kind)

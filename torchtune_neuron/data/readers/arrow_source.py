@@ -13,6 +13,7 @@ import numpy as np
 
 from torchtune_neuron.config.schema import DatasetSection
 from torchtune_neuron.data.readers.arrow_images import image_columns, with_encoded_images, with_hub_files_read
+from torchtune_neuron.data.readers.class_names import class_columns, with_class_names
 from torchtune_neuron.data.readers.csv_header import HeaderTest
 from torchtune_neuron.data.readers.rows import Row, Skip
 from torchtune_neuron.data.readers.splits import HeldOut, row_bounds, rows_within, sliced_split
@@ -86,6 +87,8 @@ class ArrowSource:
     @cached_property
     def _digest_of_rows(self) -> str:
         digest = hashlib.sha256(f"{len(self._table)}:".encode())
+        if classes := class_columns(self._table.features):
+            digest.update(repr(classes).encode())
         for batch in self._table.with_format("arrow").iter(
             _IMAGE_ROWS if image_columns(self._table) else _FINGERPRINT_ROWS
         ):
@@ -96,12 +99,13 @@ class ArrowSource:
 
     def rows(self, is_header: HeaderTest, skip: Skip) -> Iterator[tuple[int, Row]]:
         rows = enumerate(_in_turns(shard.with_format(None) for shard in self._shards))
-        columns = image_columns(self._table)
+        columns, classes = image_columns(self._table), class_columns(self._table.features)
         try:
             for number, row in islice(rows, *row_bounds(self._bounds)):
                 if columns and self._folder is None:
                     row |= {name: with_hub_files_read(row[name]) for name in columns}
-                yield number, Row(f"{self._name}, row {number}", without_nulls(row), self._folder)
+                values = without_nulls(with_class_names(row, classes))
+                yield number, Row(f"{self._name}, row {number}", values, self._folder)
         except Exception as error:  # the error's text is not shown, since it may quote an access token
             raise TuneError(
                 f"Reading {self._name} failed ({type(error).__name__}). Resume the run to continue."

@@ -20,6 +20,7 @@ from torchtune_neuron.config.component import Component
 from torchtune_neuron.config.method_configs import NO_DATASET
 from torchtune_neuron.config.schema import DatasetSection
 from torchtune_neuron.data.readers.arrow_source import ArrowSource, without_nulls
+from torchtune_neuron.data.readers.class_names import class_columns_of_parquet, with_class_names
 from torchtune_neuron.data.readers.csv_header import HeaderTest
 from torchtune_neuron.data.readers.csv_rows import csv_rows
 from torchtune_neuron.data.readers.folders import FORMATS, OFFICE_LOCK, files_of_split, format_of, has_only_images
@@ -256,7 +257,8 @@ def _parquet_rows(path: Path) -> Iterator[Row]:
             groups = map(file.metadata.row_group, range(file.num_row_groups))
             row_bytes = max((group.total_byte_size // max(group.num_rows, 1) for group in groups), default=0)
             batches = file.iter_batches(batch_size=min(_BATCH_BYTES // (row_bytes + 1) + 1, 256))
-            rows = (row for batch in batches for row in batch.to_pylist())
+            classes = class_columns_of_parquet(file.schema_arrow)
+            rows = (with_class_names(row, classes) for batch in batches for row in batch.to_pylist())
             yield from (Row(f"{path}, row {number}", without_nulls(row)) for number, row in enumerate(rows))
-    except (pyarrow.ArrowException, OSError) as error:
+    except (pyarrow.ArrowException, OSError, ValueError) as error:
         raise UserError(f"{path} is not a valid Parquet file: {error}") from None

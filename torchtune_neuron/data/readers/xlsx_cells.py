@@ -41,7 +41,7 @@ def sheet_rows(sheet: Any) -> Iterator[SheetRow]:
             return book._number_formats[number - BUILTIN_FORMATS_MAX_SIZE]
         return _BUILT_IN.get(number, f"[regional format {number}]")
 
-    for element in _elements(sheet, "row"):
+    for element in sheet_elements(sheet, "row"):
         number, parsed = parser.parse_row(element)
         parser.row_dimensions.clear()
         if number > _MAX_ROWS:
@@ -59,11 +59,11 @@ def sheet_rows(sheet: Any) -> Iterator[SheetRow]:
 
 def merged_cells(sheet: Any) -> dict[tuple[int, int], int]:
     """Maps each merged range's first row and column to its last row."""
-    bounds = (range_boundaries(element.get("ref", "")) for element in _elements(sheet, "mergeCell"))
+    bounds = (range_boundaries(element.get("ref", "")) for element in sheet_elements(sheet, "mergeCell"))
     return {(first, column - 1): last for column, first, _, last in bounds}
 
 
-def _elements(sheet: Any, wanted: str) -> Iterator[Element]:
+def sheet_elements(sheet: Any, wanted: str) -> Iterator[Element]:
     with sheet._get_source() as source:
         for _, element in iterparse(source):
             kind = element.tag.rpartition("}")[2]

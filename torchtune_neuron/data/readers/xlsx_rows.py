@@ -15,6 +15,7 @@ import openpyxl
 from torchtune_neuron.data.readers.csv_header import Columns, HeaderTest, find_header_row, rows_to_search
 from torchtune_neuron.data.readers.rows import BadRow, FileOptions, Row, Skip
 from torchtune_neuron.data.readers.xlsx_cells import UNSAVED, merged_cells, sheet_rows
+from torchtune_neuron.data.readers.xlsx_pictures import has_pictures_below
 from torchtune_neuron.utils.errors import UserError, suggest
 
 MAX_UNPACKED_BYTES = 2 << 30
@@ -69,6 +70,11 @@ def _rows(sheet: Any, path: Path, is_header: HeaderTest, skip: Skip, options: Fi
         header_row = find_header_row(_first_rows(sheet, options), is_header, options.names_columns).line + 1
     except BadRow as problem:
         raise UserError(f"{name}: {problem}.") from None
+    if has_pictures_below(sheet, header_row):
+        raise UserError(
+            f"{name} has pasted pictures, which cannot be read. Save each one as a file, and put its name in a column "
+            "'image' in its place. To use the text alone, delete the pictures or save the sheet as CSV."
+        )
     merged, columns = merged_cells(sheet), None
     repeated: dict[int, tuple[int, str]] = {}  # by column: the last row of a merged cell, and its text
     for number, cells, is_hidden in sheet_rows(sheet):

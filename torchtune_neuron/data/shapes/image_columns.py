@@ -1,6 +1,7 @@
 """Finds the columns that hold a row's images."""
 
 import re
+from collections.abc import Callable, Collection
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ from torchtune_neuron.data.shapes.cells import as_number, as_structure, is_blank
 from torchtune_neuron.data.shapes.column_names import ignore_override, overrides, plain_name
 from torchtune_neuron.data.shapes.image_loader import path_in
 from torchtune_neuron.data.shapes.marks import Refused
+from torchtune_neuron.images.web import is_web_address
 
 IMAGE_ROLES = ("images", "image")  # the keys of `dataset.columns` that name the column
 
@@ -22,6 +24,7 @@ _LINK_ORDER = ("bytes", "base64", "data", "path", "file", "filename", "name", "u
 _PICTURES = ("photo", "picture", "pic", "scan", "screenshot")
 _LIKELY = re.compile(rf"(({'|'.join(_PICTURES)})s?_?)?(file_?name|file_?path|file|path|url)?s?(_?\d+)?")
 _SEPARATOR = re.compile(r"\s*[\n;|,]\s*")
+_WORDS_IN_A_NAME = 6  # as in "WhatsApp Image 2026-01-31 at 9.05.00 AM.jpeg". Longer text is taken for prose
 
 
 class _Names(NamedTuple):
@@ -66,14 +69,14 @@ class ImageColumns:
         return [image for name in columns for image in _entries(require_value(name, values[name]), name)]
 
     def refuse_unread(self, unread: dict[str, Any], folder: Path | None) -> None:
-        """Refuses a row without images, if a column that is not read has one or names one that exists."""
+        """Refuses a row without images, if a column that is not read has one or names one."""
         for name, value in unread.items():
             if not _looks_like_images(value) or plain_name(name) in self._spoken_for:
                 continue
             if not (self._takes_images or _LIKELY.fullmatch(plain_name(name))):
                 continue
             first = _entries(value, name)[0]
-            if isinstance(first, str) and is_image_name(first) and not (folder and stamp_of(path_in(folder, first))):
+            if isinstance(first, str) and is_image_name(first) and not self._names_a_file(first, folder):
                 continue
             use = f"set {overrides(f'{self._key}.columns', images=name)}"
             raise Refused(
@@ -81,6 +84,28 @@ class ImageColumns:
                 f"{use if self._takes_images else 'use a model that takes images'}. To ignore the column on purpose, "
                 f"set {ignore_override(self._key, name)}."
             )
+
+    def refuse_further(
+        self, values: dict[str, Any], unread: Collection[str], is_further: Callable[[Any], bool]
+    ) -> None:
+        """Refuses a row with images, if a column that is not read has one more."""
+        found = self.find(values)
+        pictures = [name for name in (found.others if found else ()) if plain_name(name).startswith(_PICTURES)]
+        for name in (*unread, *pictures):
+            if not _looks_like_images(value := values.get(name)) or plain_name(name) in self._spoken_for:
+                continue
+            if any(map(is_further, _entries(value, name))):
+                raise Refused(
+                    f"'{name}' has a further image, which the model would not see. To train on it too, list the "
+                    "row's images in one column, or name their columns image_1, image_2 and so on. To ignore the "
+                    f"column on purpose, set {ignore_override(self._key, name)}."
+                )
+
+    def _names_a_file(self, text: str, folder: Path | None) -> bool:
+        """A missing file counts for a model that takes images, since the images may be in another folder."""
+        if self._takes_images and not is_web_address(text) and len(text.split()) <= _WORDS_IN_A_NAME:
+            return True
+        return bool(folder and stamp_of(path_in(folder, text)))
 
     def _names(self, names: tuple[str, ...]) -> _Names:
         plain = {name: plain_name(name) for name in names}

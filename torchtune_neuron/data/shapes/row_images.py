@@ -27,6 +27,7 @@ class RowImages:
         self.folder = Path(section.image_folder).expanduser().absolute() if section.image_folder else None
         self.columns = ImageColumns(section.columns, key, takes_images=not refusal)
         self.loader = ImageLoader(fetches_urls=fetches_urls)
+        self._local_loader = ImageLoader()  # for columns that are not read, and are worth no download
 
     def assign(self, example: Example, values: dict[str, Any], found: Found | None) -> None:
         """Gives each chat the images of the `found` columns, without loading any."""
@@ -86,3 +87,12 @@ class RowImages:
                     f"the column has no images, set {ignore_override(self._key, 'NAME')}"
                 ) from None
             raise
+
+        def is_further(given: Any) -> bool:
+            try:
+                return self._local_loader.load(given, folder) not in loaded.values()
+            except BadRow:
+                return False
+
+        if isinstance(row.values, dict):
+            self.columns.refuse_further(row.values, layout.unread, is_further)
