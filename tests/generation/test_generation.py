@@ -88,7 +88,7 @@ def test_a_chat_keeps_its_history(model_of, capsys, monkeypatch):
     prompts = []
     monkeypatch.setattr(
         "torchtune_neuron.generation.answering.stream_answer",
-        lambda _, prompt, *rest: [prompts.append(prompt.ids) or "cat"],
+        lambda _, prompt, *rest, raw: [prompts.append(prompt.ids) or "cat"],
     )
     assert printed(capsys, "generate", model_of()) == "cat\ncat\n"
     tokenizer = transformers.AutoTokenizer.from_pretrained(model_of())

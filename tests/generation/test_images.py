@@ -280,6 +280,19 @@ def test_a_bad_image_is_refused_before_weights_load(folder_of, model_of, files, 
     loading.assert_not_called()
 
 
+def test_an_answer_lacks_the_space_that_the_template_writes_before_it(folder_of, files, tmp_path, capsys):
+    """SmolVLM's prompt ends in "Assistant:", and its answers follow a space."""
+    template = "{% for m in messages %}{{ m.role }}: {{ m.content }}<|im_end|>{% endfor %}"
+    (tmp_path / "spaced.jinja").write_text(template + "{% if add_generation_prompt %}assistant:{% endif %}")
+    rows = tiny.write_rows(tmp_path / "rows.jsonl", [{"prompt": "red", "completion": "cat", "image": "first.png"}])
+    settings = {"chat_template": tmp_path / "spaced.jinja", "epochs": 30, "optimizer__lr": 0.01}
+    train(run := tmp_path / "run", model=folder_of(), dataset=rows, **settings)
+    assert printed(capsys, "generate", run, "red", "--image", "first.png") == "cat\n"
+    assert json.loads(printed(capsys, "generate", run, "--file", rows))["answer"] == "cat"
+    assert load(run).generate("red", images="first.png") == ["cat"]
+    assert load(run).generate("user: red<|im_end|>assistant:", raw=True) == [" cat"]
+
+
 def test_eval_and_validation_answer_by_the_image(folder_of, files, tmp_path, capsys):
     """Both rows have the same token ids, so only their images tell them apart."""
     answers = {"first.png": "cat", "second.png": "dog"}

@@ -74,7 +74,10 @@ class TextModel:
                 encoded.append(encode_prompt(loaded, given, read_tools(tools), system))
         ids, placed = [prompt.ids for prompt in encoded], [prompt.images for prompt in encoded]
         completions = complete(loaded, ids, [limit] * len(ids), sampling, images=placed)
-        return [text_of(loaded, completion.tokens) for completion in completions]
+        return [
+            text_of(loaded, completion.tokens, raw=raw and isinstance(prompt, str))
+            for prompt, completion in zip(listed, completions, strict=True)
+        ]
 
     def classify(
         self,

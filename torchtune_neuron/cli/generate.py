@@ -79,7 +79,7 @@ def run(arguments: argparse.Namespace) -> None:
         messages += _asking(question, [] if messages else arguments.image)
         prompt = encode_prompt(loaded, question if arguments.raw else messages, system=arguments.system)
         answer = ""
-        for piece in stream_answer(loaded, prompt, arguments.max_new_tokens, sampling):
+        for piece in stream_answer(loaded, prompt, arguments.max_new_tokens, sampling, raw=arguments.raw):
             answer += piece
             print(printable(piece) if sys.stdout.isatty() else piece, end="", flush=True)
         print()

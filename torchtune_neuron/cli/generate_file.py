@@ -15,6 +15,7 @@ from torchtune_neuron.data.asked_rows import AskedRow, asked_rows
 from torchtune_neuron.forest import TokenSequence
 from torchtune_neuron.generation.answering import complete_groups, text_of
 from torchtune_neuron.generation.loading import LoadedModel, SavedModel
+from torchtune_neuron.generation.reward_scores import require_vision
 from torchtune_neuron.generation.sampler import Completion
 from torchtune_neuron.generation.sampling import Sampling
 from torchtune_neuron.training.rl.rollout import Rollout
@@ -51,6 +52,8 @@ def answer_file(saved: SavedModel, sampling: Sampling, arguments: argparse.Names
     """Writes one line per row, in order. A row without a usable prompt gets a warning and a null answer."""
     file = PromptFile(saved, arguments)
     dataset = file.dataset
+    if arguments.reward and dataset.has_images:
+        require_vision(name.removeprefix("model:") for name in arguments.reward if name.startswith("model:"))
     scorer = _scorer(saved, file.rows(), arguments) if arguments.reward else None
     answerer = _Answerer(saved.for_data(dataset).load(arguments.device, arguments.dtype), scorer)
     remaining, cut_off = file.rows(), 0
@@ -124,7 +127,7 @@ class _Answerer:
         return self._scorer.score(rollouts).total.view(len(rows), -1).tolist()
 
     def _parts(self, row: AskedRow, prompt: np.ndarray, completion: Completion) -> dict[str, Any]:
-        text = text_of(self.loaded, completion.tokens)
+        text = text_of(self.loaded, completion.tokens, raw=row.is_continued)
         if row.is_continued:
             return {"answer": text}
         reply = self._reader.raw_reply(completion, self.loaded.chat_format.tokenizer.decode(prompt.tolist()), row.tools)

@@ -48,7 +48,7 @@ class _Model(LM):
             limits.append(limit)
             stops.append([until] if isinstance(until, str) else until)
         completions = complete(self._loaded, prompts, limits, stop_strings=stops)
-        texts = (text_of(self._loaded, completion.tokens) for completion in completions)
+        texts = (text_of(self._loaded, completion.tokens, raw=True) for completion in completions)
         return [before_stop_string(text, own) for text, own in zip(texts, stops, strict=True)]
 
     def _encode(self, text: str, *, force_bos: bool = False) -> list[int]:

@@ -15,6 +15,7 @@ from torchtune_neuron.evaluation.intervals import of_mean
 from torchtune_neuron.evaluation.measures import Measures
 from torchtune_neuron.generation.answering import sampler_for
 from torchtune_neuron.generation.loading import LoadedModel, SavedModel
+from torchtune_neuron.generation.reward_scores import require_vision
 from torchtune_neuron.generation.sampler import Sampler
 from torchtune_neuron.generation.sampling import Sampling
 from torchtune_neuron.training.rl.arena import Arena
@@ -54,6 +55,8 @@ class MeanReward:
         self._arena = Arena(grpo, chat_format, model.stop_tokens, self._max_seq_len) if grpo.agent else None
         if self._arena:
             self._arena.require_columns(self._prompts)
+        if self.dataset.has_images:
+            require_vision(grpo.reward_models)
         self._scorer = Scorer(
             as_list(grpo.rewards), chat_format, judge.device, judge.dtype, grpo.reward_weights, judge.find
         )

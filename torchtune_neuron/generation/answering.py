@@ -90,19 +90,23 @@ def complete_groups(
     return sampler_for(loaded).complete(requests, on_end)
 
 
-def text_of(loaded: LoadedModel, tokens: Sequence[int]) -> str:
-    return loaded.chat_format.tokenizer.decode([token for token in tokens if token not in loaded.stop_tokens])
+def text_of(loaded: LoadedModel, tokens: Sequence[int], *, raw: bool = False) -> str:
+    """Decodes a completion. If it is `raw`, it continues a text, and white space at its start is its own."""
+    text = loaded.chat_format.tokenizer.decode([token for token in tokens if token not in loaded.stop_tokens])
+    return text if raw else text.removeprefix(loaded.chat_format.space_before_answer)
 
 
-def stream_answer(loaded: LoadedModel, prompt: Prompt, limit: int, sampling: Sampling) -> Iterator[str]:
+def stream_answer(
+    loaded: LoadedModel, prompt: Prompt, limit: int, sampling: Sampling, *, raw: bool = False
+) -> Iterator[str]:
     """Yields the answer's text in pieces, as it is generated."""
     tokens, shown = [], 0
     for token in sampler_for(loaded).stream(_requests(loaded, [prompt.ids], [limit], sampling, [prompt.images])):
         tokens.append(token.id)
-        if not (text := text_of(loaded, tokens)).endswith("\ufffd"):  # otherwise the last character is incomplete
+        if not (text := text_of(loaded, tokens, raw=raw)).endswith("\ufffd"):  # the mark of an incomplete character
             yield text[shown:]
             shown = len(text)
-    yield text_of(loaded, tokens)[shown:]
+    yield text_of(loaded, tokens, raw=raw)[shown:]
 
 
 def sampler_for(loaded: LoadedModel) -> Sampler:

@@ -1,6 +1,6 @@
 """Scores whole chats with a reward model."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -10,11 +10,22 @@ from torchtune_neuron.forest.passes import cut_into_passes
 from torchtune_neuron.forest.sample import before_padding
 from torchtune_neuron.generation.answering import Prompt, on_device
 from torchtune_neuron.generation.forests import prompt_sample
-from torchtune_neuron.generation.loading import LoadedModel
+from torchtune_neuron.generation.loading import LoadedModel, SavedModel
 from torchtune_neuron.generation.sampler import TOKENS_PER_PASS
 from torchtune_neuron.modules import TargetLogits
 from torchtune_neuron.tokenizers import ChatFormat
 from torchtune_neuron.tokenizers.template import Message
+from torchtune_neuron.utils.errors import UserError
+
+
+def require_vision(reward_models: Iterable[str]) -> None:
+    """Refuses a reward model that takes no images. It loads no weights."""
+    for name in reward_models:
+        saved = SavedModel(name)
+        try:
+            saved.with_vision()
+        except UserError as error:
+            raise UserError(f"The prompts have images, which the reward model {name} cannot see. {error}") from None
 
 
 def encode_scored(

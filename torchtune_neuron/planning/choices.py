@@ -14,6 +14,7 @@ from torchtune_neuron.forest import Sample
 from torchtune_neuron.forest.packing import Packer
 from torchtune_neuron.forest.passes import distinct_images, slots_needed, trained_tokens
 from torchtune_neuron.generation.loading import SavedModel
+from torchtune_neuron.generation.reward_scores import require_vision
 from torchtune_neuron.job.job import Job
 from torchtune_neuron.job.precision import PRECISIONS
 from torchtune_neuron.modules.cache_size import CacheShape
@@ -46,6 +47,8 @@ class Choices:
         self._job, self._config, self._workload = job, job.config, workload
         self._backend, self._strategy, self._compiles = backend, strategy, compiles
         self._passes = cache(lambda packer: [packer.pack(step).passes for step in workload.steps])
+        if job.base.architecture.vision:
+            require_vision(job.method.reward_models)
         self._reward_models = tuple(SavedModel(name).base.architecture for name in job.method.reward_models)
 
     def on(self, mesh: MeshShape) -> Iterator[Choice]:

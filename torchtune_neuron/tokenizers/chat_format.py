@@ -177,6 +177,13 @@ class ChatFormat(Lockable):
         end = any_of(filter(str.strip, self.tokenizer.whole_tokens)).search(after)
         return (end.group(), after[end.end() :]) if end else (None, "")
 
+    @cached_property
+    def space_before_answer(self) -> str:
+        """The space that some templates write between a prompt and its answer, so that a model writes it first."""
+        question: Message = {"role": "user", "content": "Hello"}
+        before = self.render([question, {"role": "assistant", "content": _MARK}]).partition(_MARK)[0]
+        return " " if before == self.render([question], prompt=True) + " " else ""
+
     @property
     def end_tokens(self) -> list[int]:
         """The ids that end an answer: the template's end-of-turn token, and EOS."""

@@ -13,6 +13,8 @@ from tests.support.agents import rollouts
 from tests.support.running import train, train_on_ranks
 from tests.support.vision_models import hf_inputs, hf_processor, image_chat, picture, write_vision_model
 from torchtune_neuron import UserError
+from torchtune_neuron.checkpoint.weight_map import WeightMap
+from torchtune_neuron.cli import main
 from torchtune_neuron.images import ImageSource
 
 CODE = """
@@ -123,7 +125,7 @@ def test_a_student_and_its_teacher_both_see_the_images(tmp_path):
     assert metrics["entropy"] == pytest.approx(-student_p.gather(1, sampled[:, None]).mean().item(), abs=1e-5)
 
 
-def test_a_reward_model_sees_the_images_or_is_refused(tmp_path, model_of):
+def test_a_reward_model_sees_the_images_or_is_refused(tmp_path, model_of, monkeypatch, capsys):
     job = write_job(tmp_path, "gemma3")
     pairs = tiny.write_rows(tmp_path / "pairs.jsonl", [{"prompt": "red", "chosen": "cat", "rejected": "dog"}])
     for name, base in (("seeing", job["model"]), ("blind", model_of())):
@@ -135,5 +137,14 @@ def test_a_reward_model_sees_the_images_or_is_refused(tmp_path, model_of):
         images = IMAGES[line["row"]]
         inputs = hf_inputs(processor, image_chat("red", line["completion"], len(images)), images)
         assert line["reward"] == pytest.approx(judge(**inputs).logits.item(), abs=1e-5)
-    with pytest.raises(UserError, match="which the reward model cannot see"):
+    monkeypatch.setattr(WeightMap, "load", lambda *arguments: pytest.fail("Weights were loaded."))
+    with pytest.raises(UserError, match=r"which the reward model .*blind cannot see"):
         train(tmp_path / "refused", "grpo", **job, grpo=grpo(tmp_path, rewards=[f"model:{tmp_path}/blind"]))
+    blind = f"model:{tmp_path}/blind"
+    for command, *words in (
+        ["generate", "--file", str(job["dataset"]), "--reward", blind],
+        ["eval", str(job["dataset"]), f"grpo.rewards={blind}"],
+    ):
+        with pytest.raises(SystemExit):
+            main([command, str(tmp_path / "run"), *words])
+        assert "blind cannot see" in capsys.readouterr().err
