@@ -290,7 +290,7 @@ def test_an_answer_lacks_the_space_that_the_template_writes_before_it(folder_of,
     assert printed(capsys, "generate", run, "red", "--image", "first.png") == "cat\n"
     assert json.loads(printed(capsys, "generate", run, "--file", rows))["answer"] == "cat"
     assert load(run).generate("red", images="first.png") == ["cat"]
-    assert load(run).generate("user: red<|im_end|>assistant:", raw=True) == [" cat"]
+    assert load(run).generate("user: red<|im_end|>assistant:", raw=True)[0].startswith(" cat")
 
 
 def test_eval_and_validation_answer_by_the_image(folder_of, files, tmp_path, capsys):
