@@ -20,7 +20,7 @@ from torchtune_neuron.utils.errors import UserError
 Kind = gguf.GGMLQuantizationType
 Tensors = Iterator[tuple[str, Tensor]]
 
-KINDS = {name: Kind[name.upper()] for name in (*GRIDS, "f16", "bf16", "f32")}
+KINDS = {name: gguf.GGMLQuantizationType[name.upper()] for name in (*GRIDS, "f16", "bf16", "f32")}
 _EMBEDDINGS = ("token_embd.weight", "per_layer_token_embd.weight", "output.weight")
 _NARROW_FLOATS = {Kind.F16: torch.float16, Kind.BF16: torch.bfloat16}
 # llama.cpp reads these in fp32 only.
