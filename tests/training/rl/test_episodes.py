@@ -281,7 +281,7 @@ def test_tune_eval_plays_the_episodes_of_a_run_and_of_its_base(job, tmp_path, ca
     settings = job(environment)
     train(tmp_path / "run", **settings)
     capsys.readouterr()
-    keys = [f"grpo.{key}={json.dumps(value)}" for key, value in settings["grpo"].items()]
+    keys = [f"grpo.group_size={settings['grpo']['group_size']}"]  # the rewards and tools are the run's own
     answers = tmp_path / "answers.jsonl"
     main(["eval", str(tmp_path / "run"), str(settings["dataset"]), *keys, "--json", "--answers", str(answers)])
     scores, lines = json.loads(capsys.readouterr().out), list(map(json.loads, answers.read_text().splitlines()))
