@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from tests.support.image_runs import BATCH, PLAIN_SGD, ROWS, Peer, is_tower, vision_folder, write_image_rows
-from tests.support.running import assert_same_run, column, metrics, their_model, train, train_on_ranks
+from tests.support.running import ROOT, assert_same_run, column, metrics, their_model, train, train_on_ranks
 from tests.support.vision_models import VISION_FAMILIES, picture, write_vision_model
 from torchtune_neuron import UserError
 from torchtune_neuron.engine import Engine
@@ -234,6 +234,15 @@ def test_dpo_equals_its_formula_with_the_references_own_tower(tmp_path_factory, 
 
     assert column(lines) == pytest.approx(policy.train(loss_of=loss_of), rel=1e-4)
     policy.assert_weights(tmp_path / "run/final")
+
+
+def test_a_released_recipe_that_would_drop_images_is_refused(job, tmp_path):
+    def as_labelled(row):
+        return {"prompt": row.messages()[:-1], "completion": row.messages()[-1:], "label": row.answer != "a dog"}
+
+    job |= {"dataset": write_image_rows(tmp_path / "rows", ROWS[:BATCH], as_labelled)}
+    with pytest.raises(UserError, match="an image's tokens, but not the image"):
+        train(tmp_path / "run", ROOT / "tests/released/24f3eff/recipes/kto.py", **job)
 
 
 @pytest.mark.parametrize("train_tower", [False, pytest.param(True, marks=long)])

@@ -109,6 +109,21 @@ class Runtime:
                 "A sample has an image, but the model was loaded without its vision tower, because no image was "
                 "expected. Set a key of the `vision` section, such as vision.train_tower=false."
             )
+        if self.job.base.architecture.vision:
+            self._require_placed_images(batch)
         for first in range(0, len(batch.passes), packer.data_ranks):
             own = [packer.forest(batch.passes[first + rank], *batch.samples[:1]) for rank in self.placement.data_ranks]
             yield forest_on_device(own, self.placement, models, dtype, packer.most_runs)
+
+    def _require_placed_images(self, batch: PackedBatch) -> None:
+        """Refuses a sequence that a recipe built from a prompt's tokens, and without its images."""
+        chat_format = self.job.chat_format
+        token = chat_format.tokenizer.whole_tokens[chat_format.require_image_processor().feature_token]
+        for sequence in (each for sample in batch.samples for each in sample.sequences):
+            # A model may sample the token and a user may type it, but an image is a run of them in the prompt.
+            found = sequence.tokens[: next(iter(sequence.targets), 0)] == token
+            if not sequence.images and (found[1:] & found[:-1]).any():
+                raise UserError(
+                    "This recipe builds sequences that have an image's tokens, but not the image. Give each "
+                    "TokenSequence its `images`, as a new copy of the recipe does: tune cp RECIPE FILE."
+                )
