@@ -293,6 +293,17 @@ def test_an_answer_lacks_the_space_that_the_template_writes_before_it(folder_of,
     assert load(run).generate("user: red<|im_end|>assistant:", raw=True)[0].startswith(" cat")
 
 
+@pytest.mark.parametrize("lora", [{}, {"lora": True}])
+def test_eval_compares_pairs_with_the_reference_of_a_dpo_run(folder_of, files, tmp_path, caplog, lora):
+    """Such a run records a digest of the weights that covers the tower."""
+    answers = {"first.png": ("cat", "dog"), "second.png": ("dog", "cat")}
+    pairs = [{"prompt": "red", "image": name, "chosen": good, "rejected": bad} for name, (good, bad) in answers.items()]
+    rows = tiny.write_rows(tmp_path / "pairs.jsonl", pairs)
+    train(tmp_path / "run", "dpo", model=folder_of(), dataset=rows, epochs=10, optimizer__lr=1e-3, **lora)
+    assert evaluate(tmp_path / "run", rows)["preference_accuracy"] == 1
+    assert "is not available" not in caplog.text
+
+
 def test_eval_and_validation_answer_by_the_image(folder_of, files, tmp_path, capsys):
     """Both rows have the same token ids, so only their images tell them apart."""
     answers = {"first.png": "cat", "second.png": "dog"}

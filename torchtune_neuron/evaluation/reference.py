@@ -1,5 +1,6 @@
 """Finds the reference model of a DPO run, with the weights that the run compared its own with."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from torchtune_neuron.checkpoint.adapter import ADAPTER_CONFIG, StoredAdapter
@@ -40,9 +41,15 @@ def reference_of(model: SavedModel) -> SavedModel | None:
 def _require_unchanged(reference: SavedModel, model: SavedModel, key: str) -> None:
     """Compares the reference with the digest that the run recorded under `key`. The first release recorded none."""
     result = Result.of(RunFolder(model.files.folder.parent))
-    stored = reference.adapter.tensors if reference.adapter else reference.base.stored
-    if result and key in result.inputs and result.inputs[key] != weights_digest(stored):
+    if result and key in result.inputs and result.inputs[key] not in _digests(reference):
         raise UserError(f"{reference.files.name} does not have the weights that the run used.")
+
+
+def _digests(model: SavedModel) -> Iterator[str]:
+    """Yields the digests that a run may have recorded for a model. That of a run on images covers the tower too."""
+    yield weights_digest(model.adapter.tensors if model.adapter else model.base.stored)
+    if not model.adapter and model.base.has_vision:
+        yield weights_digest(model.base.with_vision().stored)
 
 
 def _section(model: SavedModel, name: str) -> dict[str, Any]:
