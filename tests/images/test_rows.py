@@ -268,6 +268,14 @@ def test_an_image_folder_with_captions_is_told_how_to_ask(read, folder, header):
     assert found == ["(2)Whatisinthisimage?[dog]", "(3)Whatisinthisimage?[hen]"]
 
 
+def test_a_list_of_questions_and_answers_is_not_taken_for_a_caption(read):
+    texts = [{"user": "cat", "assistant": "dog", "source": "VQA"}, {"user": "cow", "assistant": "hen", "source": "VQA"}]
+    rows = [{"images": [FIRST], "texts": texts}, {"images": ["pictures/1.png"], "texts": texts[1:]}]
+    with pytest.raises(UserError, match="'texts' lists questions and answers") as error:
+        read(*rows)
+    assert summary(read(*rows, more=advised(error))) == ["(0)cat[dog]cow[hen]", "(1)cow[hen]"]
+
+
 def test_a_folder_for_each_label(read, folder):
     for seed, name in enumerate(["train/dog/a.png", "train/hen/test.PNG", "val/dog/a.png", "train/dog/.hidden.png"]):
         (file := folder / "set" / name).parent.mkdir(parents=True, exist_ok=True)

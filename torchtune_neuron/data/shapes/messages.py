@@ -34,6 +34,7 @@ _OPENS_AS_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|from|content)["']\s*:
 _OPENS_AS_OBJECTS = re.compile(r"""\s*\[?\s*\{\s*["']""")
 _NAMES_A_ROLE = re.compile(rf"""["'](role|from)["']\s*:\s*["']({"|".join(spellings.ROLES)})["']""", re.IGNORECASE)
 _NAMES_CONTENT = re.compile(r"""["'](content|value|parts|tool_calls)["']\s*:""", re.IGNORECASE)
+_EXCHANGE = ("user", "assistant")
 _LOSS_KEYS = {*spellings.WEIGHT_KEYS, *spellings.UNTRAINED_KEYS}
 
 
@@ -47,6 +48,15 @@ def holds_messages(value: Any) -> bool:
     first = value[0] if isinstance(value, list) and value else value
     keys = fields_of(first).keys() if isinstance(first, dict) else set()
     return "role" in keys or keys >= {"from", "value"}
+
+
+def holds_exchanges(value: Any) -> bool:
+    """Whether a cell lists objects that each have a question and its answer, as in the Cauldron."""
+    return (
+        isinstance(value, list)
+        and bool(value)
+        and all(isinstance(each, dict) and each.keys() - {"source"} == set(_EXCHANGE) for each in value)
+    )
 
 
 def holds_image_blocks(value: Any) -> bool:
@@ -64,6 +74,8 @@ def read_messages(value: Any, column: str, ignored: frozenset[str] = frozenset()
         messages = [messages]
     if not isinstance(messages, list):
         raise BadRow(f"'{column}' must be a list of messages, not {shown(messages)}")
+    if holds_exchanges(messages):
+        messages = [{"role": role, "content": exchange[role]} for exchange in messages for role in _EXCHANGE]
     if len(messages) > MAX_MESSAGES:
         raise BadRow(f"{len(messages):,} messages are more than the limit of {MAX_MESSAGES:,}")
     read: list[Message] = []

@@ -10,7 +10,7 @@ from torchtune_neuron.data.readers.rows import BadRow, Row, require_utf8, requir
 from torchtune_neuron.data.shapes import generated
 from torchtune_neuron.data.shapes.cells import as_number, as_text, is_blank, is_missing
 from torchtune_neuron.data.shapes.chat_images import IMAGE_TAG
-from torchtune_neuron.data.shapes.column_names import ignore_override, plain_name
+from torchtune_neuron.data.shapes.column_names import ignore_override, overrides, plain_name
 from torchtune_neuron.data.shapes.examples import (
     Cells,
     Chat,
@@ -34,6 +34,7 @@ from torchtune_neuron.data.shapes.layouts import (
     Layouts,
 )
 from torchtune_neuron.data.shapes.marks import LeftOut, Refused, read_weight
+from torchtune_neuron.data.shapes.messages import holds_exchanges
 from torchtune_neuron.data.shapes.row_format import RowFormat
 from torchtune_neuron.data.shapes.row_images import RowImages
 from torchtune_neuron.data.shapes.suggestions import suggest_mapping
@@ -233,6 +234,9 @@ class ShapeReader:
             if any(map(_is_nan, values.values())):
                 emptied = {name: "" if _is_nan(value) else value for name, value in values.items()}
                 return self._recognise(emptied, has_images=has_images)
+            if chat := next((name for name in present if holds_exchanges(values[name])), None):
+                mapping = overrides(f"{self._key}.columns", messages=chat)
+                raise Refused(f"'{chat}' lists questions and answers. To train them as one chat, set {mapping}")
             if has_images and len(values) == len(present) == 1:
                 raise Refused(f"the row has an image, but no question. {self.images.advice(present[0])}")
             raise BadRow(self._unrecognised(values, present))
