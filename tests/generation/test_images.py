@@ -293,7 +293,7 @@ def test_an_answer_lacks_the_space_that_the_template_writes_before_it(folder_of,
     assert load(run).generate("user: red<|im_end|>assistant:", raw=True)[0].startswith(" cat")
 
 
-@pytest.mark.parametrize("lora", [{}, {"lora": True}])
+@pytest.mark.parametrize("lora", [pytest.param({}, marks=long), {"lora": True}])
 def test_eval_compares_pairs_with_the_reference_of_a_dpo_run(folder_of, files, tmp_path, caplog, lora):
     """Such a run records a digest of the weights that covers the tower."""
     answers = {"first.png": ("cat", "dog"), "second.png": ("dog", "cat")}
