@@ -58,8 +58,8 @@ def run(arguments: argparse.Namespace) -> None:
     overrides = [word for word in map(as_override, words) if not word.startswith("dataset=")]
     _check(arguments, words, sources)
     asked = {source: _keys(source, overrides, arguments.reward) for source in sources}
-    if overrides and not sources:  # as with dataset.source=FILE
-        asked = {"dataset": _keys(None, overrides, arguments.reward)}
+    if overrides and not sources:
+        asked = _without_a_file(_keys(None, overrides, arguments.reward), arguments.limit)
     if arguments.tasks:
         from torchtune_neuron.evaluation import harness
 
@@ -118,10 +118,22 @@ def _keys(source: str | None, overrides: list[str], rewards: list[str] | None) -
     return read_config(GRPOConfig, None, [f"dataset={source}", *overrides] if source else overrides, values=values)[0]
 
 
+def _without_a_file(keys: dict[str, Any], limit: int | None) -> dict[str, dict[str, Any]]:
+    """Names the data of keys such as dataset.source=FILE, or the tasks that an environment makes up."""
+    from torchtune_neuron.config.method_configs import NO_DATASET
+
+    grpo = keys.get("grpo")
+    if "dataset" in keys or not (isinstance(grpo, dict) and grpo.get("environment")):
+        return {"dataset": keys}
+    if not limit:
+        raise UserError("Without a file, the environment makes up the tasks. Say how many with --limit.")
+    return {"environment": keys | {"dataset": NO_DATASET}}
+
+
 def _check(arguments: argparse.Namespace, words: list[str], sources: list[str]) -> None:
     if not (words or arguments.tasks):
         late = " A file must come before --reward." if arguments.reward else ""
-        raise UserError(f"Name a file of held-out data, or lm-eval tasks with --tasks.{late}")
+        raise UserError(f"Name a file of held-out data, a grpo.environment, or lm-eval tasks with --tasks.{late}")
     unknown = [word for word in words if _HUB_ID.fullmatch(word) and not os.path.exists(word)]
     if len(sources) > 1 and unknown:
         raise UserError(

@@ -8,6 +8,7 @@ import numpy as np
 
 from torchtune_neuron.config import Config, GRPOConfig
 from torchtune_neuron.config.loading import typed_config
+from torchtune_neuron.config.method_configs import NO_DATASET
 from torchtune_neuron.data.dataset import Dataset
 from torchtune_neuron.evaluation import preferences, scoring
 from torchtune_neuron.evaluation.answer_lines import Line, place_of, with_completions, with_rows
@@ -57,6 +58,9 @@ class Exam:
         self._configs: dict[str, Config] = {}
         self._answers: dict[str, Dataset] = {}
         self._rewards: dict[str, MeanReward] = {}
+        if judge and asked.get("dataset") == NO_DATASET:  # an environment's own tasks have no answers
+            self._prepare_rewards(judge)
+            return
         try:
             self._answers = self._for_each(lineup.models, self._read_answers)
         except UserError as error:
