@@ -120,3 +120,10 @@ def test_a_wheel_finds_its_recipes_and_configs(model_of, chats, tmp_path):
         command, cwd=tmp_path, env=environment(PYTHONPATH=str(tmp_path / "site")), capture_output=True, text=True
     )
     assert done.stdout.strip() == str(tmp_path / "site/torchtune_neuron/recipes/dpo.py"), done.stderr
+
+
+@pytest.mark.parametrize("name", ["run", "sweep"])
+def test_a_command_with_raw_arguments_prints_its_help_if_it_has_none(name, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main([name])
+    assert f"usage: tune {name}" in capsys.readouterr().out

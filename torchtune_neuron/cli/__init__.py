@@ -43,8 +43,13 @@ def main(arguments: Sequence[str] | None = None) -> None:
                 "this package's."
             )
         try:
-            is_raw = name in ("run", "sweep") and rest and not {"-h", "--help"} & set(rest)
-            commands[name].run(rest if is_raw else subparsers.choices[name].parse_intermixed_args(rest))
+            parse = subparsers.choices[name].parse_intermixed_args
+            if name in ("run", "sweep"):  # they take their arguments raw
+                if not rest or {"-h", "--help"} & set(rest):
+                    parse(["--help"])
+                commands[name].run(rest)
+            else:
+                commands[name].run(parse(rest))
             sys.stdout.flush()
         except BrokenPipeError:  # as under `| head`
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

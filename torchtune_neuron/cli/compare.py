@@ -7,18 +7,17 @@ from torchtune_neuron.utils.console import log, show
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("runs", nargs="+", type=Path, metavar="RUN", help="a run's output_dir, or a sweep's")
+    parser.add_argument("runs", nargs="+", type=Path, metavar="RUN", help="a run's output_dir, or a folder of runs")
     parser.add_argument("--output", type=Path, default=Path("compare.png"), help="the plot (default: compare.png)")
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from torchtune_neuron.checkpoint.run_folder import SweepFolder
+    from torchtune_neuron.checkpoint.run_folder import RunFolder, SweepFolder
     from torchtune_neuron.evaluation.comparison import RunRecord, comparison, draw_comparison
 
     runs: list[RunRecord] = []
     for folder in map(Path.expanduser, arguments.runs):
-        sweep = SweepFolder(folder)
-        inside = sweep.runs() if sweep.record_file.is_file() else []
+        inside = [] if RunFolder(folder).has_settings() else SweepFolder(folder).runs()
         runs += map(RunRecord, [member.path for member in inside] or [folder])
     show(comparison(runs))
     picture = arguments.output if arguments.output.suffix else Path(f"{arguments.output}.png")

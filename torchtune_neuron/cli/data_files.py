@@ -26,7 +26,7 @@ def require_free(flag: str, answers: Path, datasets: "Iterable[Dataset]", models
     from torchtune_neuron.checkpoint.run_folder import RunFolder
 
     read = [file for dataset in datasets for part in dataset.parts for file in part.files]
-    read += [file for model in models for file in model.files.folder.iterdir() if file.suffix != ".jsonl"]
+    read += [file for model in models for file in model.own_files()]
     if answers.exists() and any(file.exists() and answers.samefile(file) for file in read):
         raise UserError(f"{flag} {answers} is a file that this command reads, and would be overwritten.")
     run = RunFolder(answers.resolve().parent)

@@ -16,7 +16,8 @@ class RowKind:
     trains_prompts: bool = False  # the prompt of the chosen answer is trained on too
     is_labelled: bool = False  # each chat's last answer is labelled good or bad
     only_prompts: bool = False  # a row needs no answer, and any last answer is cut off
-    for_rewards: bool = False  # the other columns go to reward functions, and not into the prompt
+    for_rewards: bool = False  # the other columns go to reward functions
+    hides_context: bool = False  # a `context` or `input` column is kept out of the prompt, unless it is mapped
     has_placeholders: bool = False  # each sequence ends with a dummy target, which marks the slot whose output is read
     has_more_than_tokens: bool = False  # the loss also depends on labels, margins or other columns
     can_stream: bool = True
@@ -33,6 +34,7 @@ _KINDS = (
         "prompts",
         only_prompts=True,
         for_rewards=True,
+        hides_context=True,
         has_placeholders=True,
         has_more_than_tokens=True,
         can_stream=False,

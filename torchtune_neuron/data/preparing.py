@@ -20,13 +20,20 @@ from torchtune_neuron.tokenizers import ChatFormat
 
 
 def prepare_data(
-    config: Config, chat_format: ChatFormat, max_seq_len: int, rows: Rows, *, to_score: bool = False
+    config: Config,
+    chat_format: ChatFormat,
+    max_seq_len: int,
+    rows: Rows,
+    *,
+    to_score: bool = False,
+    hides_context: bool = False,
 ) -> Data:
     """Tokenizes the config's datasets, or finds them in the cache.
 
-    With `to_score`, `dataset` is treated as held-out data too, so its test split is read.
+    With `to_score`, `dataset` is treated as held-out data too, so its test split is read. With `hides_context`, a
+    `context` column is kept out of the prompt as in GRPO, whatever the kind of rows.
     """
-    kind = ROW_KINDS[rows]
+    kind = replace(ROW_KINDS[rows], hides_context=True) if hides_context else ROW_KINDS[rows]
 
     def part_of(section: DatasetSection, name: str, chat_format: ChatFormat, is_held_out: bool) -> Part:
         encoder = encoder_for(section, name, config, chat_format, max_seq_len, kind)

@@ -44,6 +44,18 @@ def require_same_rows(datasets: dict[str, Dataset]) -> None:
             )
 
 
+def require_same_context(datasets: dict[str, Dataset]) -> None:
+    """Refuses to compare a model that gets a `context` column in its prompt with one that does not."""
+    by_rule = {dataset.kind.hides_context: name for name, dataset in datasets.items()}
+    layouts = {tuple(tuple(part.store.report.shapes) for part in datasets[name].parts) for name in by_rule.values()}
+    if len(layouts) > 1:
+        raise UserError(
+            f"{by_rule[True]} was trained by GRPO, which keeps a context or input column out of the prompt, but "
+            f"{by_rule[False]} would get it, so their scores would not be comparable. To keep it out for both, add "
+            "dataset.columns.context=''. To give it to both, add dataset.columns.context=NAME."
+        )
+
+
 def _kept(dataset: Dataset, counts_turns: bool) -> dict[tuple[int, int], int]:
     """Returns the number of scored turns of each row, keyed by (source, row number)."""
     sources = np.repeat(np.arange(len(dataset.parts)), np.diff(dataset.starts))

@@ -12,7 +12,7 @@ from torchtune_neuron.config.method_configs import NO_DATASET
 from torchtune_neuron.data.dataset import Dataset
 from torchtune_neuron.evaluation import preferences, scoring
 from torchtune_neuron.evaluation.answer_lines import Line, place_of, with_completions, with_rows
-from torchtune_neuron.evaluation.coverage import require_same_rows, unscored_rows
+from torchtune_neuron.evaluation.coverage import require_same_context, require_same_rows, unscored_rows
 from torchtune_neuron.evaluation.held_out import read_like
 from torchtune_neuron.evaluation.lineup import Lineup
 from torchtune_neuron.evaluation.mean_reward import Judge, MeanReward
@@ -69,6 +69,7 @@ class Exam:
             log.info(f"Only the reward is reported, since the rows do not read as prompts with answers: {error}")
         else:
             require_same_rows(self._answers)
+            require_same_context({name: own for name, own in self._answers.items() if lineup.models[name].writes_text})
             if judge and (judge.is_asked_for or not any(map(self.has_pairs, self._answers))):
                 self._prepare_rewards(judge)
         if self._rewards:
@@ -115,7 +116,12 @@ class Exam:
     def _read_answers(self, name: str) -> Dataset:
         model, config = self._lineup.models[name], typed_config(Config, self._asked)
         self._configs[name] = config
-        return read_like(self.readers[name], config, model, "chats or pairs" if model.writes_text else "scored pairs")
+        if model.writes_text:
+            return read_like(self.readers[name], config, model, "chats or pairs")
+        try:
+            return read_like(self.readers[name], config, model, "scored pairs")
+        except UserError as error:
+            raise UserError(f"{model.files.name} is a reward model, which is scored only on pairs. {error}") from None
 
     def _prepare_rewards(self, judge: Judge) -> bool:
         """Returns whether the rewards can judge these rows. A run's own may need columns that they do not have."""

@@ -9,6 +9,7 @@ from typing import Any
 from torchtune_neuron.checkpoint.run_folder import RunFolder
 from torchtune_neuron.config.schema import as_list
 from torchtune_neuron.evaluation.comparison import short_names
+from torchtune_neuron.evaluation.reference import require_unchanged
 from torchtune_neuron.generation.loading import SavedModel
 from torchtune_neuron.utils.console import log
 from torchtune_neuron.utils.errors import TuneError, UserError
@@ -59,14 +60,19 @@ def mapping_of(model: SavedModel) -> str:
 
 def _common_origin(models: list[SavedModel]) -> SavedModel | None:
     """Returns the model that they all started from, directly or through one another, as the stages of a chain do."""
+    own = {model.files.folder.resolve() for model in models}
     try:
-        origins = [model.origin() for model in models]
+        origins = [(model.origin(), model) for model in models]
+        firsts = [(root, model) for root, model in origins if not (root and root.files.folder.resolve() in own)]
+        if len({root and root.files.folder.resolve() for root, _ in firsts}) != 1:
+            return None
+        for root, model in firsts:
+            if root:  # an earlier stage may have been trained further since
+                require_unchanged(root, model, "model")
+        return firsts[0][0]
     except TuneError as error:
         log.warning(f"The base model is left out. Name it with --base to include it. {error}")
         return None
-    own = {model.files.folder.resolve() for model in models}
-    roots = [origin for origin in origins if not (origin and origin.files.folder.resolve() in own)]
-    return roots[0] if len({root and root.files.folder.resolve() for root in roots}) == 1 else None
 
 
 def _gives_a_mapping(dataset: Any) -> bool:

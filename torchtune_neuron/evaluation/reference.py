@@ -26,7 +26,7 @@ def reference_of(model: SavedModel) -> SavedModel | None:
         if not (reference := model.related(str(name)) if name else model.origin()):
             raise UserError("The run does not record it.")
         key = "dpo.reference" if dpo.get("reference") else "lora.init_from" if name else "model"
-        _require_unchanged(reference, model, key)
+        require_unchanged(reference, model, key)
         if adapter and not reference.adapter:
             reference.frozen_as = adapter.lora_spec
         return reference
@@ -38,8 +38,8 @@ def reference_of(model: SavedModel) -> SavedModel | None:
         return None
 
 
-def _require_unchanged(reference: SavedModel, model: SavedModel, key: str) -> None:
-    """Compares the reference with the digest that the run recorded under `key`. The first release recorded none."""
+def require_unchanged(reference: SavedModel, model: SavedModel, key: str) -> None:
+    """Compares `reference` with the digest that `model`'s run recorded under `key`. The first release recorded none."""
     result = Result.of(RunFolder(model.files.folder.parent))
     if result and key in result.inputs and result.inputs[key] not in _digests(reference):
         raise UserError(f"{reference.files.name} does not have the weights that the run used.")

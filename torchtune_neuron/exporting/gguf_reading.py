@@ -45,6 +45,9 @@ class GGUFModel(SavedModel):
         self._tensors = {tensor.name: tensor for tensor in reader.tensors}
         self._conversion = conversion_for(self.base.architecture, self.base.wrapper)
 
+    def own_files(self) -> list[Path]:
+        return [Path(self.files.name), *super().own_files()]
+
     def with_vision(self) -> SavedModel:
         raise UserError(f"Images cannot be used with the GGUF file {self.files.name} here. Use the model's folder.")
 

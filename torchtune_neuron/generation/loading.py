@@ -114,6 +114,11 @@ class SavedModel:
         """The dataset options that converted the model's training rows into chats."""
         return self.prompting.row_options if self.prompting else {}
 
+    def own_files(self) -> list[Path]:
+        """Returns the files that the model is read from, with those of an adapter's base."""
+        folders = {files.folder for files in (self.files, self.base.files) if files}
+        return [file for folder in folders for file in folder.iterdir() if file.suffix != ".jsonl"]
+
     @property
     def stop_tokens(self) -> frozenset[int]:
         return stop_tokens(self._own.folder, self.chat_format)

@@ -179,7 +179,7 @@ class Layouts:
             return False
         if role == "label":  # if the answer is a column such as `label_text`, the label is that class's number
             return "label" not in columns.get("completion", "").lower()
-        if role == "context" and self._kind.for_rewards:  # it may contain tests that only the rewards may see
+        if role == "context" and self._kind.hides_context:  # it may contain tests that only the rewards may see
             prompt = plain_name(columns.get("prompt", ""))
             return prompt == "instruction" or (prompt, plain_name(found[0])) == ("question", "context")
         return True
@@ -199,7 +199,7 @@ class Layouts:
             doubted |= {name: "choices" for name in letters if name not in used}
         if shape is _TOKEN_IDS:  # a tokenized corpus may keep each document's category
             return {k: v for k, v in doubted.items() if v != "class" or plain_name(k) == "label"}
-        if self._kind.for_rewards:
+        if self._kind.hides_context:
             return {k: v for k, v in doubted.items() if plain_name(k) not in ("context", "input")}
         return doubted
 

@@ -98,6 +98,11 @@ class ShapeReader:
         """Whether the dataset's options say which columns make the prompt."""
         return bool(self._format or self._layouts.wanted.keys() & {"prompt", "messages"})
 
+    def maps(self, name: str) -> bool:
+        """Whether the dataset's `columns` or `format` names this column."""
+        is_mapped = plain_name(name) in map(plain_name, self._layouts.wanted.values())
+        return is_mapped or bool(self._format and self._format.uses(name))
+
     def is_header(self, names: list[str]) -> bool:
         return self._format.is_header(names) if self._format else self.layout_of(tuple(names)) is not None
 
