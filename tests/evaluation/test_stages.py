@@ -9,6 +9,7 @@ from tests.support import tiny
 from tests.support.running import train
 from torchtune_neuron import UserError, evaluate, export
 from torchtune_neuron.cli import main
+from torchtune_neuron.evaluation.comparison import record_scores
 
 BARE = [{"prompt": word, "answer": "cat"} for word in tiny.WORDS[:4]]
 QUICK = ("--no-generate", "--json")
@@ -76,8 +77,11 @@ def test_answers_never_replace_a_gguf_file_or_an_adapters_base(mapped_run, tmp_p
             assert "is a file that this command reads" in capsys.readouterr().err
 
 
-def test_compare_takes_any_folder_of_runs(mapped_run, tmp_path, capsys):
-    for name in ("first", "second"):
-        shutil.copytree(mapped_run, tmp_path / name)
+def test_compare_takes_a_folder_of_many_runs_and_shows_their_main_scores(mapped_run, tmp_path, capsys):
+    scores = {"samples": 2, "loss": 1.5, "exact_match": 0.5, "macro_f1": 0.25, "calibration_error": 0.1}
+    for name in "abcde":
+        run = shutil.copytree(mapped_run, tmp_path / name, ignore=shutil.ignore_patterns("scores.json"))
+        record_scores(run, "held_out", [], scores)
     main(["compare", str(tmp_path), "--output", str(tmp_path / "all.png")])
-    assert capsys.readouterr().out.split()[:2] == ["first", "second"]
+    rows = capsys.readouterr().out.splitlines()[1:]
+    assert [row.split()[-3:] for row in rows] == [["50.0%", "1.5000", name] for name in "abcde"]

@@ -21,6 +21,7 @@ from torchtune_neuron.utils.redaction import hide
 _FORMAT = 1
 _BOOKKEEPING = ("output_dir", "remote_dir", "resume_from_checkpoint", "resume_with_changed")
 _OTHER_MEASURES = ("val_accuracy", "val_token_loss", "val_reward")
+_MAIN_SCORES = ("reward", "preference_accuracy", "exact_match", "loss")
 _WIDEST_VALUE = 40
 _MOST_COLUMNS = 4  # with more runs than this, each run is a row
 _MOST_COLOURS = 8
@@ -46,8 +47,11 @@ class RunRecord:
     def curve(self, name: str) -> Curve:
         return curve_of(self.metrics, name)
 
-    def outcome(self, common: str) -> dict[str, str]:
-        """Returns the run's cells of the comparison, by label. The prefix `common` is removed from file names."""
+    def outcome(self, common: str, *, is_brief: bool = False) -> dict[str, str]:
+        """Returns the run's cells of the comparison, by label. The prefix `common` is removed from file names.
+
+        With `is_brief`, a file gets only its two main scores.
+        """
         losses = list(self.curve("loss").values())
         validated = {step: loss for step, loss in self.curve("val_loss").items() if step}  # step 0 is untrained
         last = losses[-max(1, len(losses) // 10) :]
@@ -63,7 +67,9 @@ class RunRecord:
             best = min(validated, key=validated.__getitem__)
             found["lowest val_loss"] = f"{validated[best]:.4f} at {best}"
         for data, scores in self.scores.items():
-            names = (name for name in score_names([scores]) if name != "perplexity")
+            names = [name for name in score_names([scores]) if name != "perplexity"]
+            if is_brief:
+                names = ([name for name in _MAIN_SCORES if name in names] or names)[:2]
             found |= {f"{score_label(name)} on {data.removeprefix(common)}": score_cell(scores, name) for name in names}
         return found
 
@@ -105,7 +111,8 @@ def comparison(runs: list[RunRecord], measure: str | None = None) -> str:
     folders = [
         os.path.abspath(entry["folder"]) for run in runs for data, entry in run.scores.items() if os.path.isabs(data)
     ]
-    outcomes = [run.outcome(os.path.join(os.path.commonpath(folders or ["."]), "")) for run in runs]
+    common = os.path.join(os.path.commonpath(folders or ["."]), "")
+    outcomes = [run.outcome(common, is_brief=len(runs) > _MOST_COLUMNS) for run in runs]
     names = dict.fromkeys(name for outcome in outcomes for name in outcome)
     scores = [[name, *(outcome.get(name, "-") for outcome in outcomes)] for name in names]
     labels = ["", *short_names([run.folder for run in runs])]
