@@ -72,6 +72,7 @@ def test_an_epoch_of_many_lengths_compiles_only_in_its_first_step(tmp_path, name
     lengths = [9, 12, 300, 40, 2000, 1500, 700, 90, 1900, 1990, 30, 500, 60]
     rows = tiny.write_rows(tmp_path / "rows.jsonl", [{"input_ids": draw.choices(range(300), k=n)} for n in lengths])
     job = ["global_batch_size=2", "shuffle=false", f"dataset_val={token_rows(tmp_path / 'val.jsonl', 3, 333)}"]
+    job.append("run_val_every_n_steps=100")
     first, *later = counted(tmp_path, name, builder, rows, *job, *settings, layers=7).steps
     assert len({slots for step in later for slots in step.slots}) >= 5
     assert first.graphs

@@ -92,7 +92,7 @@ def test_the_output_folder_has_what_the_manual_lists(job, plain):
         "tokens_trained",
         "peak_memory",
     }
-    assert [line.keys() for line in lines] == [keys, keys, keys | {"val_loss"}]
+    assert [line.keys() for line in lines] == [keys | {"initial_val_loss"}, keys, keys | {"val_loss"}]
     assert all(line["tokens_trained"] < line["tokens_computed"] < line["tokens"] for line in lines)
     assert (plain / "curves.png").read_bytes().startswith(b"\x89PNG")
     assert "auto" not in re.sub(r"profile: auto", "", (plain / "resolved.yaml").read_text())

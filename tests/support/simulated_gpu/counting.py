@@ -73,14 +73,15 @@ def count_run(arguments, ranks=1, compiles=None):
     def counted_steps(trainer):
         plans.append(trainer._run.plan.to_json(trainer._run.config))
         remaining = trainer_steps(trainer)
+        compiled = counters["stats"]["unique_graphs"]  # step 1 also counts the validation before it
         step = next(remaining)
         while step:
-            steps.append(counts := StepCounts(-counters["stats"]["unique_graphs"], [], 0, 0, []))
+            steps.append(counts := StepCounts(0, [], 0, 0, []))
             torch.cuda.reset_peak_memory_stats()
             with device.recording() as counts.calls:
                 yield step
                 counts.tokens, step = step.record["tokens_trained"] // ranks, next(remaining, None)
-            counts.graphs += counters["stats"]["unique_graphs"]
+            counts.graphs, compiled = counters["stats"]["unique_graphs"] - compiled, counters["stats"]["unique_graphs"]
             counts.peak = torch.cuda.max_memory_allocated()
 
     def noted_passes(step):

@@ -69,7 +69,7 @@ def test_a_validation_that_a_signal_cut_short_is_done_on_resuming(job, tmp_path,
     signal_during(monkeypatch, 4, signal.SIGINT)
     with pytest.raises(Stopped, match="after step 4"):
         train(tmp_path / "parts", **job)
-    assert not column(metrics(tmp_path / "parts"), "val_loss")
+    assert "val_loss" not in metrics(tmp_path / "parts")[-1]
     train(tmp_path / "parts", **job, resume_from_checkpoint=True)
     assert_same_run(tmp_path / "parts", tmp_path / "whole", 0)
 
@@ -124,7 +124,7 @@ def test_resuming_says_what_is_missing_or_changed(job, tmp_path, caplog):
     changed["resume_with_changed"] = "data"
     assert column(train(tmp_path / "b", **changed), "step") == list(range(1, 16))
     for words in (
-        "optimizer's state is missing",
+        "optimizer's state starts afresh",
         "lr_scheduler.name (cosine then, linear now)",
         "the training data",
         "12 then, 15 now",
@@ -136,7 +136,8 @@ def test_checkpoints_that_cannot_be_resumed_are_refused_with_a_reason(job, model
     train(tmp_path / "a", **job, save_every_n_steps=5)
     first = tmp_path / "a/step_5"
     mistakes = {
-        "is not a checkpoint": {"resume_from_checkpoint": tmp_path / "a/final"},
+        "is not a checkpoint": {"resume_from_checkpoint": model_of()},
+        "finished run of 12 steps": {"resume_from_checkpoint": tmp_path / "a/final"},
         "saved without lora": {"resume_from_checkpoint": first, "lora": True},
         "different architecture": {"resume_from_checkpoint": first, "model": model_of()},
         "not for torch.optim.SGD": {"resume_from_checkpoint": first, "optimizer": {"_component_": "torch.optim.SGD"}},
