@@ -27,6 +27,8 @@ def test_an_extended_lora_run_equals_the_longer_run(job, tmp_path, caplog):
     assert "Extending the run from 3 to 6 steps" in caplog.text
     assert "will not repeat" not in caplog.text
     assert not (tmp_path / "run/scores.json").exists()
+    with pytest.raises(UserError, match="already trained for 6 steps"):
+        train(tmp_path / "run", **job, resume_from_checkpoint=True)
 
 
 def test_resuming_a_finished_lora_run_changes_nothing(job, tmp_path):

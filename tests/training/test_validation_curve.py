@@ -29,9 +29,10 @@ def test_the_curve_starts_at_the_base_models_loss_and_has_points_within_the_epoc
     assert {json.loads(line)["step"] for line in (tmp_path / "run/val_answers.jsonl").open()} == {8}
 
 
-def test_the_untrained_model_is_never_the_best_and_the_curves_points_do_not_use_up_patience(job, tmp_path):
+def test_the_untrained_model_is_never_the_best_and_the_curves_points_do_not_use_up_patience(job, tmp_path, caplog):
     lines = train(tmp_path / "run", **job, optimizer__lr=3.0, early_stopping_patience=1)
     assert lines[0]["initial_val_loss"] < min(column(lines, "val_loss"))
+    assert "before training. Try a lower" in caplog.text
     assert len(lines) == 8
     best = min((line for line in lines if "val_loss" in line), key=lambda line: line["val_loss"])
     assert json.loads((tmp_path / "run/.result.json").read_text())["step"] == best["step"]

@@ -217,6 +217,11 @@ class Run:
                 f"max_steps={self.config.max_steps}, but {checkpoint} has already trained for {saved.step} steps. "
                 f"Set max_steps={saved.step} to export it as it is, or resume from an earlier checkpoint."
             )
+        if self.batches.total_steps < saved.step and (self.config.epochs or 1) < (saved.settings.get("epochs") or 1):
+            raise UserError(
+                f"{checkpoint} has already trained for {saved.step} steps, and these epochs have only "
+                f"{self.batches.total_steps}. Raise epochs, or resume from an earlier checkpoint."
+            )
         if not self.config.lora:
             self.weights_in(checkpoint)  # raises if the architecture differs
         inputs = self.inputs

@@ -9,6 +9,7 @@ import numpy as np
 
 from torchtune_neuron.checkpoint.folders import remove_folder
 from torchtune_neuron.checkpoint.sample_rows import MOST_ROWS, write_sample
+from torchtune_neuron.checkpoint.step_log import numbers
 from torchtune_neuron.data.steps import Batch
 from torchtune_neuron.engine import Engine
 from torchtune_neuron.engine.objectives import Objective
@@ -20,6 +21,7 @@ from torchtune_neuron.modules import TransformerDecoder
 from torchtune_neuron.optim.lr_schedule import lr_factor
 from torchtune_neuron.training.best_model import BestModel
 from torchtune_neuron.training.checkpointing import Checkpoints, is_multiple
+from torchtune_neuron.training.curves import INITIAL
 from torchtune_neuron.training.metrics import Metrics
 from torchtune_neuron.training.run import Run
 from torchtune_neuron.training.saving import Saver
@@ -181,6 +183,7 @@ class Trainer:
         validation = self._validation_at(step)
         if step == state.best_step and state.best_loss is not None and validation.get("val_loss") != state.best_loss:
             validation = {"val_loss": state.best_loss}  # the loss was measured again, or its line of the log is lost
+        self._warn_if_worse(validation)
         result = Result(step, validation, run.id, run.inputs, state.total_steps)
         is_same_model = run.repeats_saved_run and run.group.on_main(lambda: Result.of(run.folder) == result)
         self._saver.save_final(step, spare if step == state.step else None, keeps_scores=is_same_model)
@@ -193,6 +196,15 @@ class Trainer:
                 remove_folder(spare)
             checkpoints.newest = None
         state.is_finished = False
+
+    def _warn_if_worse(self, validation: dict[str, float]) -> None:
+        first = numbers(next(self._run.folder.metrics.lines(), {}))
+        before, after = first.get(f"{INITIAL}val_loss"), validation.get("val_loss")
+        if before is not None and after is not None and after > before and not self._run.changed:
+            log.warning(
+                f"The final model's val_loss is {after:.4f}, which is worse than the {before:.4f} before training. "
+                "Try a lower optimizer.lr, or fewer epochs."
+            )
 
     def _write_sample(self) -> None:
         run = self._run
