@@ -1,6 +1,6 @@
 """What q4_0 costs a finetune on Banking77, and how much of that quantization-aware training wins back.
 
-It trains twice with the same settings, and scores three GGUF files in llama-server, which must be on the PATH.
+It trains twice with the same settings, and scores three GGUF files here and in llama-server, from the PATH.
 
     PYTHONPATH=. python scripts/benchmarks/four_bits.py DATA FOLDER
 """
@@ -11,9 +11,13 @@ import random
 from pathlib import Path
 
 import numpy as np
+import torch
 
 from tests.support.programs import llama_server
 from torchtune_neuron import Engine, export, finetune
+from torchtune_neuron.exporting.gguf_reading import GGUFModel
+from torchtune_neuron.forest import Sample
+from torchtune_neuron.generation.answering import on_device
 
 
 def rows_of(file: Path, count: int) -> list[dict]:
@@ -21,18 +25,28 @@ def rows_of(file: Path, count: int) -> list[dict]:
 
 
 def in_llama_cpp(file: Path, sequences: list) -> np.ndarray:
-    """Returns each row's summed loss, its number of trained tokens, and whether greedy decoding gives its answer."""
-    found = []
+    """Returns each sequence's summed loss."""
+    losses = np.zeros(len(sequences))
     with llama_server(file, context=2048) as post:
-        for sequence in sequences:
-            loss, is_right, tokens = 0.0, True, sequence.tokens.tolist()
+        for row, sequence in enumerate(sequences):
+            tokens = sequence.tokens.tolist()
             for at in sequence.targets:  # the bias picks the token, and the reported probability is the unbiased one
                 options = {"n_predict": 1, "n_probs": 1, "temperature": 0, "logit_bias": [[tokens[at], 1000]]}
                 (picked,) = post("completion", prompt=tokens[:at], **options)["completion_probabilities"]
                 assert picked["id"] == tokens[at]
-                loss, is_right = loss - picked["logprob"], is_right and picked["top_logprobs"][0]["id"] == tokens[at]
-            found.append((loss, len(sequence.targets), is_right))
-    return np.array(found)
+                losses[row] -= picked["logprob"]
+    return losses
+
+
+@torch.no_grad()
+def in_our_decoder(file: Path, sequences: list) -> np.ndarray:
+    loaded = GGUFModel(file).load("cpu", "fp32")
+    forest = on_device(loaded, [Sample([sequence], row) for row, sequence in enumerate(sequences)])
+    return -forest.sum_by_answer(loaded.model(forest)).sum(1).numpy()
+
+
+def won_back(unrounded, rounded, trained):
+    return (rounded - trained) / (rounded - unrounded)
 
 
 def main() -> None:
@@ -42,6 +56,7 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--rows", type=int, default=960)
     parser.add_argument("--test-rows", type=int, default=200)
+    parser.add_argument("--llama-rows", type=int, default=40, help="how many of them llama.cpp scores too")
     given = parser.parse_args()
 
     train = rows_of(given.data / "banking77_train.jsonl", given.rows)
@@ -55,21 +70,21 @@ def main() -> None:
     with Engine.open(str(given.folder / "plain/final"), lora=True) as engine:
         sequences = [sample.sequences[0] for sample in engine.tokenize(test)]
 
-    scored = []
+    files = {}
     for name, quantize in (("plain", "bf16"), ("plain", "q4_0"), ("qat", "q4_0")):
-        file = export(given.folder / name, given.folder / f"{name}-{quantize}.gguf", quantize=quantize)
-        scored.append(rows := in_llama_cpp(file, sequences))
+        file = files[f"{name}, {quantize}"] = given.folder / f"{name}-{quantize}.gguf"
+        if not file.exists():
+            export(given.folder / name, file, quantize=quantize)
+    for score, chosen in ((in_our_decoder, sequences), (in_llama_cpp, sequences[: given.llama_rows])):
+        losses = np.stack([score(file, chosen) for file in files.values()])
+        means = losses.sum(1) / sum(len(sequence.targets) for sequence in chosen)
         print(
-            f"{name}, {quantize}: loss {rows[:, 0].sum() / rows[:, 1].sum():.4f}, exact match {rows[:, 2].mean():.1%}"
+            f"{score.__name__}, {len(chosen)} rows:",
+            {name: round(x, 4) for name, x in zip(files, means.tolist(), strict=True)},
         )
-
-    def won_back(chosen: np.ndarray) -> float:
-        unrounded, rounded, trained = (rows[chosen, 0].sum() for rows in scored)
-        return (rounded - trained) / (rounded - unrounded)
-
-    draws = np.random.default_rng(0).integers(len(test), size=(1000, len(test)))
-    low, high = np.percentile(list(map(won_back, draws)), [2.5, 97.5])
-    print(f"Won back: {won_back(np.arange(len(test))):.0%} (95% interval over test rows: {low:.0%} to {high:.0%})")
+        draws = np.random.default_rng(0).integers(len(chosen), size=(1000, len(chosen)))
+        low, high = np.percentile(won_back(*losses[:, draws].sum(2)), [2.5, 97.5])
+        print(f"  won back: {won_back(*means):.0%} (95% interval over the rows: {low:.0%} to {high:.0%})", flush=True)
 
 
 if __name__ == "__main__":
