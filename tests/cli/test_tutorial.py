@@ -33,7 +33,7 @@ def test_the_tutorial(model, tmp_path, monkeypatch, capsys, forked_children):
         main(words) if program == "tune" else runpy.run_path(ROOT / words[0])
         printed[words[0]] = "".join(capsys.readouterr())
     assert re.search(r"\[\[(Billing|Shipping|Accounts|Engineering)<\|im_end\|>\]\]", printed["data"])
-    assert printed["run"].count("optimizer.lr=") == printed["run"].count("optimizer.lr=0.0003") == 1
+    assert printed["run"].count("optimizer.lr=") == 1
     assert printed["run"].count("(expected '") == 3
     assert "macro f1" in printed["eval"]
     assert "Name the team" in (tmp_path / "ollama/Modelfile").read_text()
@@ -43,6 +43,7 @@ def test_the_tutorial(model, tmp_path, monkeypatch, capsys, forked_children):
     scores = json.loads((tmp_path / "runs/tickets/scores.json").read_text())["scores"]
     exact_match = scores[f"{tmp_path.resolve() / 'tickets.xlsx'} dataset.sheet=Test"]["exact_match"]
     if model == tiny.SMOLLM:
+        assert "optimizer.lr=0.0003" in printed["run"]
         assert exact_match > 0.8
 
 

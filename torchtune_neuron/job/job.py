@@ -170,9 +170,7 @@ def settle_lr(job: Job, group: HostGroup) -> Job:
     size = group.on_main(job.base.weight_size)
     lr, highest = attrgetter("optimizer.lr")(job.config), highest_default_lr(job.method, job.regime, size)
     if highest < lr:
-        log.info(
-            f"Default optimizer.lr={highest:g}, lowered because the weights are small (root mean square {size:.2g})"
-        )
+        log.info(f"The default learning rate is lowered, because the weights are small (root mean square {size:.2g}).")
     return replace(job, config=with_values(job.config, {"optimizer.lr": min(lr, highest)}), lr_is_provisional=False)
 
 
