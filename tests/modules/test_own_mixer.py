@@ -267,6 +267,7 @@ def test_only_mixers_that_compile_whole_are_compiled_whole(toy):
     """Compiling a recurrent loop whole would compile again for every new number of chunks."""
     model, config = our_model(toy), load_config(DistributedConfig, None, overrides({"model": toy, "dataset": "x"}))
     backend, plan = backend_for("cpu"), SimpleNamespace(compile=True, recompute=False)
+    plan.memory_inputs = SimpleNamespace(logits_per_chunk=backend.logits_per_chunk)
     with (
         mock.patch.object(backend, "compile_half", lambda function, trains: "compiled"),
         mock.patch.object(RunningSum, "compile_parts") as compile_parts,

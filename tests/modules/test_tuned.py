@@ -35,7 +35,8 @@ def test_the_tuned_cpu_modules_have_the_gradients_of_the_plain_ones(model_of, fa
     tuned, classes = copy.deepcopy(plain), CPU().tuned_classes(is_compiled=False)
     for module in tuned.modules():
         module.__class__ = classes.get(type(module), type(module))
-    assert {type(module) for module in tuned.modules()} >= set(classes.values())
+    for_text = {own for usual, own in classes.items() if ".vision." not in usual.__module__}
+    assert {type(module) for module in tuned.modules()} >= for_text
     forest = build_forest(random_samples(1))
     found, expected = (gradients(model, token_loss(model, forest)) for model in (tuned, plain))
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
