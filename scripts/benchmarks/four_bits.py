@@ -1,6 +1,7 @@
 """What q4_0 costs a finetune on Banking77, and how much of that quantization-aware training wins back.
 
-It trains twice with the same settings, and scores three GGUF files here and in llama-server, from the PATH.
+It trains with and without `qat`, and also distils the unrounded finetune into a rounded copy of itself. It then
+scores the GGUF files here and in llama-server, which must be on the PATH.
 
     PYTHONPATH=. python scripts/benchmarks/four_bits.py DATA FOLDER
 """
@@ -67,14 +68,19 @@ def main() -> None:
             finetune(
                 given.model, train, qat=qat, output_dir=given.folder / name, resume_from_checkpoint=True, **settings
             )
+    if not (given.folder / "distilled/final").is_dir():
+        plain = given.folder / "plain/final"
+        settings = {"global_batch_size": 32, "dtype": "fp32", "optimizer": {"lr": 1e-4}, "qat": "q4_0"}
+        settings["distill"] = {"teacher": plain, "ratio": 1.0}
+        finetune(plain, train[: len(train) // 3], output_dir=given.folder / "distilled", **settings)
     with Engine.open(str(given.folder / "plain/final"), lora=True) as engine:
         sequences = [sample.sequences[0] for sample in engine.tokenize(test)]
 
     files = {}
-    for name, quantize in (("plain", "bf16"), ("plain", "q4_0"), ("qat", "q4_0")):
+    for name, quantize in (("plain", "bf16"), ("plain", "q4_0"), ("qat", "q4_0"), ("distilled", "q4_0")):
         file = files[f"{name}, {quantize}"] = given.folder / f"{name}-{quantize}.gguf"
         if not file.exists():
-            export(given.folder / name, file, quantize=quantize)
+            export(given.folder / name, file, quantize=quantize, measure=name == "plain")
     for score, chosen in ((in_our_decoder, sequences), (in_llama_cpp, sequences[: given.llama_rows])):
         losses = np.stack([score(file, chosen) for file in files.values()])
         means = losses.sum(1) / sum(len(sequence.targets) for sequence in chosen)
@@ -83,8 +89,12 @@ def main() -> None:
             {name: round(x, 4) for name, x in zip(files, means.tolist(), strict=True)},
         )
         draws = np.random.default_rng(0).integers(len(chosen), size=(1000, len(chosen)))
-        low, high = np.percentile(won_back(*losses[:, draws].sum(2)), [2.5, 97.5])
-        print(f"  won back: {won_back(*means):.0%} (95% interval over the rows: {low:.0%} to {high:.0%})", flush=True)
+        for place, name in list(enumerate(files))[2:]:
+            low, high = np.percentile(won_back(*losses[[0, 1, place]][:, draws].sum(2)), [2.5, 97.5])
+            print(
+                f"  {name} won back {won_back(*means[[0, 1, place]]):.0%} (95% interval: {low:.0%} to {high:.0%})",
+                flush=True,
+            )
 
 
 if __name__ == "__main__":
