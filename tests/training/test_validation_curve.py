@@ -38,8 +38,8 @@ def test_the_untrained_model_is_never_the_best_and_the_curves_points_do_not_use_
     assert json.loads((tmp_path / "run/.result.json").read_text())["step"] == best["step"]
 
 
-@pytest.mark.parametrize(("held_out", "period"), [(50, 100), (500, 167), (2000, None)])
-def test_the_points_take_at_most_a_tenth_of_the_time(held_out, period):
+@pytest.mark.parametrize(("held_out", "period"), [(50, 100), (400, 143), (1000, 167), (2000, None)])
+def test_the_points_take_a_small_share_of_the_time(held_out, period):
     assert curve_period(1000, 10_000, held_out) == period
 
 

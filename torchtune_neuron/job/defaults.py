@@ -7,7 +7,7 @@ from torchtune_neuron.data.steps import LARGEST_DEFAULT_BATCH
 from torchtune_neuron.modules import Architecture
 from torchtune_neuron.modules.lora import LoRASpec
 
-MOST_CURVE_POINTS = 10
+MOST_CURVE_POINTS, _FEWEST_CURVE_POINTS, _LEAST_STEPS_OF_A_CURVE = 10, 6, 20
 # A power law through two published learning rates: 2e-5 at Llama 3.1 8B's hidden size, and 3e-4 at SmolLM-135M's.
 _USUAL_WIDTH, _SMALL_WIDTH, _SMALL_FACTOR = 4096, 576, 15
 _POWER = math.log(_SMALL_FACTOR) / math.log(_USUAL_WIDTH / _SMALL_WIDTH)
@@ -51,7 +51,10 @@ def default_batch_size(samples: float, *, with_lora: bool) -> int:
 def curve_period(steps: int, trained_samples: int, validation_samples: int) -> int | None:
     """Returns how often to validate, in steps, to draw a curve. Returns None if there is time only for its two ends.
 
-    Validating a sample costs about a third of training on it. The points may add a tenth to the run's time.
+    Validating a sample costs about a third of training on it. The points may add a tenth to the run's time, or a
+    quarter if a curve would otherwise have too few to show its shape.
     """
     points = min(MOST_CURVE_POINTS, 3 * trained_samples // (10 * validation_samples))
+    if steps >= _LEAST_STEPS_OF_A_CURVE and 4 * _FEWEST_CURVE_POINTS * validation_samples <= 3 * trained_samples:
+        points = max(points, _FEWEST_CURVE_POINTS)
     return math.ceil(steps / points) if points > 1 else None
