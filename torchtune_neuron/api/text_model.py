@@ -12,7 +12,7 @@ from torchtune_neuron.data.readers.rows import BadRow
 from torchtune_neuron.data.shapes.image_loader import ImageLoader
 from torchtune_neuron.data.shapes.prompts import read_prompt
 from torchtune_neuron.data.shapes.tools import read_tools
-from torchtune_neuron.exporting.gguf_reading import open_model
+from torchtune_neuron.exporting.opening import open_model
 from torchtune_neuron.generation.answering import Prompt as Encoded
 from torchtune_neuron.generation.answering import complete, encode_prompt, text_of
 from torchtune_neuron.generation.classifying import classify, label_tokens, ranked, require_room

@@ -7,8 +7,6 @@ import sys
 from collections.abc import Sequence
 from importlib.util import find_spec
 
-import argcomplete
-
 from torchtune_neuron.utils.console import command_line, log
 from torchtune_neuron.utils.version import __version__
 
@@ -27,7 +25,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
     commands = {name: importlib.import_module(f"{__name__}.{name}") for name in _COMMANDS}
     for name, command in commands.items():
         command.add_arguments(subparsers.add_parser(name, help=command.__doc__, description=command.__doc__))
-    argcomplete.autocomplete(parser)  # exits if the shell is asking for completions
+    if "_ARGCOMPLETE" in os.environ:  # the shell is asking for completions
+        import argcomplete
+
+        argcomplete.autocomplete(parser)
     if not arguments or arguments[0] not in commands:
         parser.parse_args(arguments or ["--help"])
     name, *rest = arguments

@@ -4,9 +4,6 @@ import argparse
 from collections.abc import Iterator
 from typing import Any
 
-import argcomplete
-from argcomplete.completers import FilesCompleter
-
 from torchtune_neuron.utils.catalog import Catalog
 
 
@@ -16,6 +13,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    import argcomplete
+
     print(argcomplete.shellcode(["tune"], shell=arguments.shell))
 
 
@@ -23,6 +22,8 @@ def complete_names(argument: Any, *catalogs: Catalog) -> None:
     """Makes an argument complete to the catalogs' names, and to files of their kinds."""
 
     def names(prefix: str, **context: Any) -> list[str]:
+        from argcomplete.completers import FilesCompleter
+
         files = FilesCompleter([catalog.suffix.removeprefix(".") for catalog in catalogs])
         return [name for catalog in catalogs for name in catalog.built_in()] + files(prefix)
 
@@ -35,6 +36,8 @@ def complete_keys(argument: Any) -> None:
 
 
 def _overrides(prefix: str, **context: Any) -> list[str]:
+    from argcomplete.completers import FilesCompleter
+
     from torchtune_neuron.config.loading import SCHEMAS
     from torchtune_neuron.config.schema import Config
 

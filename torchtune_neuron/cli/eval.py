@@ -50,7 +50,7 @@ def run(arguments: argparse.Namespace) -> None:
     from torchtune_neuron.evaluation.lineup import Lineup, names_a_model
     from torchtune_neuron.evaluation.measures import Measures
     from torchtune_neuron.evaluation.tables import score_report
-    from torchtune_neuron.exporting.gguf_reading import open_model
+    from torchtune_neuron.exporting.opening import open_model
 
     others = [word for word in arguments.data if names_a_model(word)]
     words = [word for word in arguments.data if word not in others]

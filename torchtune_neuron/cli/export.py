@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     from torchtune_neuron.exporting.exports import export_model
-    from torchtune_neuron.exporting.gguf_reading import open_model
+    from torchtune_neuron.exporting.opening import open_model
 
     output = arguments.output or Path("model.gguf" if arguments.format == "gguf" else "model-w4a16")
     saved = open_model(arguments.model, arguments.base_model)

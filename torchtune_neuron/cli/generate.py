@@ -35,7 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from torchtune_neuron.exporting.gguf_reading import open_model
+    from torchtune_neuron.exporting.opening import open_model
     from torchtune_neuron.generation.answering import encode_prompt, stream_answer
     from torchtune_neuron.generation.sampling import Sampling
 

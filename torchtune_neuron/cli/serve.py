@@ -28,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from torchtune_neuron.exporting.gguf_reading import open_model
+    from torchtune_neuron.exporting.opening import open_model
 
     if missing := [name for name in _PACKAGES if not find_spec(name)]:
         raise UserError(f"tune serve needs {missing[0]}, which is in the extra `serve`: pip install '.[serve]'")

@@ -15,17 +15,6 @@ from torchtune_neuron.generation.loading import SavedModel
 from torchtune_neuron.utils.errors import UserError
 
 
-def is_gguf(name: str) -> bool:
-    return name.lower().endswith(".gguf") and not Path(name).expanduser().is_dir()
-
-
-def open_model(name: str, base_model: str | None = None) -> SavedModel:
-    """Opens a GGUF file, a folder or a Hub id."""
-    if is_gguf(name):
-        return GGUFModel(Path(name).expanduser(), base_model)
-    return SavedModel(name, base_model=base_model)
-
-
 class GGUFModel(SavedModel):
     def __init__(self, file: Path, base_model: str | None = None) -> None:
         """A file that another tool wrote takes its config and tokenizer from `base_model`."""

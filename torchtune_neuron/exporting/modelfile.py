@@ -3,8 +3,6 @@
 from pathlib import Path
 from typing import Any
 
-import PIL.Image
-
 from torchtune_neuron.exporting.chat_layout import IMAGES
 from torchtune_neuron.exporting.gguf_template import stripped_around, stripping_tokens
 from torchtune_neuron.exporting.gguf_vocabulary import opening_token
@@ -83,6 +81,8 @@ def _template(chat_format: ChatFormat, known_tools: list[Any], takes_images: boo
 
 def _rendered(chat_format: ChatFormat, messages: list[Message], tools: list[Any] | None, takes_images: bool) -> str:
     """Returns the prompt of a probe, with a marker in place of all the tokens of each image."""
+    import PIL.Image
+
     marks = [mark for message in messages for mark in message.get(IMAGES, ())]
     if not marks:
         return chat_format.render(messages, tools, prompt=True)

@@ -1,16 +1,19 @@
 """Decodes an image as a person sees it: upright, on a white ground, in 8-bit RGB."""
 
+from __future__ import annotations
+
 import io
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
 import numpy as np
-import PIL.Image
-import PIL.ImageOps
-from PIL.ExifTags import Base as ExifTag
 
 from torchtune_neuron.utils.errors import UserError
+
+if TYPE_CHECKING:
+    import PIL.Image
 
 MAX_PIXELS = 128_000_000
 # Pillow knows more formats, but for some of them, such as EPS, it starts another program.
@@ -24,6 +27,8 @@ class BadImage(UserError):
 
 
 def has_image_signature(content: bytes) -> bool:
+    import PIL.Image
+
     PIL.Image.init()
     tests = (PIL.Image.OPEN[kind][1] for kind in _FORMATS if kind in PIL.Image.OPEN)
     return any(accepts and accepts(content[:16]) for accepts in tests)
@@ -31,6 +36,8 @@ def has_image_signature(content: bytes) -> bool:
 
 def checked_size(content: bytes, name: str) -> tuple[int, int]:
     """Returns the upright width and height. It decodes the whole file, since a truncated one has a good header."""
+    from PIL.ExifTags import Base as ExifTag
+
     with _opened(content, name) as image:
         if image.format not in _PHOTOS:
             return as_seen(image, name).size
@@ -56,6 +63,9 @@ def as_png(image: PIL.Image.Image, name: str) -> bytes:
 
 
 def as_seen(image: PIL.Image.Image, name: str) -> PIL.Image.Image:
+    import PIL.Image
+    import PIL.ImageOps
+
     image = PIL.ImageOps.exif_transpose(image)
     if image.mode.startswith(("I", "F")):
         image = _in_8_bits(image, name)
@@ -66,6 +76,8 @@ def as_seen(image: PIL.Image.Image, name: str) -> PIL.Image.Image:
 
 def _in_8_bits(image: PIL.Image.Image, name: str) -> PIL.Image.Image:
     """Scales deep grey levels. Pillow's own conversion clips them at 255, which turns a scan into a white page."""
+    import PIL.Image
+
     levels = np.asarray(image)
     darkest, lightest = levels.min(), levels.max()
     if image.mode.startswith("I;16"):
@@ -83,6 +95,8 @@ def _in_8_bits(image: PIL.Image.Image, name: str) -> PIL.Image.Image:
 
 @contextmanager
 def _opened(content: bytes, name: str) -> Iterator[PIL.Image.Image]:
+    import PIL.Image
+
     PIL.Image.init()
     formats = [kind for kind in _FORMATS if kind in PIL.Image.OPEN]
     if content[4:12] in (b"ftypheic", b"ftypheix"):
@@ -96,6 +110,8 @@ def _opened(content: bytes, name: str) -> Iterator[PIL.Image.Image]:
 
 @contextmanager
 def _decoding(name: str) -> Iterator[None]:
+    import PIL.Image
+
     try:
         with warnings.catch_warnings(action="ignore"):  # about odd metadata, and a size limit that is lower than ours
             yield

@@ -3,17 +3,15 @@
 import math
 from typing import Any, ClassVar
 
-import PIL.Image
-
 from torchtune_neuron.images.image import Layout, Size
-from torchtune_neuron.images.processor import ImageProcessor, one_tile, whole_number
+from torchtune_neuron.images.processor import BICUBIC, BILINEAR, ImageProcessor, one_tile, whole_number
 
 _BUDGETS = (70, 140, 280, 560, 1120)  # the only values of `max_soft_tokens` that transformers takes
 
 
 class Gemma3Processor(ImageProcessor):
     defaults: ClassVar[dict[str, Any]] = {
-        "resample": PIL.Image.Resampling.BILINEAR,
+        "resample": BILINEAR,
         "image_mean": 0.5,
         "image_std": 0.5,
         "size": {"height": 224, "width": 224},
@@ -45,7 +43,7 @@ class Gemma3Processor(ImageProcessor):
 
 class Gemma4Processor(ImageProcessor):
     defaults: ClassVar[dict[str, Any]] = {
-        "resample": PIL.Image.Resampling.BICUBIC,
+        "resample": BICUBIC,
         "do_normalize": False,
         "image_mean": 0.0,
         "image_std": 1.0,

@@ -1,12 +1,15 @@
 """SmolVLM's images: square tiles, followed by the whole image shrunk to one more tile."""
 
-import math
-from typing import Any, ClassVar
+from __future__ import annotations
 
-import PIL.Image
+import math
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from torchtune_neuron.images.image import Layout, Size
-from torchtune_neuron.images.processor import ImageProcessor, round_up, whole_number
+from torchtune_neuron.images.processor import LANCZOS, ImageProcessor, round_up, whole_number
+
+if TYPE_CHECKING:
+    import PIL.Image
 
 _FENCE = "<fake_token_around_image>"
 _LONGEST_SIDE = 4096  # transformers' own bound, whatever the settings say
@@ -14,7 +17,7 @@ _LONGEST_SIDE = 4096  # transformers' own bound, whatever the settings say
 
 class Idefics3Processor(ImageProcessor):
     defaults: ClassVar[dict[str, Any]] = {
-        "resample": PIL.Image.Resampling.LANCZOS,
+        "resample": LANCZOS,
         "image_mean": 0.5,
         "image_std": 0.5,
         "size": {"longest_edge": 1456},

@@ -1,12 +1,16 @@
 """An image as one model will see it."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import numpy as np
-import PIL.Image
 
 from torchtune_neuron.images.source import ImageSource
+
+if TYPE_CHECKING:
+    import PIL.Image
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -59,7 +63,7 @@ class Image:
         """What the chat template's placeholder expands to."""
         return self.processor.expansion(self.layout)
 
-    def pixels(self) -> list["Tensor"]:
+    def pixels(self) -> list[Tensor]:
         """Decodes the image, and returns its resized and normalised tiles, each [3, height, width] in fp32."""
         import torch  # reading and checking rows does without it
 

@@ -3,15 +3,13 @@
 import math
 from typing import Any, ClassVar
 
-import PIL.Image
-
 from torchtune_neuron.images.image import Layout, Size
-from torchtune_neuron.images.processor import CLIP_COLOURS, ImageProcessor, one_tile, round_up, whole_number
+from torchtune_neuron.images.processor import BICUBIC, CLIP_COLOURS, ImageProcessor, one_tile, round_up, whole_number
 
 
 class PixtralProcessor(ImageProcessor):
     defaults: ClassVar[dict[str, Any]] = CLIP_COLOURS | {
-        "resample": PIL.Image.Resampling.BICUBIC,
+        "resample": BICUBIC,
         "size": {"longest_edge": 1024},
     }
 

@@ -1,19 +1,27 @@
 """The interface that each family's image processor implements, and the image that it prepares."""
 
+from __future__ import annotations
+
 import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from functools import cached_property
-from typing import Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
-import PIL.Image
 
 from torchtune_neuron.images.decoding import BadImage
 from torchtune_neuron.images.image import Image, Layout, Size
 from torchtune_neuron.images.settings import Settings
 from torchtune_neuron.images.source import ImageSource
 from torchtune_neuron.utils.errors import UserError
+
+if TYPE_CHECKING:
+    import PIL.Image
+
+# Pillow's filters, as a processor's config numbers them. Pillow is imported only where it is used, so that training on
+# text also works on a GPU machine that lacks it.
+LANCZOS, BILINEAR, BICUBIC = 1, 2, 3
 
 CLIP_COLOURS = {"image_mean": [0.48145466, 0.4578275, 0.40821073], "image_std": [0.26862954, 0.26130258, 0.27577711]}
 _LONGEST_SIDE = 1 << 16  # far above any model's, so that damaged settings cannot fill the memory
@@ -27,6 +35,8 @@ class ImageProcessor(ABC):
     feature_token: str  # the token whose embedding a feature replaces
 
     def __init__(self, settings: Settings, named_tokens: Mapping[str, str], max_tokens: int | None = None) -> None:
+        import PIL.Image
+
         self.settings, self._named_tokens, self._max_tokens = settings, named_tokens, max_tokens
         self._values: dict[str, Any] = {"do_rescale": True, "rescale_factor": 1 / 255, "do_normalize": True}
         self._values |= self.defaults | settings.image

@@ -3,11 +3,9 @@
 import math
 from typing import Any, ClassVar
 
-import PIL.Image
-
 from torchtune_neuron.images.decoding import BadImage
 from torchtune_neuron.images.image import Layout, Size
-from torchtune_neuron.images.processor import CLIP_COLOURS, ImageProcessor, one_tile, whole_number
+from torchtune_neuron.images.processor import BICUBIC, CLIP_COLOURS, ImageProcessor, one_tile, whole_number
 
 _MAX_ASPECT = 200
 _LARGEST_AREA = 1 << 32
@@ -15,7 +13,7 @@ _LARGEST_AREA = 1 << 32
 
 class QwenProcessor(ImageProcessor):
     defaults: ClassVar[dict[str, Any]] = CLIP_COLOURS | {
-        "resample": PIL.Image.Resampling.BICUBIC,
+        "resample": BICUBIC,
         "size": {"shortest_edge": 56 * 56, "longest_edge": 28 * 28 * 1280},  # areas, despite their names
         "patch_size": 14,
         "merge_size": 2,

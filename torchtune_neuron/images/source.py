@@ -1,16 +1,20 @@
 """An encoded image: where its bytes are, what they hash to, and its size."""
 
+from __future__ import annotations
+
 import base64
 import hashlib
 import stat
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 from urllib.parse import unquote_to_bytes
-
-import PIL.Image
 
 from torchtune_neuron.images.decoding import BadImage, as_png, checked_size, decode
 from torchtune_neuron.utils.files import atomic_file, cache_dir, make_private
+
+if TYPE_CHECKING:
+    import PIL.Image
 
 MAX_BYTES = 256 << 20
 
@@ -26,18 +30,18 @@ class ImageSource:
     location: Path | bytes = field(compare=False, repr=False)
 
     @classmethod
-    def from_path(cls, path: Path | str) -> "ImageSource":
+    def from_path(cls, path: Path | str) -> ImageSource:
         path = Path(path).absolute()
         return replace(cls.from_bytes(read_image_file(path), str(path)), location=path)
 
     @classmethod
-    def from_bytes(cls, content: bytes, name: str = "the image") -> "ImageSource":
+    def from_bytes(cls, content: bytes, name: str = "the image") -> ImageSource:
         if len(content) > MAX_BYTES:
             raise too_many_bytes(name)
         return cls(digest_of(content), *checked_size(content, name), name, content)
 
     @classmethod
-    def from_data_url(cls, url: str, name: str = "the image") -> "ImageSource":
+    def from_data_url(cls, url: str, name: str = "the image") -> ImageSource:
         header, _, payload = url.partition(",")
         content = unquote_to_bytes(payload) if "%" in payload else payload.encode(errors="replace")
         if header.lower().endswith(";base64"):
@@ -48,7 +52,7 @@ class ImageSource:
         return cls.from_bytes(content, name)
 
     @classmethod
-    def from_pillow(cls, image: PIL.Image.Image, name: str = "the image") -> "ImageSource":
+    def from_pillow(cls, image: PIL.Image.Image, name: str = "the image") -> ImageSource:
         return cls.from_bytes(as_png(image, name), name)
 
     @property

@@ -1,7 +1,6 @@
 """Decides whether a job's models get their vision towers, and refuses those that cannot read its images."""
 
 import numpy as np
-import PIL.Image
 
 from torchtune_neuron.checkpoint.source import ModelSource
 from torchtune_neuron.config import Config
@@ -52,6 +51,8 @@ def _tiling(model: ModelSource) -> tuple[int, int | None]:
 
 
 def _takes_the_same_pixels(model: ModelSource, chat_format: ChatFormat) -> bool:
+    import PIL.Image
+
     ours = chat_format.require_image_processor()
     theirs = model.files and load_image_processor(model.files.folder, chat_format.tokenizer.named_tokens)
     if not theirs or type(theirs) is not type(ours):

@@ -4,8 +4,6 @@ import os
 from pathlib import Path
 from typing import Any
 
-import PIL.Image
-
 from torchtune_neuron.images.decoding import as_png, has_image_signature
 from torchtune_neuron.images.source import cached_file
 
@@ -32,6 +30,8 @@ def stamp_of(path: Path | str) -> Stamp:
 
 def as_image_part(value: Any) -> dict[str, str] | None:
     """Writes an image in memory to the cache, and returns a part that names the file. None for any other value."""
+    import PIL.Image
+
     if isinstance(value, PIL.Image.Image):
         value = as_png(value, "the image")
     if isinstance(value, bytes) and has_image_signature(value):

@@ -9,8 +9,6 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
-import PIL.Image
-
 from torchtune_neuron.data.readers.image_files import Stamp, stamp_of
 from torchtune_neuron.data.readers.rows import BadRow
 from torchtune_neuron.data.shapes import spellings
@@ -41,6 +39,8 @@ class ImageLoader:
             raise BadRow(str(problem)) from None
 
     def _load(self, given: Any, folder: Path | None, name: str) -> ImageSource:
+        import PIL.Image
+
         if isinstance(given, ImageSource):
             return given
         if isinstance(given, PIL.Image.Image):
