@@ -22,7 +22,7 @@ def test_tensorboard_mlflow_and_wandb(model_of, chats, tmp_path, monkeypatch):
     board = EventAccumulator(str(run / "tensorboard")).Reload()
     (journal,) = run.glob("wandb/offline-run-*/*.wandb")
     for name in ("loss", "val_loss"):
-        expected = column(lines, name)
+        expected = column(lines, f"initial_{name}") + column(lines, name)
         assert [event.value for event in board.Scalars(name)] == pytest.approx(expected)
         history = mlflow.MlflowClient().get_metric_history((run / ".mlflow_run").read_text(), name)
         assert [each.value for each in history] == expected

@@ -145,8 +145,8 @@ class Saver:
         if self._merges:
             with atomic_folder(self._folder.final, self._group) as partial:
                 error = writer.write_merged(partial, first, summary)
-            log.info(f"Saved {self._folder.final}, with the adapter merged in.")
-            log.debug(f"Stochastic rounding to {writer.final_dtype} changed the merged weights by {error:.2%}.")
+            rounding = f" Rounding changed the merged weights by {error:.2%}." if error else ""
+            log.info(f"Saved {self._folder.final}, with the adapter merged in.{rounding}")
 
     def _summary(self, step: int) -> str:
         how = {"full": "Finetuned", "lora": "Finetuned with LoRA", "scratch": "Trained from scratch"}[self._job.regime]
