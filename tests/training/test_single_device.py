@@ -216,7 +216,7 @@ def test_the_base_and_other_runs_are_never_overwritten(model_of, chats, tmp_path
         with pytest.raises(UserError, match=message):
             train(output, model=base, dataset=chats)
     with pytest.raises(UserError, match="finished run"):
-        train(tmp_path / "run", model=base, dataset=chats, resume_from_checkpoint=True)
+        train(tmp_path / "run", model=base, dataset=chats, max_steps=1, resume_from_checkpoint=True)
     assert hashes() == before
 
 
@@ -237,7 +237,7 @@ def test_mistakes_are_found_before_weights_are_needed(model_of, chats, tmp_path)
 
 def test_a_run_without_an_output_dir_gets_a_new_folder_and_shows_progress(model_of, chats, tmp_path):
     done = tune("run", SINGLE, f"model={model_of()}", f"dataset={chats}", cwd=tmp_path)
-    assert re.search(r"3/3 \[.*<.*loss \d.* tokens/s", done.stderr), done.stderr
+    assert re.search(r"3 of 3 steps in .*loss \d.* tokens/s", done.stderr), done.stderr
     (folder,) = (tmp_path / "runs").iterdir()
     assert sum(column(metrics(folder), "samples")) == 22
 
