@@ -103,23 +103,24 @@ class Runtime:
         """Yields this process's passes. They are built lazily, so the host builds the next while the device works."""
         models = [source.architecture for source in (self.job.base, *self.job.frozen_models.values())]
         dtype, packer = PRECISIONS[self.config.dtype].computed, self.plan.packer
-        has_images = any(sequence.images for sample in batch.samples for sequence in sample.sequences)
-        if has_images and not self.job.base.architecture.vision:
-            raise UserError(
-                "A sample has an image, but the model was loaded without its vision tower, because no image was "
-                "expected. Set a key of the `vision` section, such as vision.train_tower=false."
-            )
-        if self.job.base.architecture.vision:
-            self._require_placed_images(batch)
+        self._check_images(batch)
         for first in range(0, len(batch.passes), packer.data_ranks):
             own = [packer.forest(batch.passes[first + rank], *batch.samples[:1]) for rank in self.placement.data_ranks]
             yield forest_on_device(own, self.placement, models, dtype, packer.most_runs)
 
-    def _require_placed_images(self, batch: PackedBatch) -> None:
-        """Refuses a sequence that a recipe built from a prompt's tokens, and without its images."""
+    def _check_images(self, batch: PackedBatch) -> None:
+        """Refuses an image that the model cannot see, and an image's tokens that a recipe passed on without it."""
+        sequences = [sequence for sample in batch.samples for sequence in sample.sequences]
+        if not self.job.base.architecture.vision:
+            if any(sequence.images for sequence in sequences):
+                raise UserError(
+                    "A sample has an image, but the model was loaded without its vision tower, because no image was "
+                    "expected. Set a key of the `vision` section, such as vision.train_tower=false."
+                )
+            return
         chat_format = self.job.chat_format
         token = chat_format.tokenizer.whole_tokens[chat_format.require_image_processor().feature_token]
-        for sequence in (each for sample in batch.samples for each in sample.sequences):
+        for sequence in sequences:
             # A model may sample the token and a user may type it, but an image is a run of them in the prompt.
             found = sequence.tokens[: next(iter(sequence.targets), 0)] == token
             if not sequence.images and (found[1:] & found[:-1]).any():
